@@ -1,0 +1,259 @@
+"""Proximal policy optimisation, for discrete, multi-discrete and continuous actions.
+
+See "Proximal Policy Optimization Algorithms" (Schulman et al., 2017).
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import optax
+
+from shoal.blocks import (
+    losses,
+    minibatches,
+    networks,
+    normalization,
+    optimizers,
+    returns,
+    schedules,
+    settings,
+    spaces,
+    trees,
+)
+from shoal.blocks.distributions import Distribution
+from shoal.blocks.errors import InputError
+from shoal.blocks.settings import setting, shared
+from shoal.blocks.types import (
+    Actor,
+    ActorInput,
+    Agent,
+    Array,
+    Clock,
+    EnvSpec,
+    Key,
+    Metrics,
+    Observation,
+    PyTree,
+    Rollout,
+    Transition,
+)
+
+__all__ = ["Config", "Hypers", "Network", "PolicyParams", "Sample", "State", "loss", "make"]
+
+Network: TypeAlias = Callable[[Observation, int], tuple[Array, Array]]
+"""A Haiku function from (one observation, the number of policy outputs) to (outputs, value)."""
+
+_CONTINUOUS = settings.Only("continuous actions", lambda _, spec: spaces.is_continuous(spec))
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """The settings that shape the compiled program."""
+
+    num_envs: int = shared("num_envs", 32)
+    unroll_length: int = shared("unroll_length", 64)
+    num_epochs: int = shared("num_epochs", 4)
+    num_minibatches: int = shared("num_minibatches", 8)
+    learning_rate_schedule: str = shared("learning_rate_schedule", "linear")
+    network: str = shared("network", "auto")
+    hidden_sizes: tuple[int, ...] = shared("hidden_sizes", (64, 64))
+    conv_channels: tuple[int, ...] = shared("conv_channels", (16,))
+    activation: str = shared("activation", "tanh")
+    shared_torso: bool = shared("shared_torso", False)
+    normalize_observations: bool = shared("normalize_observations", True)
+    normalize_returns: bool = shared("normalize_returns", True)
+    normalize_advantages: bool = setting(True, "Standardise advantages in each minibatch.")
+    squash_actions: bool = setting(False, "Bound actions by tanh, not clipping.", only=_CONTINUOUS)
+    initial_std: float = setting(
+        1.0, "The first action noise, as a share of half the range.", above=0, only=_CONTINUOUS
+    )
+
+    def __post_init__(self) -> None:
+        settings.check(self)
+        size = minibatches.size(self.num_envs * self.unroll_length, self.num_minibatches)
+        if size == 1 and self.normalize_advantages:
+            raise InputError(
+                "A minibatch of one sample has a standardised advantage of 0, so nothing would be "
+                "learned. Lower num_minibatches, or set normalize_advantages=false."
+            )
+
+
+@settings.hypers
+class Hypers:
+    """The settings that are traced, so that a sweep over them compiles once."""
+
+    learning_rate: float = shared("learning_rate", 1e-3)
+    discount: float = shared("discount", 0.99)
+    gae_lambda: float = setting(0.95, "The advantages' trace decay.", at_least=0, at_most=1)
+    clip_epsilon: float = setting(0.2, "How far a probability ratio may move from 1.", above=0)
+    entropy_cost: float = shared("entropy_cost", 0.01)
+    value_cost: float = setting(0.5, "The weight of the value loss.", at_least=0)
+    max_grad_norm: float = shared("max_grad_norm", 0.5)
+
+
+class PolicyParams(NamedTuple):
+    """All that acting needs. `obs_stats` is None unless observations are normalised."""
+
+    weights: hk.Params
+    obs_stats: PyTree
+
+
+class State(NamedTuple):
+    """What PPO learns."""
+
+    params: PolicyParams
+    opt_state: optax.OptState
+    return_stats: normalization.ReturnStats
+
+
+class Sample(NamedTuple):
+    """What the loss needs to know of one step."""
+
+    draw: Array
+    log_prob: Array
+    advantage: Array
+    target: Array
+
+
+def loss(policy: Distribution, value: Array, sample: Sample, hypers: Hypers) -> Metrics:
+    """The `loss` of one sample, beside its parts and diagnostics."""
+    log_prob, entropy = policy.log_prob(sample.draw), policy.entropy()
+    policy_loss = losses.clipped_surrogate(
+        log_prob, sample.log_prob, sample.advantage, hypers.clip_epsilon
+    )
+    value_loss = losses.squared_error(value, sample.target)
+    return {
+        "loss": policy_loss + hypers.value_cost * value_loss - hypers.entropy_cost * entropy,
+        "policy_loss": policy_loss,
+        "value_loss": value_loss,
+        "entropy": entropy,
+        "approx_kl": losses.approximate_kl(log_prob, sample.log_prob),
+    }
+
+
+def make(
+    spec: EnvSpec,
+    config: Config,
+    *,
+    network: Network | None = None,
+    optimizer: optimizers.OptimizerFn = optimizers.adam,
+) -> Agent:
+    """Builds PPO for an environment.
+
+    Args:
+      spec: the env's spec.
+      config: the settings that shape the program.
+      network: your own network, in place of the one that `config` describes. It gives logits or
+        means; the mask and the action noise are applied to them here.
+      optimizer: a function from the learning rate to an optax optimiser, such as `optax.sgd`.
+    """
+    spaces.check(spec)
+    body = network or networks.actor_critic(
+        networks.Torso(
+            spec, config.network, config.hidden_sizes, config.conv_channels, config.activation
+        ),
+        config.shared_torso,
+    )
+
+    @hk.without_apply_rng
+    @hk.transform
+    def model(obs: Observation) -> tuple[Distribution, Array]:
+        outputs, value = body(obs, spaces.num_outputs(spec))
+        policy = networks.policy_head(
+            spec,
+            outputs,
+            obs.action_mask,
+            squash=config.squash_actions,
+            initial_std=config.initial_std,
+        )
+        return policy, value.reshape(())
+
+    def forward(params: PolicyParams, obs: Observation) -> tuple[Distribution, Array]:
+        features = normalization.normalize_observations(params.obs_stats, obs.features)
+        return model.apply(params.weights, obs._replace(features=features))
+
+    def make_actor(greedy: bool) -> Actor:
+        def act(
+            key: Key, params: PolicyParams, memory: PyTree, seen: ActorInput
+        ) -> tuple[PyTree, Array, PyTree]:
+            policy, _ = forward(params, seen.obs)
+            draw = policy.mode() if greedy else policy.sample(key)
+            return memory, policy.action(draw), (draw, policy.log_prob(draw))
+
+        return Actor(tuple, act)
+
+    def init(key: Key, hypers: Hypers) -> State:
+        stats = None
+        if config.normalize_observations:
+            stats = normalization.init_observations(spec.observation.features)
+        obs = spaces.zeros(spec.observation)
+        features = normalization.normalize_observations(stats, obs.features)
+        weights = model.init(key, obs._replace(features=features))
+        chain = optimizers.clipped(optimizer, hypers.learning_rate, hypers.max_grad_norm)
+        return_stats = normalization.init_returns(config.num_envs)
+        return State(PolicyParams(weights, stats), chain.init(weights), return_stats)
+
+    def assess(params: PolicyParams, steps: Transition, hypers: Hypers) -> Sample:
+        """The samples of one env's trajectory."""
+        values = jax.vmap(lambda obs: forward(params, obs)[1])
+        v_tm1, v_t = values(steps.obs), values(steps.next_obs)
+        discount_t = hypers.discount * steps.discount
+        advantage = returns.advantages(
+            steps.reward, discount_t, steps.last, v_tm1, v_t, hypers.gae_lambda
+        )
+        draw, log_prob = steps.extras
+        return Sample(draw, log_prob, advantage, target=advantage + v_tm1)
+
+    def step(
+        key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
+    ) -> tuple[State, Metrics]:
+        params, steps, return_stats = state.params, rollout.steps, state.return_stats
+        scale = jnp.ones(())
+        if config.normalize_returns:
+            return_stats = normalization.update_returns(
+                return_stats, steps.reward, steps.last, hypers.discount
+            )
+            scale = normalization.return_scale(return_stats)
+        steps = steps._replace(reward=steps.reward / scale)
+        samples = jax.vmap(assess, (None, 1, None), 1)(params, steps, hypers)
+        data = trees.merge_leading((steps.obs, samples))
+
+        rate = schedules.DECAYS[config.learning_rate_schedule](clock.progress, hypers.learning_rate)
+        chain = optimizers.clipped(optimizer, rate, hypers.max_grad_norm)
+
+        def batch_loss(weights: hk.Params, rows: Array) -> tuple[Array, Metrics]:
+            obs, batch = trees.take(data, rows)
+            if config.normalize_advantages:
+                batch = batch._replace(advantage=normalization.standardize(batch.advantage))
+            outputs = jax.vmap(forward, (None, 0))(params._replace(weights=weights), obs)
+            metrics = jax.tree.map(
+                jnp.mean, jax.vmap(loss, (0, 0, 0, None))(*outputs, batch, hypers)
+            )
+            return metrics["loss"], metrics
+
+        def update(carry: PyTree, rows: Array) -> tuple[PyTree, Metrics]:
+            weights, opt_state = carry
+            grads, metrics = jax.grad(batch_loss, has_aux=True)(weights, rows)
+            updates, opt_state = chain.update(grads, opt_state, weights)
+            return (optax.apply_updates(weights, updates), opt_state), metrics
+
+        order = minibatches.indices(
+            key, steps.reward.size, config.num_minibatches, config.num_epochs
+        )
+        (weights, opt_state), history = jax.lax.scan(
+            update, (params.weights, state.opt_state), order
+        )
+        # Only now: the ratios above must see observations as the actor saw them.
+        obs_stats = normalization.update_observations(params.obs_stats, steps.obs.features)
+        metrics = jax.tree.map(jnp.mean, history)
+        metrics["value"] = scale * jnp.mean(samples.target - samples.advantage)
+        return State(PolicyParams(weights, obs_stats), opt_state, return_stats), metrics
+
+    def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
+        return state.params
+
+    return Agent(init, step, policy, make_actor(greedy=False), make_actor(greedy=True))

@@ -1,0 +1,59 @@
+"""Shuffling a batch into minibatches."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from shoal.blocks.errors import InputError
+from shoal.blocks.types import Array, Key
+
+__all__ = ["indices", "permutation", "size"]
+
+
+def _coin(x: Array, salt: Array) -> Array:
+    """A pseudo-random bit for each uint32, from two multiply-and-shift rounds."""
+    x = (x ^ salt) * jnp.uint32(0x9E3779B1)
+    x = (x ^ (x >> 15)) * jnp.uint32(0x85EBCA6B)
+    return x >= jnp.uint32(2**31)
+
+
+def permutation(key: Key, n: int) -> Array:
+    """A random order of range(n), made without sorting, which is slow on a CPU.
+
+    This is the swap-or-not shuffle of "An Enciphering Scheme Based on a Card Shuffle" (Hoang,
+    Morris and Rogaway, 2012). A round pairs each x with offset - x, and swaps each pair on a coin
+    toss. It halves what is left of the old order, so log2(n) + 8 rounds leave under 1 part in 256.
+    """
+    offsets, salts = jax.random.bits(key, (2, n.bit_length() + 8), jnp.uint32)
+
+    def swap_or_not(x: Array, round_: tuple[Array, Array]) -> tuple[Array, None]:
+        offset, salt = round_
+        partner = jnp.where(x <= offset, offset - x, offset + n - x)
+        return jnp.where(_coin(jnp.maximum(x, partner), salt), partner, x), None
+
+    order, _ = jax.lax.scan(swap_or_not, jnp.arange(n, dtype=jnp.uint32), (offsets % n, salts))
+    return order.astype(jnp.int32)
+
+
+def size(num_samples: int, num_minibatches: int) -> int:
+    """The samples in each minibatch. Raises `InputError` if some would be left over."""
+    if num_samples % num_minibatches == 0:
+        return num_samples // num_minibatches
+    small = [d for d in range(1, math.isqrt(num_samples) + 1) if num_samples % d == 0]
+    divisors = {*small, *(num_samples // d for d in small)}
+    *others, largest = sorted(sorted(divisors, key=lambda d: abs(d - num_minibatches))[:6])
+    advice = f"{', '.join(map(str, others))} or {largest}" if others else largest
+    raise InputError(
+        f"num_envs * unroll_length = {num_samples} does not divide into num_minibatches = "
+        f"{num_minibatches}. Use {advice}."
+    )
+
+
+def indices(key: Key, num_samples: int, num_minibatches: int, num_epochs: int = 1) -> Array:
+    """The samples of each gradient step, [num_epochs * num_minibatches, minibatch size].
+
+    Each epoch takes every sample once, in an order of its own.
+    """
+    orders = jax.vmap(lambda k: permutation(k, num_samples))(jax.random.split(key, num_epochs))
+    return orders.reshape(-1, size(num_samples, num_minibatches))

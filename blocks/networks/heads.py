@@ -1,0 +1,59 @@
+"""From an embedding to outputs, and from outputs to a distribution over actions."""
+
+import math
+
+import haiku as hk
+import jax.numpy as jnp
+import numpy as np
+
+from shoal.blocks import distributions, spaces
+from shoal.blocks.errors import InputError
+from shoal.blocks.types import Array, EnvSpec
+
+
+def dense(x: Array, size: int, scale: float = math.sqrt(2), name: str | None = None) -> Array:
+    """A linear layer whose weights start orthogonal, with gain `scale`."""
+    return hk.Linear(size, w_init=hk.initializers.Orthogonal(scale), name=name)(x)
+
+
+def policy_head(
+    spec: EnvSpec,
+    outputs: Array,
+    mask: Array | None,
+    *,
+    squash: bool = False,
+    initial_std: float = 1.0,
+) -> distributions.Distribution:
+    """The distribution that suits an env's actions.
+
+    Args:
+      spec: the env's spec.
+      outputs: `spaces.num_outputs(spec)` numbers: logits, or means on a scale where the bounds are
+        -1 and 1.
+      mask: the observation's action mask.
+      squash: whether continuous actions pass through tanh, in place of being clipped.
+      initial_std: where the learned, state-independent standard deviation starts, on that scale.
+    """
+    if outputs.size != spaces.num_outputs(spec):
+        raise InputError(
+            f"The network gave policy outputs of shape {outputs.shape}, but these actions need "
+            f"({spaces.num_outputs(spec)},)."
+        )
+    if not spaces.is_continuous(spec):
+        return distributions.over_choices(spec, outputs, mask)
+
+    shape = spec.action.shape
+    low, high = (np.broadcast_to(x, shape) for x in (spec.action.minimum, spec.action.maximum))
+    # Some suites spell "unbounded" as the largest float.
+    bounded = (np.abs(low) < 1e30) & (np.abs(high) < 1e30)
+    start = hk.initializers.Constant(math.log(initial_std))
+    mean, std = outputs.reshape(shape), jnp.exp(hk.get_parameter("log_std", shape, init=start))
+    if squash:
+        if not bounded.all():
+            raise InputError("Squashed actions need finite bounds, and these have none.")
+        return distributions.SquashedGaussian(mean, std, jnp.asarray(low), jnp.asarray(high))
+    bottom, top = np.where(bounded, low, -1), np.where(bounded, high, 1)
+    centre, half_range = (top + bottom) / 2, (top - bottom) / 2
+    return distributions.Gaussian(
+        mean * half_range + centre, std * half_range, jnp.asarray(low), jnp.asarray(high)
+    )

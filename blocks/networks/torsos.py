@@ -1,0 +1,108 @@
+"""From any pytree of features to one embedding."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+from dm_env import specs
+
+from shoal.blocks import spaces
+from shoal.blocks.errors import InputError
+from shoal.blocks.networks.convolution import Conv
+from shoal.blocks.networks.heads import dense
+from shoal.blocks.types import Array, EnvSpec, Observation, PyTree
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "tanh": jnp.tanh,
+    "relu": jax.nn.relu,
+    "swish": jax.nn.swish,
+    "elu": jax.nn.elu,
+    "gelu": jax.nn.gelu,
+}
+
+
+def encode(spec: EnvSpec, features: PyTree) -> PyTree:
+    """Features as floats: labels one-hot, pixels in [0, 1], and all others as they are."""
+
+    def encode_leaf(leaf: specs.Array, x: Array) -> Array:
+        if spaces.is_categorical(leaf):
+            return jax.nn.one_hot(x, leaf.num_values)
+        x = jnp.asarray(x, jnp.float32)
+        return x / 255 if spaces.is_pixels(leaf) else x
+
+    return jax.tree.map(encode_leaf, spec.observation.features, features)
+
+
+def mlp(features: PyTree, hidden_sizes: Sequence[int], activation: str = "tanh") -> Array:
+    """Dense layers, each with its activation, over all the features flattened and joined."""
+    x = jnp.concatenate([jnp.ravel(leaf).astype(float) for leaf in jax.tree.leaves(features)])
+    for size in hidden_sizes:
+        x = ACTIVATIONS[activation](dense(x, size))
+    return x
+
+
+def convolves(network: str, spec: EnvSpec) -> bool:
+    """Whether `network` (auto, mlp or cnn) means convolutions for this env."""
+    shapes = [leaf.shape for leaf in jax.tree.leaves(spec.observation.features)]
+    has_image = any(len(shape) == 3 and min(shape[:2]) >= 8 for shape in shapes)
+    return network == "cnn" or (network == "auto" and has_image)
+
+
+@dataclasses.dataclass(frozen=True)
+class Torso:
+    """The built-in torso: `encode`, then convolutions over each grid if it has any, then `mlp`.
+
+    A grid is a feature of shape [H, W] or [H, W, C] that is large enough for the convolutions.
+    """
+
+    spec: EnvSpec
+    network: str = "auto"
+    hidden_sizes: Sequence[int] = (64, 64)
+    conv_channels: Sequence[int] = (16,)
+    activation: str = "tanh"
+
+    def __post_init__(self) -> None:
+        shapes = [leaf.shape for leaf in jax.tree.leaves(self.spec.observation.features)]
+        if convolves(self.network, self.spec) and not any(map(self._is_grid, shapes)):
+            raise InputError(
+                f"network=cnn needs a grid of at least {self._side}x{self._side}, but the features "
+                f"have shapes {', '.join(map(str, shapes))}. Use network=mlp."
+            )
+
+    @property
+    def _side(self) -> int:
+        return 2 * len(self.conv_channels) + 1
+
+    def _is_grid(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) in (2, 3) and min(shape[:2]) >= self._side
+
+    def _convolve(self, x: Array) -> Array:
+        if self._is_grid(x.shape):
+            x = jnp.atleast_3d(x)
+            for channels in self.conv_channels:
+                x = ACTIVATIONS[self.activation](Conv(channels)(x))
+        return x
+
+    def __call__(self, features: PyTree, name: str = "torso") -> Array:
+        """The embedding, from parameters kept under `name`."""
+        with hk.name_scope(name):
+            features = encode(self.spec, features)
+            if convolves(self.network, self.spec):
+                features = jax.tree.map(self._convolve, features)
+            return mlp(features, self.hidden_sizes, self.activation)
+
+
+def actor_critic(
+    torso: Torso, shared: bool = False
+) -> Callable[[Observation, int], tuple[Array, Array]]:
+    """A network from (observation, number of policy outputs) to (those outputs, a scalar value)."""
+
+    def network(obs: Observation, num_outputs: int) -> tuple[Array, Array]:
+        for_policy = torso(obs.features, "torso" if shared else "policy_torso")
+        for_value = for_policy if shared else torso(obs.features, "value_torso")
+        # Small policy weights make the first policy nearly uniform.
+        return dense(for_policy, num_outputs, 0.01, "policy"), dense(for_value, 1, 1.0, "value")[0]
+
+    return network

@@ -1,0 +1,124 @@
+"""Running statistics for observations and returns. Only the `update_` functions change them."""
+
+import math
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from dm_env import specs
+
+from shoal.blocks import spaces
+from shoal.blocks.types import Array, PyTree, Scalar
+
+__all__ = [
+    "Moments",
+    "ReturnStats",
+    "init_moments",
+    "init_observations",
+    "init_returns",
+    "normalize",
+    "normalize_observations",
+    "return_scale",
+    "standardize",
+    "update_moments",
+    "update_observations",
+    "update_returns",
+]
+
+_EPSILON = 1e-8
+
+
+class Moments(NamedTuple):
+    """The count, mean and (population) variance of everything seen so far."""
+
+    count: Array  # type: ignore[assignment]
+    mean: Array
+    variance: Array
+
+
+def init_moments(shape: tuple[int, ...] = ()) -> Moments:
+    """Moments that have seen nothing. They have no weight against the first batch."""
+    return Moments(jnp.zeros(()), jnp.zeros(shape), jnp.ones(shape))
+
+
+def update_moments(moments: Moments, batch: Array) -> Moments:
+    """Adds a batch with any number of leading axes, by Chan et al.'s pairwise formula."""
+    leading = batch.shape[: batch.ndim - moments.mean.ndim]
+    chex.assert_shape(batch, leading + moments.mean.shape)
+    batch = batch.reshape(-1, *moments.mean.shape).astype(jnp.float32)
+    count = moments.count + float(math.prod(leading))
+    share = float(math.prod(leading)) / count
+    shift = batch.mean(axis=0) - moments.mean
+    variance = (1 - share) * (moments.variance + share * shift**2) + share * batch.var(axis=0)
+    return Moments(count, moments.mean + share * shift, variance)
+
+
+def normalize(moments: Moments, x: Array, clip: Scalar = 10.0) -> Array:
+    """One example in standard deviations from the mean, at most `clip` of them."""
+    chex.assert_equal_shape([moments.mean, x])
+    return jnp.clip((x - moments.mean) * jax.lax.rsqrt(moments.variance + _EPSILON), -clip, clip)
+
+
+def standardize(batch: Array) -> Array:
+    """A batch shifted and scaled by its own mean and standard deviation."""
+    return (batch - batch.mean()) / (batch.std() + _EPSILON)
+
+
+def init_observations(features: PyTree) -> PyTree:
+    """`Moments` for each feature's spec; None for flags, labels and pixels, which need none."""
+
+    def init(leaf: specs.Array) -> Moments | None:
+        exempt = leaf.dtype == np.bool_ or spaces.is_categorical(leaf) or spaces.is_pixels(leaf)
+        return None if exempt else init_moments(leaf.shape)
+
+    return jax.tree.map(init, features)
+
+
+def update_observations(stats: PyTree, features: PyTree) -> PyTree:
+    """Adds a batch of features. `stats` may be None, for normalisation that is off."""
+    if stats is None:
+        return None
+    return jax.tree.map(lambda x, m: None if m is None else update_moments(m, x), features, stats)
+
+
+def normalize_observations(stats: PyTree, features: PyTree) -> PyTree:
+    """Normalises one example's features. With `stats` None they are returned as they are."""
+    if stats is None:
+        return features
+    return jax.tree.map(lambda x, m: x if m is None else normalize(m, x), features, stats)
+
+
+class ReturnStats(NamedTuple):
+    """Each env's discounted sum of rewards so far in its episode, [B], and those sums' moments."""
+
+    running: Array
+    moments: Moments
+
+
+def init_returns(num_envs: int) -> ReturnStats:
+    """Statistics that have seen no reward."""
+    return ReturnStats(jnp.zeros(num_envs), init_moments())
+
+
+def update_returns(stats: ReturnStats, r_t: Array, last_t: Array, discount: Scalar) -> ReturnStats:
+    """Adds rewards and episode ends, both [T, B]."""
+    chex.assert_shape([r_t, last_t], (None, len(stats.running)))
+
+    def accumulate(running: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        reward, last = step
+        running = discount * running + reward
+        return jnp.where(last, 0.0, running), running
+
+    running, sums = jax.lax.scan(accumulate, stats.running, (r_t, last_t))
+    return ReturnStats(running, update_moments(stats.moments, sums))
+
+
+def return_scale(stats: ReturnStats) -> Array:
+    """What to divide rewards by: the root mean square of the discounted sums.
+
+    The usual standard deviation is 0 when returns are constant, and so needs rewards to be clipped
+    afterwards, which changes the task. This needs no clipping.
+    """
+    return jnp.sqrt(stats.moments.variance + stats.moments.mean**2) + _EPSILON

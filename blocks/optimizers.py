@@ -1,0 +1,29 @@
+"""Optimisers built from traced hyperparameters.
+
+Build one inside an agent's `step`. Its state then holds no hyperparameter, so a sweep, or a change
+in mid-run, needs no help from the agent.
+"""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import optax
+
+from shoal.blocks.types import Scalar
+
+__all__ = ["OptimizerFn", "adam", "clipped"]
+
+OptimizerFn: TypeAlias = Callable[[Scalar], optax.GradientTransformation]
+"""From a learning rate to an optimiser, as `optax.adam` and `optax.sgd` are."""
+
+
+def adam(learning_rate: Scalar) -> optax.GradientTransformation:
+    """Adam with epsilon 1e-5, over all parameters as one vector, which compiles and runs faster."""
+    return optax.flatten(optax.adam(learning_rate, eps=1e-5))
+
+
+def clipped(
+    optimizer: OptimizerFn, learning_rate: Scalar, max_grad_norm: Scalar
+) -> optax.GradientTransformation:
+    """`optimizer`, fed gradients whose global norm is at most `max_grad_norm`."""
+    return optax.chain(optax.clip_by_global_norm(max_grad_norm), optimizer(learning_rate))

@@ -1,0 +1,106 @@
+"""All mapping over runs: pmap over devices, and vmap in slices within each.
+
+Runs lie on one flat axis and never communicate. On the devices that axis is split in two, [device,
+run on that device], and padded with copies of the last run.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from shoal.blocks import loops, trees
+from shoal.blocks.errors import InputError
+from shoal.blocks.types import Loop, PyTree
+
+__all__ = ["Placement", "Population", "over_runs", "place", "population"]
+
+
+class Placement(NamedTuple):
+    """Where runs live: `per_device` on each of `devices`, computed `width` at a time."""
+
+    num_runs: int
+    devices: tuple[Any, ...]
+    per_device: int
+    width: int
+
+    def split(self, tree: PyTree) -> PyTree:
+        """From leaves [run, ...] to leaves [device, run on that device, ...]."""
+        slots = np.arange(len(self.devices) * self.per_device).reshape(-1, self.per_device)
+        for leaf in jax.tree.leaves(tree):
+            if np.shape(leaf)[:1] != (self.num_runs,):
+                raise InputError(
+                    f"Every leaf needs a first axis of {self.num_runs} runs, but one has shape "
+                    f"{np.shape(leaf)}."
+                )
+        return trees.take(tree, np.minimum(slots, self.num_runs - 1))
+
+    def merge(self, tree: PyTree) -> PyTree:
+        """The inverse of `split`, onto the host."""
+        return trees.take(trees.merge_leading(jax.device_get(tree)), slice(self.num_runs))
+
+
+def place(
+    num_runs: int, devices: Sequence[Any] | None = None, width: int | None = None
+) -> Placement:
+    """Spreads any number of runs evenly over devices.
+
+    Args:
+      num_runs: how many runs there are.
+      devices: those to use; by default all local ones.
+      width: how many runs a device vmaps over at once. The default is all of them on an
+        accelerator. On a CPU it is one: a run then stays in cache, which is faster, and its
+        arithmetic is the same to the last bit whatever population it is in.
+    """
+    available = tuple(devices or jax.local_devices())
+    per_device = -(-num_runs // len(available))
+    used = available[: -(-num_runs // per_device)]
+    width = min(width or (1 if used[0].platform == "cpu" else per_device), per_device)
+    return Placement(num_runs, used, -(-per_device // width) * width, width)
+
+
+def over_runs(fn: Callable[..., Any], placement: Placement, donate: bool = False) -> Any:
+    """Maps `fn(own, shared)` over runs.
+
+    Args:
+      fn: a function of one run's own pytree, and of a pytree that all runs share. The shared one is
+        never batched, so a `lax.cond` on it stays a branch.
+      placement: where the runs live.
+      donate: whether the result may overwrite the runs' own arrays.
+
+    Returns:
+      A pmapped function. Its first argument and its result are laid out by `placement.split`.
+    """
+
+    def on_one_device(own: PyTree, shared: PyTree) -> PyTree:
+        if placement.width == 1:
+            return jax.lax.map(lambda one: fn(one, shared), own)
+        return jax.lax.map(lambda one: fn(one, shared), own, batch_size=placement.width)
+
+    return jax.pmap(
+        on_one_device,
+        in_axes=(0, None),
+        devices=placement.devices,
+        donate_argnums=(0,) if donate else (),
+    )
+
+
+class Population(NamedTuple):
+    """A loop over many runs. Arguments and results are laid out by `Placement.split`.
+
+    Attributes:
+      init: (each run's arguments to the loop's init, as a tuple) -> states.
+      step: (states, (clocks, count)) -> (states, metrics by run and clock), as `loops.chunk`. The
+        states passed in are donated.
+    """
+
+    init: Callable[[tuple[PyTree, ...]], PyTree]
+    step: Any
+
+
+def population(loop: Loop, placement: Placement) -> Population:
+    """Batches a loop, its initialisation included, over the runs of a placement."""
+    init = over_runs(lambda arguments, _: loop.init(*arguments), placement)
+    step = over_runs(lambda state, span: loops.chunk(loop, state, *span), placement, donate=True)
+    return Population(lambda arguments: init(arguments, ()), step)

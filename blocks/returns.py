@@ -1,0 +1,63 @@
+"""Returns and advantages that are right at time limits.
+
+Each function takes one trajectory, which may span episodes. It bootstraps from the value of the
+true next observation, and cuts its trace wherever an episode ended.
+"""
+
+import chex
+import jax
+import jax.numpy as jnp
+import rlax
+
+from shoal.blocks.types import Array, Scalar
+
+__all__ = ["advantages", "lambda_returns"]
+
+
+def lambda_returns(
+    r_t: Array, discount_t: Array, last_t: Array, v_t: Array, lambda_: Scalar
+) -> Array:
+    """TD(lambda) targets: G = r + discount * ((1 - lambda) * v + lambda * next G).
+
+    See "Reinforcement Learning: An Introduction" (Sutton and Barto, 2018), chapter 12.
+
+    Args:
+      r_t: rewards, [T].
+      discount_t: gamma, or 0 where the episode terminated, [T].
+      last_t: whether the episode ended, by termination or by a time limit, [T].
+      v_t: values of the next observations, from before any reset, [T].
+      lambda_: the trace decay; may be traced.
+
+    Returns:
+      The targets, [T], with gradients stopped.
+    """
+    chex.assert_rank([r_t, discount_t, last_t, v_t], 1)
+    chex.assert_equal_shape([r_t, discount_t, last_t, v_t])
+    r_t, discount_t, v_t, trace_t = (
+        jnp.asarray(x, float) for x in (r_t, discount_t, v_t, jnp.where(last_t, 0.0, lambda_))
+    )
+    return jax.lax.stop_gradient(rlax.lambda_returns(r_t, discount_t, v_t, trace_t))
+
+
+def advantages(
+    r_t: Array, discount_t: Array, last_t: Array, v_tm1: Array, v_t: Array, lambda_: Scalar
+) -> Array:
+    """Generalised advantage estimates: the lambda return less the value acted on.
+
+    See "High-Dimensional Continuous Control Using Generalized Advantage Estimation" (Schulman et
+    al., 2016). rlax's version takes one array of T + 1 values, so it cannot tell the observation
+    that a time limit cut off from the one that starts the next episode.
+
+    Args:
+      r_t: rewards, [T].
+      discount_t: gamma, or 0 where the episode terminated, [T].
+      last_t: whether the episode ended, by termination or by a time limit, [T].
+      v_tm1: values of the observations acted on, [T].
+      v_t: values of the next observations, from before any reset, [T].
+      lambda_: the trace decay; may be traced.
+
+    Returns:
+      The advantages, [T], with gradients stopped.
+    """
+    chex.assert_equal_shape([v_tm1, v_t])
+    return lambda_returns(r_t, discount_t, last_t, v_t, lambda_) - jax.lax.stop_gradient(v_tm1)

@@ -1,0 +1,45 @@
+"""The settings that mean the same in every agent."""
+
+import math
+from typing import Any, TypeVar
+
+from shoal.blocks import networks, schedules
+from shoal.blocks.settings.fields import Only, setting
+
+T = TypeVar("T")
+
+_CONVOLVES = Only("network=cnn", lambda config, spec: networks.convolves(config.network, spec))
+
+_SHARED: dict[str, tuple[str, dict[str, Any]]] = {
+    "learning_rate": ("The optimiser's step size, before its schedule.", {"at_least": 0}),
+    "discount": ("Gamma: the worth of a reward one step later.", {"at_least": 0, "at_most": 1}),
+    "max_grad_norm": (
+        "Gradients are scaled down to this global norm; inf turns that off.",
+        {"above": 0, "at_most": math.inf},
+    ),
+    "entropy_cost": ("The weight of the entropy bonus.", {"at_least": 0}),
+    "num_envs": ("Environments that each run steps together.", {"at_least": 1}),
+    "unroll_length": ("Steps of each environment in an iteration.", {"at_least": 1}),
+    "num_epochs": ("Passes over each iteration's data.", {"at_least": 1}),
+    "num_minibatches": ("Gradient steps in each pass.", {"at_least": 1}),
+    "learning_rate_schedule": (
+        "How the learning rate falls over the budget.",
+        {"choices": tuple(schedules.DECAYS)},
+    ),
+    "network": (
+        "The torso. auto is cnn for images of 8x8 or more, and mlp otherwise.",
+        {"choices": ("auto", "mlp", "cnn")},
+    ),
+    "hidden_sizes": ("Widths of the dense layers.", {"at_least": 1}),
+    "conv_channels": ("Channels of the 3x3 convolutions.", {"at_least": 1, "only": _CONVOLVES}),
+    "activation": ("The hidden layers' non-linearity.", {"choices": tuple(networks.ACTIVATIONS)}),
+    "shared_torso": ("Whether the policy and the value share one torso.", {}),
+    "normalize_observations": ("Standardise features by their running moments.", {}),
+    "normalize_returns": ("Learn from rewards scaled by the running size of returns.", {}),
+}
+
+
+def shared(name: str, default: T) -> T:
+    """The field for a setting that agents have in common, with this agent's default."""
+    help, rules = _SHARED[name]
+    return setting(default, help, **rules)

@@ -1,0 +1,184 @@
+"""The contracts between environments, agents and loops."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import dm_env
+import jax
+from dm_env import specs
+
+__all__ = [
+    "Actor",
+    "ActorInput",
+    "Agent",
+    "Array",
+    "Clock",
+    "Env",
+    "EnvSpec",
+    "Key",
+    "Loop",
+    "Metrics",
+    "Observation",
+    "PyTree",
+    "Rollout",
+    "RolloutShape",
+    "Scalar",
+    "Transition",
+]
+
+Array: TypeAlias = jax.Array
+Key: TypeAlias = jax.Array
+Scalar: TypeAlias = float | jax.Array
+PyTree: TypeAlias = Any
+Metrics: TypeAlias = dict[str, jax.Array]
+
+
+class Observation(NamedTuple):
+    """What an agent sees.
+
+    Attributes:
+      features: any pytree of arrays, in the env's own dtypes.
+      action_mask: True where an action is legal, or None if all always are.
+    """
+
+    features: PyTree
+    action_mask: Any = None
+
+
+class EnvSpec(NamedTuple):
+    """The shapes of an environment.
+
+    Attributes:
+      observation: an `Observation` with a `dm_env.specs.Array` for each array.
+      action: a `DiscreteArray`, a vector of integers from 0 (multi-discrete), or floats.
+      joint_mask: whether a multi-discrete mask has an entry for each combination of choices, and
+        so the shape `num_values`. Otherwise it has a row for each dimension.
+      time_limit: the most steps in an episode, where that is known.
+    """
+
+    observation: Observation
+    action: specs.BoundedArray
+    joint_mask: bool = False
+    time_limit: int | None = None
+
+
+class Env(NamedTuple):
+    """One instance of an environment. It never resets itself.
+
+    An episode's last time step has discount 0 if it terminated, and 1 if a time limit cut it.
+
+    Attributes:
+      spec: its shapes under `params`.
+      params: its parameters, a pytree that may be traced. They ride in the state after `init`.
+      init: (key, params) -> (state, time step).
+      step: (key, state, action) -> (state, time step).
+      spec_for: params -> spec, if parameters can change the action bounds or the time limit.
+    """
+
+    spec: EnvSpec
+    params: PyTree
+    init: Callable[[Key, PyTree], tuple[PyTree, dm_env.TimeStep]]
+    step: Callable[[Key, PyTree, Array], tuple[PyTree, dm_env.TimeStep]]
+    spec_for: Callable[[PyTree], EnvSpec] | None = None
+
+
+class ActorInput(NamedTuple):
+    """An observation, and whether it starts an episode. An actor resets its memory on `first`."""
+
+    obs: Observation
+    first: Array
+
+
+class Actor(NamedTuple):
+    """Chooses actions for one environment.
+
+    Attributes:
+      init: () -> memory, which is () for a feed-forward actor.
+      step: (key, policy params, memory, input) -> (memory, action, extras).
+    """
+
+    init: Callable[[], PyTree]
+    step: Callable[[Key, PyTree, PyTree, ActorInput], tuple[PyTree, Array, PyTree]]
+
+
+class Transition(NamedTuple):
+    """One step of experience, with raw observations and rewards.
+
+    Attributes:
+      obs: what was acted on.
+      first: whether `obs` started an episode.
+      action: what the env was given.
+      reward: what it paid.
+      discount: 0 on true termination, otherwise 1. The agent's gamma is not in it.
+      last: whether the episode ended, by termination or by a time limit.
+      next_obs: what followed, from before any reset.
+      extras: whatever the actor noted, such as its log-probability.
+    """
+
+    obs: Observation
+    first: Array
+    action: Array
+    reward: Array
+    discount: Array
+    last: Array
+    next_obs: Observation
+    extras: PyTree
+
+
+class Rollout(NamedTuple):
+    """Transitions with leading axes [T, B], and the actors' memory [B] from before step 0."""
+
+    steps: Transition
+    memory: PyTree
+
+
+class RolloutShape(Protocol):
+    """What a loop reads from an agent's `Config`."""
+
+    @property
+    def num_envs(self) -> int: ...
+
+    @property
+    def unroll_length(self) -> int: ...
+
+
+class Clock(NamedTuple):
+    """Where training stands. Keep it out of any vmap, so that a `lax.cond` on it stays a branch.
+
+    Attributes:
+      iteration: how many iterations came before this one, int32.
+      progress: that count as a share of the whole budget, in [0, 1) while training.
+    """
+
+    iteration: Any
+    progress: Any
+
+
+class Agent(NamedTuple):
+    """A learning rule. It never steps the training environment.
+
+    Attributes:
+      init: (key, hypers) -> state.
+      step: (key, state, rollout, hypers, clock) -> (state, scalar metrics).
+      policy: (state, hypers, clock) -> policy params: all that acting needs.
+      actor: the behaviour that training data comes from.
+      eval_actor: the greedy behaviour.
+    """
+
+    init: Callable[[Key, Any], PyTree]
+    step: Callable[[Key, PyTree, Rollout, Any, Clock], tuple[PyTree, Metrics]]
+    policy: Callable[[PyTree, Any, Clock], PyTree]
+    actor: Actor
+    eval_actor: Actor
+
+
+class Loop(NamedTuple):
+    """Acting and learning together.
+
+    Attributes:
+      init: (key, hypers, env params) -> state. The env's own params are the default.
+      step: (state, clock) -> (state, metrics), a body for `lax.scan`.
+    """
+
+    init: Callable[..., Any]
+    step: Callable[[Any, Clock], tuple[Any, Metrics]]

@@ -1,0 +1,44 @@
+"""Finding what an `import:MODULE.NAME` names."""
+
+import importlib
+import os
+import sys
+from typing import Any
+
+from shoal.blocks.errors import InputError, did_you_mean
+
+PREFIX = "import:"
+
+
+def load(name: str) -> Any:
+    """The module, or the attribute of a module, that `name` stands for.
+
+    The current directory is searched first, as `python -m` would; console scripts leave it out.
+    """
+    path = name.removeprefix(PREFIX)
+    parts = path.split(".")
+    if not all(part.isidentifier() for part in parts):
+        raise InputError(f"{name!r} is not of the form import:MODULE.NAME, with Python names.")
+    if not {"", os.getcwd()} & set(sys.path):  # noqa: PTH109 - sys.path holds strings
+        sys.path.insert(0, os.getcwd())  # noqa: PTH109
+    importlib.invalidate_caches()
+
+    found: Any = None
+    for depth, part in enumerate(parts):
+        if found is not None and hasattr(found, part):
+            found = getattr(found, part)
+            continue
+        module = ".".join(parts[: depth + 1])
+        try:
+            found = importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            if error.name is None or not f"{module}.".startswith(f"{error.name}."):
+                raise InputError(f"{name}: importing {module} failed. {error}.") from error
+            if found is None:
+                raise InputError(
+                    f"{name}: there is no module {part!r}, installed or in the current directory."
+                ) from None
+            public = [attribute for attribute in dir(found) if not attribute.startswith("_")]
+            hint = did_you_mean(part, public, "Check its spelling.")
+            raise InputError(f"{name}: {'.'.join(parts[:depth])} has no {part!r}. {hint}") from None
+    return found

@@ -1,0 +1,156 @@
+"""Jumanji environments with one reward and discrete or multi-discrete actions."""
+
+import copy
+import dataclasses
+import warnings
+from typing import Any
+
+import dm_env
+import jax
+import jax.numpy as jnp
+import jumanji
+import numpy as np
+from dm_env import specs
+from jumanji import registration, wrappers as jumanji_wrappers
+from jumanji.environments.routing.sokoban import generator as sokoban_levels
+
+from shoal.blocks import spaces
+from shoal.blocks.errors import InputError, did_you_mean
+from shoal.blocks.types import Array, Env, EnvSpec, Key, Observation, PyTree
+from shoal.envs import recipes, timesteps, wrappers
+
+_BOXOBAN_SETS = (
+    "unfiltered-train",
+    "unfiltered-valid",
+    "unfiltered-test",
+    "medium-train",
+    "medium-valid",
+    "hard",
+)
+
+
+def ids() -> list[str]:
+    """The registered ids."""
+    return sorted(jumanji.registered_environments())
+
+
+def recipe(env_id: str) -> recipes.Recipe:
+    """The recipe for a registered id."""
+    registered = registration._REGISTRY[env_id]
+    arguments = recipes.simple_arguments(registration.load(registered.entry_point))
+    arguments |= {name: registered.kwargs[name] for name in arguments.keys() & registered.kwargs}
+    if env_id == "Sokoban-v0":
+        return recipes.Recipe(f"jumanji:{env_id}", _sokoban, arguments | {"levels": ""})
+    return recipes.Recipe(
+        f"jumanji:{env_id}", lambda **given: adapt(jumanji.make(env_id, **given)), arguments
+    )
+
+
+def _sokoban(levels: str = "", **arguments: Any) -> Env:
+    if levels in ("", "toy"):
+        generator = sokoban_levels.ToyGenerator()
+    elif levels in _BOXOBAN_SETS:
+        generator = sokoban_levels.HuggingFaceDeepMindGenerator(levels, proportion_of_files=1)
+    else:
+        hint = did_you_mean(levels, ("toy", *_BOXOBAN_SETS))
+        raise InputError(f"env.levels cannot be {levels!r}. {hint}")
+    if not levels:
+        warnings.warn(
+            "Sokoban-v0 plays two toy levels unless env.levels names a Boxoban set, such as "
+            "unfiltered-train, which is then downloaded from Hugging Face.",
+            stacklevel=2,
+        )
+    return adapt(jumanji.make("Sokoban-v0", generator=generator, **arguments))
+
+
+def _spec(env: Any, observation: Observation) -> EnvSpec:
+    name, action, mask = type(env.unwrapped).__name__, env.action_spec, observation.action_mask
+    if env.reward_spec.shape:
+        raise InputError(
+            f"Jumanji's {name} gives each of its {env.reward_spec.shape[0]} agents a reward of its "
+            "own, and Shoal's agents learn from one scalar reward."
+        )
+    if not isinstance(action, jumanji.specs.BoundedArray) or not (
+        jnp.issubdtype(action.dtype, jnp.integer) and not np.any(action.minimum)
+    ):
+        raise InputError(
+            f"Jumanji's {name} has actions that are neither discrete nor multi-discrete, and those "
+            "are the kinds that this adapter takes."
+        )
+    limit = getattr(env, "time_limit", None)
+    if limit is not None and limit < 1:
+        raise InputError(f"env.time_limit = {limit} must be at least 1.")
+    choices = tuple(int(n) + 1 for n in np.broadcast_to(action.maximum, action.shape).flat)
+    if not action.shape:
+        return EnvSpec(observation, specs.DiscreteArray(choices[0]), time_limit=limit)
+    joint = mask is not None and mask.shape == choices
+    if joint and choices == (2, 2) and name != "Minesweeper":
+        raise InputError(
+            f"{name}'s 2x2 action mask could be joint, or have a row for each choice. Wrap it as "
+            "a Shoal Env, whose spec says which."
+        )
+    if mask is not None and not joint:
+        # MultiCVRP declares one choice more than its mask has.
+        choices = tuple(min(n, mask.shape[-1]) for n in choices)
+    return EnvSpec(observation, spaces.multi_discrete(choices), joint, limit)
+
+
+def _with_key(state: PyTree, key: Key) -> PyTree:
+    """Jumanji keeps its key in the state, where anything that copies states would see the future."""
+    if not hasattr(state, "key"):
+        return state
+    typed = jax.dtypes.issubdtype(state.key.dtype, jax.dtypes.prng_key)
+    key = key if typed else jax.random.key_data(key)
+    return (
+        state._replace(key=key) if isinstance(state, tuple) else dataclasses.replace(state, key=key)
+    )
+
+
+def _typed(key: Key) -> Key:
+    is_typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+    return key if is_typed else jax.random.wrap_key_data(key)
+
+
+def _without_limit(env: Any) -> Any:
+    """A copy of a built-in env whose time limit comes a step too late to fire, or None.
+
+    Jumanji reports a time limit as a termination. With its own limit out of the way, whatever it
+    reports is a true one, even on the very last step.
+    """
+    if isinstance(env, jumanji_wrappers.AutoResetWrapper):
+        raise InputError("Shoal resets envs itself: pass the Jumanji env without AutoResetWrapper.")
+    if isinstance(env, jumanji_wrappers.Wrapper):
+        inner = _without_limit(env._env)
+        if inner is None:
+            return None
+        # copy.copy recurses for ever through a wrapper's __getattr__.
+        wrapper = object.__new__(type(env))
+        vars(wrapper).update(vars(env), _env=inner)
+        return wrapper
+    built_in = type(env).step.__module__.startswith("jumanji.environments")
+    if not built_in or getattr(env, "time_limit", None) is None:
+        return None
+    late = copy.copy(env)
+    late.time_limit += 1
+    return late
+
+
+def adapt(env: Any) -> Env:
+    """A Jumanji environment as an `Env`. Its features are a dict of the observation's fields."""
+    unlimited = _without_limit(env)
+
+    def init(key: Key, params: PyTree) -> tuple[PyTree, dm_env.TimeStep]:
+        state, timestep = env.reset(_typed(key))
+        return state, timesteps.restart(wrappers.observe(timestep.observation))
+
+    def step(key: Key, state: PyTree, action: Array) -> tuple[PyTree, dm_env.TimeStep]:
+        state, timestep = (unlimited or env).step(
+            _with_key(state, _typed(key)), action.astype(env.action_spec.dtype)
+        )
+        terminated = timestep.last() & (timestep.discount == 0)
+        ended = timestep.last() | (state.step_count >= env.time_limit if unlimited else False)
+        obs = wrappers.observe(timestep.observation)
+        return state, timesteps.transition(timestep.reward, obs, terminated, ended)
+
+    _, first = jax.eval_shape(lambda: init(jax.random.key(0), ()))
+    return wrappers.conform(Env(_spec(env, wrappers.specs_of(first.observation)), (), init, step))
