@@ -90,17 +90,18 @@ class Population(NamedTuple):
     """A loop over many runs. Arguments and results are laid out by `Placement.split`.
 
     Attributes:
-      init: (each run's arguments to the loop's init, as a tuple) -> states.
+      init: (a tuple of each run's own arguments to the loop's init, a tuple of later ones that
+        all share) -> states.
       step: (states, (clocks, count)) -> (states, metrics by run and clock), as `loops.chunk`. The
         states passed in are donated.
     """
 
-    init: Callable[[tuple[PyTree, ...]], PyTree]
+    init: Any
     step: Any
 
 
 def population(loop: Loop, placement: Placement) -> Population:
     """Batches a loop, its initialisation included, over the runs of a placement."""
-    init = over_runs(lambda arguments, _: loop.init(*arguments), placement)
+    init = over_runs(lambda own, shared: loop.init(*own, *shared), placement)
     step = over_runs(lambda state, span: loops.chunk(loop, state, *span), placement, donate=True)
-    return Population(lambda arguments: init(arguments, ()), step)
+    return Population(init, step)

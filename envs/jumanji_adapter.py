@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import jumanji
 import numpy as np
 from dm_env import specs
-from jumanji import registration, wrappers as jumanji_wrappers
+from jumanji import registration
+from jumanji import wrappers as jumanji_wrappers
 from jumanji.environments.routing.sokoban import generator as sokoban_levels
 
 from shoal.blocks import spaces

@@ -1,0 +1,1 @@
+"""The binaries: thin absl mains over `experiment`, and the only place where flags are defined."""

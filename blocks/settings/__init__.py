@@ -5,7 +5,7 @@ is a pytree of traced float32 scalars. Each field states its meaning and range o
 or `shared`; parsing, validation, `--help` and the manual's tables all derive from that.
 """
 
-from shoal.blocks.settings.common import shared
+from shoal.blocks.settings.common import OF_NETWORK, shared
 from shoal.blocks.settings.fields import Only, Setting, check, describe, hypers, setting
 
-__all__ = ["Only", "Setting", "check", "describe", "hypers", "setting", "shared"]
+__all__ = ["OF_NETWORK", "Only", "Setting", "check", "describe", "hypers", "setting", "shared"]

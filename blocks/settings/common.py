@@ -8,6 +8,9 @@ from shoal.blocks.settings.fields import Only, setting
 
 T = TypeVar("T")
 
+OF_NETWORK = ("network", "hidden_sizes", "conv_channels", "activation", "shared_torso")
+"""The settings that describe the built-in network, and so go unused beside a user's own."""
+
 _CONVOLVES = Only("network=cnn", lambda config, spec: networks.convolves(config.network, spec))
 
 _SHARED: dict[str, tuple[str, dict[str, Any]]] = {

@@ -1,0 +1,42 @@
+# Every target makes the virtual environment that it needs. PYTHON may be 3.11, 3.12 or 3.13.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: demo test lint typecheck format benchmark install
+
+demo: $(READY)
+	$(BIN)/shoal-train --agent=ppo --env=gymnax:CartPole-v1 --steps=200_000 --seeds=4 \
+		--sweep=learning_rate=3e-4,1e-3 --sweep=entropy_cost=0,0.01
+
+test: $(READY)
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+typecheck: $(READY) .typing/shoal
+	$(BIN)/mypy
+
+format: $(READY)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+benchmark: $(READY)
+	$(BIN)/python benchmarks/speed.py
+
+install: $(READY)
+
+$(READY): pyproject.toml setup.py constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))' || \
+		{ echo "Shoal needs Python 3.11 to 3.13. Name one, as in: make PYTHON=python3.12"; exit 1; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# Type checkers cannot follow an editable install's hook, so they read the package through links.
+.typing/shoal:
+	mkdir -p $@
+	for folder in blocks envs agents; do ln -s ../../$$folder $@/$$folder; done

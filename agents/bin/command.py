@@ -1,0 +1,116 @@
+"""What the binaries share: parsing flags, help, and showing mistakes with no traceback."""
+
+import sys
+import textwrap
+import warnings
+from collections.abc import Callable, Sequence
+from importlib import metadata
+from typing import Any
+
+from absl import flags
+
+from shoal.agents.experiment import tables
+from shoal.blocks.errors import InputError, did_you_mean
+
+_MAX_NESTING = 16
+
+
+def entry(name: str, text: str) -> str:
+    """A name and its meaning, as lines of `--help`."""
+    first = f"  {name:<26}" if len(name) < 26 else f"  {name}\n{'':28}"
+    lines = textwrap.wrap(text, 72, break_on_hyphens=False)
+    return first + f"\n{'':28}".join(lines)
+
+
+def _with_flagfiles(arguments: Sequence[str], depth: int = 0) -> list[str]:
+    """absl reads flagfiles too, but not those saved with a byte-order mark or in UTF-16."""
+    expanded, remaining = [], iter(arguments)
+    for argument in remaining:
+        name, equals, path = argument.partition("=")
+        if name not in ("--flagfile", "-flagfile"):
+            expanded.append(argument)
+            continue
+        if depth == _MAX_NESTING:
+            raise InputError(f"The flagfile {path} includes itself.")
+        text = tables.read_text(path if equals else next(remaining, ""))
+        lines = [line.strip() for line in text.splitlines()]
+        lines = [line for line in lines if line and not line.startswith(("#", "//"))]
+        expanded += _with_flagfiles(lines, depth + 1)
+    return expanded
+
+
+class Command:
+    """A binary's flags. Each binary has its own set, so that one process can import them all."""
+
+    def __init__(self, name: str, usage: str) -> None:
+        self.name, self._usage = name, usage
+        self.flags = flags.FlagValues()
+        self.flags.set_gnu_getopt()
+        self._help: list[str] = []
+
+    def _describe(self, name: str, help: str, default: Any = None) -> None:
+        self._help.append(entry(name, help if default is None else f"{help} Default: {default}."))
+
+    def text(self, name: str, form: str, help: str, default: Any = None) -> None:
+        """Defines a flag that takes a value. `experiment` reads and checks the text."""
+        flags.DEFINE_string(name, None if default is None else str(default), help, self.flags)
+        self._describe(f"--{name}={form}", help, default)
+
+    def repeated(self, name: str, form: str, help: str) -> None:
+        """Defines a flag that may be given many times."""
+        flags.DEFINE_multi_string(name, [], help, self.flags)
+        self._describe(f"--{name}={form}", f"{help} Repeatable.")
+
+    def switch(self, name: str, help: str) -> None:
+        """Defines a flag that is off unless it is given."""
+        flags.DEFINE_bool(name, False, help, self.flags)
+        self._describe(f"--{name}", help)
+
+    def help(self) -> str:
+        """The usage, and the flags in the order of their definition."""
+        flagfile = entry("--flagfile=FILE", "Reads more flags from a file, one a line.")
+        return "\n".join(
+            [textwrap.dedent(self._usage).strip(), "", "Flags:", *self._help, flagfile]
+        )
+
+    def _parse(self, arguments: Sequence[str]) -> list[str]:
+        try:
+            return self.flags([self.name, *_with_flagfiles(arguments)])[1:]
+        except flags.UnrecognizedFlagError as error:
+            otherwise = f"See {self.name} --help."
+            hint = did_you_mean(f"--{error.flagname}", [f"--{n}" for n in self.flags], otherwise)
+            if "set" in self.flags and hint == otherwise:
+                hint = f"For a setting, say --set={error.flagname}=VALUE. {hint}"
+            raise InputError(f"Unknown flag --{error.flagname}. {hint}") from None
+        except flags.Error as error:
+            raise InputError(f"{error}.") from None
+
+    def run(
+        self,
+        arguments: Sequence[str],
+        main: Callable[[Any, list[str]], int],
+        more_help: Callable[[Any], str] = lambda _: "",
+    ) -> int:
+        """Calls `main` with the flags and the other arguments, and gives the exit status."""
+        flags.DEFINE_bool("help", False, "Shows this help.", self.flags, short_name="h")
+        flags.DEFINE_bool("version", False, "Shows Shoal's version.", self.flags)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda text, *_: print(f"Warning: {text}", file=sys.stderr)
+            try:
+                others = self._parse(arguments)
+                if self.flags.version:
+                    print(metadata.version("shoal-rl"))
+                elif self.flags.help:
+                    print(f"{self.help()}\n{more_help(self.flags)}".rstrip())
+                else:
+                    return main(self.flags, others)
+            except InputError as error:
+                print(f"{self.name}: {error}", file=sys.stderr)
+                return 2
+            except OSError as error:
+                place = f"{error.filename}: " if error.filename else ""
+                print(f"{self.name}: {place}{error.strerror or error}.", file=sys.stderr)
+                return 1
+            except KeyboardInterrupt:
+                return 130
+        return 0

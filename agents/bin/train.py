@@ -1,0 +1,117 @@
+"""shoal-train: trains a population of agents."""
+
+import inspect
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from shoal.agents import experiment, presets
+from shoal.agents.bin.command import Command, entry
+from shoal.agents.experiment import (
+    catalog,
+    configurations,
+    directory,
+    parsing,
+    planning,
+    summary,
+)
+from shoal.blocks.errors import InputError
+from shoal.envs import catalog as env_catalog
+
+_USAGE = """
+    Trains every configuration with every seed, batched, and writes a run directory.
+
+      shoal-train --agent=ppo --env=gymnax:CartPole-v1 --steps=200_000 --seeds=4 \\
+          --sweep=learning_rate=3e-4,1e-3
+
+    Counts may be written 200000, 200_000 or 2e5. Add --agent or --env to --help for their settings.
+"""
+
+# The flags that are arguments of `experiment.train` under the same name, and take its defaults.
+_OPTIONS = {
+    "agent": ("NAME", "A built-in agent, or import:MODULE for your own. Required."),
+    "env": (
+        "NAME",
+        "gymnax:ID, jumanji:ID, toy:ID, a bare id, or import:MODULE.FACTORY. Required.",
+    ),
+    "steps": ("N", "Environment steps for each run, rounded down to whole iterations. Required."),
+    "seeds": ("N", "How many seeds each configuration gets."),
+    "first_seed": ("N", "The first of them."),
+    "configs": ("TABLE", "A CSV file with a configuration in each row, and settings as columns."),
+    "preset": ("auto|none", "auto starts from the tuned settings for this agent and env, if any."),
+    "log_every": ("N", "Steps between rows of train.csv. By default, about 100 rows a run."),
+    "eval_every": ("N", "Steps between snapshots, each of which is evaluated; 0 for the end only."),
+    "eval_when": ("during|after", "Whether snapshots are evaluated during training or after it."),
+    "eval_episodes": ("N", "Episodes in each evaluation. 0 turns evaluation off."),
+    "eval_seed": ("N", "Sets the episodes, which are the same for all runs and snapshots."),
+    "eval_actions": ("greedy|sampled", "How evaluated policies choose their actions."),
+    "eval_max_steps": ("N", "Cuts evaluation episodes short. 0 leaves them the task's own length."),
+    "devices": ("N", "How many to use. By default every accelerator, or one for each CPU core."),
+}
+
+
+def _command() -> Command:
+    command = Command("shoal-train", _USAGE)
+    defaults = inspect.signature(experiment.train).parameters
+    for name, (form, help) in _OPTIONS.items():
+        default = defaults[name].default
+        command.text(name, form, help, None if default is inspect.Parameter.empty else default)
+        if name == "first_seed":
+            command.repeated("set", "NAME=VALUE", "A setting of the agent, or env.NAME of the env.")
+            command.repeated("sweep", "NAME=V1,V2", "Values to try. Sweeps form a grid.")
+    command.text("out", "DIR", "The run directory. By default a new one under runs/.")
+    command.switch("tensorboard", "Writes live logs to DIR/tensorboard. Needs that extra.")
+    command.switch("dry_run", "Prints the plan and stops.")
+    return command
+
+
+def _settings_help(flags: Any) -> str:
+    lines = ["", "Agents:", *(entry(name, text) for name, text in catalog.AGENTS.items())]
+    recipe = env_catalog.recipe(flags.env) if flags.env else None
+    if flags.agent:
+        rule = catalog.rule(flags.agent)
+        tuned = presets.lookup(rule.name, recipe.name) if recipe else {}
+        lines += ["", f"Settings of {rule.name} (a sweep of those marked * compiles once):"]
+        for name, setting in rule.settings.items():
+            traced = "*" if name in rule.Hypers.__dataclass_fields__ else ""
+            needs = f" Needs {setting.only.when}." if setting.only else ""
+            preset = f" Preset: {parsing.text(tuned[name])}." if name in tuned else ""
+            valid = setting.valid[0].upper() + setting.valid[1:]
+            text = f"{setting.help} {valid}.{needs}{preset}".strip()
+            lines.append(entry(f"{name}={parsing.text(setting.default)}{traced}", text))
+    if recipe:
+        lines += ["", f"Settings of {recipe.name}:"]
+        defaults = {configurations.ENV + name: v for name, v in recipe.defaults().items()}
+        lines += [f"  {parsing.label({name: v})}" for name, v in defaults.items()] or ["  none"]
+    return "\n".join(lines)
+
+
+def _train(flags: Any, others: list[str]) -> int:
+    if others:
+        raise InputError(f"Unexpected argument {others[0]!r}. Flags have the form --NAME=VALUE.")
+    if missing := [f"--{name}" for name in ("agent", "env", "steps") if not flags[name].value]:
+        raise InputError(f"Give {', '.join(missing)}. See shoal-train --help.")
+    request = {name: flags[name].value for name in _OPTIONS} | {
+        "settings": parsing.assignments("set", flags.set),
+        "sweep": parsing.assignments("sweep", flags.sweep),
+    }
+    if flags.dry_run:
+        out = None if flags.out is None else directory.check_free(flags.out)
+        plan = planning.plan(**request, network=None, optimizer=None)
+        summary.warn_of_costs(plan)
+        print(summary.of_plan(plan, out))
+        return 0
+    runs = experiment.train(**request, out=flags.out, tensorboard=flags.tensorboard)
+    if (runs.table["status"] == "diverged").all():
+        print("shoal-train: Every run diverged. Try a lower learning_rate.", file=sys.stderr)
+        return 1
+    return 0
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the binary, and gives its exit status."""
+    return _command().run(sys.argv[1:] if arguments is None else arguments, _train, _settings_help)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

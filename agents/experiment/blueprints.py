@@ -1,0 +1,70 @@
+"""Rebuilding an agent from the plain data that is saved beside its weights."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from shoal.agents.experiment import catalog, parsing, serialization
+from shoal.blocks.errors import InputError
+from shoal.blocks.types import Agent, Clock, EnvSpec, Observation, PyTree
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Blueprint:
+    """What acting needs besides the policy params. It is hashed by identity, for jit.
+
+    Attributes:
+      description: plain data: `agent`, `env`, `own_parts`, `settings` and `spec`.
+      spec: the env's spec, as it was in training.
+      agent: the rebuilt agent.
+      template: the shapes and dtypes of one run's policy params.
+    """
+
+    description: Mapping[str, Any]
+    spec: EnvSpec
+    agent: Agent
+    template: PyTree
+
+
+def rebuild(
+    description: Mapping[str, Any],
+    agent: Any,
+    network: Any,
+    observation: Observation | None = None,
+) -> Blueprint:
+    """Makes the agent that a description names.
+
+    Args:
+      description: see `Blueprint`.
+      agent: the user's own agent, or None. What a file names is never imported on its say-so.
+      network: the user's own network, or None.
+      observation: a live env's observation spec, whose classes replace the saved structure.
+    """
+    name = description["agent"]
+    if agent is None and ":" in name:
+        how = f"--agent={name}, or agent={name!r}" if name.startswith("import:") else "agent=..."
+        raise InputError(f"This was trained with your own agent, {name}. Give it again: {how}.")
+    if network is None and "network" in description["own_parts"]:
+        raise InputError(
+            "This was trained with your own network, and code is not saved. Load it from Python, "
+            "and give it again: network=..."
+        )
+    rule = catalog.rule(name if agent is None else agent)
+    saved = description["settings"]
+    config, hypers = rule.split(
+        {n: parsing.value(setting, saved[n]) for n, setting in rule.settings.items() if n in saved}
+    )
+    spec = serialization.spec_from_json(description["spec"])
+    spec = spec._replace(observation=observation or spec.observation)
+    built = rule.build(spec, config, network=network)
+
+    def policy_params(hypers: Any) -> PyTree:
+        state = built.init(jax.random.key(0), hypers)
+        return built.policy(state, hypers, Clock(jnp.int32(0), jnp.float32(0)))
+
+    template = jax.eval_shape(policy_params, jax.tree.map(np.float32, hypers))
+    return Blueprint(description, spec, built, template)

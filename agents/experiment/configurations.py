@@ -1,0 +1,102 @@
+"""From a preset, fixed settings, a table and a sweep, to the settings of each configuration."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from shoal.agents.experiment import parsing, tables
+from shoal.agents.experiment.catalog import Rule
+from shoal.blocks.errors import InputError, did_you_mean
+from shoal.blocks.settings import Setting
+from shoal.envs.recipes import Recipe
+
+ENV = "env."
+MAX_RUNS = 100_000
+
+
+class Choices(NamedTuple):
+    """What the user chose: values for all, the names that vary, and each configuration's values."""
+
+    fixed: dict[str, Any]
+    varying: tuple[str, ...]
+    rows: list[dict[str, Any]]
+
+
+class Menu:
+    """The settings of an agent and of an env, and the reading of values for them."""
+
+    def __init__(self, rule: Rule | None, recipe: Recipe) -> None:
+        self._agent, self._env = rule.name if rule else recipe.name, recipe.name
+        self.settings = (rule.settings if rule else {}) | {
+            ENV + name: Setting(ENV + name, default) for name, default in recipe.defaults().items()
+        }
+
+    def value(self, name: str, raw: Any) -> Any:
+        """A checked value of the named setting."""
+        if name not in self.settings:
+            of_env = str(name).startswith(ENV)
+            same_kind = [known for known in self.settings if known.startswith(ENV) == of_env]
+            otherwise = f"Choose from: {', '.join(same_kind)}." if same_kind else "It has none."
+            hint = did_you_mean(str(name), same_kind if of_env else self.settings, otherwise)
+            owner = self._env if of_env else self._agent
+            raise InputError(f"Unknown setting {name!r} for {owner}. {hint}")
+        return parsing.value(self.settings[name], raw)
+
+    def values(self, raw: Mapping[str, Any]) -> dict[str, Any]:
+        """Checked values of several."""
+        return {name: self.value(name, item) for name, item in raw.items()}
+
+
+def of_env(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The `env.NAME` entries of a mapping, under their bare names."""
+    return {name.removeprefix(ENV): v for name, v in values.items() if name.startswith(ENV)}
+
+
+def _table(menu: Menu, configs: Any) -> list[dict[str, Any]]:
+    if isinstance(configs, str | os.PathLike):
+        numeric = [name for name, s in menu.settings.items() if s.kind in (int, float)]
+        rows = tables.read(configs, menu.settings, numeric=numeric)
+    else:
+        records = configs.to_dict("records") if hasattr(configs, "to_dict") else configs
+        rows = [tables.Row(f"configs[{i}]", cells) for i, cells in enumerate(records)]
+        if not rows or not all(isinstance(row.cells, Mapping) for row in rows):
+            raise InputError("configs must be a file, a DataFrame, or a list of dicts of settings.")
+    parsed = []
+    for row in rows:
+        try:
+            parsed.append(menu.values(row.cells))
+        except InputError as error:
+            raise InputError(f"{row.where}: {error}") from None
+    return parsed
+
+
+def _axis(menu: Menu, name: str, raw: Any) -> list[Any]:
+    items = raw.split(",") if isinstance(raw, str) else raw
+    if not isinstance(items, Iterable):
+        raise InputError(f"The sweep of {name} needs a list of values, not {raw!r}.")
+    values = [menu.value(name, item) for item in itertools.islice(items, MAX_RUNS + 1)]
+    if not values:
+        raise InputError(f"The sweep of {name} has no values.")
+    return values
+
+
+def choose(
+    menu: Menu, settings: Mapping[str, Any], sweep: Mapping[str, Any], configs: Any, seeds: int
+) -> Choices:
+    """Every row of `configs`, crossed with the grid of `sweep`, whose last name varies fastest."""
+    fixed = menu.values(settings)
+    table = [{}] if configs is None else _table(menu, configs)
+    columns = tuple(dict.fromkeys(name for row in table for name in row))
+    axes = {name: _axis(menu, name, raw) for name, raw in sweep.items()}
+    sources = {"set": fixed, "swept": axes, "a column of configs": columns}
+    for (one, names), (other, more) in itertools.combinations(sources.items(), 2):
+        for name in set(names) & set(more):
+            raise InputError(f"{name} is both {one} and {other}. Give it in one place.")
+
+    total = seeds * len(table) * math.prod(map(len, axes.values()))
+    if total > MAX_RUNS:
+        raise InputError(f"That makes {total:,} runs, and the limit is {MAX_RUNS:,}.")
+    grid = [dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values())]
+    return Choices(fixed, (*columns, *axes), [row | point for row in table for point in grid])

@@ -1,0 +1,52 @@
+"""The picture of learning curves that every run directory gets."""
+
+from typing import Any
+
+import pandas as pd
+
+from shoal.agents.experiment import parsing, style
+from shoal.agents.experiment.runs import Runs
+
+_MAX_CURVES = 8
+
+
+def _band(axes: Any, rows: pd.DataFrame, index: int) -> Any:
+    # A run with no finished episode in a stretch is missing from it, not zero.
+    by_step = rows.dropna(subset="return").groupby("step")["return"].agg(["mean", "min", "max"])
+    steps = by_step.index.to_numpy(float)
+    low, high = by_step["min"].to_numpy(float), by_step["max"].to_numpy(float)
+    axes.fill_between(steps, low, high, color=style.color(index), alpha=0.15, linewidth=0)
+    marker = "o" if len(steps) < 3 else None
+    return axes.plot(steps, by_step["mean"].to_numpy(float), marker=marker, **style.line(index))[0]
+
+
+def picture(runs: Runs) -> bytes:
+    """A PNG of return against steps for the best configurations: the mean and range over seeds."""
+    manifest, table, ranked = runs.manifest, runs.table, runs.ranking
+    panels = {"Training episodes": runs.training}
+    evaluations = runs.evaluations
+    if manifest["eval_every"] and len(evaluations):
+        means = evaluations.groupby(["run", "step"], as_index=False)["return"].mean()
+        panels["Evaluation"] = means
+    shown = ranked.head(_MAX_CURVES).to_dict("records")
+
+    with style.context():
+        fig = style.figure(3.2 + 4 * len(panels), 3.8)
+        all_axes = fig.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+        for axes, (title, rows) in zip(all_axes, panels.items(), strict=True):
+            handles = []
+            for index, one in enumerate(shown):
+                members = table["run"][table["configuration"] == one["configuration"]]
+                handles.append(_band(axes, rows[rows["run"].isin(members)], index))
+            axes.set_title(title)
+            style.label_steps(axes)
+        all_axes[0].set_ylabel(f"Return (mean and range, {manifest['seeds']} seeds)")
+        best = f": best {len(shown)} of {len(ranked)}" if len(ranked) > len(shown) else ""
+        fig.suptitle(f"{manifest['agent']} on {manifest['env']}{best}")
+        labels = [
+            (parsing.label({name: one[name] for name in manifest["varying"]}) or manifest["agent"])
+            + (f" ({one['diverged']} diverged)" if one["diverged"] else "")
+            for one in shown
+        ]
+        style.legend(fig, handles, labels)
+        return style.encode(fig, "png")

@@ -1,0 +1,73 @@
+"""The two kinds of file that hold one policy."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from shoal.agents.experiment import files, observations, serialization
+from shoal.agents.experiment.blueprints import Blueprint
+from shoal.blocks import spaces, trees
+from shoal.blocks.errors import InputError
+from shoal.blocks.types import ActorInput, Observation, PyTree
+from shoal.envs import wrappers
+
+_METADATA_KEY = "shoal"
+_NEEDED = {"agent", "env", "own_parts", "settings", "spec"}
+
+
+def to_safetensors(description: Mapping[str, Any], params: PyTree) -> bytes:
+    """One run's policy params, with their description as JSON in the file's metadata."""
+    versioned = {"format_version": serialization.FORMAT_VERSION, **description}
+    text = files.as_json(versioned, indent=None).decode()
+    return serialization.tree_to_bytes(params, {_METADATA_KEY: text})
+
+
+def read_safetensors(path: files.PathLike) -> tuple[Path, dict[str, Any], dict[str, np.ndarray]]:
+    """The path, the description and the arrays of such a file."""
+    source = Path(path).expanduser()
+    if source.is_dir():
+        raise InputError(f"{source} is a directory. Open a run directory with experiment.load.")
+    arrays, metadata = serialization.read_arrays(source)
+    try:
+        description = json.loads(metadata.get(_METADATA_KEY, "null"))
+    except ValueError as error:
+        raise InputError(f"{source} is damaged: {error}.") from None
+    serialization.check_version(description, source, "a saved policy")
+    if missing := _NEEDED - description.keys():
+        raise InputError(f"{source} is damaged: it lacks {', '.join(sorted(missing))}.")
+    return source, description, arrays
+
+
+def to_artifact(blueprint: Blueprint, params: PyTree, sampled: bool) -> bytes:
+    """A serialised function of plain arrays and dicts, with the weights inside it.
+
+    It takes the observation; and by keyword, `key` if it samples, and `memory` and `first` if it
+    has memory. It gives the action, or (memory, action).
+    """
+    spec = blueprint.spec.observation
+    actor = blueprint.agent.actor if sampled else blueprint.agent.eval_actor
+    blank, structure = jax.tree.flatten(trees.as_arrays(actor.init()))
+    features, mask = wrappers.plain(spaces.zeros(spec.features)), spaces.zeros(spec.action_mask)
+    fields = features if isinstance(features, dict) else {"features": features}
+
+    def act(obs: Any, key: Any = None, memory: Any = (), first: Any = False) -> Any:
+        if mask is None:
+            obs = Observation(obs)
+        else:
+            obs = wrappers.observe(obs)
+            obs = obs if fields is features else obs._replace(features=obs.features["features"])
+        seen = ActorInput(observations.conform(obs, spec, None)[0], first)
+        key = jax.random.key(0) if key is None else jax.random.wrap_key_data(key)
+        memory, action, _ = actor.step(key, params, jax.tree.unflatten(structure, memory), seen)
+        return (jax.tree.leaves(memory), action) if blank else action
+
+    keywords: dict[str, Any] = {"key": np.zeros(2, np.uint32)} if sampled else {}
+    if blank:
+        keywords |= {"memory": blank, "first": np.False_}
+    example = features if mask is None else fields | {"action_mask": mask}
+    exporter = jax.export.export(jax.jit(act), platforms=("cpu", "cuda", "rocm", "tpu"))
+    return bytes(exporter(example, **keywords).serialize())

@@ -1,0 +1,77 @@
+"""From the metrics of each iteration to the rows of train.csv, on the host."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from shoal.blocks.schedules import Budget
+
+_EPISODE_METRICS = ("episodes", "return", "length")
+
+
+def _add_in_order(total: np.ndarray, parts: np.ndarray) -> np.ndarray:
+    """Sums one iteration at a time, so that where chunks end cannot change the last digit."""
+    return np.add.accumulate(np.concatenate([total[None], parts]))[-1]
+
+
+class Log:
+    """Follows the runs of one group.
+
+    Attributes:
+      done: the iterations seen.
+      diverged_at: for each run, the count of iterations that left it non-finite, or 0.
+      latest_return: for each run, its mean return in the last chunk in which an episode ended.
+    """
+
+    def __init__(self, runs: Sequence[int], budget: Budget, period: int) -> None:
+        self._runs, self._budget, self._period = runs, budget, period
+        self.done = self._last_row = 0
+        self.diverged_at = np.zeros(len(runs), np.int64)
+        self.latest_return = np.full(len(runs), np.nan)
+        self._pending: Any = None
+        self._tail = np.zeros((len(runs), 2))
+
+    @property
+    def final_return(self) -> np.ndarray:
+        """Each run's mean return over the episodes that ended in the last tenth of the budget."""
+        with np.errstate(invalid="ignore"):
+            return self._tail[:, 1] / self._tail[:, 0]
+
+    def add(self, metrics: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:
+        """Takes the next iterations' metrics, each [run, iteration]. Gives the rows now due."""
+        names = [*_EPISODE_METRICS, *sorted(metrics.keys() - {*_EPISODE_METRICS, "finite"})]
+        failed = ~metrics["finite"]
+        fresh = failed.any(axis=1) & (self.diverged_at == 0)
+        self.diverged_at[fresh] = self.done + failed.argmax(axis=1)[fresh] + 1
+
+        with np.errstate(invalid="ignore", divide="ignore"):
+            # [iteration, run, name], with the means over episodes turned back into sums.
+            parts = np.stack([metrics[name].T for name in names], axis=-1).astype(np.float64)
+            parts[..., 1:3] = np.where(parts[..., :1] > 0, parts[..., :1] * parts[..., 1:3], 0)
+            episodes, total = parts[..., :2].sum(axis=0).T
+            self.latest_return = np.where(episodes > 0, total / episodes, self.latest_return)
+            tail_starts = max(self._budget.iterations * 9 // 10 - self.done, 0)
+            self._tail = _add_in_order(self._tail, parts[tail_starts:, :, :2])
+            return self._rows(names, parts)
+
+    def _rows(self, names: list[str], parts: np.ndarray) -> list[dict[str, Any]]:
+        rows: list[dict[str, Any]] = []
+        while len(parts):
+            due = self._budget.next_due(self.done, self._period)
+            taken, parts = np.split(parts, [due - self.done])
+            before = np.zeros(taken.shape[1:]) if self.done == self._last_row else self._pending
+            self._pending = sums = _add_in_order(before, taken)
+            self.done += len(taken)
+            if self.done < due:
+                break
+            means = np.hstack([sums[:, 1:3] / sums[:, :1], sums[:, 3:] / (due - self._last_row)])
+            step = due * self._budget.steps_per_iteration
+            alive = (self.diverged_at == 0) | (self.diverged_at >= due)
+            rows += [
+                {"run": self._runs[i], "step": step, "episodes": int(sums[i, 0])}
+                | dict(zip(names[1:], means[i].tolist(), strict=True))
+                for i in np.flatnonzero(alive)
+            ]
+            self._last_row = due
+        return rows

@@ -1,0 +1,103 @@
+"""From what users type, or pass from Python, to counts and the values of settings, and back."""
+
+import decimal
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from shoal.blocks.errors import InputError
+from shoal.blocks.settings import Setting
+
+_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def _whole(raw: Any) -> int | None:
+    """The integer that `raw` stands for exactly, if there is one."""
+    try:
+        number = decimal.Decimal(str(raw))
+    except decimal.InvalidOperation:
+        return None
+    # Expanding 1e999999999 would take minutes.
+    if not number.is_finite() or number.adjusted() > 30 or number != number.to_integral_value():
+        return None
+    return int(number)
+
+
+def count(name: str, raw: Any, at_least: int = 0, at_most: int | None = None) -> int:
+    """A whole number, written as 200000, 200_000 or 2e5."""
+    number = _whole(raw)
+    if number is None:
+        raise InputError(f"{name} = {raw!r} is not a whole number such as 200_000 or 2e5.")
+    if number < at_least or (at_most is not None and number > at_most):
+        ceiling = "" if at_most is None else f" and at most {at_most:,}"
+        raise InputError(f"{name} = {number:,} must be at least {at_least}{ceiling}.")
+    return number
+
+
+def _convert(kind: type, raw: Any) -> Any:
+    """`raw` as a value of that kind, or None if it is not one."""
+    word = raw.strip() if isinstance(raw, str) else raw
+    if kind is bool:
+        return _FLAGS.get(str(word).casefold())
+    if kind is int:
+        return _whole(word)
+    if kind is float:
+        try:
+            return None if isinstance(word, bool) else float(word)
+        except (TypeError, ValueError):
+            return None
+    if kind is tuple:
+        if isinstance(word, str):
+            word = [] if word.casefold() == "none" else word.casefold().split("x")
+        sizes = tuple(map(_whole, word if isinstance(word, Iterable) else [word]))
+        return None if None in sizes else sizes
+    if kind is type(None) and isinstance(word, str):
+        if word.casefold() in ("true", "false"):
+            return _convert(bool, word)
+        guesses = (_convert(int, word), _convert(float, word), word)
+        return next(guess for guess in guesses if guess is not None)
+    return word
+
+
+def value(setting: Setting, raw: Any) -> Any:
+    """A checked value of a setting, from text or from a Python, NumPy or JAX value."""
+    if hasattr(raw, "tolist"):
+        raw = raw.tolist()
+    if raw is None and setting.default is None:
+        return None
+    converted = _convert(setting.kind, raw)
+    if converted is None:
+        raise InputError(f"{setting.name} cannot be {raw!r}. It must be {setting.valid}.")
+    setting.check(converted)
+    return converted
+
+
+def assignments(flag: str, items: Iterable[str]) -> dict[str, str]:
+    """The names and texts of a repeated flag, each item of which is NAME=TEXT."""
+    found: dict[str, str] = {}
+    for item in items:
+        name, equals, rest = (part.strip() for part in item.partition("="))
+        if not (name and equals):
+            raise InputError(f"--{flag}={item} must have the form --{flag}=NAME=VALUE.")
+        if name in found and flag == "sweep":
+            raise InputError(f"{name} is swept twice. Give its values once, joined by commas.")
+        found[name] = rest
+    return found
+
+
+def text(value: Any) -> str:
+    """A value as it would be typed. `value` reads it back exactly."""
+    if isinstance(value, bool | np.bool_):
+        return str(value).lower()
+    if isinstance(value, tuple | list):
+        return "x".join(map(str, value)) or "none"
+    if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
+        return repr(float(value)).removesuffix(".0")
+    return str(value)
+
+
+def label(values: dict[str, Any]) -> str:
+    """Some settings in one line."""
+    return ", ".join(f"{name}={text(value)}" for name, value in values.items())

@@ -1,0 +1,217 @@
+"""The plan of an experiment: every run, checked, and grouped by the program that it needs."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from shoal.agents import presets
+from shoal.agents.experiment import catalog, configurations, parsing, runtime
+from shoal.agents.experiment.catalog import Rule
+from shoal.agents.experiment.configurations import ENV, Choices, Menu
+from shoal.agents.experiment.protocol import MAX_SEED, Protocol, choice
+from shoal.blocks import schedules
+from shoal.blocks.errors import InputError
+from shoal.blocks.settings import OF_NETWORK
+from shoal.blocks.types import Agent, Env, PyTree
+from shoal.envs import catalog as env_catalog
+from shoal.envs import parameters
+from shoal.envs.recipes import Recipe
+
+_DEFAULT_ROWS = 100
+
+
+class Configuration(NamedTuple):
+    """One choice of settings: all of their values by name, and the objects that they make."""
+
+    values: dict[str, Any]
+    config: Any
+    hypers: Any
+    env: Env
+
+
+class Group(NamedTuple):
+    """The runs that share one compiled program. They differ only in what is traced."""
+
+    number: int
+    runs: tuple[int, ...]
+    config: Any
+    env: Env
+    agent: Agent
+    budget: schedules.Budget
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """All that is decided before training. Run r is seed r % S of configuration r // S."""
+
+    rule: Rule
+    env_name: str
+    steps: int
+    seeds: range
+    preset: dict[str, Any]
+    choices: Choices
+    configurations: list[Configuration]
+    groups: list[Group]
+    own_parts: tuple[str, ...]
+    protocol: Protocol
+    log_every: int | None
+    eval_every: int
+    eval_when: str
+    devices: Sequence[Any]
+
+    @property
+    def num_runs(self) -> int:
+        return len(self.configurations) * len(self.seeds)
+
+    def seed(self, run: int) -> int:
+        return self.seeds[run % len(self.seeds)]
+
+    def configuration(self, run: int) -> Configuration:
+        return self.configurations[run // len(self.seeds)]
+
+    def varying(self, run: int) -> dict[str, Any]:
+        """The run's values of the settings that are swept or come from a table."""
+        return {name: self.configuration(run).values[name] for name in self.choices.varying}
+
+    def log_period(self, group: Group) -> int:
+        """The steps between rows of train.csv."""
+        return -(-group.budget.steps // _DEFAULT_ROWS) if self.log_every is None else self.log_every
+
+    def num_snapshots(self, group: Group) -> int:
+        """How often a group's policies are saved and evaluated, the end included."""
+        budget = group.budget
+        before_last = budget.steps - budget.steps_per_iteration
+        crossings = before_last // self.eval_every if self.eval_every else 0
+        return min(crossings + 1, budget.iterations)
+
+
+def stack(trees: Sequence[PyTree]) -> PyTree:
+    """Trees of one structure as one tree on the host, with a first axis over them."""
+
+    def stack_leaves(*leaves: Any) -> np.ndarray:
+        stacked = np.stack(leaves)
+        return stacked.astype(jax.dtypes.canonicalize_dtype(stacked.dtype), copy=False)
+
+    return jax.tree.map(stack_leaves, *trees)
+
+
+def program(env: Env) -> Any:
+    """A key that envs share if one compiled program serves them, given their parameters."""
+    leaves, structure = jax.tree.flatten(env.params)
+    bounds = (np.asarray(x).tobytes() for x in (env.spec.action.minimum, env.spec.action.maximum))
+    return env.init, structure, tuple(map(np.shape, leaves)), *bounds
+
+
+def _configure(
+    rule: Rule, recipe: Recipe, menu: Menu, preset: Mapping[str, Any], choices: Choices
+) -> list[Configuration]:
+    """Builds each configuration: the defaults, then the preset, then the user's choices."""
+    defaults = {name: setting.default for name, setting in menu.settings.items()}
+    built: dict[str, Configuration] = {}
+    for row in choices.rows:
+        chosen = menu.values(preset) | choices.fixed | row
+        config, hypers = rule.split(chosen)
+        env = recipe.make(**configurations.of_env(chosen))
+        actual = {ENV + name: value for name, value in parameters.scalars(env.params).items()}
+        values = defaults | actual | chosen
+        label = parsing.label({name: values[name] for name in choices.varying})
+        if label in built:
+            raise InputError(f"The configuration {label} comes twice. Use more seeds to repeat it.")
+        built[label] = Configuration(values, config, hypers, env)
+    return list(built.values())
+
+
+def _check_in_use(
+    rule: Rule, choices: Choices, built: Sequence[Configuration], own_network: bool
+) -> None:
+    """Refuses a setting that the user gave and that no configuration would heed."""
+    for name, setting in rule.settings.items():
+        if name not in (*choices.fixed, *choices.varying):
+            continue
+        if own_network and name in OF_NETWORK:
+            raise InputError(f"{name} shapes the built-in network, and you passed your own.")
+        only = setting.only
+        if only and not any(only.test(c.config, c.env.spec) for c in built):
+            raise InputError(f"{name} would have no effect here. It needs {only.when}.")
+
+
+def _group(
+    rule: Rule, built: Sequence[Configuration], num_seeds: int, steps: int, parts: Mapping[str, Any]
+) -> list[Group]:
+    """Puts together the runs that can share a program."""
+    members: dict[Any, list[int]] = {}
+    for index, one in enumerate(built):
+        members.setdefault((repr(one.config), program(one.env)), []).append(index)
+    groups = []
+    for number, indices in enumerate(members.values()):
+        _, config, _, env = built[indices[0]]
+        runs = tuple(i * num_seeds + seed for i in indices for seed in range(num_seeds))
+        budget = schedules.budget(steps, config)
+        groups.append(
+            Group(number, runs, config, env, rule.build(env.spec, config, **parts), budget)
+        )
+    return groups
+
+
+def plan(
+    agent: Any,
+    env: Any,
+    *,
+    steps: int | float | str,
+    seeds: int | str,
+    first_seed: int | str,
+    settings: Mapping[str, Any] | None,
+    sweep: Mapping[str, Iterable[Any]] | None,
+    configs: Any,
+    preset: str,
+    network: Callable[..., Any] | None,
+    optimizer: Callable[..., Any] | None,
+    log_every: int | float | str | None,
+    eval_every: int | float | str,
+    eval_when: str,
+    eval_episodes: int | str,
+    eval_seed: int | str,
+    eval_actions: str,
+    eval_max_steps: int | str,
+    devices: int | str | None,
+) -> Plan:
+    """Checks the arguments of `train` and works out the runs. Nothing is compiled or written."""
+    steps = parsing.count("steps", steps, 1)
+    seeds = parsing.count("seeds", seeds, 1, configurations.MAX_RUNS)
+    first_seed = parsing.count("first_seed", first_seed, 0, MAX_SEED + 1 - seeds)
+    log_every = None if log_every is None else parsing.count("log_every", log_every)
+    eval_every = parsing.count("eval_every", eval_every)
+    choice("eval_when", eval_when, ("during", "after"))
+    choice("preset", preset, ("auto", "none"))
+    protocol = Protocol(eval_episodes, eval_seed, eval_actions, eval_max_steps)
+
+    # First, because a user's module or an env suite may start JAX as it is imported.
+    chosen_devices = runtime.use_devices(devices)
+    rule, recipe = catalog.rule(agent), env_catalog.recipe(env)
+    menu = configurations.Menu(rule, recipe)
+    choices = configurations.choose(menu, settings or {}, sweep or {}, configs, seeds)
+    tuned = presets.lookup(rule.name, recipe.name) if preset == "auto" else {}
+    tuned = {k: v for k, v in tuned.items() if network is None or k not in OF_NETWORK}
+    built = _configure(rule, recipe, menu, tuned, choices)
+    _check_in_use(rule, choices, built, network is not None)
+    parts = {"network": network, "optimizer": optimizer}
+    groups = _group(rule, built, seeds, steps, parts)
+    return Plan(
+        rule=rule,
+        env_name=recipe.name,
+        steps=steps,
+        seeds=range(first_seed, first_seed + seeds),
+        preset=tuned,
+        choices=choices,
+        configurations=built,
+        groups=groups,
+        own_parts=tuple(name for name, part in parts.items() if part is not None),
+        protocol=protocol,
+        log_every=log_every,
+        eval_every=eval_every,
+        eval_when=eval_when,
+        devices=chosen_devices,
+    )

@@ -1,0 +1,256 @@
+"""The results of an experiment: its tables, its best runs and its policies."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, overload
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from shoal.agents.experiment import (
+    directory,
+    evaluator,
+    files,
+    policies,
+    ranking,
+    reevaluation,
+    runtime,
+)
+from shoal.agents.experiment.policies import Policy
+from shoal.agents.experiment.stored import Stored
+from shoal.blocks import trees
+from shoal.blocks.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Runs:
+    """The runs of a directory, or some of them.
+
+    Index it by position for one `Run`, or by a slice, a list or a mask for fewer runs, as in
+    `runs[runs.table.learning_rate == 1e-3]`.
+    """
+
+    def __init__(self, stored: Stored, numbers: Sequence[int]) -> None:
+        self._stored, self._numbers = stored, list(numbers)
+
+    @property
+    def path(self) -> Path:
+        """The run directory."""
+        return self._stored.path
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        """manifest.json."""
+        return self._stored.manifest
+
+    @property
+    def table(self) -> "pd.DataFrame":
+        """These runs' rows of runs.csv."""
+        return self._stored.table.iloc[self._numbers].reset_index(drop=True)
+
+    @property
+    def training(self) -> "pd.DataFrame":
+        """These runs' rows of train.csv."""
+        return self._own(self._stored.training)
+
+    @property
+    def evaluations(self) -> "pd.DataFrame":
+        """These runs' rows of eval.csv."""
+        return self._own(self._stored.evaluations)
+
+    def _own(self, rows: "pd.DataFrame") -> "pd.DataFrame":
+        return rows[rows["run"].isin(self._numbers)].reset_index(drop=True)
+
+    @property
+    def measure(self) -> str:
+        """The column that ranks runs: `eval_return`, or `train_return` if evaluation was off."""
+        return "eval_return" if self.manifest["eval_episodes"] else "train_return"
+
+    @property
+    def ranking(self) -> "pd.DataFrame":
+        """The configurations, best first, with the mean and spread of `measure` over seeds."""
+        return ranking.configurations(self.table, self.manifest["varying"], self.measure)
+
+    @property
+    def snapshots(self) -> list[int]:
+        """The steps at which all of these runs have a saved policy."""
+        groups = {self._stored.slots[run][0] for run in self._numbers}
+        return sorted(set.intersection(*({*self._stored.snapshot_steps(g)} for g in groups)))
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __iter__(self) -> Iterator["Run"]:
+        return (self[position] for position in range(len(self)))
+
+    @overload
+    def __getitem__(self, index: int | np.integer) -> "Run": ...
+
+    @overload
+    def __getitem__(self, index: slice | Sequence[int] | np.ndarray) -> "Runs": ...
+
+    def __getitem__(self, index: Any) -> "Run | Runs":
+        picked = policies.positions(index, len(self))
+        if np.ndim(picked):
+            return Runs(self._stored, [self._numbers[position] for position in picked])
+        number = self._numbers[picked]
+        row = self._stored.table.iloc[number]
+        return Run(
+            number,
+            int(row["seed"]),
+            row["status"],
+            int(row["steps"]),
+            float(row["eval_return"]),
+            self._stored.settings(number),
+            Runs(self._stored, [number]),
+        )
+
+    def __repr__(self) -> str:
+        return f"Runs({len(self)} of {self.manifest['agent']} on {self.manifest['env']})"
+
+    def _scores(self) -> "pd.Series":
+        scores = ranking.scores(self.table, self.measure)
+        if scores.isna().all():
+            raise InputError(f"No run here finished with a finite {self.measure}, so none is best.")
+        return scores
+
+    def best(self) -> "Run":
+        """The run with the highest `measure`. Being chosen by it, its own score is optimistic."""
+        return self[int(self._scores().idxmax())]
+
+    def best_configuration(self) -> "Runs":
+        """The runs of the first configuration in `ranking`."""
+        self._scores()
+        return self[self.table["configuration"] == self.ranking["configuration"][0]]
+
+    def policy(self, step: int | None = None) -> Policy:
+        """One batched policy for these runs, from the snapshot at `step`, or else the last."""
+        stored, places = self._stored, {}  # type: ignore[var-annotated]
+        for position, run in enumerate(self._numbers):
+            places.setdefault(stored.slots[run][0], []).append(position)
+        params, parts = [], []
+        for group, positions in places.items():
+            members = [self._numbers[position] for position in positions]
+            at, blueprint = stored.find_step(members[0], step), stored.blueprint(members[0])
+            if len(self) == 1:
+                blueprint = dataclasses.replace(blueprint, description=stored.describe(members[0]))
+            if lost := [run for run in members if stored.diverged_by(run, at)]:
+                warnings.warn(f"Runs {lost} diverged, so their actions mean nothing.", stacklevel=2)
+            rows = np.array([stored.slots[run][1] for run in members])
+            own = trees.take(stored.params(group, at, blueprint.template), rows)
+            params.append(jax.tree.map(jnp.asarray, own))
+            parts.append(policies.Part(blueprint, tuple(positions)))
+        return Policy(tuple(params), tuple(parts), len(self))
+
+    def evaluate(
+        self,
+        *,
+        step: int | str | None = None,
+        settings: Mapping[str, Any] | None = None,
+        eval_episodes: int | str | None = None,
+        eval_seed: int | str | None = None,
+        eval_actions: str | None = None,
+        eval_max_steps: int | str | None = None,
+        devices: int | str | None = None,
+    ) -> "pd.DataFrame":
+        """Plays these runs' policies again. Runs that had diverged are left out.
+
+        Args:
+          step: the snapshot to play: a step, "all", or by default the last.
+          settings: `env.NAME` values to play under, in place of those of training.
+          eval_episodes: as in `train`. This and the next three default to what training used.
+          eval_seed: as in `train`.
+          eval_actions: as in `train`.
+          eval_max_steps: as in `train`.
+          devices: as in `train`.
+
+        Returns:
+          A row for each episode, with the columns of eval.csv. Nothing is written.
+        """
+        import pandas as pd
+
+        protocol = reevaluation.protocol(
+            self._stored,
+            eval_episodes=eval_episodes,
+            eval_seed=eval_seed,
+            eval_actions=eval_actions,
+            eval_max_steps=eval_max_steps,
+        )
+        played = reevaluation.play(
+            self._stored, self._numbers, step, settings or {}, protocol, devices
+        )
+        rows = [row for entry, episodes in played for row in evaluator.rows(entry, episodes)]
+        if not rows:
+            raise InputError("These runs diverged, so there is nothing to evaluate.")
+        table = pd.DataFrame(rows, columns=directory.EVAL_COLUMNS)
+        return table.sort_values(["run", "step", "episode"], ignore_index=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """One run: its row of runs.csv, and all of its settings."""
+
+    number: int
+    seed: int
+    status: str
+    steps: int
+    eval_return: float
+    settings: dict[str, Any] = dataclasses.field(repr=False)
+    _alone: Runs = dataclasses.field(repr=False, compare=False)
+
+    @property
+    def snapshots(self) -> list[int]:
+        """The steps at which its policy was saved."""
+        return self._alone.snapshots
+
+    def policy(self, step: int | None = None) -> Policy:
+        """Its policy, from the snapshot at `step`, or else the last."""
+        return self._alone.policy(step)[0]
+
+    def evaluate(self, **options: Any) -> "pd.DataFrame":
+        """As `Runs.evaluate`."""
+        return self._alone.evaluate(**options)
+
+    def film(
+        self,
+        path: files.PathLike,
+        *,
+        step: int | None = None,
+        settings: Mapping[str, Any] | None = None,
+        eval_seed: int | str | None = None,
+        eval_actions: str | None = None,
+        eval_max_steps: int | str | None = None,
+    ) -> None:
+        """Writes episode 0 of `evaluate` to a new GIF file. The options are those of `evaluate`."""
+        from shoal.agents.experiment import video
+
+        stored, target = self._alone._stored, video.check_path(path)
+        protocol = reevaluation.protocol(
+            stored,
+            eval_episodes=1,
+            eval_seed=eval_seed,
+            eval_actions=eval_actions,
+            eval_max_steps=eval_max_steps,
+        )
+        for agent, _, entries in reevaluation.batches(stored, [self.number], step, settings or {}):
+            return files.create(target, video.gif(agent, next(entries), protocol))
+        raise InputError(f"Run {self.number} diverged, so there is nothing to film.")
+
+
+def load(path: files.PathLike, *, agent: Any = None, env: Any = None, network: Any = None) -> Runs:
+    """Opens a run directory. No code that it names is imported: pass your own again.
+
+    Args:
+      path: the directory.
+      agent: your own agent, if it was trained with one. Only policies need it.
+      env: your own env, or another env to evaluate in. Only `evaluate` and `film` need it.
+      network: your own network, if it was trained with one. Only policies need it.
+    """
+    stored = Stored(path, agent, env, network)
+    runtime.split_cpu()
+    return Runs(stored, range(len(stored.table)))

@@ -1,0 +1,90 @@
+"""The process-wide JAX settings that experiments want: devices, and a compilation cache."""
+
+import contextlib
+import hashlib
+import math
+import os
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+from shoal.agents.experiment import parsing
+from shoal.blocks.errors import InputError
+
+MAX_DEVICES = 1024
+
+
+def cores() -> int:
+    """The CPU cores that this process may use, within a container's quota."""
+    found = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return min(found or 1, math.ceil(quota / period))
+    return found or 1
+
+
+def _count_is_set() -> bool:
+    in_flags = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    return in_flags or jax.config.values["jax_num_cpu_devices"] > 0
+
+
+def started_with_too_few() -> bool:
+    """Whether JAX started before `split_cpu` was called, and so has one device for many cores."""
+    return not _count_is_set() and cores() > 1
+
+
+def split_cpu(at_least: int = 1) -> None:
+    """Asks for a device for each CPU core, unless the user has chosen, or JAX has started."""
+    if not _count_is_set():
+        with contextlib.suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", max(at_least, cores()))
+
+
+def use_devices(count: int | str | None = None) -> list[Any]:
+    """The devices to run on: every accelerator, or else one for each CPU core.
+
+    JAX fixes its devices when it starts, and importing gymnax or Jumanji starts it. `train` and
+    `load` call this first. Call it yourself at the top of a script that uses JAX before them.
+
+    Args:
+      count: how many to use, in place of all.
+    """
+    count = None if count is None else parsing.count("devices", count, 1, MAX_DEVICES)
+    split_cpu(count or 1)
+    devices = jax.local_devices()
+    if count is not None and count > len(devices):
+        late = " JAX had already started with that many." if devices[0].platform == "cpu" else ""
+        raise InputError(
+            f"devices = {count}, but JAX has {len(devices)} of kind {devices[0].platform}.{late}"
+        )
+    return devices[:count]
+
+
+def _processor() -> str:
+    """A name for this kind of CPU. Code compiled for one can crash another that shares the disk."""
+    features = platform.machine() + platform.processor()
+    with contextlib.suppress(OSError):
+        lines = re.findall(r"^(?:flags|Features).*", Path("/proc/cpuinfo").read_text(), re.M)
+        features += "".join(lines[:1])
+    return hashlib.sha256(features.encode()).hexdigest()[:12]
+
+
+def use_cache() -> None:
+    """Keeps compiled programs on disk, unless the user has set JAX's cache up or turned it off."""
+    values = jax.config.values
+    if values["jax_compilation_cache_dir"] or not values["jax_enable_compilation_cache"]:
+        return
+    # With no home, or a read-only one, programs are just compiled each time.
+    with contextlib.suppress(OSError, RuntimeError):
+        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        folder = root / "shoal" / _processor()
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+            # JAX remembers whether it had a cache at its first compilation.
+            compilation_cache.reset_cache()
