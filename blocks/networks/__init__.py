@@ -2,6 +2,7 @@
 
 from shoal.blocks.networks.convolution import Conv
 from shoal.blocks.networks.heads import dense, policy_head
+from shoal.blocks.networks.initializers import orthogonal
 from shoal.blocks.networks.torsos import ACTIVATIONS, Torso, actor_critic, convolves, encode, mlp
 
 __all__ = [
@@ -13,5 +14,6 @@ __all__ = [
     "dense",
     "encode",
     "mlp",
+    "orthogonal",
     "policy_head",
 ]

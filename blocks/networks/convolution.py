@@ -7,6 +7,7 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
+from shoal.blocks.networks.initializers import orthogonal
 from shoal.blocks.types import Array
 
 
@@ -36,7 +37,7 @@ class Conv(hk.Module):
         chex.assert_rank(image, 3)
         kernel, stride = self._kernel, self._stride
         shape = (kernel, kernel, image.shape[-1], self._channels)
-        w = hk.get_parameter("w", shape, init=hk.initializers.Orthogonal(math.sqrt(2)))
+        w = hk.get_parameter("w", shape, init=orthogonal(math.sqrt(2)))
         b = hk.get_parameter("b", (self._channels,), init=jnp.zeros)
         if not self._as_product:
             layout = ("NHWC", "HWIO", "NHWC")

@@ -8,12 +8,13 @@ import numpy as np
 
 from shoal.blocks import distributions, spaces
 from shoal.blocks.errors import InputError
+from shoal.blocks.networks.initializers import orthogonal
 from shoal.blocks.types import Array, EnvSpec
 
 
 def dense(x: Array, size: int, scale: float = math.sqrt(2), name: str | None = None) -> Array:
     """A linear layer whose weights start orthogonal, with gain `scale`."""
-    return hk.Linear(size, w_init=hk.initializers.Orthogonal(scale), name=name)(x)
+    return hk.Linear(size, w_init=orthogonal(scale), name=name)(x)
 
 
 def policy_head(

@@ -1,0 +1,49 @@
+"""Starting each side of a benchmark in a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+PEER = HERE.parent / ".venv-rejax"
+# Every compilation is timed from nothing.
+UNCACHED = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+
+
+def _install_peer() -> Path:
+    python, ready = PEER / "bin" / "python", PEER / ".ready"
+    installed = {package.name.replace("_", "-") for package in metadata.distributions()}
+    extra = next((f"[cuda{n}]" for n in (13, 12) if f"jax-cuda{n}-plugin" in installed), "")
+    wanted = [f"jax{extra}=={metadata.version('jax')}", "-r", str(HERE / "rejax-requirements.txt")]
+    stamp = wanted[0] + Path(wanted[-1]).read_text()
+    if not ready.exists() or ready.read_text() != stamp:
+        print(f"Installing Rejax into {PEER.name}", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "venv", PEER], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *wanted], check=True)
+        ready.write_text(stamp)
+    return python
+
+
+def rejax(task: str, devices: int, **arguments: Any) -> dict[str, float]:
+    """What peer.py measured."""
+    command = [_install_peer(), HERE / "peer.py", task, str(devices), json.dumps(arguments)]
+    done = subprocess.run(command, check=True, stdout=subprocess.PIPE, env=UNCACHED)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def shoal_train(out: Path, *flags: str) -> int:
+    """Runs the binary, and gives its peak resident memory in bytes."""
+    command = [sys.executable, "-m", "shoal.agents.bin.train", f"--out={out}", *flags]
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=UNCACHED)
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode:
+            log.seek(0)
+            sys.exit(log.read().decode())
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)

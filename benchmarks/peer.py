@@ -1,0 +1,101 @@
+"""Rejax's side of each workload. It runs in Rejax's environment, and prints one line of JSON.
+
+Usage: peer.py train|evaluate DEVICES JSON_ARGUMENTS. With one device the runs are under
+`jit(vmap(...))`, as Rejax documents; with more they are split by hand, under `pmap(vmap(...))`.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+RUNS, EPISODES = 16, 128
+
+
+def timed(fn: Callable[..., Any], devices: int, *arguments: Any) -> tuple[Any, dict[str, float]]:
+    """The result of `fn` over all runs, and the seconds to compile it and to run it."""
+    mapped = jax.jit(jax.vmap(fn))
+    if devices > 1:
+        mapped = jax.pmap(jax.vmap(fn))
+        arguments = jax.tree.map(lambda x: x.reshape(devices, -1, *x.shape[1:]), arguments)
+    start = time.perf_counter()
+    program = mapped.lower(*arguments).compile()
+    compiled = time.perf_counter()
+    result = jax.block_until_ready(program(*arguments))
+    seconds = {"compile_seconds": compiled - start, "seconds": time.perf_counter() - compiled}
+    if devices > 1:
+        result = jax.tree.map(lambda x: np.asarray(x).reshape(RUNS, *x.shape[2:]), result)
+    return result, seconds
+
+
+def ppo(steps: int, eval_every: int) -> Any:
+    import rejax
+
+    return rejax.PPO.create(
+        env="CartPole-v1",
+        num_envs=32,
+        num_steps=64,
+        num_epochs=4,
+        num_minibatches=4,
+        learning_rate=1e-3,
+        max_grad_norm=0.5,
+        agent_kwargs={"activation": "tanh"},
+        total_timesteps=steps,
+        eval_freq=eval_every or steps,
+        skip_initial_evaluation=True,
+    )
+
+
+def play(algorithm: Any, weights: Any, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The lengths and returns of one policy's episodes, with sampled actions."""
+    from rejax.evaluate import evaluate
+
+    def act(obs: jax.Array, key: jax.Array) -> jax.Array:
+        return algorithm.actor.apply(weights, obs[None], key, method="act").squeeze()
+
+    return evaluate(act, key, algorithm.env, algorithm.env_params, EPISODES, 500)
+
+
+def keys() -> jax.Array:
+    return jax.random.split(jax.random.PRNGKey(0), RUNS)
+
+
+def train(devices: int, steps: int, eval_every: int = 0) -> dict[str, float]:
+    algorithm = ppo(steps, eval_every)
+    if not eval_every:
+        algorithm = algorithm.replace(eval_callback=lambda *_: ())
+
+    def run(key: jax.Array) -> Any:
+        state, evaluations = algorithm.train(key)
+        return state.actor_ts.params, state.global_step, evaluations
+
+    (weights, taken, _), seconds = timed(run, devices, keys())
+    _, returns = jax.jit(jax.vmap(lambda w, key: play(algorithm, w, key)))(weights, keys())
+    return seconds | {"steps": int(np.sum(taken)), "return": float(returns.mean())}
+
+
+def evaluate(devices: int, path: str) -> dict[str, float]:
+    algorithm, saved = ppo(2048, 0), np.load(path)
+    blank = algorithm.actor.init(keys()[0], np.zeros((1, 4)), keys()[0])
+    # Arrays are matched by shape. The two hidden biases share one, and both sides list them in order.
+    unused = [saved[name] for name in saved]
+    leaves, structure = jax.tree.flatten(blank)
+    filled = [
+        unused.pop(next(i for i, x in enumerate(unused) if x.shape[1:] == leaf.shape))
+        for leaf in leaves
+    ]
+    weights = jax.tree.unflatten(structure, filled)
+    (lengths, returns), seconds = timed(
+        lambda w, key: play(algorithm, w, key), devices, weights, keys()
+    )
+    return seconds | {"steps": int(lengths.sum()), "return": float(returns.mean())}
+
+
+if __name__ == "__main__":
+    task, count, given = sys.argv[1], int(sys.argv[2]), json.loads(sys.argv[3])
+    jax.config.update("jax_num_cpu_devices", count)
+    print(json.dumps({"train": train, "evaluate": evaluate}[task](count, **given)))

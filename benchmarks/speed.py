@@ -1,0 +1,150 @@
+"""Measures Shoal beside Rejax, in turns, and prints the tables of docs/performance.md.
+
+Usage: python benchmarks/speed.py [WORKLOAD ...] [--repeats N]. Use an idle machine.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import launch
+import numpy as np
+import safetensors.numpy
+
+from shoal.agents import experiment
+from shoal.agents.experiment import directory, runtime
+
+Result = dict[str, float]
+
+CARTPOLE = (
+    *("--agent=ppo", "--env=gymnax:CartPole-v1", "--seeds=16", "--preset=none"),
+    *("--set=num_envs=32", "--set=unroll_length=64", "--set=num_epochs=4"),
+    *("--set=num_minibatches=4", "--set=activation=tanh", "--set=hidden_sizes=64x64"),
+    *("--set=learning_rate=1e-3", "--set=learning_rate_schedule=constant"),
+    *("--set=normalize_observations=false", "--set=normalize_returns=false"),
+    "--eval_actions=sampled",
+)
+STEPS = 65_536
+# Splitting by hand needs a count of devices that divides the 16 runs.
+SPLIT = max(n for n in (1, 2, 4, 8, 16) if n <= runtime.cores())
+
+
+def shoal(*flags: str, timed: tuple[str, ...] = ("train_seconds",)) -> Result:
+    """ppo-cartpole through `shoal-train`, by the times in its manifest."""
+    with tempfile.TemporaryDirectory() as folder:
+        launch.shoal_train(Path(folder), *CARTPOLE, *flags)
+        runs = experiment.load(folder)
+        timing, evaluating = runs.manifest["timing"], timed == ("eval_seconds",)
+        return {
+            "compile_seconds": timing["compile_seconds"],
+            "seconds": sum(timing[name] for name in timed),
+            "steps": (runs.evaluations["length"] if evaluating else runs.table["steps"]).sum(),
+            "return": runs.table["eval_return"].mean(),
+        }
+
+
+def compare(sides: dict[str, Callable[[], Result]], repeats: int) -> None:
+    """Runs the sides in turns. Speeds are medians, and ratios are to the first side."""
+    rounds = [{name: side() for name, side in sides.items()} for _ in range(repeats)]
+    speeds = {name: [r[name]["steps"] / r[name]["seconds"] for r in rounds] for name in sides}
+    first = statistics.median(next(iter(speeds.values())))
+    print("| | steps/s | range | ratio | compile, s | return |\n|---|--:|--:|--:|--:|--:|")
+    for name, speed in speeds.items():
+        middle = statistics.median(speed)
+        compiling = statistics.median(r[name]["compile_seconds"] for r in rounds)
+        print(
+            f"| {name} | {middle / 1e3:,.0f}k | {min(speed) / 1e3:,.0f}k to {max(speed) / 1e3:,.0f}k"
+            f" | {middle / first:.2f} | {compiling:.1f} | {rounds[0][name]['return']:.0f} |"
+        )
+
+
+def peers(task: str, **arguments: object) -> dict[str, Callable[[], Result]]:
+    sides = {"Rejax as documented": lambda: launch.rejax(task, 1, **arguments)}
+    if SPLIT > 1 and experiment.use_devices()[0].platform == "cpu":
+        sides["Rejax split by hand"] = lambda: launch.rejax(task, SPLIT, **arguments)
+    return sides
+
+
+def ppo_cartpole(repeats: int) -> None:
+    ours = {"Shoal": lambda: shoal(f"--steps={STEPS}")}
+    compare(peers("train", steps=STEPS) | ours, repeats)
+
+
+def logging(repeats: int) -> None:
+    sides = {
+        "One row in all": lambda: shoal(f"--steps={STEPS}", "--log_every=0"),
+        "A row every iteration": lambda: shoal(f"--steps={STEPS}", "--log_every=1"),
+    }
+    compare(sides, repeats)
+
+
+def evaluation(repeats: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        pilot, weights = Path(folder, "pilot"), Path(folder, "weights.npz")
+        launch.shoal_train(pilot, *CARTPOLE, f"--steps={STEPS}", "--eval_every=2048")
+        lengths = experiment.load(pilot).evaluations.groupby("step")["length"].mean()
+        # The learning rate is constant, so a run of this many steps ends with these weights.
+        step = (lengths - 250).abs().idxmin()
+        saved = safetensors.numpy.load_file(directory.snapshot_path(pilot, 0, step))
+        actor = sorted(name for name in saved if name.startswith("weights/policy"))
+        np.savez(weights, *(saved[name] for name in actor))
+        ours = {"Shoal": lambda: shoal(f"--steps={step}", timed=("eval_seconds",))}
+        compare(peers("evaluate", path=str(weights)) | ours, repeats)
+
+
+def frequency(_: int) -> None:
+    steps = 100 * 2048
+    print("| evaluations | Rejax as documented, s | Shoal, s |\n|--:|--:|--:|")
+    for count in (1, 10, 100):
+        peer = launch.rejax("train", 1, steps=steps, eval_every=steps // count)
+        flags = (f"--steps={steps}", f"--eval_every={steps // count}")
+        ours = shoal(*flags, timed=("train_seconds", "eval_seconds"))
+        print(f"| {count} | {peer['seconds']:.1f} | {ours['seconds']:.1f} |", flush=True)
+
+
+def memory(_: int) -> None:
+    print("| snapshots | each, MB | evaluated | peak memory, MB |\n|--:|--:|---|--:|")
+    for when in ("during", "after"):
+        for count in (100, 1000):
+            with tempfile.TemporaryDirectory() as folder:
+                peak = launch.shoal_train(
+                    Path(folder),
+                    *("--agent=ppo", "--env=gymnax:CartPole-v1", "--preset=none", "--steps=32_000"),
+                    *("--set=num_envs=4", "--set=unroll_length=8", "--set=num_epochs=1"),
+                    *("--set=num_minibatches=1", "--set=hidden_sizes=512x512", "--eval_episodes=4"),
+                    *(f"--eval_every={32_000 // count}", f"--eval_when={when}"),
+                )
+                sizes = [path.stat().st_size for path in Path(folder).rglob("*.safetensors")]
+            print(f"| {len(sizes):,} | {sizes[0] / 1e6:.1f} | {when} | {peak / 1e6:.0f} |", flush=True)
+
+
+def demo(repeats: int) -> None:
+    for _ in range(repeats):
+        with tempfile.TemporaryDirectory() as folder:
+            start = time.perf_counter()
+            launch.shoal_train(
+                Path(folder),
+                *("--agent=ppo", "--env=gymnax:CartPole-v1", "--steps=200_000", "--seeds=4"),
+                *("--sweep=learning_rate=3e-4,1e-3", "--sweep=entropy_cost=0,0.01"),
+            )
+            print(f"{time.perf_counter() - start:.1f} s from start to exit, with no cache")
+
+
+WORKLOADS = {
+    workload.__name__.replace("_", "-"): workload
+    for workload in (ppo_cartpole, logging, evaluation, frequency, memory, demo)
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; default all")
+    parser.add_argument("--repeats", type=int, default=5)
+    options = parser.parse_args()
+    for unknown in set(options.workloads) - WORKLOADS.keys():
+        parser.error(f"unknown workload {unknown!r}; choose from {', '.join(WORKLOADS)}")
+    for chosen in options.workloads or WORKLOADS:
+        print(f"\n{chosen}\n", flush=True)
+        WORKLOADS[chosen](options.repeats)
