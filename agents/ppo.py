@@ -5,7 +5,7 @@ See "Proximal Policy Optimization Algorithms" (Schulman et al., 2017).
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import haiku as hk
 import jax
@@ -159,9 +159,7 @@ def make(
         config.shared_torso,
     )
 
-    @hk.without_apply_rng
-    @hk.transform
-    def model(obs: Observation) -> tuple[Distribution, Array]:
+    def policy_and_value(obs: Observation) -> tuple[Distribution, Array]:
         outputs, value = body(obs, spaces.num_outputs(spec))
         policy = networks.policy_head(
             spec,
@@ -171,6 +169,8 @@ def make(
             initial_std=config.initial_std,
         )
         return policy, value.reshape(())
+
+    model: Any = hk.without_apply_rng(hk.transform(policy_and_value))
 
     def forward(params: PolicyParams, obs: Observation) -> tuple[Distribution, Array]:
         features = normalization.normalize_observations(params.obs_stats, obs.features)

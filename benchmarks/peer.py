@@ -81,7 +81,7 @@ def train(devices: int, steps: int, eval_every: int = 0) -> dict[str, float]:
 def evaluate(devices: int, path: str) -> dict[str, float]:
     algorithm, saved = ppo(2048, 0), np.load(path)
     blank = algorithm.actor.init(keys()[0], np.zeros((1, 4)), keys()[0])
-    # Arrays are matched by shape. The two hidden biases share one, and both sides list them in order.
+    # Arrays are matched by shape. The hidden biases share one, and both sides list them in order.
     unused = [saved[name] for name in saved]
     leaves, structure = jax.tree.flatten(blank)
     filled = [

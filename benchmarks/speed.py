@@ -56,8 +56,9 @@ def compare(sides: dict[str, Callable[[], Result]], repeats: int) -> None:
         middle = statistics.median(speed)
         compiling = statistics.median(r[name]["compile_seconds"] for r in rounds)
         print(
-            f"| {name} | {middle / 1e3:,.0f}k | {min(speed) / 1e3:,.0f}k to {max(speed) / 1e3:,.0f}k"
-            f" | {middle / first:.2f} | {compiling:.1f} | {rounds[0][name]['return']:.0f} |"
+            f"| {name} | {middle / 1e3:,.0f}k | {min(speed) / 1e3:,.0f}k to "
+            f"{max(speed) / 1e3:,.0f}k | {middle / first:.2f} | {compiling:.1f} | "
+            f"{rounds[0][name]['return']:.0f} |"
         )
 
 
@@ -118,7 +119,9 @@ def memory(_: int) -> None:
                     *(f"--eval_every={32_000 // count}", f"--eval_when={when}"),
                 )
                 sizes = [path.stat().st_size for path in Path(folder).rglob("*.safetensors")]
-            print(f"| {len(sizes):,} | {sizes[0] / 1e6:.1f} | {when} | {peak / 1e6:.0f} |", flush=True)
+            print(
+                f"| {len(sizes):,} | {sizes[0] / 1e6:.1f} | {when} | {peak / 1e6:.0f} |", flush=True
+            )
 
 
 def demo(repeats: int) -> None:

@@ -1,6 +1,7 @@
 """Whole episodes of a policy, batched."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from shoal.blocks import trees
 from shoal.blocks.types import Actor, ActorInput, Array, Env, Key, Observation, PyTree
 
-__all__ = ["Episodes", "episode_keys", "evaluate"]
+__all__ = ["Episodes", "Play", "episode", "episode_keys", "evaluate"]
 
 # Training splits a seed's key, which folds in small numbers. This one keeps clear of those.
 _EVALUATION_STREAM = 2**31 + 1
@@ -22,19 +23,48 @@ class Episodes(NamedTuple):
     cut: Array
 
 
-class _Play(NamedTuple):
+class Play(NamedTuple):
+    """An episode in progress, with its return and length so far."""
+
+    key: Key
     env_state: PyTree
     obs: Observation
     memory: PyTree
-    total: Array
-    length: Array
-    ended: Array
+    total: Any
+    length: Any
+    ended: Any
 
 
 def episode_keys(seed: int | Array, episodes: Array) -> Key:
     """A key for each episode number. None is a key that training with this seed would use."""
     root = jax.random.fold_in(jax.random.key(seed), jnp.uint32(_EVALUATION_STREAM))
-    return jax.vmap(lambda episode: jax.random.fold_in(root, episode))(episodes)
+    return jax.vmap(lambda number: jax.random.fold_in(root, number))(episodes)
+
+
+def episode(
+    env: Env, actor: Actor
+) -> tuple[Callable[[Key, PyTree], Play], Callable[[Play, PyTree], Play]]:
+    """An episode by steps: (key, env params) -> play, and (play, policy params) -> play."""
+
+    def start(key: Key, env_params: PyTree) -> Play:
+        key, start_key = jax.random.split(key)
+        env_state, timestep = env.init(start_key, env_params)
+        return trees.as_arrays(
+            Play(key, env_state, timestep.observation, actor.init(), 0.0, 0, False)
+        )
+
+    def advance(now: Play, params: PyTree) -> Play:
+        # Keys come from the step count, not a chain, so those that go unused cost nothing.
+        act_key, step_key = (jax.random.fold_in(now.key, 2 * now.length + i) for i in (0, 1))
+        seen = ActorInput(now.obs, now.length == 0)
+        memory, action, _ = actor.step(act_key, params, now.memory, seen)
+        env_state, timestep = env.step(step_key, now.env_state, action)
+        total, length = now.total + timestep.reward, now.length + 1
+        return Play(
+            now.key, env_state, timestep.observation, memory, total, length, timestep.last()
+        )
+
+    return start, advance
 
 
 def evaluate(
@@ -50,26 +80,14 @@ def evaluate(
       env_params: the env parameters to play under.
       max_steps: where an episode that has not ended is cut; may be traced.
     """
+    start, advance = episode(env, actor)
 
     def play(key: Key) -> Episodes:
-        start_key, act_key, step_key = jax.random.split(key, 3)
-
-        def advance(now: _Play) -> _Play:
-            seen = ActorInput(now.obs, now.length == 0)
-            memory, action, _ = actor.step(
-                jax.random.fold_in(act_key, now.length), params, now.memory, seen
-            )
-            env_state, timestep = env.step(
-                jax.random.fold_in(step_key, now.length), now.env_state, action
-            )
-            total = now.total + timestep.reward
-            return _Play(
-                env_state, timestep.observation, memory, total, now.length + 1, timestep.last()
-            )
-
-        env_state, timestep = env.init(start_key, env_params)
-        first = trees.as_arrays(_Play(env_state, timestep.observation, actor.init(), 0.0, 0, False))
-        end = jax.lax.while_loop(lambda now: ~now.ended & (now.length < max_steps), advance, first)
+        end = jax.lax.while_loop(
+            lambda now: ~now.ended & (now.length < max_steps),
+            lambda now: advance(now, params),
+            start(key, env_params),
+        )
         return Episodes(end.total, end.length, ~end.ended)
 
     return jax.vmap(play)(keys)

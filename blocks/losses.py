@@ -34,8 +34,8 @@ def clipped_surrogate(
 ) -> Array:
     """PPO's loss, -min(ratio * advantage, clip(ratio, 1 - epsilon, 1 + epsilon) * advantage).
 
-    See "Proximal Policy Optimization Algorithms" (Schulman et al., 2017), equation 7. rlax's version
-    takes the mean over a batch; this one leaves that to the caller.
+    See "Proximal Policy Optimization Algorithms" (Schulman et al., 2017), equation 7. rlax's
+    version takes the mean over a batch; this one leaves that to the caller.
 
     Args:
       log_prob: of the action, under the policy being learned.

@@ -1,7 +1,7 @@
 """The rollout scanner: an actor in a batch of environments, with episode statistics."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -70,7 +70,9 @@ def collector(env: Env, actor: Actor, num_envs: int, unroll_length: int) -> Coll
 
     def start(key: Key, env_params: PyTree, memory: PyTree) -> Lane:
         env_state, timestep = env.init(key, env_params)
-        return trees.as_arrays(Lane(env_state, timestep.observation, memory, 0.0, 0))
+        return trees.as_arrays(
+            Lane(env_state, timestep.observation, memory, jnp.zeros(()), jnp.int32(0))
+        )
 
     def advance(
         keys: Key, lane: Lane, params: PyTree, env_params: PyTree
@@ -99,7 +101,9 @@ def collector(env: Env, actor: Actor, num_envs: int, unroll_length: int) -> Coll
     def step(
         key: Key, state: CollectorState, params: PyTree
     ) -> tuple[CollectorState, Rollout, Metrics]:
-        advance_all = jax.vmap(lambda keys, lane: advance(keys, lane, params, state.env_params))
+        advance_all: Callable[..., Any] = jax.vmap(
+            lambda keys, lane: advance(keys, lane, params, state.env_params)
+        )
         lanes, (steps, returns, lengths) = jax.lax.scan(
             lambda lanes, keys: advance_all(keys, lanes),
             state.lanes,

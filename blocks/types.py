@@ -1,6 +1,6 @@
 """The contracts between environments, agents and loops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import dm_env
@@ -15,6 +15,7 @@ __all__ = [
     "Clock",
     "Env",
     "EnvSpec",
+    "Film",
     "Key",
     "Loop",
     "Metrics",
@@ -62,6 +63,13 @@ class EnvSpec(NamedTuple):
     time_limit: int | None = None
 
 
+class Film(NamedTuple):
+    """Pictures of an episode: uint8 frames of shape [H, W, 3], and how long to show each."""
+
+    frames: Sequence[Any]
+    seconds_per_frame: float
+
+
 class Env(NamedTuple):
     """One instance of an environment. It never resets itself.
 
@@ -73,6 +81,7 @@ class Env(NamedTuple):
       init: (key, params) -> (state, time step).
       step: (key, state, action) -> (state, time step).
       spec_for: params -> spec, if parameters can change the action bounds or the time limit.
+      render: an episode's states -> `Film`, if it can be drawn. It is called on the host.
     """
 
     spec: EnvSpec
@@ -80,6 +89,7 @@ class Env(NamedTuple):
     init: Callable[[Key, PyTree], tuple[PyTree, dm_env.TimeStep]]
     step: Callable[[Key, PyTree, Array], tuple[PyTree, dm_env.TimeStep]]
     spec_for: Callable[[PyTree], EnvSpec] | None = None
+    render: Callable[[Sequence[PyTree]], Film] | None = None
 
 
 class ActorInput(NamedTuple):

@@ -12,7 +12,7 @@ from gymnax.environments import spaces as gymnax_spaces
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Array, Env, EnvSpec, Key, PyTree
-from shoal.envs import recipes, timesteps, wrappers
+from shoal.envs import gymnax_pictures, recipes, timesteps, wrappers
 
 
 class State(NamedTuple):
@@ -105,4 +105,5 @@ def adapt(env: Any, params: PyTree = None) -> Env:
         action = _action_spec(env.action_space(params))
         return EnvSpec(observation, action, time_limit=limit and int(np.ceil(limit)))
 
-    return wrappers.conform(Env(spec_for(params), params, init, step, spec_for))
+    render = gymnax_pictures.renderer(env)
+    return wrappers.conform(Env(spec_for(params), params, init, step, spec_for, render))

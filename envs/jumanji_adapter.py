@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import warnings
 from typing import Any
 
@@ -18,7 +19,7 @@ from jumanji.environments.routing.sokoban import generator as sokoban_levels
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError, did_you_mean
 from shoal.blocks.types import Array, Env, EnvSpec, Key, Observation, PyTree
-from shoal.envs import recipes, timesteps, wrappers
+from shoal.envs import jumanji_pictures, recipes, timesteps, wrappers
 
 _BOXOBAN_SETS = (
     "unfiltered-train",
@@ -48,6 +49,7 @@ def recipe(env_id: str) -> recipes.Recipe:
 
 
 def _sokoban(levels: str = "", **arguments: Any) -> Env:
+    generator: sokoban_levels.Generator
     if levels in ("", "toy"):
         generator = sokoban_levels.ToyGenerator()
     elif levels in _BOXOBAN_SETS:
@@ -97,14 +99,14 @@ def _spec(env: Any, observation: Observation) -> EnvSpec:
 
 
 def _with_key(state: PyTree, key: Key) -> PyTree:
-    """Jumanji keeps its key in the state, where anything that copies states would see the future."""
+    """Jumanji keeps its key in the state, where whatever copies states would see the future."""
     if not hasattr(state, "key"):
         return state
     typed = jax.dtypes.issubdtype(state.key.dtype, jax.dtypes.prng_key)
     key = key if typed else jax.random.key_data(key)
-    return (
-        state._replace(key=key) if isinstance(state, tuple) else dataclasses.replace(state, key=key)
-    )
+    if hasattr(state, "_replace"):
+        return state._replace(key=key)
+    return dataclasses.replace(state, key=key)
 
 
 def _typed(key: Key) -> Key:
@@ -154,4 +156,7 @@ def adapt(env: Any) -> Env:
         return state, timesteps.transition(timestep.reward, obs, terminated, ended)
 
     _, first = jax.eval_shape(lambda: init(jax.random.key(0), ()))
-    return wrappers.conform(Env(_spec(env, wrappers.specs_of(first.observation)), (), init, step))
+    spec = _spec(env, wrappers.specs_of(first.observation))
+    drawn = hasattr(env.unwrapped, "animate")
+    render = functools.partial(jumanji_pictures.render, env) if drawn else None
+    return wrappers.conform(Env(spec, (), init, step, render=render))

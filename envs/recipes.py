@@ -14,7 +14,7 @@ def simple_arguments(factory: Callable[..., Any]) -> dict[str, Any]:
 
     A default of None leaves the type open. Such an argument counts if its annotation is simple.
     """
-    found = {}
+    found: dict[str, Any] = {}
     for name, argument in inspect.signature(factory).parameters.items():
         words = str(argument.annotation).replace("typing.", "").replace("Optional", "")
         optional = words.replace("None", "").strip("[] |") in ("bool", "int", "float", "str")

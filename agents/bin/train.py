@@ -91,7 +91,7 @@ def _train(flags: Any, others: list[str]) -> int:
         raise InputError(f"Unexpected argument {others[0]!r}. Flags have the form --NAME=VALUE.")
     if missing := [f"--{name}" for name in ("agent", "env", "steps") if not flags[name].value]:
         raise InputError(f"Give {', '.join(missing)}. See shoal-train --help.")
-    request = {name: flags[name].value for name in _OPTIONS} | {
+    request: dict[str, Any] = {name: flags[name].value for name in _OPTIONS} | {
         "settings": parsing.assignments("set", flags.set),
         "sweep": parsing.assignments("sweep", flags.sweep),
     }

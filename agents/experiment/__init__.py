@@ -4,6 +4,9 @@
 them into statistics and figures. The binaries are thin layers over these.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from shoal.agents.experiment.callbacks import Record
 from shoal.agents.experiment.policies import Policy, load_policy
 from shoal.agents.experiment.runs import Run, Runs, load
@@ -11,14 +14,26 @@ from shoal.agents.experiment.runtime import use_devices
 from shoal.agents.experiment.training import train
 from shoal.blocks.errors import InputError
 
+if TYPE_CHECKING:
+    from shoal.agents.experiment.reporting.reports import Report, report
+
 __all__ = [
     "InputError",
     "Policy",
     "Record",
+    "Report",
     "Run",
     "Runs",
     "load",
     "load_policy",
+    "report",
     "train",
     "use_devices",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # Reports need pandas, scipy and matplotlib, which `--help` and refusals should not wait for.
+    if name in ("Report", "report"):
+        return getattr(importlib.import_module(f"{__name__}.reporting.reports"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -39,7 +39,7 @@ class Rule(NamedTuple):
         return settings.describe(self.Hypers) | settings.describe(self.Config)
 
     def split(self, values: Mapping[str, Any]) -> tuple[Any, Any]:
-        """Its `Config` and `Hypers` from a mapping of settings. Missing ones take their defaults."""
+        """Its `Config` and `Hypers` from a mapping of settings. Missing ones take defaults."""
         config, hypers = (
             cls(**{name: values[name] for name in settings.describe(cls) if name in values})
             for cls in (self.Config, self.Hypers)

@@ -46,19 +46,12 @@ def snapshot_steps(root: Path, group: int) -> list[int]:
 
 def check_free(out: files.PathLike) -> Path:
     """The path of a run directory. Raises `InputError` if writing there could lose anything."""
-    if not os.fspath(out):
-        raise InputError("out is empty. Name a directory, or leave it out to get a new one.")
-    path = Path(out).expanduser()
-    nearest = next(place for place in (path, *path.absolute().parents) if place.exists())
-    if not nearest.is_dir():
-        raise InputError(f"{nearest} is a file, and out must be a directory.")
+    path = files.check_folder(out)
     if (path / MANIFEST).exists():
         raise InputError(f"{path} already holds a run, which is not overwritten. Choose another.")
     for name in _OURS:
         if os.path.lexists(path / name):
             raise InputError(f"{path} already holds {name}, which is not overwritten.")
-    if not os.access(nearest, os.W_OK):
-        raise InputError(f"{nearest} is read-only. Choose another out.")
     return path
 
 

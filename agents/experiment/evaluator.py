@@ -57,7 +57,7 @@ class Evaluator:
           devices: where to play them.
         """
         self._protocol = protocol
-        actor = agent.eval_actor if protocol.eval_actions == "greedy" else agent.actor
+        actor = protocol.actor(agent)
         tiles = -(-protocol.eval_episodes // _TILE_EPISODES)
         self._episodes = size = -(-protocol.eval_episodes // tiles)
         leaves = jax.tree.leaves(like.params)

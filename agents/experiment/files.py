@@ -1,4 +1,4 @@
-"""Writing files: never over a user's own, never half-way, and with floats that read back exactly."""
+"""Writing files: never over a user's own, never half-way, and with exact floats."""
 
 import contextlib
 import csv
@@ -34,6 +34,11 @@ def as_csv(rows: Iterable[Sequence[Any]]) -> bytes:
     return text.getvalue().encode()
 
 
+def table_as_csv(table: Any) -> bytes:
+    """A DataFrame as `as_csv` writes it."""
+    return as_csv([list(table.columns), *table.itertuples(index=False)])
+
+
 def _strict(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _strict(item) for name, item in value.items()}
@@ -50,7 +55,7 @@ def as_json(value: Any, indent: int | None = 1) -> bytes:
 
 
 def replace(path: Path, data: bytes) -> None:
-    """Writes one of our own files, so that a reader sees either all of the old or all of the new."""
+    """Writes one of our own files, so that a reader sees all of the old or all of the new."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         partial.write_bytes(data)
@@ -59,11 +64,25 @@ def replace(path: Path, data: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+def check_folder(path: PathLike) -> Path:
+    """The path of a directory to write in. Raises `InputError` if it could not be one."""
+    if not os.fspath(path):
+        raise InputError("The name of the output directory is empty.")
+    folder = Path(path).expanduser()
+    nearest = next(place for place in (folder, *folder.absolute().parents) if place.exists())
+    if not nearest.is_dir():
+        raise InputError(f"{nearest} is a file, where a directory is needed.")
+    if not os.access(nearest, os.W_OK):
+        raise InputError(f"{nearest} is read-only. Choose another place.")
+    return folder
+
+
 def check_new(path: PathLike) -> Path:
     """The path of a file that is yet to be written. Raises `InputError` if it is taken."""
     target = Path(path).expanduser()
     if target.exists():
         raise InputError(f"{target} already exists, and is not overwritten. Choose another name.")
+    check_folder(target.parent)
     return target
 
 

@@ -71,7 +71,7 @@ class Log:
             rows += [
                 {"run": self._runs[i], "step": step, "episodes": int(sums[i, 0])}
                 | dict(zip(names[1:], means[i].tolist(), strict=True))
-                for i in np.flatnonzero(alive)
+                for i in np.flatnonzero(alive).tolist()
             ]
             self._last_row = due
         return rows

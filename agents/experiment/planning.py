@@ -51,7 +51,8 @@ class Plan:
     env_name: str
     steps: int
     seeds: range
-    preset: dict[str, Any]
+    preset: str
+    tuned: dict[str, Any]
     choices: Choices
     configurations: list[Configuration]
     groups: list[Group]
@@ -204,7 +205,8 @@ def plan(
         env_name=recipe.name,
         steps=steps,
         seeds=range(first_seed, first_seed + seeds),
-        preset=tuned,
+        preset=preset,
+        tuned=tuned,
         choices=choices,
         configurations=built,
         groups=groups,

@@ -17,6 +17,7 @@ class Progress:
         self._done, self._trained, self._seconds, self._last_line = 0, 0, 0.0, -math.inf
         self._bar = tqdm.tqdm(
             total=total_steps,
+            delay=1e-9,  # Nothing is drawn until there is something to say.
             disable=not (shown and sys.stderr.isatty()),
             bar_format="{percentage:3.0f}% |{bar}| {desc}",
             dynamic_ncols=True,

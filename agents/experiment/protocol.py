@@ -5,7 +5,7 @@ from typing import Any
 
 from shoal.agents.experiment import parsing
 from shoal.blocks.errors import InputError, did_you_mean
-from shoal.blocks.types import EnvSpec
+from shoal.blocks.types import Actor, Agent, EnvSpec
 
 MAX_SEED = 2**32 - 1
 # Where an episode is cut in an env that states no time limit, so that evaluation always ends.
@@ -33,6 +33,9 @@ class Protocol:
         limits = {"eval_episodes": 10**7, "eval_seed": MAX_SEED, "eval_max_steps": 2**31 - 1}
         for name, at_most in limits.items():
             object.__setattr__(self, name, parsing.count(name, getattr(self, name), 0, at_most))
+
+    def actor(self, agent: Agent) -> Actor:
+        return agent.eval_actor if self.eval_actions == "greedy" else agent.actor
 
     def max_steps(self, spec: EnvSpec) -> int:
         """Where an episode is cut. By default that is never before the env's own time limit."""

@@ -61,8 +61,8 @@ def warn_of_costs(plan: Plan) -> None:
     if (evaluation or _episodes(plan)) > training:
         amount = f"up to {evaluation:,}" if evaluation else f"at least {_episodes(plan):,}"
         warnings.warn(
-            f"Evaluation may take {amount} steps, more than the {training:,} of training. For less, "
-            f"lower eval_episodes{' or raise eval_every' if plan.eval_every else ''}.",
+            f"Evaluation may take {amount} steps, more than the {training:,} of training. For "
+            f"less, lower eval_episodes{' or raise eval_every' if plan.eval_every else ''}.",
             stacklevel=3,
         )
 
@@ -75,8 +75,9 @@ def _evaluation(plan: Plan) -> str:
     if plan.eval_every:
         when = f"every {plan.eval_every:,} steps and at the end, {plan.eval_when} training"
     most = _steps(plan)[1]
-    cost = f"at most {most:,} steps in all"
-    if most is None:
+    if most is not None:
+        cost = f"at most {most:,} steps in all"
+    else:
         cost = (
             f"{_episodes(plan):,} episodes in all, of a length that the env does not state (any "
             f"that reaches {FALLBACK_MAX_STEPS:,} steps is cut, and reported)"
@@ -106,7 +107,7 @@ def of_plan(plan: Plan, out: Path | None) -> str:
         f"{counted(len(plan.groups), 'compiled group')}",
         "steps": f"{steps}, {_steps(plan)[0]:,} in all",
         "preset": parsing.label(
-            {k: v for k, v in plan.preset.items() if not any(k in c for c in _overrides(plan))}
+            {k: v for k, v in plan.tuned.items() if not any(k in c for c in _overrides(plan))}
         ),
         "set": parsing.label(plan.choices.fixed),
         "varying": ", ".join(plan.choices.varying),
@@ -167,17 +168,35 @@ def of_results(runs: Runs) -> str:
     if len(diverged):
         some = [f"run {r.run} at step {r.steps:,}" for r in diverged.head(8).itertuples()]
         lines.append(
-            f"{len(diverged):,} of {counted(len(table), 'run')} diverged, with a non-finite loss or "
-            f"weights, and went unranked: {', '.join(some)}{', ...' * (len(diverged) > 8)}."
+            f"{len(diverged):,} of {counted(len(table), 'run')} diverged, with a non-finite loss "
+            f"or weights, and went unranked: {', '.join(some)}{', ...' * (len(diverged) > 8)}."
         )
     if unscored := len(table) - len(diverged) - ranked["seeds"].sum():
         lines.append(f"{counted(unscored, 'run')} had no finite {runs.measure}, and went unranked.")
     lines += of_cuts(runs.evaluations)
     timing = manifest["timing"]
+    seconds = timing["train_seconds"]
     lines += [
-        f"Compiled in {timing['compile_seconds']:.1f} s, trained in {timing['train_seconds']:.1f} s "
-        f"({table['steps'].sum() / timing['train_seconds']:,.0f} steps/s) and evaluated in "
+        f"Compiled in {timing['compile_seconds']:.1f} s, trained in {seconds:.1f} s "
+        f"({table['steps'].sum() / seconds:,.0f} steps/s) and evaluated in "
         f"{timing['eval_seconds']:.1f} s.",
         f"The runs are in {runs.path}, and their learning curves in {directory.CURVES} there.",
     ]
     return "\n".join(lines)
+
+
+def of_episodes(runs: Runs, episodes: "pd.DataFrame") -> str:
+    """The mean return of each run in a new evaluation, with its standard error over episodes."""
+    about = runs.table.set_index("run")[["seed", *runs.manifest["varying"]]]
+    means = episodes.groupby(["run", "step"], as_index=False).agg(
+        episodes=("return", "size"),
+        mean=("return", lambda returns: returns.mean(skipna=False)),
+        error=("return", "sem"),
+        length=("length", "mean"),
+    )
+    table = about.join(means.set_index("run"), how="inner").reset_index()
+    header = [{"mean": "return", "error": "std error"}.get(name, name) for name in table]
+    lines = [columns(header, [[*row.values()] for row in table.to_dict("records")])]
+    if absent := sorted(set(about.index) - set(means["run"])):
+        lines.append(f"Left out, having diverged: run {', '.join(map(str, absent))}.")
+    return "\n".join(lines + of_cuts(episodes))

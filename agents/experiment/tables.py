@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shoal.blocks.errors import InputError, did_you_mean
 
@@ -54,7 +54,7 @@ def _fold(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().casefold())
 
 
-def _records(text: str, delimiter: str) -> "csv._reader":
+def _records(text: str, delimiter: str) -> Any:
     lines = io.StringIO(text, newline="")
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
 

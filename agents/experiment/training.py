@@ -77,8 +77,6 @@ def train(
 
     runtime.use_cache()
     written = directory.Directory(plan, path)
-    if verbose:
-        print(summary.of_plan(plan, written.path), end="\n\n", flush=True)
     listeners = [] if callback is None else [callback]
     if tensorboard:
         listeners.append(callbacks.TensorBoard(written.path / directory.TENSORBOARD))
@@ -99,6 +97,8 @@ def _execute(
 ) -> None:
     progress = Progress(sum(group.budget.steps * len(group.runs) for group in plan.groups), verbose)
     try:
+        if verbose:
+            print(summary.of_plan(plan, written.path), end="\n\n", flush=True)
         for group in plan.groups:
             HostLoop(plan, group, written, progress, listeners).run()
             written.save()

@@ -1,8 +1,8 @@
 """Declaring an agent's settings.
 
-A `Config` is a frozen dataclass of whatever sets a shape, a loop length or a Python branch. `Hypers`
-is a pytree of traced float32 scalars. Each field states its meaning and range once, with `setting`
-or `shared`; parsing, validation, `--help` and the manual's tables all derive from that.
+A `Config` is a frozen dataclass of whatever sets a shape, a loop length or a Python branch.
+`Hypers` is a pytree of traced float32 scalars. Each field states its meaning and range once, with
+`setting` or `shared`; parsing, validation, `--help` and the manual's tables all derive from that.
 """
 
 from shoal.blocks.settings.common import OF_NETWORK, shared

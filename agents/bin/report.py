@@ -1,0 +1,72 @@
+"""shoal-report: statistics, figures and a page, from run directories and outside scores."""
+
+import inspect
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from shoal.agents import experiment
+from shoal.agents.bin.command import Command
+from shoal.agents.experiment import summary
+from shoal.agents.experiment.reporting import figures, page
+from shoal.blocks.errors import InputError
+
+_USAGE = """
+    Compares algorithms over tasks and seeds, with stratified bootstrap intervals.
+
+      shoal-report runs/cartpole runs/acrobot --reference=bounds.csv --out=report
+
+    Each configuration of a sweep is an algorithm of its own. Write NAME=DIR to name one yourself.
+"""
+
+_OPTIONS = {
+    "reference": ("TABLE", "The columns task, low and high, which normalise to 0 and 1."),
+    "diverged": (
+        "omit|lowest",
+        "Leaves diverged runs out, or gives them their task's lowest score.",
+    ),
+    "resamples": ("N", "For each bootstrap interval."),
+    "seed": ("N", "Of the resampling."),
+}
+
+
+def _command() -> Command:
+    command = Command("shoal-report", _USAGE)
+    command.text("out", "DIR", "Where the report is written. Required.")
+    command.repeated("scores", "TABLE", "The columns algorithm, task, seed, score and maybe step.")
+    for name, (form, help) in _OPTIONS.items():
+        command.text(
+            name, form, help, inspect.signature(experiment.report).parameters[name].default
+        )
+    return command
+
+
+def _source(argument: str) -> Any:
+    name, equals, path = argument.partition("=")
+    return {name: path} if name and equals and not Path(argument).exists() else argument
+
+
+def _report(flags: Any, others: list[str]) -> int:
+    if not flags.out:
+        raise InputError("Give --out=DIR. See shoal-report --help.")
+    options = {name: flags[name].value for name in _OPTIONS}
+    report = experiment.report(*map(_source, others), scores=flags.scores, out=flags.out, **options)
+    rows = [
+        [algorithm, *(" ".join(filter(None, cell)) for cell in cells)]
+        for algorithm, cells in page.aggregates(report).items()
+    ]
+    print(summary.columns(["Algorithm", *figures.METRIC_TITLES.values()], rows), end="\n\n")
+    for note in report.notes:
+        print(f"Note: {note}")
+    print(f"Wrote {Path(flags.out, 'report.html')}, with its figures and tables beside it.")
+    return 0
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the binary, and gives its exit status."""
+    return _command().run(sys.argv[1:] if arguments is None else arguments, _report)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,75 @@
+"""Writing a report's files."""
+
+import io
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shoal.agents.experiment import files, style
+from shoal.agents.experiment.reporting import figures, page, samples
+
+if TYPE_CHECKING:
+    from shoal.agents.experiment.reporting.reports import Report
+
+PAGE = "report.html"
+
+
+def check_free(out: files.PathLike) -> Path:
+    """The report's directory. Raises `InputError` if it holds a report already."""
+    folder = files.check_folder(out)
+    files.check_new(folder / PAGE)
+    return folder
+
+
+def _npz(report: "Report") -> bytes:
+    arrays: dict[str, Any] = {}
+    for algorithm, tasks in report.tasks.items():
+        final = samples.by_task(report.scores[report.scores["algorithm"] == algorithm], tasks)
+        runs = min(map(len, final))
+        arrays[f"final/{algorithm}"] = np.stack([x[:runs] for x in final], axis=1)
+        arrays[f"tasks/{algorithm}"] = np.array(tasks, str)
+        if found := samples.frames(report.history[report.history["algorithm"] == algorithm], tasks):
+            arrays[f"frames/{algorithm}"] = np.stack([x.T[:runs] for x in found.tasks], axis=1)
+            arrays[f"steps/{algorithm}"] = found.steps
+    buffer = io.BytesIO()
+    np.savez(buffer, **arrays)
+    return buffer.getvalue()
+
+
+def _marl_eval(report: "Report") -> bytes:
+    """Raw scores in marl-eval's nesting: suite, task, algorithm, run, step. It normalises them."""
+    tasks: dict[str, Any] = {}
+    for (task, algorithm, seed), rows in report.history.groupby(
+        ["task", "algorithm", "seed"], sort=False
+    ):
+        points = rows.sort_values("step")[["step", "raw"]].fillna(0).to_numpy().tolist()
+        run: dict[str, Any] = {
+            f"step_{i}": {"step_count": int(step), "return": [score]}
+            for i, (step, score) in enumerate(points, start=1)
+        }
+        run["absolute_metrics"] = {"return": [points[-1][1]]}
+        tasks.setdefault(task, {}).setdefault(algorithm, {})[f"seed_{seed}"] = run
+    return files.as_json({"shoal": tasks})
+
+
+def write(report: "Report", out: files.PathLike) -> Path:
+    """Writes all of the files, or none if any name is taken."""
+    folder, contents, pictures = check_free(out), {}, []
+    with style.context():
+        for plate in figures.plates(report):
+            for kind in ("png", "pdf"):
+                contents[f"{plate.name}.{kind}"] = style.encode(plate.figure, kind)
+            pictures.append(page.Picture(plate.title, plate.caption, contents[f"{plate.name}.png"]))
+    contents |= {
+        "summary.csv": files.table_as_csv(report.summary),
+        "improvement.csv": files.table_as_csv(report.improvement),
+        "scores.npz": _npz(report),
+        "marl_eval.json": _marl_eval(report),
+        PAGE: page.render(report, pictures),
+    }
+    for name in contents:
+        files.check_new(folder / name)
+    for name, data in contents.items():
+        files.create(folder / name, data)
+    return folder / PAGE

@@ -1,0 +1,59 @@
+"""report.html: one file, with no script and nothing to fetch."""
+
+import base64
+import math
+from collections.abc import Sequence
+from importlib import resources
+from typing import TYPE_CHECKING, NamedTuple
+
+import jinja2
+
+from shoal.agents.experiment.reporting.figures import METRIC_TITLES
+
+if TYPE_CHECKING:
+    from shoal.agents.experiment.reporting.reports import Report
+
+
+class Picture(NamedTuple):
+    title: str
+    caption: str
+    png: bytes
+
+
+def number(value: float) -> str:
+    """Four significant digits, or all of the whole ones."""
+    if math.isnan(value):
+        return "-"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def aggregates(report: "Report") -> dict[str, list[tuple[str, str]]]:
+    """For each algorithm, best first, the text of each metric's estimate and interval."""
+    iqms = report.summary[report.summary["metric"] == "iqm"]
+    order = iqms.sort_values("estimate", ascending=False, kind="stable")["algorithm"]
+    cells: dict[str, list[tuple[str, str]]] = {algorithm: [] for algorithm in order}
+    for row in report.summary.itertuples():
+        interval = "" if math.isnan(row.low) else f"[{number(row.low)}, {number(row.high)}]"
+        cells[row.algorithm].append((number(row.estimate), interval))
+    return cells
+
+
+def render(report: "Report", pictures: Sequence[Picture]) -> bytes:
+    """The page. Every label in it is escaped."""
+    text = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.filters |= {
+        "number": number,
+        "base64": lambda data: base64.b64encode(data).decode(),
+    }
+    by_task = report.scores.groupby(["task", "algorithm"], sort=False)["raw"]
+    spread = by_task.agg(["size", "mean", "std", "min", "max"]).reset_index()
+    html = environment.from_string(text).render(
+        report=report,
+        metrics=METRIC_TITLES.values(),
+        aggregates=aggregates(report),
+        pictures=pictures,
+        by_task=spread.sort_values(["task", "mean"], ascending=[True, False]).to_dict("records"),
+        tasks=report.scores["task"].nunique(),
+    )
+    return html.encode()

@@ -1,0 +1,162 @@
+"""Gathering scores, from run directories and from users' tables, into one long table."""
+
+import math
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from shoal.agents.experiment import parsing, summary, tables
+from shoal.agents.experiment.reporting.naming import Entrant
+from shoal.blocks.errors import InputError, did_you_mean
+
+RUN = ["algorithm", "task", "seed"]
+# `status` is ok, diverged or unfinished. `step` is NaN where a table gives none.
+COLUMNS = [*RUN, "step", "score", "status", "source"]
+
+
+def _rows(table: Any, name: str, required: list[str], numeric: list[str]) -> list[tables.Row]:
+    columns = [*dict.fromkeys(required + numeric)]
+    if isinstance(table, str | os.PathLike):
+        return tables.read(table, columns, required=required, numeric=numeric, ignore_others=True)
+    frame = pd.DataFrame(table)
+    if missing := [column for column in required if column not in frame]:
+        raise InputError(f"{name} has no column {missing[0]!r}. It needs {', '.join(required)}.")
+    return [
+        tables.Row(f"{name}, row {i}", {k: parsing.text(v) for k, v in row.items() if pd.notna(v)})
+        for i, row in enumerate(frame.filter(columns).to_dict("records"))
+    ]
+
+
+def _cell(row: tables.Row, name: str) -> str:
+    if name not in row.cells:
+        raise InputError(f"{row.where} has no {name}.")
+    return row.cells[name]
+
+
+def _number(row: tables.Row, name: str) -> float:
+    try:
+        return float(_cell(row, name))
+    except InputError:
+        raise
+    except ValueError:
+        raise InputError(f"{row.where}: {name} = {row.cells[name]!r} is not a number.") from None
+
+
+def from_table(table: Any) -> pd.DataFrame:
+    """Outside scores. A run whose last score is empty, NaN or infinite counts as diverged."""
+    rows, records = _rows(table, "scores", [*RUN, "score"], ["score", "step"]), {}
+    stepped = {row.cells.get("algorithm") for row in rows if "step" in row.cells}
+    for row in rows:
+        algorithm, task, seed = (_cell(row, name) for name in RUN)
+        step = None
+        if algorithm in stepped:
+            step = parsing.count(f"{row.where}: step", _cell(row, "step"))
+        if (algorithm, task, seed, step) in records:
+            raise InputError(
+                f"{row.where} repeats {algorithm} on {task} with seed {seed}. Give a run one row, "
+                "or one for each value in a column named step."
+            )
+        blank = row.cells.get("score", "NA").upper() in ("NA", "N/A", "#N/A")
+        records[algorithm, task, seed, step] = math.nan if blank else _number(row, "score")
+    frame = pd.DataFrame([(*key, score) for key, score in records.items()], columns=COLUMNS[:5])
+    frame = frame.astype({"step": float, "score": float})
+    last = frame.sort_values("step").groupby(RUN)["score"].transform(lambda scores: scores.iloc[-1])
+    source = str(table) if isinstance(table, str | os.PathLike) else "scores"
+    return frame.assign(status=np.where(np.isfinite(last), "ok", "diverged"), source=source)
+
+
+def _long(entrant: Entrant, scores: pd.DataFrame) -> pd.DataFrame:
+    """Rows of run, step and score as `COLUMNS`. A run with no rows gets an empty one."""
+    table = entrant.runs.table
+    status = table["status"].where(table["status"].isin(["ok", "diverged"]), "unfinished")
+    status = status.mask((status == "ok") & table[entrant.runs.measure].isna(), "unfinished")
+    about = pd.DataFrame({"run": table["run"], "seed": table["seed"].astype(str), "status": status})
+    names = {"algorithm": entrant.algorithm, "task": entrant.task, "source": str(entrant.runs.path)}
+    joined = about.merge(scores.astype({"run": int}), how="left", on="run").assign(**names)
+    return joined[COLUMNS].astype({"step": float, "score": float})
+
+
+def evaluations(entrant: Entrant, notes: list[str]) -> pd.DataFrame:
+    """The mean return of each evaluation of a configuration's runs."""
+    runs, where = entrant.runs, f"{entrant.algorithm} on {entrant.task}"
+    if runs.measure == "train_return":
+        notes.append(f"{where} was not evaluated. Its scores are training returns near the end.")
+        return _long(
+            entrant,
+            runs.table.rename(columns={"steps": "step", "train_return": "score"})[
+                ["run", "step", "score"]
+            ],
+        )
+    episodes = runs.evaluations
+    notes += [f"{where}: {line}" for line in summary.of_cuts(episodes)]
+    returns = episodes.astype({"return": float}).groupby(["run", "step"])["return"]
+    means = returns.mean().where(returns.count() == returns.size())
+    return _long(entrant, means.rename("score").reset_index())
+
+
+def training(entrant: Entrant) -> pd.DataFrame:
+    """The mean return of training episodes in each row of a configuration's train.csv."""
+    rows = entrant.runs.training.rename(columns={"return": "score"})
+    return _long(entrant, rows[["run", "step", "score"]])
+
+
+def _spellings(task: str) -> set[str]:
+    return {task.casefold(), task.casefold().partition(":")[2]} - {""}
+
+
+def _same_task(task: str, known: Iterable[str]) -> str | None:
+    """The one known name that is `task` but for letter case and a suite's prefix, if any."""
+    if task in known:
+        return task
+    folded = task.casefold()
+    near = [
+        name for name in known if folded in _spellings(name) or name.casefold() in _spellings(task)
+    ]
+    return near[0] if len(near) == 1 else None
+
+
+def join(parts: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """All scores together. A task takes its first spelling, and no run may come twice."""
+    scores = pd.concat(parts, ignore_index=True)
+    scores["part"] = np.repeat(range(len(parts)), [len(part) for part in parts])
+    known: dict[str, str] = {}
+    for task in scores["task"].unique():
+        known[task] = _same_task(task, set(known.values())) or task
+    scores["task"] = scores["task"].map(known)
+    runs = scores.drop_duplicates([*RUN, "part"])
+    twice = pd.concat(
+        [
+            runs[runs.duplicated(RUN, keep=False)],
+            scores[scores.duplicated([*RUN, "step"], keep=False)],
+        ]
+    )
+    for (algorithm, task, seed), rows in twice.groupby(RUN):
+        raise InputError(
+            f"{algorithm} on {task} with seed {seed} comes twice, from {rows['source'].iloc[0]} "
+            f"and {rows['source'].iloc[1]}. A repeated seed is no new evidence. Leave one out, or "
+            "give them names of their own, as NAME=DIR."
+        )
+    return scores.drop(columns="part")
+
+
+def reference(table: Any, tasks: Iterable[str]) -> pd.DataFrame:
+    """The `low` and `high` of each task, which normalise to 0 and 1."""
+    given: dict[str, tuple[float, float]] = {}
+    rows = _rows(table, "reference", ["task", "low", "high"], ["low", "high"])
+    for row in rows:
+        task, low, high = _cell(row, "task"), _number(row, "low"), _number(row, "high")
+        if not (math.isfinite(high - low) and low != high):
+            raise InputError(f"{row.where}: low and high must be finite, and must differ.")
+        if given.setdefault(task, (low, high)) != (low, high):
+            raise InputError(f"{row.where} gives {task} a second, different low and high.")
+    found = {}
+    for task in tasks:
+        match = _same_task(task, given)
+        if match is None:
+            hint = did_you_mean(task, given, "Add one.")
+            raise InputError(f"The reference has no row for the task {task!r}. {hint}")
+        found[task] = given[match]
+    return pd.DataFrame.from_dict(found, orient="index", columns=["low", "high"])
