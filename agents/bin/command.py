@@ -19,7 +19,7 @@ def entry(name: str, text: str) -> str:
     """A name and its meaning, as lines of `--help`."""
     first = f"  {name:<26}" if len(name) < 26 else f"  {name}\n{'':28}"
     lines = textwrap.wrap(text, 72, break_on_hyphens=False)
-    return first + f"\n{'':28}".join(lines)
+    return (first + f"\n{'':28}".join(lines)).rstrip()
 
 
 def _with_flagfiles(arguments: Sequence[str], depth: int = 0) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from shoal.agents import experiment
 from shoal.agents.bin.command import Command
-from shoal.agents.experiment import files, parsing, summary
+from shoal.agents.experiment import files, parsing, summary, video
 from shoal.blocks.errors import InputError
 
 _USAGE = """
@@ -57,6 +57,8 @@ def _check_outputs(flags: Any) -> None:
     paths = [files.check_new(path) for path in (flags.out, flags.video, flags.export) if path]
     if len({path.resolve() for path in paths}) < len(paths):
         raise InputError("--out, --video and --export must name different files.")
+    if flags.video:
+        video.check_path(flags.video)
     if flags.export and Path(flags.export).suffix not in (".safetensors", ".jax"):
         raise InputError(
             "--export must end in .safetensors, for weights that Shoal loads, or in .jax, for a "
@@ -77,12 +79,14 @@ def _evaluate(flags: Any, others: list[str]) -> int:
     options = {name: flags[name].value for name in ("step", *_EPISODES)}
     options["settings"] = parsing.assignments("set", flags.set)
 
+    if of_one and runs[0].status == "diverged" and flags.step is None:
+        raise InputError(f"Run {runs[0].number} diverged. Choose another, or an earlier --step.")
+
     episodes = None
     if flags.out or not of_one or parsing.count("eval_episodes", flags.eval_episodes or 1):
         episodes = runs.evaluate(
             **options, eval_episodes=flags.eval_episodes, devices=flags.devices
         )
-        print(summary.of_episodes(runs, episodes))
     if flags.video:
         runs[0].film(flags.video, **options)
     if flags.export and flags.export.endswith(".jax"):
@@ -91,6 +95,8 @@ def _evaluate(flags: Any, others: list[str]) -> int:
         runs[0].policy(flags.step).save(flags.export)
     if flags.out and episodes is not None:
         files.create(flags.out, files.table_as_csv(episodes))
+    if episodes is not None:
+        print(summary.of_episodes(runs, episodes))
     for path in filter(None, (flags.out, flags.video, flags.export)):
         print(f"Wrote {path}")
     return 0

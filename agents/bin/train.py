@@ -5,18 +5,16 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from shoal.agents import experiment, presets
+from shoal.agents import experiment
 from shoal.agents.bin.command import Command, entry
 from shoal.agents.experiment import (
-    catalog,
-    configurations,
     directory,
     parsing,
     planning,
+    reference,
     summary,
 )
 from shoal.blocks.errors import InputError
-from shoal.envs import catalog as env_catalog
 
 _USAGE = """
     Trains every configuration with every seed, batched, and writes a run directory.
@@ -66,23 +64,9 @@ def _command() -> Command:
 
 
 def _settings_help(flags: Any) -> str:
-    lines = ["", "Agents:", *(entry(name, text) for name, text in catalog.AGENTS.items())]
-    recipe = env_catalog.recipe(flags.env) if flags.env else None
-    if flags.agent:
-        rule = catalog.rule(flags.agent)
-        tuned = presets.lookup(rule.name, recipe.name) if recipe else {}
-        lines += ["", f"Settings of {rule.name} (a sweep of those marked * compiles once):"]
-        for name, setting in rule.settings.items():
-            traced = "*" if name in rule.Hypers.__dataclass_fields__ else ""
-            needs = f" Needs {setting.only.when}." if setting.only else ""
-            preset = f" Preset: {parsing.text(tuned[name])}." if name in tuned else ""
-            valid = setting.valid[0].upper() + setting.valid[1:]
-            text = f"{setting.help} {valid}.{needs}{preset}".strip()
-            lines.append(entry(f"{name}={parsing.text(setting.default)}{traced}", text))
-    if recipe:
-        lines += ["", f"Settings of {recipe.name}:"]
-        defaults = {configurations.ENV + name: v for name, v in recipe.defaults().items()}
-        lines += [f"  {parsing.label({name: v})}" for name, v in defaults.items()] or ["  none"]
+    lines = []
+    for heading, entries in reference.sections(flags.agent, flags.env).items():
+        lines += ["", f"{heading}:", *(entry(name, text) for name, text in entries.items())]
     return "\n".join(lines)
 
 

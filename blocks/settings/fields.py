@@ -58,6 +58,12 @@ class Setting:
         }.get(self.kind, "text")
         return f"{noun}, {limits}" if limits else noun
 
+    @property
+    def meaning(self) -> str:
+        """Its help, its valid values and when it is in use, in sentences."""
+        needs = f" Needs {self.only.when}." if self.only else ""
+        return f"{self.help} {self.valid[0].upper()}{self.valid[1:]}.{needs}".strip()
+
     def check(self, value: Any) -> None:
         """Raises `InputError` unless `value` is valid."""
         if self.choices and value not in self.choices:

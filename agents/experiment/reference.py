@@ -1,0 +1,26 @@
+"""The agents, and the settings of an agent and of an env, in words for `--help`."""
+
+from typing import Any
+
+from shoal.agents import presets
+from shoal.agents.experiment import catalog, configurations, parsing
+from shoal.envs import catalog as env_catalog
+
+
+def sections(agent: Any, env: Any) -> dict[str, dict[str, str]]:
+    """Under each heading, names and their meanings. `agent` and `env` may be None."""
+    found = {"Agents": catalog.AGENTS}
+    recipe = env_catalog.recipe(env) if env else None
+    if agent:
+        rule = catalog.rule(agent)
+        tuned = presets.lookup(rule.name, recipe.name) if recipe else {}
+        entries = found[f"Settings of {rule.name} (a sweep of those marked * compiles once)"] = {}
+        for name, setting in rule.settings.items():
+            traced = "*" if name in rule.Hypers.__dataclass_fields__ else ""
+            preset = f" Preset: {parsing.text(tuned[name])}." if name in tuned else ""
+            entries[f"{name}={parsing.text(setting.default)}{traced}"] = setting.meaning + preset
+    if recipe:
+        defaults = recipe.defaults().items()
+        names = [parsing.label({configurations.ENV + name: value}) for name, value in defaults]
+        found[f"Settings of {recipe.name}"] = dict.fromkeys(names or ["none"], "")
+    return found

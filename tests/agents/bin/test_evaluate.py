@@ -1,0 +1,84 @@
+import pandas as pd
+import pytest
+from commands import LINEAR_FLAGS, run, train_linear
+from PIL import Image
+
+from shoal.agents import experiment
+
+pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return train_linear(
+        configs=[{"weight": 1}, {"weight": 3}, {"growth": 1e30}, {"weight": 2, "env.length": 2}],
+        settings={"env.noise": 0.01},
+        eval_episodes=3,
+        eval_seed=7,
+        eval_actions="sampled",
+        out=tmp_path_factory.mktemp("runs"),
+    ).path
+
+
+def test_with_no_flags_it_repeats_the_final_evaluation(path, tmp_path, capsys):
+    assert run("evaluate", path, *LINEAR_FLAGS, "--out=again.csv") == 0
+    assert (tmp_path / "again.csv").read_text() == (path / "eval.csv").read_text()
+    assert "having diverged: run 2" in capsys.readouterr().out
+
+
+def test_other_runs_episodes_and_env_parameters(path):
+    flags = "--runs=3,0 --eval_episodes=2 --eval_actions=greedy --set=env.scale=5 --set=env.noise=0"
+    assert run("evaluate", path, *LINEAR_FLAGS, *flags.split(), "--out=new/other.csv") == 0
+    got = pd.read_csv("new/other.csv")[["run", "return"]]
+    assert got.to_numpy().tolist() == [[0, 80], [0, 80], [3, 40], [3, 40]]
+
+
+def test_the_best_policy_is_exported(path):
+    assert (
+        run("evaluate", path, LINEAR_FLAGS[0], "--eval_episodes=0", "--export=p.safetensors") == 0
+    )
+    assert experiment.load_policy("p.safetensors", agent="import:linear_agent")([2]) == 6
+
+
+def test_a_video_shows_the_first_evaluation_episode(tmp_path):
+    runs = train_linear(env="gymnax:CartPole-v1", settings={"env.force_mag": 30})
+    assert run("evaluate", runs.path, LINEAR_FLAGS[0], "--video=a.gif", "--export=p.jax") == 0
+    with Image.open("a.gif") as video:
+        seconds = 0
+        for frame in range(video.n_frames):
+            video.seek(frame)
+            seconds += video.info["duration"] / 1000
+    assert seconds == pytest.approx(0.02 * runs.evaluations["length"][0] + 1)
+    assert (tmp_path / "p.jax").stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--runs=4", "at most 3"),
+        ("--runs=2", "diverged"),
+        ("--step=3", "no snapshot at step 3"),
+        ("--set=weight=1", "Only env.NAME settings"),
+        ("--set=env.scal=1", "Did you mean 'env.scale'?"),
+        ("--env=toy:constant", "was trained on"),
+        ("--eval_episodes=0", "nothing to evaluate"),
+        ("--video=a.gif --out=a.csv", "cannot be drawn"),
+        ("--video=a.mp4", "must end in .gif"),
+        ("--export=p.pkl", "must end in .safetensors"),
+        ("--export=p.jax --runs=all", "take one policy"),
+        ("--export=p.jax --runs=2 --eval_episodes=0", "diverged"),
+        ("--out=.", "already exists"),
+    ],
+)
+def test_a_mistake_gets_a_short_message_and_nothing_is_written(
+    path, flags, message, capsys, tmp_path
+):
+    assert run("evaluate", path, *LINEAR_FLAGS, *flags.split()) == 2
+    printed = capsys.readouterr()
+    assert message in printed.err
+    assert (printed.out, list(tmp_path.iterdir())) == ("", [])
+
+
+def test_a_directory_that_holds_no_run(capsys):
+    assert run("evaluate", ".") == 2
+    assert "has no manifest.json" in capsys.readouterr().err

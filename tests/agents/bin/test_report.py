@@ -1,0 +1,18 @@
+import pandas as pd
+from commands import run, train_linear
+
+
+def test_directories_and_tables_make_one_report(tmp_path, capsys):
+    train_linear(seeds=2, out="lr=1")
+    (tmp_path / "s.csv").write_text("Algorithm;Task;Seed;Score;Notes\nb;own_envs.odd;0;4,5;x\n")
+    (tmp_path / "r.csv").write_text("task,low,high\nown_envs.odd,4,8\n")
+    assert run("report", "ours=lr=1", "--scores=s.csv", "--reference=r.csv", "--out=out") == 0
+    means = pd.read_csv("out/summary.csv").query("metric == 'mean'")
+    assert means[["algorithm", "estimate"]].to_numpy().tolist() == [["ours", 3], ["b", 0.125]]
+    assert "Note: b has a single run" in capsys.readouterr().out
+    assert run("report", "lr=1", "--out=plain") == 0
+
+
+def test_it_needs_something_to_report(capsys):
+    assert run("report", "--out=out") == 2
+    assert "nothing to report" in capsys.readouterr().err

@@ -1,0 +1,144 @@
+import os
+import pty
+import signal
+import subprocess
+import sys
+import termios
+from pathlib import Path
+
+import pytest
+from commands import LINEAR_FLAGS, run
+
+from shoal.agents import experiment
+
+PPO = ["--agent=ppo", "--env=gymnax:CartPole-v1", "--steps=1e6"]
+LINEAR = [*LINEAR_FLAGS, "--steps=18", "--eval_episodes=1", "--out=out"]
+SCRIPT = Path(sys.executable).with_name("shoal-train")
+
+
+@pytest.fixture
+def support_on_path(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2] / "support"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--agent=pop", "Unknown agent 'pop'. Did you mean 'ppo'?"),
+        ("--agent=import:math", "lacks Config, Hypers, make"),
+        ("--env=CartPole", "Did you mean 'gymnax:CartPole-v1'?"),
+        ("--set=learnig_rate=1", "'learnig_rate' for ppo. Did you mean 'learning_rate'?"),
+        ("--set=gravity=1", "Did you mean 'env.gravity'?"),
+        ("--sweep=env.gravty=1,2", "Did you mean 'env.gravity'?"),
+        ("--set=discount=1.5", "discount = 1.5 is out of range"),
+        ("--sweep=discount=0.9,nan", "discount = nan is out of range"),
+        ("--set=env.gravity=nan", "env.gravity = nan is out of range"),
+        ("--set=hidden_sizes=64,64", "sizes such as 64x64"),
+        ("--set=discount", "--set=NAME=VALUE"),
+        ("--sweep=num_minibatches=4,3", "does not divide into num_minibatches = 3"),
+        ("--sweep=discount=0.5,.50", "discount=0.5 comes twice"),
+        ("--sweep=discount=0.5 --set=discount=1", "both set and swept"),
+        ("--set=conv_channels=8", "It needs network=cnn"),
+        ("--set=initial_std=0.5", "It needs continuous actions"),
+        ("--steps=100", "less than one iteration"),
+        ("--steps=", "Give --steps"),
+        ("--seeds=0", "at least 1"),
+        ("--seeds=1e12", "at most 100,000"),
+        ("--first_seed=5e9", "at most 4,294,967,295"),
+        ("--eval_when=later", "Did you mean 'after'?"),
+        ("--devices=3", "JAX has 2"),
+        ("--configs=absent.csv", "Cannot read absent.csv"),
+        ("--sead=1", "Did you mean '--seeds'?"),
+        ("--entropy_cost=1", "--set=entropy_cost=VALUE"),
+        ("stray", "Unexpected argument 'stray'"),
+    ],
+)
+def test_a_mistake_gets_a_short_message_and_nothing_is_written(flags, message, capsys, tmp_path):
+    assert run("train", *PPO, *flags.split()) == 2
+    printed = capsys.readouterr()
+    assert message in printed.err
+    assert (printed.out, printed.err.count("\n"), list(tmp_path.iterdir())) == ("", 1, [])
+
+
+@pytest.mark.parametrize("name", ["out/manifest.json", "out/train.csv", "out"])
+def test_nothing_is_overwritten(name, tmp_path, capsys):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("kept")
+    assert run("train", *LINEAR) == 2
+    assert "out" in capsys.readouterr().err
+    assert [path.read_text() for path in tmp_path.rglob("*") if path.is_file()] == ["kept"]
+
+
+def test_it_prints_the_plan_plain_progress_and_the_ranking(tmp_path, capsys):
+    (tmp_path / "table.csv").write_text("Weight;Growth\n0,5;1\n1;1e15\n2;\n")
+    (tmp_path / "more.flags").write_text("# Two seeds\r\n--seeds=2\r\n", encoding="utf-8-sig")
+    assert run("train", *LINEAR, "--configs=table.csv", "--flagfile=more.flags") == 0
+    out, err = capsys.readouterr()
+    assert "3 configurations x 2 seeds (from 0) = 6, in 1 compiled group" in out
+    assert "16 a run (18 rounded down to whole iterations)" in out
+    assert [line.split()[:4] for line in out.splitlines() if line.endswith(" of 2")] == [
+        ["1", "2", "1", "32"],
+        ["2", "0.5", "1", "8"],
+        ["-", "1", "1000000000000000", "-"],
+    ]
+    assert "2 of 6 runs diverged" in out
+    assert "run 2 at step 12" in out
+    assert "100% 96 steps" in err
+    assert "\r" not in err
+
+
+def test_it_fails_if_every_run_diverges(capsys):
+    assert run("train", *LINEAR, "--set=growth=1e30") == 1
+    assert "Every run diverged" in capsys.readouterr().err
+
+
+def test_the_plan_counts_evaluation_steps_and_warns_if_they_exceed_trainings(capsys, tmp_path):
+    assert run("train", *PPO, "--eval_every=1e5", "--eval_episodes=100", "--dry_run") == 0
+    out, err = capsys.readouterr()
+    assert ("at most 500,000 steps" in " ".join(out.split()), err) == (True, "")
+    run("train", *PPO, "--eval_every=1e4", "--eval_episodes=100", "--dry_run")
+    assert "up to 5,000,000 steps, more than the 999,424 of training" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_help_lists_agents_and_settings_with_their_meaning(capsys):
+    assert run("train", "--help") == 0
+    assert "Proximal policy optimisation" in capsys.readouterr().out
+    run("train", "--help", "--agent=ppo", "--env=Acrobot-v1")
+    text = " ".join(capsys.readouterr().out.split())
+    assert "discount=0.99* Gamma: the worth of a reward one step later." in text
+    assert "Preset: 0.003" in text
+    assert "env.max_steps_in_episode=500" in text
+
+
+def test_a_second_command_compiles_nothing_new(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("JAX_DEBUG_LOG_MODULES", "jax._src.compiler")
+    command = [SCRIPT, "--agent=ppo", "--env=toy:match", "--eval_episodes=0"]
+    first = subprocess.run([*command, "--steps=2048"], capture_output=True, text=True, check=True)
+    more = ["--steps=4096", "--first_seed=9", "--set=learning_rate=0.1"]
+    second = subprocess.run([*command, *more], capture_output=True, text=True, check=True)
+    hits = [done.stderr.count("Persistent compilation cache hit") for done in (first, second)]
+    # The two large programs: initialisation and training.
+    assert hits[0] == 0
+    assert hits[1] >= 2
+
+
+@pytest.mark.usefixtures("support_on_path")
+def test_a_terminal_gets_a_bar_and_ctrl_c_leaves_the_logs():
+    reader, writer = pty.openpty()
+    termios.tcsetwinsize(writer, (24, 100))
+    command = [sys.executable, "-m", "shoal.agents.bin.train", *LINEAR, "--steps=4e9"]
+    with subprocess.Popen(command, stdout=writer, stderr=writer) as process:
+        os.close(writer)
+        try:
+            shown = b""
+            while b"left, return" not in shown:
+                shown += os.read(reader, 4096)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == 130
+        finally:
+            process.kill()
+            os.close(reader)
+    assert b"\r  0% |" in shown
+    assert experiment.load("out")[0].steps > 0

@@ -1,0 +1,193 @@
+"""What every agent must do. An agent joins by a line in `SUBJECTS`."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from shoal.agents import ppo
+from shoal.agents.experiment import catalog
+from shoal.blocks import evaluation, loops, parallel, schedules, settings, spaces, trees
+from shoal.blocks.types import ActorInput
+from shoal.envs import toy
+
+
+class Subject(NamedTuple):
+    """A learning rule, settings that suit the toy envs, and the kinds of action that it takes.
+
+    Its `value` metric must be its estimate, in the env's units, of the states in its batch.
+    """
+
+    module: Any
+    settings: dict
+    actions: tuple = toy.ACTION_KINDS
+    steps: int = 20_000
+
+
+SMALL = {"num_envs": 16, "unroll_length": 8, "hidden_sizes": (16,), "learning_rate": 0.01}
+SUBJECTS = {
+    "ppo": Subject(ppo, SMALL | {"num_minibatches": 2}),
+    "ppo-squashed": Subject(ppo, SMALL | {"squash_actions": True}, ("continuous",)),
+}
+
+each = pytest.mark.parametrize("subject", SUBJECTS.values(), ids=SUBJECTS)
+
+
+def each_kind(skip=None):
+    cases = {
+        f"{name}-{kind}": (subject, kind)
+        for name, subject in SUBJECTS.items()
+        for kind in subject.actions
+        if kind != skip
+    }
+    return pytest.mark.parametrize(("subject", "kind"), cases.values(), ids=cases)
+
+
+@pytest.fixture(autouse=True)
+def _no_rank_promotion():
+    with jax.numpy_rank_promotion("raise"):
+        yield
+
+
+def build(subject, env, **changes):
+    config, hypers = catalog.rule(subject.module).split(subject.settings | changes)
+    return subject.module.make(env.spec, config), config, hypers
+
+
+def train_and_play(subject, env, **changes):
+    agent, config, hypers = build(subject, env, **changes)
+
+    @jax.jit
+    def run(key):
+        trained = loops.whole_run(agent, env, config, subject.steps)(key, hypers)
+        keys = evaluation.episode_keys(0, jnp.arange(256))
+        played = evaluation.evaluate(keys, env, agent.eval_actor, trained.policy, env.params, 10)
+        return trained.metrics, played.returns
+
+    return jax.device_get(run(jax.random.key(0)))
+
+
+def test_every_built_in_agent_is_a_subject():
+    assert set(catalog.AGENTS) <= set(SUBJECTS)
+
+
+@each
+def test_values_bootstrap_through_a_time_limit_and_not_through_a_termination(subject):
+    env = toy.constant(subject.actions[0], reward=2.0)
+    agent, config, hypers = build(subject, env, discount=0.5)
+    train = loops.whole_run(agent, env, config, subject.steps)
+
+    def value(terminates):
+        params = env.params._replace(terminates=terminates)
+        return train(jax.random.key(0), hypers, params).metrics["value"][-1]
+
+    np.testing.assert_allclose(jax.jit(jax.vmap(value))(jnp.array([False, True])), [4, 2], atol=0.1)
+
+
+@each
+def test_it_waits_where_only_a_time_limit_ends_the_wait(subject):
+    _, returns = train_and_play(subject, toy.patience(subject.actions[0]), discount=0.9)
+    assert set(returns) == {1}
+
+
+@each_kind()
+def test_it_learns_to_act_on_what_it_sees(subject, kind):
+    _, returns = train_and_play(subject, toy.match(kind))
+    assert returns.mean() > 0.9
+
+
+@each_kind(skip="continuous")
+def test_it_learns_the_best_legal_action_and_never_tries_another(subject, kind):
+    metrics, returns = train_and_play(subject, toy.masked(kind))
+    # One illegal action pays 100, which lifts its iteration's mean over 2.
+    assert metrics["return"].max() < 1.75
+    assert set(returns) == ({1.5} if kind == "joint" else {1, 2})
+
+
+@each_kind()
+def test_the_state_keeps_its_shapes_and_dtypes(subject, kind):
+    env = toy.counter(kind)
+    agent, config, hypers = build(subject, env)
+    loop = loops.on_device(agent, env, config)
+    before = jax.eval_shape(loop.init, jax.random.key(0), hypers)
+    after, _ = jax.eval_shape(loop.step, before, schedules.budget(10**4, config).clock(0))
+    assert before == after
+
+
+@each
+def test_new_hypers_and_clocks_need_no_new_trace_and_each_hyper_has_an_effect(subject):
+    moved = set()
+    # In the one env actions matter, and in the other the steps that follow do.
+    for env in (toy.match(subject.actions[0]), toy.counter(subject.actions[0])):
+        agent, config, hypers = build(subject, env)
+        loop, budget = loops.on_device(agent, env, config), schedules.budget(subject.steps, config)
+        chex.clear_trace_counter()
+        step = jax.jit(chex.assert_max_traces(loop.step, 1))
+
+        def advance(state, start, step=step, budget=budget):
+            for iteration in range(start, start + 4):
+                state, _ = step(state, budget.clock(iteration))
+            return state
+
+        midway = advance(jax.jit(loop.init)(jax.random.key(0), hypers), 0)
+        usual = jax.tree.leaves(advance(midway, 4).agent)
+        for name, value in vars(midway.hypers).items():
+            changed = dataclasses.replace(midway.hypers, **{name: value / 20})
+            got = jax.tree.leaves(advance(midway._replace(hypers=changed), 4).agent)
+            if not all(map(np.array_equal, got, usual)):
+                moved.add(name)
+    declared = settings.describe(type(hypers)).values()
+    assert moved >= {s.name for s in declared if not s.only or s.only.test(config, env.spec)}
+
+
+@each
+@pytest.mark.parametrize("width", [1, 2])
+def test_a_run_in_a_population_starts_as_it_does_alone(subject, width):
+    env = toy.match(subject.actions[0])
+    agent, config, hypers = build(subject, env)
+    loop, clocks = loops.on_device(agent, env, config), schedules.Budget(4, 1).clock(np.arange(4))
+    keys, placement = jax.vmap(jax.random.key)(jnp.array([7, 1, 7])), parallel.place(3, width=width)
+    init, step = parallel.population(loop, placement)
+    state, _ = step(init((placement.split(keys),), (hypers,)), (clocks, 2))
+    together = placement.merge(state.agent)
+    alone, _ = jax.jit(lambda: loops.chunk(loop, loop.init(keys[0], hypers), clocks, 2))()
+    for run in (0, 2):
+        chex.assert_trees_all_close(trees.take(together, run), alone.agent, atol=1e-4)
+    with pytest.raises(AssertionError):
+        chex.assert_trees_all_close(trees.take(together, 1), alone.agent, atol=1e-4)
+
+
+@each
+def test_the_whole_run_works_under_a_users_own_pmap_and_vmap(subject):
+    env = toy.match(subject.actions[0])
+    agent, config, hypers = build(subject, env)
+    train = loops.whole_run(agent, env, config, subject.steps)
+    rates = jnp.array([[0, hypers.learning_rate]] * 2)
+
+    def final_return(key, rate):
+        metrics = train(key, dataclasses.replace(hypers, learning_rate=rate)).metrics
+        return metrics["return"][-10:].mean()
+
+    got = jax.pmap(jax.vmap(final_return))(jax.random.split(jax.random.key(0), (2, 2)), rates)
+    assert (got[:, 0] < 0.3).all()
+    assert (got[:, 1] > 0.7).all()
+
+
+@each_kind()
+def test_actions_fit_their_spec(subject, kind):
+    env = toy.counter(kind)
+    agent, _, hypers = build(subject, env)
+    params = agent.policy(
+        agent.init(jax.random.key(0), hypers), hypers, schedules.Budget(1, 1).clock(0)
+    )
+    seen = ActorInput(spaces.zeros(env.spec.observation), jnp.array(True))
+    for actor in (agent.actor, agent.eval_actor):
+        act = jax.jit(jax.vmap(actor.step, (0, None, None, None)))
+        _, actions, _ = act(jax.random.split(jax.random.key(1), 64), params, actor.init(), seen)
+        for action in np.asarray(actions):
+            env.spec.action.validate(action)
+        assert (len(np.unique(actions, axis=0)) == 1) == (actor is agent.eval_actor)

@@ -1,0 +1,91 @@
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.signal
+from dm_env import specs
+
+from shoal.blocks import networks, spaces
+from shoal.blocks.errors import InputError
+from shoal.blocks.types import EnvSpec, Observation
+
+KEY = jax.random.key(0)
+MIXED = EnvSpec(
+    Observation(
+        {
+            "board": specs.Array((8, 8, 2), np.int8),
+            "inner": (specs.Array((), bool), specs.DiscreteArray(3)),
+            "pixel": specs.BoundedArray((1,), np.uint8, 0, 255),
+        }
+    ),
+    specs.DiscreteArray(2),
+)
+
+
+def transformed(fn):
+    return hk.without_apply_rng(hk.transform(fn))
+
+
+def test_labels_become_one_hot_and_pixels_fractions():
+    features = spaces.zeros(MIXED.observation.features)
+    got = networks.encode(MIXED, features | {"inner": (True, 2), "pixel": np.uint8([51])})
+    np.testing.assert_allclose(np.hstack([*got["inner"], got["pixel"]]), [1, 0, 0, 1, 0.2])
+
+
+def test_an_mlp_is_dense_layers_over_all_features():
+    net = transformed(lambda x: networks.mlp(x, [1], "relu"))
+    params = {"linear": {"w": jnp.array([[1.0], [10.0], [100.0]]), "b": jnp.array([-5.0])}}
+    features = {"a": jnp.array([[1, 2], [0, 0]]), "b": jnp.array([True, False])}
+    np.testing.assert_allclose(jax.vmap(net.apply, (None, 0))(params, features), [[116], [0]])
+
+
+@pytest.mark.parametrize(("network", "inputs"), [("mlp", 128 + 5), ("auto", 6 * 6 * 16 + 5)])
+def test_a_torso_takes_any_pytree_under_jit_and_vmap(network, inputs):
+    net = transformed(lambda x: networks.Torso(MIXED, network, (7,))(x))
+    features = spaces.zeros(MIXED.observation.features)
+    params = jax.jit(jax.vmap(net.init, (0, None)))(jax.random.split(KEY, 3), features)
+    assert params["torso/linear"]["w"].shape == (3, inputs, 7)
+    assert jax.jit(jax.vmap(net.apply, (0, None)))(params, features).shape == (3, 7)
+
+
+def test_convolutions_need_a_grid():
+    with pytest.raises(InputError, match="Use network=mlp"):
+        networks.Torso(MIXED._replace(observation=Observation(specs.Array((4,), float))), "cnn")
+
+
+@pytest.mark.parametrize("as_product", [True, False])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_both_forms_of_convolution_agree_with_scipy(as_product, stride):
+    image = np.random.default_rng(0).normal(size=(7, 6, 2)).astype(np.float32)
+    net = transformed(lambda x: networks.Conv(3, 3, stride, as_product=as_product)(x))
+    params = {"conv": net.init(KEY, image)["conv"] | {"b": jnp.arange(3.0)}}
+    kernel = np.asarray(params["conv"]["w"])
+    expected = [scipy.signal.correlate(image, kernel[..., c], "valid") + c for c in range(3)]
+    expected = np.concatenate(expected, axis=-1)[::stride, ::stride]
+    np.testing.assert_allclose(net.apply(params, image), expected, atol=1e-4)
+
+
+def test_orthogonal_weights_can_be_drawn_on_every_core_at_once():
+    net = transformed(lambda x: networks.dense(x, 64, scale=2.0))
+    keys = jax.random.split(KEY, (2, 8))
+    init = jax.pmap(jax.vmap(lambda key: net.init(key, jnp.zeros(64))))
+    # A batched QR decomposition here can hang for good, and not on every run.
+    assert "f32[8,64,64]" not in "".join(
+        line for line in init.lower(keys).compile().as_text().splitlines() if "geqrf" in line
+    )
+    weights = np.asarray(init(keys)["linear"]["w"]).reshape(16, 64, 64)
+    np.testing.assert_allclose(weights @ weights.mT, np.tile(4 * np.eye(64), (16, 1, 1)), atol=1e-4)
+    assert len(set(weights[:, 0, 0])) == 16
+
+
+def test_a_gaussian_head_is_centred_and_scaled_to_the_bounds():
+    spec = MIXED._replace(action=specs.BoundedArray((2,), np.float32, [0, -np.inf], [4, np.inf]))
+    net = transformed(lambda x: networks.policy_head(spec, x, None, initial_std=0.1))
+    policy = net.apply(net.init(KEY, jnp.zeros(2)), jnp.full(2, 0.5))
+    np.testing.assert_allclose([policy.mean, policy.std], [[3, 0.5], [0.2, 0.1]], rtol=1e-6)
+
+
+def test_a_head_names_the_outputs_that_it_needs():
+    with pytest.raises(InputError, match=r"need \(2,\)"):
+        networks.policy_head(MIXED, jnp.zeros(3), None)

@@ -1,0 +1,56 @@
+import hypothesis
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from dm_env import specs
+from hypothesis import strategies as st
+
+from shoal.blocks import normalization
+
+
+def test_normalising_uses_the_moments_of_what_was_seen():
+    moments = normalization.update_moments(normalization.init_moments(), jnp.array([1, 3, 5, 7]))
+    got = jax.jit(jax.vmap(normalization.normalize, (None, 0)))(moments, jnp.array([9.0, 1e6]))
+    np.testing.assert_allclose(got, [2.2361, 10], atol=1e-4)
+
+
+@hypothesis.given(st.integers(0, 2**16), st.lists(st.integers(1, 4), min_size=1, max_size=5))
+def test_moments_do_not_depend_on_how_data_is_batched(seed, sizes):
+    data = np.random.default_rng(seed).normal(100, 3, (sum(sizes), 2)).astype(np.float32)
+    moments = normalization.init_moments((2,))
+    for batch in np.split(data, np.cumsum(sizes)[:-1]):
+        moments = jax.jit(normalization.update_moments)(moments, batch)
+    np.testing.assert_allclose(moments.mean, data.mean(axis=0), rtol=1e-5)
+    np.testing.assert_allclose(moments.variance, data.var(axis=0), atol=1e-3)
+
+
+def test_flags_labels_and_pixels_are_left_alone():
+    stats = normalization.init_observations(
+        {
+            "count": specs.Array((), np.int32),
+            "flag": specs.Array((), bool),
+            "label": specs.DiscreteArray(5),
+            "pixel": specs.BoundedArray((), np.uint8, 0, 255),
+        }
+    )
+    batch = dict.fromkeys(stats, jnp.array([0, 2]))
+    stats = normalization.update_observations(stats, batch)
+    got = normalization.normalize_observations(stats, dict.fromkeys(stats, jnp.int32(4)))
+    assert got == {"count": 3, "flag": 4, "label": 4, "pixel": 4}
+
+
+def test_discounted_sums_restart_with_each_episode():
+    def scale(discount):
+        rewards, last = jnp.full((3, 1), 2.0), jnp.array([[False], [True], [False]])
+        stats = normalization.update_returns(normalization.init_returns(1), rewards, last, discount)
+        return normalization.return_scale(stats)
+
+    # The sums are 2, 3, 2 with a discount of 0.5, and 2, 2, 2 with none.
+    got = jax.jit(jax.vmap(scale))(jnp.array([0.5, 0.0]))
+    np.testing.assert_allclose(got, [np.sqrt(17 / 3), 2], rtol=1e-6)
+
+
+@pytest.mark.parametrize(("batch", "expected"), [([1.0, 5.0], [-1, 1]), ([3.0, 3.0], [0, 0])])
+def test_standardising(batch, expected):
+    np.testing.assert_allclose(normalization.standardize(jnp.array(batch)), expected)

@@ -1,0 +1,30 @@
+import os
+
+import hypothesis
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 2)
+os.environ["MPLBACKEND"] = "agg"
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, max_examples=25, deadline=None, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _private_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _bounded_memory():
+    """Each compiled program holds memory maps, and a process may have only so many."""
+    yield
+    jax.clear_caches()

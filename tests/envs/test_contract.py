@@ -1,0 +1,82 @@
+"""What every env must do, whatever its suite."""
+
+import chex
+import gymnax
+import jax
+import jax.numpy as jnp
+import jumanji
+import numpy as np
+import pytest
+
+from shoal import envs
+from shoal.blocks import distributions, spaces
+from shoal.blocks.errors import InputError
+from shoal.envs import toy
+
+REFUSED = {
+    "gymnax:MNISTBandit-bsuite": "downloads MNIST",
+    "jumanji:Connector-v3": "a reward of its own",
+    "jumanji:LevelBasedForaging-v0": "a reward of its own",
+    "jumanji:SearchAndRescue-v0": "a reward of its own",
+}
+REGISTERED = [
+    *(f"gymnax:{name}" for name in gymnax.registered_envs),
+    *(f"jumanji:{name}" for name in sorted(jumanji.registered_environments())),
+    *(f"toy:{name}" for name in toy.ids()),
+    *(f"import:own_envs.{name}" for name in ("odd", "named", "short_cartpole", "small_snake")),
+]
+CASES = [(name, {}) for name in REGISTERED if name not in REFUSED]
+CASES += [("toy:match", {"actions": kind}) for kind in toy.ACTION_KINDS[1:]]
+CASES += [("toy:masked", {"actions": kind}) for kind in toy.ACTION_KINDS[1:3]]
+
+
+@pytest.mark.filterwarnings("ignore:Sokoban-v0 plays two toy levels")
+@pytest.mark.parametrize(("name", "settings"), CASES, ids=[f"{n}{s or ''}" for n, s in CASES])
+def test_an_env_keeps_the_contract(name, settings):
+    env = envs.make(name, **settings)
+    spec = env.spec
+
+    def act(key, mask):
+        if spaces.is_continuous(spec) and not np.isfinite(spec.action.maximum).all():
+            return jax.random.normal(key, spec.action.shape)
+        return distributions.uniform_action(key, spec, mask)
+
+    def play(key, params):
+        def advance(carry, key):
+            state, timestep = carry
+            act_key, step_key = jax.random.split(key)
+            # A scan refuses a state or a time step whose shapes or dtypes change.
+            carry = env.step(step_key, state, act(act_key, timestep.observation.action_mask))
+            return carry, carry[1]
+
+        start = env.init(key, params)
+        return start[1], jax.lax.scan(advance, start, jax.random.split(key, 6))[1]
+
+    keys = jax.vmap(jax.random.key)(jnp.array([0, 1, 0]))
+    # The parameters are traced. The arrays are too small for optimised code to repay compiling it.
+    program = jax.jit(jax.vmap(play, (0, None))).lower(keys, env.params)
+    first, later = jax.device_get(
+        program.compile({"xla_backend_optimization_level": 0})(keys, env.params)
+    )
+
+    assert first.first().all()
+    assert not later.first().any()
+    for declared, start, rest in zip(
+        *map(jax.tree.leaves, (spec.observation, first.observation, later.observation)), strict=True
+    ):
+        assert (start.shape, rest.shape) == ((3, *declared.shape), (3, 6, *declared.shape))
+        assert start.dtype == rest.dtype == declared.dtype
+    within = np.cumsum(later.last(), axis=1) - later.last() == 0
+    assert (later.reward.shape, later.reward.dtype) == ((3, 6), np.float32)
+    assert np.isfinite(later.reward[within]).all()
+    assert set(later.discount[within & later.last()]) <= {0, 1}
+    assert (later.discount[within & ~later.last()] == 1).all()
+    if spec.time_limit is not None:
+        assert within.sum(axis=1).max() <= spec.time_limit
+    chex.assert_trees_all_equal(*(jax.tree.map(lambda x, i=i: x[i], later) for i in (0, 2)))
+
+
+@pytest.mark.parametrize(("name", "reason"), REFUSED.items())
+def test_the_others_say_why_not(name, reason):
+    with pytest.raises(InputError, match=reason):
+        envs.make(name)

@@ -1,0 +1,81 @@
+"""The manual's examples run, and its tables match the code."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from commands import run
+
+from shoal.agents.experiment import catalog, parsing
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "BUILD.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+
+
+def python(*arguments):
+    environment = os.environ | {"MLFLOW_DISABLE_TELEMETRY": "true"}
+    done = subprocess.run(
+        [sys.executable, *arguments], capture_output=True, text=True, env=environment
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_commands_and_the_code_in_the_manual_run(capsys):
+    """In one directory, and the README first, since later pages use the runs that it makes."""
+    ran = 0
+    for page in PAGES:
+        for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+            if line.startswith("shoal-"):
+                binary, *arguments = shlex.split(line, comments=True)
+                assert run(binary.removeprefix("shoal-"), *arguments) == 0, capsys.readouterr().err
+                ran += 1
+        if code := "\n".join(blocks(page, "python")):
+            python("-c", code)
+    assert ran > 5
+
+
+# Each example's last printed number, and what it must exceed.
+EXAMPLES = {"fifty_seeds.py": 200, "own_loop.py": 50, "live_logs.py": 0.9}
+
+
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name
+)
+def test_an_example_runs_and_learns(path):
+    assert float(re.findall(r"[\d.]+", python(path))[-1]) > EXAMPLES[path.name]
+
+
+@pytest.mark.parametrize("agent", catalog.AGENTS)
+def test_the_table_of_an_agents_settings_is_current(agent):
+    rule = catalog.rule(agent)
+    rows = [
+        f"| `{name}`{' *' if name in rule.Hypers.__dataclass_fields__ else ''} | "
+        f"{parsing.text(setting.default)} | {setting.meaning} |"
+        for name, setting in rule.settings.items()
+    ]
+    table = "\n".join(rows)
+    assert table in (ROOT / "docs/agents.md").read_text(encoding="utf-8"), f"It should be:\n{table}"
+
+
+@pytest.mark.parametrize("binary", ["train", "evaluate", "report"])
+def test_every_flag_is_in_the_manual(binary, capsys):
+    run(binary, "--help")
+    flags = set(re.findall(r"^  (--\w+)", capsys.readouterr().out, re.M))
+    manual = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    assert flags
+    assert flags <= set(re.findall(r"--\w+", manual))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
