@@ -1,12 +1,12 @@
 """Pictures of Jumanji's envs, drawn by its own viewers."""
 
+import io
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib import animation, pyplot
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from PIL import Image
 
 from shoal.blocks.types import Film
@@ -22,15 +22,13 @@ class _Grabber(animation.AbstractMovieWriter):
         self.frames: list[np.ndarray] = []
 
     def setup(self, fig: Any, outfile: Any, dpi: float | None = None) -> None:
-        self.fig = fig
-        fig.set_dpi(_SIDE / max(fig.get_size_inches()))
+        self.fig, self.dpi = fig, _SIDE / max(fig.get_size_inches())
 
     def grab_frame(self, **_: Any) -> None:
-        canvas = FigureCanvasAgg(self.fig)
-        canvas.draw()
-        self.frames.append(
-            np.asarray(Image.fromarray(np.array(canvas.buffer_rgba())).convert("RGB"))
-        )
+        # Saving draws the artists that a viewer marks for blitting, which drawing would skip.
+        buffer = io.BytesIO()
+        self.fig.savefig(buffer, format="png", dpi=self.dpi, pil_kwargs={"compress_level": 0})
+        self.frames.append(np.asarray(Image.open(buffer).convert("RGB")))
 
     def finish(self) -> None:
         pyplot.close(self.fig)
@@ -40,6 +38,6 @@ def render(env: Any, states: Sequence[Any]) -> Film:
     """The frames of Jumanji's animation of some states."""
     grabber = _Grabber()
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*non-interactive")
+        warnings.filterwarnings("ignore", ".*(non-interactive|save_count)")
         env.unwrapped.animate(list(states)).save("unused", writer=grabber)
     return Film(grabber.frames, 0.2)

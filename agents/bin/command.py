@@ -1,5 +1,6 @@
 """What the binaries share: parsing flags, help, and showing mistakes with no traceback."""
 
+import io
 import sys
 import textwrap
 import warnings
@@ -94,6 +95,9 @@ class Command:
         """Calls `main` with the flags and the other arguments, and gives the exit status."""
         flags.DEFINE_bool("help", False, "Shows this help.", self.flags, short_name="h")
         flags.DEFINE_bool("version", False, "Shows Shoal's version.", self.flags)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            # A label that the terminal cannot encode must not end a command whose work is done.
+            sys.stdout.reconfigure(errors="backslashreplace")
         with warnings.catch_warnings():
             warnings.showwarning = lambda text, *_: print(f"Warning: {text}", file=sys.stderr)
             try:

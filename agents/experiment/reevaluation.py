@@ -44,9 +44,12 @@ def _envs(stored: Stored, runs: Sequence[int], settings: Mapping[str, Any]) -> l
     for name in settings:
         if not name.startswith(configurations.ENV):
             raise InputError(f"Only env.NAME settings can change after training, not {name!r}.")
-    changes = configurations.Menu(None, recipe).values(settings)
-    carried = (*stored.manifest["given"], *stored.manifest["varying"])
-    carried = carried if own or recipe.name == trained_on else ()
+    menu = configurations.Menu(None, recipe)
+    changes = menu.values(settings)
+    same = recipe.name == trained_on
+    # Another env takes those of the settings that it has.
+    chosen = (*stored.manifest["given"], *stored.manifest["varying"])
+    carried = [name for name in chosen if same or name in menu.settings]
 
     envs = []
     for run in runs:

@@ -47,8 +47,11 @@ class Stored:
     def _read(self, name: str, columns: tuple[str, ...]) -> "pd.DataFrame":
         import pandas as pd
 
+        # Before 3.1, pandas read floats exactly only when asked. Since then, asking is deprecated.
+        old = tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1)
+        exact = {"float_precision": "round_trip"} if old else {}
         try:
-            table = pd.read_csv(self._root / name, float_precision="round_trip")
+            table = pd.read_csv(self._root / name, **exact)
         except (OSError, ValueError) as error:
             raise InputError(f"{self.path / name} cannot be read: {error}") from None
         if missing := [column for column in columns if column not in table]:

@@ -64,7 +64,7 @@ def legend(fig: Figure, handles: list[Any], labels: list[str]) -> None:
     # matplotlib would hide a label that starts with an underscore.
     texts = [f" {wrap(label, 70)}" for label in labels]
     widest = max(len(row) for text in texts for row in text.splitlines())
-    per_row = max(1, min(len(texts), int(fig.get_figwidth() / (0.075 * widest + 0.6))))
+    per_row = max(1, min(len(texts), int(fig.get_figwidth() / (0.068 * widest + 0.55))))
     tallest = max(text.count("\n") + 1 for text in texts)
     fig.set_figheight(fig.get_figheight() + 0.19 * tallest * -(-len(texts) // per_row))
     fig.legend(handles, texts, loc="outside lower center", ncols=per_row)

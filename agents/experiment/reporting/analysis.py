@@ -58,9 +58,9 @@ class Analysis:
         if algorithms:
             pooled = np.concatenate([x for name in algorithms for x in self.arrays(name)])
             # A few huge scores would squeeze all the others into a corner.
-            first, third = np.quantile(pooled, [0.25, 0.75])
-            reach = 3 * (third - first) or np.inf
-            low, high = max(pooled.min(), first - reach), min(pooled.max(), third + reach)
+            bottom, top = np.quantile(pooled, [0.05, 0.95])
+            reach = top - bottom or np.inf
+            low, high = max(pooled.min(), bottom - reach), min(pooled.max(), top + reach)
             margin = 0.02 * (high - low) or 0.5
             grid = np.linspace(low - margin, high + margin, _THRESHOLDS)
         for algorithm in algorithms:

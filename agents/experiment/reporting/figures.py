@@ -53,7 +53,7 @@ def _with_rows(labels: Sequence[str], panels: int) -> tuple[Figure, Any]:
     """A figure of panels side by side that share labelled rows."""
     tallest = max(label.count("\n") + 1 for label in labels)
     fig = style.figure(_PAGE, 0.9 + len(labels) * (0.14 + 0.15 * tallest))
-    all_axes = fig.subplots(1, panels, sharey=True, squeeze=False)[0]
+    all_axes = fig.subplots(1, panels, sharey=True, squeeze=False, gridspec_kw={"wspace": 0.08})[0]
     all_axes[0].set_yticks(range(len(labels)), labels)
     return fig, all_axes
 

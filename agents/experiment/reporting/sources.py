@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -51,7 +52,8 @@ def from_table(table: Any) -> pd.DataFrame:
     stepped = {row.cells.get("algorithm") for row in rows if "step" in row.cells}
     for row in rows:
         algorithm, task, seed = (_cell(row, name) for name in RUN)
-        step = None
+        # A spreadsheet may have turned the seed 3 into 3.0.
+        seed, step = re.sub(r"^(\d+)[.,]0+$", r"\1", seed), None
         if algorithm in stepped:
             step = parsing.count(f"{row.where}: step", _cell(row, "step"))
         if (algorithm, task, seed, step) in records:

@@ -113,15 +113,16 @@ def test_help_lists_agents_and_settings_with_their_meaning(capsys):
 
 def test_a_second_command_compiles_nothing_new(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setenv("JAX_DEBUG_LOG_MODULES", "jax._src.compiler")
-    command = [SCRIPT, "--agent=ppo", "--env=toy:match", "--eval_episodes=0"]
-    first = subprocess.run([*command, "--steps=2048"], capture_output=True, text=True, check=True)
-    more = ["--steps=4096", "--first_seed=9", "--set=learning_rate=0.1"]
-    second = subprocess.run([*command, *more], capture_output=True, text=True, check=True)
-    hits = [done.stderr.count("Persistent compilation cache hit") for done in (first, second)]
-    # The two large programs: initialisation and training.
-    assert hits[0] == 0
-    assert hits[1] >= 2
+
+    def cached_after(*flags):
+        command = [SCRIPT, "--agent=ppo", "--env=toy:match", "--eval_episodes=0", *flags]
+        subprocess.run(command, capture_output=True, check=True)
+        # Whether a tiny program is worth keeping depends on how long it happened to take.
+        return {path for path in tmp_path.rglob("*-cache") if path.stat().st_size > 20_000}
+
+    first = cached_after("--steps=2048")
+    assert len(first) >= 2
+    assert cached_after("--steps=4096", "--first_seed=9", "--set=learning_rate=0.1") == first
 
 
 @pytest.mark.usefixtures("support_on_path")

@@ -99,7 +99,7 @@ def test_outside_scores_join_on_an_envs_bare_id(sweep):
 
 def test_a_diverged_run_is_said_and_may_count_as_the_lowest():
     runs = train_linear(configs=[{"growth": 1e15}, {"weight": 2}], eval_every=4)
-    assert noted(report(runs), "(growth=1000000000000000, weight=1) has no aggregates")
+    assert noted(report(runs), "(weight=1, growth=1000000000000000) has no aggregates")
     scores = table(*grid("a", x=[4, np.nan, 6]), *grid("b", x=[2, 3, 4]))
     assert estimates(report(scores=scores)) == {"a": 5, "b": 3}
     assert noted(report(scores=scores), "a on x: 1 of 3 runs diverged, and are left out")

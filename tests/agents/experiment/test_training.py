@@ -29,7 +29,7 @@ def train_ppo(**options):
 def test_a_run_directory_holds_what_happened(tmp_path):
     runs = train_linear(seeds=2, first_seed=5, sweep={"weight": [0.1, 3]}, settings={"growth": 2})
     assert runs.path.parent.resolve() == tmp_path / "runs"
-    table = pd.read_csv(runs.path / "runs.csv", float_precision="round_trip")
+    table = pd.read_csv(runs.path / "runs.csv")
     assert list(table)[:6] == ["run", "seed", "status", "steps", "weight", "eval_return"]
     assert table.iloc[:, :5].to_numpy().tolist() == [
         [0, 5, "ok", 16, 0.1],
@@ -65,8 +65,8 @@ def test_logging_and_evaluation_change_no_bit_of_training():
     assert [sorted(set(r.training["step"])) for r in (plain, after)] == [[192], [96, 160, 192]]
     assert during.snapshots == [64, 128, 160, 192]
     assert (during.path / "eval.csv").read_bytes() == (after.path / "eval.csv").read_bytes()
-    pd.testing.assert_frame_equal(during.evaluate(step="all"), during.evaluations)
-    pd.testing.assert_frame_equal(plain.evaluate(), plain.evaluations)
+    assert during.evaluate(step="all").equals(during.evaluations)
+    assert plain.evaluate().equals(plain.evaluations)
 
 
 def test_a_run_depends_on_its_seed_alone():
