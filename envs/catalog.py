@@ -56,7 +56,9 @@ def _from_object(name: str, source: Any) -> recipes.Recipe:
 def recipe(env: Any) -> recipes.Recipe:
     """The recipe for an env's name, for an env that `adapt` takes, or for a factory of one."""
     if not isinstance(env, str):
-        return _from_object(f"python:{getattr(env, '__name__', type(env).__name__)}", env)
+        # Like a lambda's, an object's name is in angle brackets: it does not say which env it is.
+        kind = type(env[0] if type(env) is tuple and env else env).__name__
+        return _from_object(f"python:{getattr(env, '__name__', f'<{kind}>')}", env)
     if env.startswith(imports.PREFIX):
         return _from_object(env, imports.load(env))
 

@@ -80,7 +80,9 @@ class Command:
         except flags.UnrecognizedFlagError as error:
             otherwise = f"See {self.name} --help."
             hint = did_you_mean(f"--{error.flagname}", [f"--{n}" for n in self.flags], otherwise)
-            if "set" in self.flags and hint == otherwise:
+            if error.flagname == "seed" and "first_seed" in self.flags:
+                hint = "--seeds is how many there are, and --first_seed is the first."
+            elif "set" in self.flags and hint == otherwise:
                 hint = f"For a setting, say --set={error.flagname}=VALUE. {hint}"
             raise InputError(f"Unknown flag --{error.flagname}. {hint}") from None
         except flags.Error as error:

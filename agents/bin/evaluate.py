@@ -8,6 +8,7 @@ from typing import Any
 from shoal.agents import experiment
 from shoal.agents.bin.command import Command
 from shoal.agents.experiment import files, parsing, summary, video
+from shoal.agents.experiment.protocol import choice
 from shoal.blocks.errors import InputError
 
 _USAGE = """
@@ -57,6 +58,8 @@ def _check_outputs(flags: Any) -> None:
     paths = [files.check_new(path) for path in (flags.out, flags.video, flags.export) if path]
     if len({path.resolve() for path in paths}) < len(paths):
         raise InputError("--out, --video and --export must name different files.")
+    if flags.eval_actions:
+        choice("eval_actions", flags.eval_actions, ("greedy", "sampled"))
     if flags.video:
         video.check_path(flags.video)
     if flags.export and Path(flags.export).suffix not in (".safetensors", ".jax"):
@@ -76,27 +79,30 @@ def _evaluate(flags: Any, others: list[str]) -> int:
     runs = _select(runs, flags.runs or ("best" if of_one else "all"))
     if of_one and (len(runs) > 1 or flags.step == "all"):
         raise InputError("--video and --export take one policy. Choose one by --runs and --step.")
-    options = {name: flags[name].value for name in ("step", *_EPISODES)}
-    options["settings"] = parsing.assignments("set", flags.set)
-
     if of_one and runs[0].status == "diverged" and flags.step is None:
         raise InputError(f"Run {runs[0].number} diverged. Choose another, or an earlier --step.")
+    protocol = {name: flags[name].value or runs.manifest[name] for name in _EPISODES}
+    settings = parsing.assignments("set", flags.set)
+    options = {"step": flags.step, "settings": settings, **protocol}
+    plays = flags.out or not of_one or parsing.count("eval_episodes", flags.eval_episodes or 1)
+    if settings and not (plays or flags.video):
+        raise InputError("--set changes the env, and with --eval_episodes=0 none is played.")
 
-    episodes = None
-    if flags.out or not of_one or parsing.count("eval_episodes", flags.eval_episodes or 1):
+    # The video comes first, so that an env that cannot be drawn costs no evaluation.
+    if flags.video:
+        runs[0].film(flags.video, **options)
+    if plays:
         episodes = runs.evaluate(
             **options, eval_episodes=flags.eval_episodes, devices=flags.devices
         )
-    if flags.video:
-        runs[0].film(flags.video, **options)
+        print(summary.of_episodes(runs, episodes, protocol | settings))
+    if flags.out:
+        files.create(flags.out, files.table_as_csv(episodes))
     if flags.export and flags.export.endswith(".jax"):
-        runs[0].policy(flags.step).export(flags.export, sampled=flags.eval_actions == "sampled")
+        sampled = protocol["eval_actions"] == "sampled"
+        runs[0].policy(flags.step).export(flags.export, sampled=sampled)
     elif flags.export:
         runs[0].policy(flags.step).save(flags.export)
-    if flags.out and episodes is not None:
-        files.create(flags.out, files.table_as_csv(episodes))
-    if episodes is not None:
-        print(summary.of_episodes(runs, episodes))
     for path in filter(None, (flags.out, flags.video, flags.export)):
         print(f"Wrote {path}")
     return 0

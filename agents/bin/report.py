@@ -22,6 +22,7 @@ _USAGE = """
 
 _OPTIONS = {
     "reference": ("TABLE", "The columns task, low and high, which normalise to 0 and 1."),
+    "evaluations": ("FILE.csv", "A file of shoal-evaluate's in each DIR, in place of eval.csv."),
     "diverged": (
         "omit|lowest",
         "Leaves diverged runs out, or gives them their task's lowest score.",

@@ -1,7 +1,7 @@
 """Rebuilding an agent from the plain data that is saved beside its weights."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -18,13 +18,16 @@ class Blueprint:
     """What acting needs besides the policy params. It is hashed by identity, for jit.
 
     Attributes:
-      description: plain data: `agent`, `env`, `own_parts`, `settings` and `spec`.
+      name: the agent's and the env's, in words.
+      describe: from a run's number and a snapshot's index to the plain data that is saved with
+        that policy: `agent`, `env`, `own_parts`, `settings` and `spec` among it.
       spec: the env's spec, as it was in training.
       agent: the rebuilt agent.
       template: the shapes and dtypes of one run's policy params.
     """
 
-    description: Mapping[str, Any]
+    name: str
+    describe: Callable[[int, int], Mapping[str, Any]]
     spec: EnvSpec
     agent: Agent
     template: PyTree
@@ -39,7 +42,7 @@ def rebuild(
     """Makes the agent that a description names.
 
     Args:
-      description: see `Blueprint`.
+      description: what `Blueprint.describe` gives.
       agent: the user's own agent, or None. What a file names is never imported on its say-so.
       network: the user's own network, or None.
       observation: a live env's observation spec, whose classes replace the saved structure.
@@ -67,4 +70,6 @@ def rebuild(
         return built.policy(state, hypers, Clock(jnp.int32(0), jnp.float32(0)))
 
     template = jax.eval_shape(policy_params, jax.tree.map(np.float32, hypers))
-    return Blueprint(description, spec, built, template)
+    return Blueprint(
+        f"{name} on {description['env']}", lambda *_: description, spec, built, template
+    )

@@ -47,6 +47,9 @@ class Policy:
     """
 
     _params: tuple[PyTree, ...]
+    # For each part, [runs, 2]: a run's number, and its snapshot's index. Were these static, each
+    # run's policy would be compiled anew.
+    _origins: tuple[Any, ...]
     _parts: tuple[Part, ...] = dataclasses.field(metadata={"static": True})
     _num_runs: int | None = dataclasses.field(metadata={"static": True})
 
@@ -111,19 +114,21 @@ class Policy:
     def __getitem__(self, index: Any) -> "Policy":
         """One run's policy, by its position; or a smaller batch, by a slice, a list or a mask."""
         picked = positions(index, len(self))
-        params, parts = [], []
-        for own, part in zip(self._params, self._parts, strict=True):
+        params, origins, parts = [], [], []
+        for *own, part in zip(self._params, self._origins, self._parts, strict=True):
             row_of = {position: row for row, position in enumerate(part.positions)}
             kept = {new: row_of[old] for new, old in enumerate(np.ravel(picked)) if old in row_of}
             if kept:
-                params.append(trees.take(own, np.array([*kept.values()])))
+                weights, origin = trees.take(own, np.array([*kept.values()]))
+                params.append(weights)
+                origins.append(origin)
                 parts.append(Part(part.blueprint, tuple(kept)))
-        return Policy(tuple(params), tuple(parts), len(picked) if np.ndim(picked) else None)
+        size = len(picked) if np.ndim(picked) else None
+        return Policy(tuple(params), tuple(origins), tuple(parts), size)
 
     def __repr__(self) -> str:
-        about = self._parts[0].blueprint.description
         size = "" if self._num_runs is None else f", {self._num_runs} runs"
-        return f"Policy({about['agent']} on {about['env']}{size})"
+        return f"Policy({self._parts[0].blueprint.name}{size})"
 
     def _blueprint_of_one(self) -> Blueprint:
         if self._num_runs not in (None, 1):
@@ -135,7 +140,7 @@ class Policy:
 
     def save(self, path: files.PathLike) -> None:
         """Writes one run's policy to a new safetensors file, which `load_policy` reads."""
-        description = self._blueprint_of_one().description
+        description = self._blueprint_of_one().describe(*map(int, self._origins[0][0]))
         files.create(path, exporting.to_safetensors(description, trees.take(self._params[0], 0)))
 
     def export(self, path: files.PathLike, *, sampled: bool = False) -> None:
@@ -209,4 +214,4 @@ def load_policy(path: files.PathLike, *, agent: Any = None, network: Any = None)
     blueprint = blueprints.rebuild(description, agent, network)
     params = serialization.fill(blueprint.template, arrays, 0, source)
     batch_of_one = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], params)
-    return Policy((batch_of_one,), (Part(blueprint, (0,)),), None)
+    return Policy((batch_of_one,), (np.zeros((1, 2), np.int32),), (Part(blueprint, (0,)),), None)

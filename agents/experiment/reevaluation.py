@@ -80,12 +80,13 @@ def batches(
 
     for (group, _), batch in members.items():
         first, env = batch[0]
-        if step == "all":
-            steps = stored.snapshot_steps(group)
-        elif step is None and all(stored.table["status"][run] == "diverged" for run, _ in batch):
-            continue
-        else:
+        steps = stored.snapshot_steps(group)
+        if steps and step != "all":
             steps = [stored.find_step(first, step)]
+        if steps and step is None:
+            stored.warn_if_unfinished([run for run, _ in batch], steps[0])
+            # A diverged run's last sound snapshot is no final policy.
+            batch = [(run, env) for run, env in batch if stored.table["status"][run] != "diverged"]
         due = {at: [(r, e) for r, e in batch if not stored.diverged_by(r, at)] for at in steps}
         if count := sum(map(len, due.values())):
             blueprint = stored.blueprint(first, env.spec.observation)

@@ -69,7 +69,8 @@ class Runs:
     @property
     def measure(self) -> str:
         """The column that ranks runs: `eval_return`, or `train_return` if evaluation was off."""
-        return "eval_return" if self.manifest["eval_episodes"] else "train_return"
+        evaluated = self.manifest["eval_episodes"] or self._stored.other_evaluations
+        return "eval_return" if evaluated else "train_return"
 
     @property
     def ranking(self) -> "pd.DataFrame":
@@ -130,22 +131,25 @@ class Runs:
 
     def policy(self, step: int | None = None) -> Policy:
         """One batched policy for these runs, from the snapshot at `step`, or else the last."""
-        stored, places = self._stored, {}  # type: ignore[var-annotated]
+        stored = self._stored
+        places: dict[int, list[int]] = {}
         for position, run in enumerate(self._numbers):
             places.setdefault(stored.slots[run][0], []).append(position)
-        params, parts = [], []
+        params, origins, parts = [], [], []
         for group, positions in places.items():
             members = [self._numbers[position] for position in positions]
             at, blueprint = stored.find_step(members[0], step), stored.blueprint(members[0])
-            if len(self) == 1:
-                blueprint = dataclasses.replace(blueprint, description=stored.describe(members[0]))
+            index = stored.snapshot_steps(group).index(at)
+            origins.append(np.array([(run, index) for run in members], np.int32))
+            if step is None:
+                stored.warn_if_unfinished(members, at)
             if lost := [run for run in members if stored.diverged_by(run, at)]:
                 warnings.warn(f"Runs {lost} diverged, so their actions mean nothing.", stacklevel=2)
             rows = np.array([stored.slots[run][1] for run in members])
             own = trees.take(stored.params(group, at, blueprint.template), rows)
             params.append(jax.tree.map(jnp.asarray, own))
             parts.append(policies.Part(blueprint, tuple(positions)))
-        return Policy(tuple(params), tuple(parts), len(self))
+        return Policy(tuple(params), tuple(origins), tuple(parts), len(self))
 
     def evaluate(
         self,
@@ -158,7 +162,7 @@ class Runs:
         eval_max_steps: int | str | None = None,
         devices: int | str | None = None,
     ) -> "pd.DataFrame":
-        """Plays these runs' policies again. Runs that had diverged are left out.
+        """Plays these runs' policies again. Runs that diverged or saved none are left out.
 
         Args:
           step: the snapshot to play: a step, "all", or by default the last.
@@ -186,7 +190,9 @@ class Runs:
         )
         rows = [row for entry, episodes in played for row in evaluator.rows(entry, episodes)]
         if not rows:
-            raise InputError("These runs diverged, so there is nothing to evaluate.")
+            raise InputError(
+                "These runs diverged, or saved no policy: there is nothing to evaluate."
+            )
         table = pd.DataFrame(rows, columns=directory.EVAL_COLUMNS)
         return table.sort_values(["run", "step", "episode"], ignore_index=True)
 
@@ -239,10 +245,19 @@ class Run:
         )
         for agent, _, entries in reevaluation.batches(stored, [self.number], step, settings or {}):
             return files.create(target, video.gif(agent, next(entries), protocol))
-        raise InputError(f"Run {self.number} diverged, so there is nothing to film.")
+        raise InputError(
+            f"Run {self.number} diverged, or saved no policy: there is nothing to film."
+        )
 
 
-def load(path: files.PathLike, *, agent: Any = None, env: Any = None, network: Any = None) -> Runs:
+def load(
+    path: files.PathLike,
+    *,
+    agent: Any = None,
+    env: Any = None,
+    network: Any = None,
+    evaluations: files.PathLike | None = None,
+) -> Runs:
     """Opens a run directory. No code that it names is imported: pass your own again.
 
     Args:
@@ -250,7 +265,9 @@ def load(path: files.PathLike, *, agent: Any = None, env: Any = None, network: A
       agent: your own agent, if it was trained with one. Only policies need it.
       env: your own env, or another env to evaluate in. Only `evaluate` and `film` need it.
       network: your own network, if it was trained with one. Only policies need it.
+      evaluations: a file that `shoal-evaluate` wrote, to use in place of eval.csv and of
+        `eval_return`. A relative path is inside the directory.
     """
-    stored = Stored(path, agent, env, network)
+    stored = Stored(path, agent, env, network, evaluations)
     runtime.split_cpu()
     return Runs(stored, range(len(stored.table)))

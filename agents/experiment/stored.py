@@ -1,7 +1,11 @@
 """Reading a run directory."""
 
+import dataclasses
 import functools
 import json
+import math
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,14 +27,28 @@ def _restore(value: Any) -> Any:
     return float(value) if value in ("inf", "-inf", "nan") else value
 
 
+def mean_returns(episodes: "pd.DataFrame") -> "pd.Series":
+    """The mean return by run and step, which is NaN if any episode's is."""
+    returns = episodes.astype({"return": float}).groupby(["run", "step"])["return"]
+    return returns.mean().where(returns.count() == returns.size())
+
+
 class Stored:
     """The files of a run directory, and the user's own code that goes with them."""
 
-    def __init__(self, path: files.PathLike, agent: Any, env: Any, network: Any) -> None:
+    def __init__(
+        self,
+        path: files.PathLike,
+        agent: Any,
+        env: Any,
+        network: Any,
+        evaluations: files.PathLike | None,
+    ) -> None:
         self.path = Path(path).expanduser()
         # The user may change directory before a policy is asked for.
         self._root = self.path.absolute()
         self.agent, self.env, self.network = agent, env, network
+        self.other_evaluations = evaluations
         self._blueprints: dict[int, Blueprint] = {}
         source = self.path / directory.MANIFEST
         if not source.is_file():
@@ -44,7 +62,7 @@ class Stored:
         if missing := _NEEDED - self.manifest.keys():
             raise InputError(f"{source} is damaged: it lacks {', '.join(sorted(missing))}.")
 
-    def _read(self, name: str, columns: tuple[str, ...]) -> "pd.DataFrame":
+    def _read(self, name: files.PathLike, columns: tuple[str, ...]) -> "pd.DataFrame":
         import pandas as pd
 
         # Before 3.1, pandas read floats exactly only when asked. Since then, asking is deprecated.
@@ -71,6 +89,10 @@ class Stored:
         for name in self.manifest["varying"]:
             values = (one[name] for one in settings)
             table[name] = [parsing.text(v) if isinstance(v, tuple) else v for v in values]
+        if self.other_evaluations:
+            means = mean_returns(self.evaluations)
+            ends = zip(table["run"], table["steps"], strict=True)
+            table["eval_return"] = [means.get(end, math.nan) for end in ends]
         return table
 
     @functools.cached_property
@@ -81,7 +103,7 @@ class Stored:
     @functools.cached_property
     def evaluations(self) -> "pd.DataFrame":
         """eval.csv."""
-        table = self._read(directory.EVAL, directory.EVAL_COLUMNS)
+        table = self._read(self.other_evaluations or directory.EVAL, directory.EVAL_COLUMNS)
         return table.sort_values(["run", "step", "episode"])
 
     def _configuration(self, run: int) -> dict[str, Any]:
@@ -102,11 +124,12 @@ class Stored:
             filled[group] += 1
         return slots
 
-    def describe(self, run: int) -> dict[str, Any]:
-        """The plain data from which a run's agent can be rebuilt."""
+    def describe(self, run: int, step: int | None = None) -> dict[str, Any]:
+        """The plain data from which a run's agent can be rebuilt, and which run and step it is."""
         names = {name: self.manifest[name] for name in ("agent", "env", "own_parts")}
         spec = self.manifest["groups"][self.slots[run][0]]["spec"]
-        return names | {"settings": self.settings(run), "spec": spec}
+        origin = {"run": run, "seed": int(self.table["seed"][run]), "step": step}
+        return names | origin | {"settings": self.settings(run), "spec": spec}
 
     def blueprint(self, run: int, observation: Observation | None = None) -> Blueprint:
         """The agent of a run's group."""
@@ -114,8 +137,9 @@ class Stored:
             return blueprints.rebuild(self.describe(run), self.agent, self.network, observation)
         group = self.slots[run][0]
         if group not in self._blueprints:
-            self._blueprints[group] = blueprints.rebuild(
-                self.describe(run), self.agent, self.network
+            built = blueprints.rebuild(self.describe(run), self.agent, self.network)
+            self._blueprints[group] = dataclasses.replace(
+                built, describe=lambda run, i: self.describe(run, self.snapshot_steps(group)[i])
             )
         return self._blueprints[group]
 
@@ -137,6 +161,14 @@ class Stored:
                 f"{', '.join(map(str, nearest))}."
             )
         return wanted
+
+    def warn_if_unfinished(self, runs: Sequence[int], step: int) -> None:
+        """Warns that the last snapshot of runs that were stopped is not a final policy."""
+        if stopped := [run for run in runs if self.table["status"][run] == "running"]:
+            warnings.warn(
+                f"Runs {stopped} did not finish. Their last snapshot is from step {step:,}.",
+                stacklevel=3,
+            )
 
     def diverged_by(self, run: int, step: int) -> bool:
         """Whether a run's weights had gone non-finite by a step."""

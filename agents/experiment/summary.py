@@ -3,7 +3,7 @@
 import math
 import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -185,9 +185,10 @@ def of_results(runs: Runs) -> str:
     return "\n".join(lines)
 
 
-def of_episodes(runs: Runs, episodes: "pd.DataFrame") -> str:
+def of_episodes(runs: Runs, episodes: "pd.DataFrame", conditions: Mapping[str, Any]) -> str:
     """The mean return of each run in a new evaluation, with its standard error over episodes."""
     about = runs.table.set_index("run")[["seed", *runs.manifest["varying"]]]
+    about = about.rename(columns=lambda name: f"trained {name}" if name in conditions else name)
     means = episodes.groupby(["run", "step"], as_index=False).agg(
         episodes=("return", "size"),
         mean=("return", lambda returns: returns.mean(skipna=False)),
@@ -196,7 +197,12 @@ def of_episodes(runs: Runs, episodes: "pd.DataFrame") -> str:
     )
     table = about.join(means.set_index("run"), how="inner").reset_index()
     header = [{"mean": "return", "error": "std error"}.get(name, name) for name in table]
-    lines = [columns(header, [[*row.values()] for row in table.to_dict("records")])]
+    lines = [
+        f"Evaluated with {parsing.label(dict(conditions))}:",
+        columns(header, [[*row.values()] for row in table.to_dict("records")]),
+    ]
     if absent := sorted(set(about.index) - set(means["run"])):
-        lines.append(f"Left out, having diverged: run {', '.join(map(str, absent))}.")
+        lines.append(
+            f"Left out, having diverged or saved no policy: run {', '.join(map(str, absent))}."
+        )
     return "\n".join(lines + of_cuts(episodes))

@@ -76,7 +76,9 @@ class Setting:
         else:
             fits = self.default is None or isinstance(value, self.kind)
         if not fits:
-            raise InputError(f"{self.name} = {value!r} is out of range. It must be {self.valid}.")
+            huge = isinstance(value, int | float) and _INT32_MAX < abs(value) < math.inf
+            rule = f"{self.valid}, and fit in 32 bits" if huge else self.valid
+            raise InputError(f"{self.name} = {value!r} is out of range. It must be {rule}.")
 
     def _fits(self, value: Any, kind: type) -> bool:
         family = numbers.Integral if kind is int else numbers.Real

@@ -34,6 +34,8 @@ CASES += [("toy:masked", {"actions": kind}) for kind in toy.ACTION_KINDS[1:3]]
 @pytest.mark.parametrize(("name", "settings"), CASES, ids=[f"{n}{s or ''}" for n, s in CASES])
 def test_an_env_keeps_the_contract(name, settings):
     env = envs.make(name, **settings)
+    if hasattr(env.params, "max_steps_in_episode"):
+        env = envs.with_params(env, max_steps_in_episode=4)
     spec = env.spec
 
     def act(key, mask):

@@ -5,12 +5,14 @@ configurations that differ, and yet match across tasks whose presets differ.
 """
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from shoal.agents.experiment import parsing
 from shoal.agents.experiment.configurations import ENV
 from shoal.agents.experiment.runs import Runs
+from shoal.blocks.errors import InputError
 
 
 @dataclasses.dataclass
@@ -35,22 +37,24 @@ class Entrant:
 
     @property
     def algorithm(self) -> str:
-        return _named(self.stem, {n: v for n, v in self.facts.items() if n in self.shown})
+        return _named(self.stem, {n: self.facts[n] for n in sorted(self.shown & self.facts.keys())})
 
 
 def _named(stem: str, values: dict[str, Any]) -> str:
     return f"{stem} ({parsing.label(values)})" if values else stem
 
 
-def _entrants(label: str | None, runs: Runs) -> Iterable[Entrant]:
+def _entrants(label: str | None, runs: Runs, env: str) -> Iterable[Entrant]:
     manifest, table = runs.manifest, runs.table
     conditions = {
         "agent": manifest["agent"],
         **{name: manifest[name] for name in ("preset", "steps", "eval_actions", "eval_max_steps")},
         "measure": runs.measure,
-        # Code is not saved, so two directories' own networks cannot be known to be the same.
-        **{f"own_{part}": runs.path.resolve().name for part in manifest["own_parts"]},
     }
+    if label is None:
+        # Code is not saved, so only the user's label can say that two directories' own is the same.
+        own = [*manifest["own_parts"], *["agent"] * manifest["agent"].startswith("python:")]
+        conditions |= {f"own_{part}": str(runs.path) for part in own}
     for _, rows in table.groupby("configuration"):
         members = runs[rows.index.to_numpy()]
         settings = members[0].settings
@@ -58,7 +62,7 @@ def _entrants(label: str | None, runs: Runs) -> Iterable[Entrant]:
         yield Entrant(
             members,
             label or manifest["agent"],
-            _named(manifest["env"], of_task),
+            _named(env, of_task),
             settings | conditions,
             {*manifest["given"], *manifest["varying"], *conditions},
             set(manifest["varying"]),
@@ -77,9 +81,36 @@ def _grouped(entrants: Sequence[Entrant], *by: str) -> Iterable[list[Entrant]]:
     return groups.values()
 
 
-def name(directories: Sequence[tuple[str | None, Runs]], notes: list[str]) -> list[Entrant]:
+def _envs(directories: Sequence[Runs], tasks: Mapping[Any, str], notes: list[str]) -> list[str]:
+    """The name of each directory's env."""
+    places = [runs.path.resolve() for runs in directories]
+    given = {Path(getattr(key, "path", key)).resolve(): task for key, task in tasks.items()}
+    for stray in given.keys() - set(places):
+        raise InputError(f"tasks names {stray}, which is not among the run directories.")
+    names = [
+        given.get(p, runs.manifest["env"]) for p, runs in zip(places, directories, strict=True)
+    ]
+    unnamed = [i for i, place in enumerate(places) if place not in given and ":<" in names[i]]
+    if len({places[i] for i in unnamed}) > 1:
+        notes.append(
+            "Envs that were passed as objects have no names, so each directory's is a task of its "
+            "own. To say which are the same, call experiment.report with tasks={DIR: NAME}."
+        )
+        for i in unnamed:
+            names[i] += f" in {directories[i].path}"
+    return names
+
+
+def name(
+    directories: Sequence[tuple[str | None, Runs]], tasks: Mapping[Any, str], notes: list[str]
+) -> list[Entrant]:
     """The configurations of some directories, each with an optional label, named."""
-    entrants = [entrant for label, runs in directories for entrant in _entrants(label, runs)]
+    envs = _envs([runs for _, runs in directories], tasks, notes)
+    entrants = [
+        entrant
+        for (label, runs), env in zip(directories, envs, strict=True)
+        for entrant in _entrants(label, runs, env)
+    ]
     for family in _grouped(entrants, "stem"):
         telling = set().union(*map(_differing, _grouped(family, "task")))
         for entrant in family:
@@ -88,6 +119,15 @@ def name(directories: Sequence[tuple[str | None, Runs]], notes: list[str]) -> li
     for namesakes in _grouped(entrants, "algorithm", "task"):
         for entrant in namesakes:
             entrant.shown |= _differing(namesakes)
+    for pooled in _grouped(entrants, "algorithm", "task"):
+        if (
+            len({(e.runs.manifest["eval_seed"], e.runs.manifest["eval_episodes"]) for e in pooled})
+            > 1
+        ):
+            notes.append(
+                f"{pooled[0].algorithm} on {pooled[0].task} pools runs whose eval_seed or "
+                "eval_episodes differ."
+            )
     for same in _grouped(entrants, "algorithm"):
         chosen = set().union(*(entrant.chosen for entrant in same))
         names = [n for n in sorted(_differing(same) & chosen) if not n.startswith((ENV, "own_"))]

@@ -20,11 +20,14 @@ class Picture(NamedTuple):
     png: bytes
 
 
-def number(value: float) -> str:
-    """Four significant digits, or all of the whole ones."""
-    if math.isnan(value):
+def number(value: float, width: float = math.nan) -> str:
+    """Four significant digits, or more if the whole ones or an interval's `width` need them."""
+    if not math.isfinite(value):
         return "-"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+    digits, size = 4, math.floor(math.log10(abs(value) or 1)) + 1
+    if width > 1e-9 * abs(value):
+        digits = max(digits, size - math.floor(math.log10(width)))
+    return f"{value:,.{max(digits, size if size <= 12 else 0)}g}"
 
 
 def aggregates(report: "Report") -> dict[str, list[tuple[str, str]]]:
@@ -33,8 +36,10 @@ def aggregates(report: "Report") -> dict[str, list[tuple[str, str]]]:
     order = iqms.sort_values("estimate", ascending=False, kind="stable")["algorithm"]
     cells: dict[str, list[tuple[str, str]]] = {algorithm: [] for algorithm in order}
     for row in report.summary.itertuples():
-        interval = "" if math.isnan(row.low) else f"[{number(row.low)}, {number(row.high)}]"
-        cells[row.algorithm].append((number(row.estimate), interval))
+        estimate, low, high = (
+            number(x, row.high - row.low) for x in (row.estimate, row.low, row.high)
+        )
+        cells[row.algorithm].append((estimate, "" if math.isnan(row.low) else f"[{low}, {high}]"))
     return cells
 
 

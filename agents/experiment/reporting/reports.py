@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -58,17 +58,20 @@ class Report:
         return exports.write(self, out)
 
 
-def _directories(given: tuple[Any, ...]) -> list[tuple[str | None, Runs]]:
+def _directories(given: Iterable[Any], evaluations: Any) -> list[tuple[str | None, Runs]]:
     found: list[tuple[str | None, Runs]] = []
     for item in given:
-        if isinstance(item, Runs):
+        if isinstance(item, Runs) and evaluations is None:
             found.append((None, item))
+        elif isinstance(item, Runs):
+            found.append((None, load(item.path, evaluations=evaluations)[item.table["run"]]))
         elif isinstance(item, str | os.PathLike):
-            found.append((None, load(item)))
+            found.append((None, load(item, evaluations=evaluations)))
         elif isinstance(item, Mapping):
-            found += [(k, runs) for k, v in item.items() for _, runs in _directories((v,))]
+            for label, named in item.items():
+                found += [(label, runs) for _, runs in _directories([named], evaluations)]
         elif isinstance(item, list | tuple):
-            found += _directories(tuple(item))
+            found += _directories(item, evaluations)
         else:
             raise InputError(f"A report takes Runs and paths, not {item!r}. Tables go in scores=.")
     return found
@@ -79,7 +82,7 @@ def _normalize(rows: pd.DataFrame, bounds: pd.DataFrame | None) -> pd.DataFrame:
     if bounds is not None:
         low, high = (rows["task"].map(bounds[end]).astype(float) for end in ("low", "high"))
         rows["score"] = (rows["raw"] - low) / (high - low)
-    return rows[[*sources.RUN, "step", "score", "raw"]]
+    return rows
 
 
 def _sweeps(entrants: list[naming.Entrant], final: pd.DataFrame) -> pd.DataFrame:
@@ -116,6 +119,8 @@ def report(
     *runs: Any,
     scores: Any = None,
     reference: Any = None,
+    evaluations: files.PathLike | None = None,
+    tasks: Mapping[Any, str] | None = None,
     diverged: str = "omit",
     resamples: int | str = 10_000,
     seed: int | str = 0,
@@ -128,6 +133,8 @@ def report(
       scores: outside scores, as a file or a DataFrame, or a list of those, with the columns
         `algorithm`, `task`, `seed`, `score` and optionally `step`.
       reference: a file or a DataFrame with `task`, `low` and `high`, which normalise to 0 and 1.
+      evaluations: a file of `shoal-evaluate`'s, in each directory, to use in place of eval.csv.
+      tasks: your own names for the envs of some directories, by their paths.
       diverged: `omit` leaves diverged runs out, and `lowest` gives them their task's lowest score.
       resamples: for each bootstrap interval of an aggregate. Those in curves get a fifth as many.
       seed: of the resampling.
@@ -138,10 +145,13 @@ def report(
     if out is not None:
         exports.check_free(out)
     notes: list[str] = []
-    entrants = naming.name(_directories(runs), notes)
+    entrants = naming.name(_directories(runs, evaluations), tasks or {}, notes)
+    if evaluations is not None:
+        notes.append(f"Evaluations come from {evaluations}, in place of eval.csv.")
     tables = scores if isinstance(scores, list) else [] if scores is None else [scores]
-    parts = [sources.evaluations(one, notes) for one in entrants]
-    parts += [sources.from_table(table) for table in tables]
+    outside = [sources.from_table(table) for table in tables]
+    sources.check_apart(entrants, outside)
+    parts = [sources.evaluations(one, notes) for one in entrants] + outside
     if not parts:
         raise InputError("There is nothing to report. Give run directories, or a table of scores.")
     everything = sources.join(parts)
@@ -154,12 +164,14 @@ def report(
             "shortfall below 1, and aggregates over several tasks mean little unless they came "
             "normalised."
         )
-    history = _normalize(samples.usable(everything, diverged, notes), bounds).reset_index(drop=True)
+    everything = _normalize(everything, bounds)
+    floors = samples.lowest(everything, bounds) if diverged == "lowest" else None
+    history = samples.usable(everything, floors, notes)[[*sources.RUN, "step", "score", "raw"]]
     final = samples.finals(history)
-    tasks = samples.comparable(everything, final, notes)
-    _note_grids(history, tasks, notes)
+    spans = samples.comparable(everything, final, notes)
+    _note_grids(history, spans, notes)
 
-    analysis = Analysis(final, tasks, resamples, seed)
+    analysis = Analysis(final, spans, resamples, seed)
     summary = analysis.summary(everything["algorithm"].unique())
     iqms = summary[summary["metric"] == "iqm"].dropna(subset="estimate")
     ranked = list(iqms.sort_values("estimate", ascending=False, kind="stable")["algorithm"])
@@ -181,7 +193,7 @@ def report(
         profiles=analysis.profiles(shown),
         improvement=analysis.improvement(shown),
         sweeps=_sweeps(entrants, final),
-        tasks=tasks,
+        tasks=spans,
         shown=shown,
         normalized=bounds is not None,
         notes=notes,

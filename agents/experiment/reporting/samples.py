@@ -16,45 +16,57 @@ def listed(items: Iterable[object], most: int = 8) -> str:
     return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")
 
 
-def usable(scores: pd.DataFrame, diverged: str, notes: list[str]) -> pd.DataFrame:
+def usable(scores: pd.DataFrame, floors: pd.DataFrame | None, notes: list[str]) -> pd.DataFrame:
     """The rows that count, each with a finite score.
 
     Args:
       scores: all rows.
-      diverged: `omit` leaves diverged runs out. `lowest` gives them their task's lowest score,
-        wherever another run of their algorithm has a score and they have none.
+      floors: the `score` and `raw` score, by task, that diverged runs get from then on; or None to
+        leave them out.
       notes: gets a sentence for each irregularity.
     """
     finite = scores[np.isfinite(scores["score"])]
     kept = [finite[finite["status"] == "ok"]]
-    fates = {
-        "unfinished": "did not finish, or have no final score, and are left out",
-        "diverged": "diverged, and are left out, which flatters the rest",
-    }
-    if diverged == "lowest":
-        fates["diverged"] = "diverged, and count as the lowest score seen on that task"
     for (algorithm, task), rows in scores.groupby(RUN[:2], sort=False):
         runs = rows.drop_duplicates("seed")
         for status, lost in runs[runs["status"] != "ok"].groupby("status"):
+            fate = "diverged, and are left out, which flatters the rest"
+            if status == "unfinished":
+                fate = "did not finish, or have no final score, and are left out"
+            elif floors is not None and task in floors.index:
+                floor = floors.loc[task]
+                fate = f"diverged, and count as {floor['raw']:.6g}, except in training curves"
+                kept.append(_at_floor(rows, lost, scores[scores["task"] == task], floor))
             notes.append(
-                f"{algorithm} on {task}: {len(lost)} of {len(runs)} runs {fates[status]} (seed "
+                f"{algorithm} on {task}: {len(lost)} of {len(runs)} runs {fate} (seed "
                 f"{listed(lost['seed'])})."
             )
-            if status == "diverged" and diverged == "lowest":
-                kept.append(_at_lowest(rows, lost, finite[finite["task"] == task]))
-    counted = pd.concat(kept).dropna(subset="score")
+    counted = pd.concat(kept, ignore_index=True)
     if counted.empty:
         raise InputError("No run has a finite final score, so there is nothing to report.")
     return counted
 
 
-def _at_lowest(rows: pd.DataFrame, lost: pd.DataFrame, task: pd.DataFrame) -> pd.DataFrame:
-    finished = rows[rows["status"] == "ok"]
-    steps = (finished if len(finished) else task)[["step"]].drop_duplicates()
-    grid = lost.drop(columns=["step", "score"]).merge(steps, how="cross")
-    filled = grid.merge(rows[["seed", "step", "score"]], how="left", on=["seed", "step"])
+def lowest(scores: pd.DataFrame, bounds: pd.DataFrame | None) -> pd.DataFrame:
+    """The lowest `score` seen on each task, or the reference's 0 if lower, and its `raw`."""
+    seen = scores.loc[np.isfinite(scores["score"]), ["task", "score", "raw"]]
+    if bounds is not None:
+        seen = pd.concat(
+            [seen, pd.DataFrame({"task": bounds.index, "score": 0.0, "raw": bounds["low"]})]
+        )
+    return seen.sort_values("score").drop_duplicates("task").set_index("task")
+
+
+def _at_floor(
+    rows: pd.DataFrame, lost: pd.DataFrame, task: pd.DataFrame, floor: pd.Series
+) -> pd.DataFrame:
+    """Rows for lost runs at the steps of their finished fellows, or failing those, of any run."""
+    fellows = (rows[rows["status"] == "ok"], task[task["status"] == "ok"], task)
+    steps = next(some for some in fellows if len(some))[["step"]].drop_duplicates()
+    grid = lost.drop(columns=["step", "score", "raw"]).merge(steps, how="cross")
+    filled = grid.merge(rows[["seed", "step", "score", "raw"]], how="left", on=["seed", "step"])
     valid = np.isfinite(filled["score"]) & (filled["step"] < filled["step"].max())
-    return filled.assign(score=filled["score"].where(valid, task["score"].min()))
+    return filled.assign(**{name: filled[name].where(valid, floor[name]) for name in floor.index})
 
 
 def finals(counted: pd.DataFrame) -> pd.DataFrame:

@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from shoal.agents.experiment import parsing, summary, tables
+from shoal.agents.experiment import parsing, stored, summary, tables
 from shoal.agents.experiment.reporting.naming import Entrant
 from shoal.blocks.errors import InputError, did_you_mean
 
 RUN = ["algorithm", "task", "seed"]
 # `status` is ok, diverged or unfinished. `step` is NaN where a table gives none.
 COLUMNS = [*RUN, "step", "score", "status", "source"]
+# An outside run that ends before this share of its fellows' steps was stopped early.
+_FINISHED = 0.8
 
 
 def _rows(table: Any, name: str, required: list[str], numeric: list[str]) -> list[tables.Row]:
@@ -65,18 +67,26 @@ def from_table(table: Any) -> pd.DataFrame:
         records[algorithm, task, seed, step] = math.nan if blank else _number(row, "score")
     frame = pd.DataFrame([(*key, score) for key, score in records.items()], columns=COLUMNS[:5])
     frame = frame.astype({"step": float, "score": float})
-    last = frame.sort_values("step").groupby(RUN)["score"].transform(lambda scores: scores.iloc[-1])
+    last = frame.sort_values("step").groupby(RUN)[["step", "score"]].transform("last", skipna=False)
+    last, longest = last.sort_index(), frame.groupby(RUN[:2])["step"].transform("max")
+    status = pd.Series("ok", frame.index).mask(last["step"] < _FINISHED * longest, "unfinished")
     source = str(table) if isinstance(table, str | os.PathLike) else "scores"
-    return frame.assign(status=np.where(np.isfinite(last), "ok", "diverged"), source=source)
+    return frame.assign(status=status.where(np.isfinite(last["score"]), "diverged"), source=source)
 
 
 def _long(entrant: Entrant, scores: pd.DataFrame) -> pd.DataFrame:
     """Rows of run, step and score as `COLUMNS`. A run with no rows gets an empty one."""
-    table = entrant.runs.table
-    status = table["status"].where(table["status"].isin(["ok", "diverged"]), "unfinished")
-    status = status.mask((status == "ok") & table[entrant.runs.measure].isna(), "unfinished")
+    runs, table = entrant.runs, entrant.runs.table
+    final = table[runs.measure].astype(float)
+    scored = final.notna()
+    if runs.measure == "eval_return":
+        # An evaluation that gave NaN did take place.
+        scored = table["steps"] == table["run"].map(runs.evaluations.groupby("run")["step"].max())
+    status = pd.Series("ok", table.index).where(np.isfinite(final), "diverged")
+    status = status.where(scored & (table["status"] == "ok"), "unfinished")
+    status = status.mask(table["status"] == "diverged", "diverged")
     about = pd.DataFrame({"run": table["run"], "seed": table["seed"].astype(str), "status": status})
-    names = {"algorithm": entrant.algorithm, "task": entrant.task, "source": str(entrant.runs.path)}
+    names = {"algorithm": entrant.algorithm, "task": entrant.task, "source": str(runs.path)}
     joined = about.merge(scores.astype({"run": int}), how="left", on="run").assign(**names)
     return joined[COLUMNS].astype({"step": float, "score": float})
 
@@ -86,17 +96,22 @@ def evaluations(entrant: Entrant, notes: list[str]) -> pd.DataFrame:
     runs, where = entrant.runs, f"{entrant.algorithm} on {entrant.task}"
     if runs.measure == "train_return":
         notes.append(f"{where} was not evaluated. Its scores are training returns near the end.")
-        return _long(
-            entrant,
-            runs.table.rename(columns={"steps": "step", "train_return": "score"})[
-                ["run", "step", "score"]
-            ],
-        )
+        ends = runs.table[["run", "steps", "train_return"]]
+        return _long(entrant, ends.set_axis(["run", "step", "score"], axis=1))
     episodes = runs.evaluations
     notes += [f"{where}: {line}" for line in summary.of_cuts(episodes)]
-    returns = episodes.astype({"return": float}).groupby(["run", "step"])["return"]
-    means = returns.mean().where(returns.count() == returns.size())
-    return _long(entrant, means.rename("score").reset_index())
+    return _long(entrant, stored.mean_returns(episodes).rename("score").reset_index())
+
+
+def check_apart(own: Sequence[Entrant], outside: Sequence[pd.DataFrame]) -> None:
+    """Refuses outside scores that would be taken for more seeds of the user's own runs."""
+    names = {entrant.algorithm for entrant in own}
+    for table in outside:
+        for name in names & set(table["algorithm"]):
+            raise InputError(
+                f"{name!r} names both an algorithm in {table['source'].iloc[0]} and some of your "
+                "runs, and the two would be pooled. Name your runs, as in ours=DIR."
+            )
 
 
 def training(entrant: Entrant) -> pd.DataFrame:

@@ -1,3 +1,4 @@
+import jax
 import pandas as pd
 import pytest
 from commands import LINEAR_FLAGS, run, train_linear
@@ -23,14 +24,37 @@ def path(tmp_path_factory):
 def test_with_no_flags_it_repeats_the_final_evaluation(path, tmp_path, capsys):
     assert run("evaluate", path, *LINEAR_FLAGS, "--out=again.csv") == 0
     assert (tmp_path / "again.csv").read_text() == (path / "eval.csv").read_text()
-    assert "having diverged: run 2" in capsys.readouterr().out
+    assert "having diverged or saved no policy: run 2" in capsys.readouterr().out
 
 
-def test_other_runs_episodes_and_env_parameters(path):
+def test_other_runs_episodes_and_env_parameters(path, capsys):
     flags = "--runs=3,0 --eval_episodes=2 --eval_actions=greedy --set=env.scale=5 --set=env.noise=0"
     assert run("evaluate", path, *LINEAR_FLAGS, *flags.split(), "--out=new/other.csv") == 0
     got = pd.read_csv("new/other.csv")[["run", "return"]]
     assert got.to_numpy().tolist() == [[0, 80], [0, 80], [3, 40], [3, 40]]
+    assert (
+        "eval_seed=7, eval_actions=greedy, eval_max_steps=0, env.scale=5" in capsys.readouterr().out
+    )
+
+
+def test_a_stopped_sweep_evaluates_what_it_saved_and_says_what_did_not_finish(capsys):
+    def interrupt(records):
+        if (records[0].run, records[0].step) == (1, 12):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train_linear(sweep={"tag": ["a", "b", "c"]}, eval_every=8, callback=interrupt, out="out")
+    assert run("evaluate", "out", *LINEAR_FLAGS, "--out=again.csv") == 0
+    assert pd.read_csv("again.csv")[["run", "step"]].to_numpy().tolist() == [[0, 16], [1, 8]]
+    printed = capsys.readouterr()
+    assert "saved no policy: run 2" in printed.out
+    assert "Runs [1] did not finish" in printed.err
+
+
+def test_an_artifact_samples_if_training_was_evaluated_so(path, tmp_path):
+    assert run("evaluate", path, LINEAR_FLAGS[0], "--eval_episodes=0", "--export=p.jax") == 0
+    artifact = jax.export.deserialize(bytearray((tmp_path / "p.jax").read_bytes()))
+    assert [aval.shape for aval in artifact.in_avals] == [(1,), (2,)]
 
 
 def test_the_best_policy_is_exported(path):

@@ -1,5 +1,5 @@
 import pandas as pd
-from commands import run, train_linear
+from commands import LINEAR_FLAGS, run, train_linear
 
 
 def test_directories_and_tables_make_one_report(tmp_path, capsys):
@@ -11,6 +11,13 @@ def test_directories_and_tables_make_one_report(tmp_path, capsys):
     assert means[["algorithm", "estimate"]].to_numpy().tolist() == [["ours", 3], ["b", 0.125]]
     assert "Note: b has a single run" in capsys.readouterr().out
     assert run("report", "lr=1", "--out=plain") == 0
+
+
+def test_a_new_evaluation_can_take_the_place_of_the_first():
+    train_linear(seeds=2, eval_episodes=0, out="a")
+    assert run("evaluate", "a", *LINEAR_FLAGS, "--set=env.scale=2", "--out=a/fresh.csv") == 0
+    assert run("report", "a", "--evaluations=fresh.csv", "--out=out") == 0
+    assert pd.read_csv("out/summary.csv")["estimate"].tolist() == [32, 32, 32, 0]
 
 
 def test_it_needs_something_to_report(capsys):

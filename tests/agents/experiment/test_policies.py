@@ -109,6 +109,12 @@ def test_a_saved_policy_has_its_normaliser_and_does_not_update_it():
     np.testing.assert_allclose([policy([9]), policy([9])], 2.2361, atol=1e-4)
 
 
+def test_a_saved_policy_describes_its_own_run_however_it_was_reached(linear, tmp_path):
+    linear.policy(step=4)[1:][1].save("from_batch")
+    described = json.loads(serialization.read_arrays(tmp_path / "from_batch")[1]["shoal"])
+    assert (described["run"], described["step"], described["settings"]["weight"]) == (2, 4, 0.75)
+
+
 def test_raw_gymnax_in_a_while_loop_and_a_new_process_with_no_config():
     runs = train_ppo("gymnax:CartPole-v1", "out", sweep={"hidden_sizes": ["8", "4x4"]})
     policy, (env, params) = runs.policy(), gymnax.make("CartPole-v1")
@@ -131,7 +137,8 @@ def test_raw_gymnax_in_a_while_loop_and_a_new_process_with_no_config():
     probes = np.random.default_rng(0).normal(size=(32, 4)).tolist()
     program = f"""if True:
         from shoal.agents import experiment
-        for policy in experiment.load("out")[3].policy(), experiment.load_policy("policy.safetensors"):
+        saved = experiment.load_policy("policy.safetensors")
+        for policy in experiment.load("out")[3].policy(), saved:
             print([int(policy(obs)) for obs in {probes}])"""
     printed = subprocess.check_output([sys.executable, "-c", program], text=True)
     expected = [int(policy(obs)[3]) for obs in probes]

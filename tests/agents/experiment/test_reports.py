@@ -1,7 +1,9 @@
 import html.parser
 import json
 
+import linear_agent
 import numpy as np
+import own_envs
 import pandas as pd
 import pytest
 from commands import train_linear
@@ -9,6 +11,7 @@ from PIL import Image
 
 from shoal.agents import experiment
 from shoal.agents.experiment import InputError
+from shoal.agents.experiment.reporting import page
 
 pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
 
@@ -99,12 +102,71 @@ def test_outside_scores_join_on_an_envs_bare_id(sweep):
 
 def test_a_diverged_run_is_said_and_may_count_as_the_lowest():
     runs = train_linear(configs=[{"growth": 1e15}, {"weight": 2}], eval_every=4)
-    assert noted(report(runs), "(weight=1, growth=1000000000000000) has no aggregates")
+    assert noted(report(runs), "(growth=1000000000000000, weight=1) has no aggregates")
     scores = table(*grid("a", x=[4, np.nan, 6]), *grid("b", x=[2, 3, 4]))
     assert estimates(report(scores=scores)) == {"a": 5, "b": 3}
     assert noted(report(scores=scores), "a on x: 1 of 3 runs diverged, and are left out")
     assert estimates(report(scores=scores, diverged="lowest")) == {"a": 4, "b": 3}
     assert list(estimates(report(runs, diverged="lowest")).values()) == [32, 32]
+
+
+def test_the_lowest_score_is_the_worst_where_lower_is_better():
+    scores, reference = table(*grid("a", x=[1, np.nan])), {"task": ["x"], "low": 10, "high": 0}
+    result = report(scores=scores, reference=reference, diverged="lowest")
+    assert result.scores[["score", "raw"]].to_numpy().tolist() == [[0.9, 1], [0, 10]]
+    assert noted(result, "diverged, and count as 10")
+
+
+def test_an_infinite_final_evaluation_is_a_divergence_and_no_earlier_one_stands_in():
+    result = report(train_linear(sweep={"weight": [1, 2e36]}, settings={"growth": 2}, eval_every=4))
+    assert result.scores["score"].tolist() == [256]
+    assert noted(result, "1 of 1 runs diverged")
+
+
+def test_an_outside_run_that_stopped_early_is_unfinished():
+    rows = [("a", "x", seed, step, step) for seed in (0, 1) for step in (100, 1000)]
+    result = report(scores=table(*rows, ("a", "x", 2, 100, 100)))
+    assert estimates(result) == {"a": 1000}
+    assert noted(result, "1 of 3 runs did not finish")
+
+
+def test_outside_scores_are_not_taken_for_more_seeds():
+    with pytest.raises(InputError, match="would be pooled"):
+        report({"a": train_linear()}, scores=table(("a", "own_envs.odd", 42, 100)))
+
+
+def test_objects_passed_from_python_are_not_assumed_to_be_the_same():
+    one = train_linear(env=own_envs.odd(), out="one")
+    two = train_linear(env=own_envs.named(), first_seed=1, out="two")
+    assert report(one, two).scores["task"].nunique() == 2
+    assert report(one, two, tasks={"one": "x", two: "x"}).scores["task"].tolist() == ["x", "x"]
+    ours = [train_linear(agent=linear_agent, first_seed=i, out=f"{i}/same") for i in (0, 1)]
+    assert (len(report(ours).shown), report({"a": ours}).shown) == (2, ["a"])
+
+
+def test_a_name_does_not_depend_on_how_its_settings_were_given():
+    swept = train_linear(sweep={"weight": [1], "growth": [1, 2]})
+    apart = [
+        train_linear(sweep={"weight": [1]}, settings={"growth": growth, "env.scale": 2})
+        for growth in (1, 2)
+    ]
+    assert estimates(report({"a": [swept, *apart]})) == {
+        "a (growth=1, weight=1)": 24,
+        "a (growth=2, weight=1)": 384,
+    }
+
+
+@pytest.mark.parametrize(
+    ("value", "width", "text"),
+    [
+        (0.123456, 0.1, "0.1235"),
+        (1000.023, 0.02, "1,000.02"),
+        (123456.7, np.nan, "123,457"),
+        (0, 0, "0"),
+    ],
+)
+def test_a_number_has_the_digits_that_its_interval_needs(value, width, text):
+    assert page.number(value, width) == text
 
 
 def test_unequal_seed_counts_use_every_run(tmp_path):
@@ -122,11 +184,11 @@ def test_a_single_seed_has_no_interval():
 
 def test_unequal_step_grids_are_interpolated_and_never_extrapolated():
     rows = [("a", "x", 0, step, step) for step in (10, 20, 50)]
-    rows += [("a", "x", 1, 3 * step, step) for step in (4, 8, 16, 18, 24, 32)]
+    rows += [("a", "x", 1, 3 * step, step) for step in (4, 8, 16, 18, 24, 48)]
     result = report(scores=table(*rows))
     assert result.curves[["step", "estimate"]].to_numpy().tolist() == [[10, 20], [20, 40]]
     assert noted(result, "interpolated")
-    assert noted(result, "different budgets: 32 to 50")
+    assert noted(result, "different budgets: 48 to 50")
 
 
 def test_aggregates_cover_the_tasks_that_all_algorithms_have():
