@@ -4,6 +4,7 @@ Runs lie on one flat axis and never communicate. On the devices that axis is spl
 run on that device], and padded with copies of the last run.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from shoal.blocks import loops, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Loop, PyTree
 
-__all__ = ["Placement", "Population", "over_runs", "place", "population"]
+__all__ = ["Mapped", "Placement", "Population", "over_runs", "place", "population"]
 
 
 class Placement(NamedTuple):
@@ -60,7 +61,27 @@ def place(
     return Placement(num_runs, used, -(-per_device // width) * width, width)
 
 
-def over_runs(fn: Callable[..., Any], placement: Placement, donate: bool = False) -> Any:
+class Mapped:
+    """A pmapped function of (what is split over devices, what they all share)."""
+
+    def __init__(self, fn: Callable[..., Any], devices: Sequence[Any], donate: bool) -> None:
+        pmap = functools.partial(jax.pmap, devices=devices, donate_argnums=(0,) if donate else ())
+        self._sharing, self._plain = pmap(fn, in_axes=(0, None)), pmap(fn)
+
+    def _for(self, shared: PyTree) -> Any:
+        # Given two leaves in all, pmap takes in_axes=(0, None) to mean one axis for each leaf, even
+        # if both belong to the first argument.
+        return self._sharing if jax.tree.leaves(shared) else self._plain
+
+    def __call__(self, own: PyTree, shared: PyTree) -> PyTree:
+        return self._for(shared)(own, shared)
+
+    def lower(self, own: PyTree, shared: PyTree) -> jax.stages.Lowered:
+        """Traces it, for compiling ahead of time."""
+        return self._for(shared).lower(own, shared)
+
+
+def over_runs(fn: Callable[..., Any], placement: Placement, donate: bool = False) -> Mapped:
     """Maps `fn(own, shared)` over runs.
 
     Args:
@@ -78,12 +99,7 @@ def over_runs(fn: Callable[..., Any], placement: Placement, donate: bool = False
             return jax.lax.map(lambda one: fn(one, shared), own)
         return jax.lax.map(lambda one: fn(one, shared), own, batch_size=placement.width)
 
-    return jax.pmap(
-        on_one_device,
-        in_axes=(0, None),
-        devices=placement.devices,
-        donate_argnums=(0,) if donate else (),
-    )
+    return Mapped(on_one_device, placement.devices, donate)
 
 
 class Population(NamedTuple):
@@ -96,8 +112,8 @@ class Population(NamedTuple):
         states passed in are donated.
     """
 
-    init: Any
-    step: Any
+    init: Mapped
+    step: Mapped
 
 
 def population(loop: Loop, placement: Placement) -> Population:

@@ -74,6 +74,14 @@ def test_what_runs_share_stays_unbatched():
     assert "stablehlo.case" in mapped.as_text()
 
 
+@pytest.mark.parametrize("leaves", [1, 2, 3])
+def test_every_leaf_is_mapped_when_nothing_is_shared(leaves):
+    placement = parallel.place(4)
+    mapped = parallel.over_runs(lambda own, _: sum(own), placement)
+    got = placement.merge(mapped(placement.split([np.arange(4)] * leaves), ()))
+    np.testing.assert_array_equal(got, leaves * np.arange(4))
+
+
 def test_a_leaf_without_the_run_axis_is_refused():
     with pytest.raises(InputError, match="first axis of 3 runs"):
         parallel.place(3).split({"a": np.zeros(3), "b": np.zeros(2)})
