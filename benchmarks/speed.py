@@ -4,6 +4,7 @@ Usage: python benchmarks/speed.py [WORKLOAD ...] [--repeats N]. Use an idle mach
 """
 
 import argparse
+import functools
 import statistics
 import tempfile
 import time
@@ -40,6 +41,7 @@ def shoal(*flags: str, timed: tuple[str, ...] = ("train_seconds",)) -> Result:
         timing, evaluating = runs.manifest["timing"], timed == ("eval_seconds",)
         return {
             "compile_seconds": timing["compile_seconds"],
+            "log_seconds": timing["log_seconds"],
             "seconds": sum(timing[name] for name in timed),
             "steps": (runs.evaluations["length"] if evaluating else runs.table["steps"]).sum(),
             "return": runs.table["eval_return"].mean(),
@@ -75,11 +77,16 @@ def ppo_cartpole(repeats: int) -> None:
 
 
 def logging(repeats: int) -> None:
-    sides = {
-        "One row in all": lambda: shoal(f"--steps={STEPS}", "--log_every=0"),
-        "A row every iteration": lambda: shoal(f"--steps={STEPS}", "--log_every=1"),
-    }
-    compare(sides, repeats)
+    shares: dict[str, list[float]] = {"One row in all": [], "A row every iteration": []}
+
+    def side(name: str, period: int) -> Result:
+        result = shoal(f"--steps={STEPS}", f"--log_every={period}")
+        shares[name].append(result["log_seconds"] / result["seconds"])
+        return result
+
+    compare({name: functools.partial(side, name, i) for i, name in enumerate(shares)}, repeats)
+    for name, share in shares.items():
+        print(f"\n{name}: {statistics.median(share):.2%} of the training time went on logging.")
 
 
 def evaluation(repeats: int) -> None:

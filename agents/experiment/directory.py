@@ -131,7 +131,7 @@ class Directory:
             {"status": "running", "steps": 0, "eval_return": math.nan, "train_return": math.nan}
             for _ in range(plan.num_runs)
         ]
-        self.timing = {"compile_seconds": 0.0, "train_seconds": 0.0, "eval_seconds": 0.0}
+        self.timing = {f"{part}_seconds": 0.0 for part in ("compile", "train", "log", "eval")}
         # Creating the manifest claims the directory against any other process.
         files.create(self.path / MANIFEST, files.as_json(self._manifest | {"timing": self.timing}))
         self._metrics: list[str] = []

@@ -110,7 +110,8 @@ class HostLoop:
                 start = time.perf_counter()
                 state, metrics = self._step(state, self._span(log.done, log.done + count))
                 metrics = self._placement.merge(metrics)
-                self._record({name: column[:, :count] for name, column in metrics.items()})
+                with self._timed("log_seconds"):
+                    self._record({name: column[:, :count] for name, column in metrics.items()})
                 seconds = time.perf_counter() - start
                 length = int(np.clip(count * _CHUNK_SECONDS / seconds, 1, _MAX_CHUNK))
                 self._report(count, seconds)
