@@ -1,7 +1,6 @@
-"""Sends each run's metrics to MLflow while all of them train. Needs `pip install mlflow-skinny`.
+"""Sends each run's metrics to MLflow while all of them train. Needs `pip install mlflow`.
 
-Weights & Biases fits the same way: `wandb.init(config=record.settings, reinit="create_new")` for a
-new run, and that run's `log(record.metrics, step=record.step)`.
+Any tracker fits the same way: open a run of its own for each new `record.run`, and log to that.
 """
 
 from mlflow import MlflowClient

@@ -4,6 +4,7 @@ import hypothesis
 import jax
 import pytest
 
+jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
 jax.config.update("jax_num_cpu_devices", 2)
 os.environ["MPLBACKEND"] = "agg"
 
