@@ -25,6 +25,10 @@ class _Grabber(animation.AbstractMovieWriter):
         self.fig, self.dpi = fig, _SIDE / max(fig.get_size_inches())
 
     def grab_frame(self, **_: Any) -> None:
+        for axes in self.fig.axes:
+            # MMST's viewer draws in the unit square and never says so, which leaves it blank.
+            if axes.get_autoscale_on() and not np.isfinite(axes.dataLim.get_points()).all():
+                axes.set(xlim=(0, 1), ylim=(0, 1))
         # Saving draws the artists that a viewer marks for blitting, which drawing would skip.
         buffer = io.BytesIO()
         self.fig.savefig(buffer, format="png", dpi=self.dpi, pil_kwargs={"compress_level": 0})

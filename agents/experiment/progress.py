@@ -1,6 +1,7 @@
 """What is shown on standard error while runs train."""
 
 import math
+import shutil
 import sys
 import time
 
@@ -15,12 +16,15 @@ class Progress:
     def __init__(self, total_steps: int, shown: bool) -> None:
         self._total, self._shown = total_steps, shown
         self._done, self._trained, self._seconds, self._last_line = 0, 0, 0.0, -math.inf
+        size = shutil.get_terminal_size()
         self._bar = tqdm.tqdm(
             total=total_steps,
             delay=1e-9,  # Nothing is drawn until there is something to say.
             disable=not (shown and sys.stderr.isatty()),
             bar_format="{percentage:3.0f}% |{bar}| {desc}",
-            dynamic_ncols=True,
+            # Left to itself, tqdm draws nothing on a terminal that reports no size.
+            ncols=size.columns - 1,
+            nrows=size.lines,
             leave=False,
         )
 

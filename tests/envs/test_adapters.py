@@ -111,6 +111,12 @@ def test_a_bad_name_gets_a_suggestion(name, message):
         envs.make(name)
 
 
+def test_mmst_is_not_drawn_blank():
+    env = envs.make("MMST-v0")
+    state = jax.device_get(jax.jit(env.init)(KEY, env.params)[0])
+    assert env.render([state, state]).frames[0].std() > 10
+
+
 def test_an_env_that_resets_itself_is_refused():
     with pytest.raises(InputError, match="without AutoResetWrapper"):
         envs.adapt(jumanji.wrappers.AutoResetWrapper(own_envs.small_snake()))

@@ -1,9 +1,9 @@
 import os
 import pty
+import select
 import signal
 import subprocess
 import sys
-import termios
 from pathlib import Path
 
 import pytest
@@ -128,13 +128,13 @@ def test_a_second_command_compiles_nothing_new(tmp_path, monkeypatch):
 @pytest.mark.usefixtures("support_on_path")
 def test_a_terminal_gets_a_bar_and_ctrl_c_leaves_the_logs():
     reader, writer = pty.openpty()
-    termios.tcsetwinsize(writer, (24, 100))
     command = [sys.executable, "-m", "shoal.agents.bin.train", *LINEAR, "--steps=4e9"]
     with subprocess.Popen(command, stdout=writer, stderr=writer) as process:
         os.close(writer)
         try:
             shown = b""
             while b"left, return" not in shown:
+                assert select.select([reader], [], [], 120)[0], shown
                 shown += os.read(reader, 4096)
             process.send_signal(signal.SIGINT)
             assert process.wait(60) == 130
