@@ -1,3 +1,4 @@
+import contextlib
 import os
 import pty
 import select
@@ -128,7 +129,12 @@ def test_a_second_command_compiles_nothing_new(tmp_path, monkeypatch):
 @pytest.mark.usefixtures("support_on_path")
 def test_a_terminal_gets_a_bar_and_ctrl_c_leaves_the_logs():
     reader, writer = pty.openpty()
-    command = [sys.executable, "-m", "shoal.agents.bin.train", *LINEAR, "--steps=4e9"]
+    # A process that was started in the background passes on an order to ignore Ctrl-C.
+    program = """if True:
+        import runpy, signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        runpy.run_module("shoal.agents.bin.train", run_name="__main__")"""
+    command = [sys.executable, "-c", program, *LINEAR, "--steps=4e9"]
     with subprocess.Popen(command, stdout=writer, stderr=writer) as process:
         os.close(writer)
         try:
@@ -136,8 +142,12 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_leaves_the_logs():
             while b"left, return" not in shown:
                 assert select.select([reader], [], [], 120)[0], shown
                 shown += os.read(reader, 4096)
-            process.send_signal(signal.SIGINT)
-            assert process.wait(60) == 130
+            # Python drops an interrupt that lands in a garbage collector's callback.
+            for _ in range(3):
+                process.send_signal(signal.SIGINT)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(20)
+            assert process.returncode == 130
         finally:
             process.kill()
             os.close(reader)
