@@ -90,7 +90,7 @@ class Command:
 
     def run(
         self,
-        arguments: Sequence[str],
+        arguments: Sequence[str] | None,
         main: Callable[[Any, list[str]], int],
         more_help: Callable[[Any], str] = lambda _: "",
     ) -> int:
@@ -103,7 +103,7 @@ class Command:
         with warnings.catch_warnings():
             warnings.showwarning = lambda text, *_: print(f"Warning: {text}", file=sys.stderr)
             try:
-                others = self._parse(arguments)
+                others = self._parse(sys.argv[1:] if arguments is None else arguments)
                 if self.flags.version:
                     print(metadata.version("shoal-rl"))
                 elif self.flags.help:

@@ -8,7 +8,7 @@ from typing import Any
 from shoal.agents import experiment
 from shoal.agents.bin.command import Command
 from shoal.agents.experiment import files, parsing, summary, video
-from shoal.agents.experiment.protocol import choice
+from shoal.agents.experiment.protocol import ACTIONS
 from shoal.blocks.errors import InputError
 
 _USAGE = """
@@ -59,7 +59,7 @@ def _check_outputs(flags: Any) -> None:
     if len({path.resolve() for path in paths}) < len(paths):
         raise InputError("--out, --video and --export must name different files.")
     if flags.eval_actions:
-        choice("eval_actions", flags.eval_actions, ("greedy", "sampled"))
+        parsing.check_choice("eval_actions", flags.eval_actions, ACTIONS)
     if flags.video:
         video.check_path(flags.video)
     if flags.export and Path(flags.export).suffix not in (".safetensors", ".jax"):
@@ -110,7 +110,7 @@ def _evaluate(flags: Any, others: list[str]) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the binary, and gives its exit status."""
-    return _command().run(sys.argv[1:] if arguments is None else arguments, _evaluate)
+    return _command().run(arguments, _evaluate)
 
 
 if __name__ == "__main__":

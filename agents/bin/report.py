@@ -66,7 +66,7 @@ def _report(flags: Any, others: list[str]) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the binary, and gives its exit status."""
-    return _command().run(sys.argv[1:] if arguments is None else arguments, _report)
+    return _command().run(arguments, _report)
 
 
 if __name__ == "__main__":

@@ -94,7 +94,7 @@ def _train(flags: Any, others: list[str]) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the binary, and gives its exit status."""
-    return _command().run(sys.argv[1:] if arguments is None else arguments, _train, _settings_help)
+    return _command().run(arguments, _train, _settings_help)
 
 
 if __name__ == "__main__":

@@ -44,6 +44,12 @@ def snapshot_steps(root: Path, group: int) -> list[int]:
     return sorted(int(stem[5:]) for stem in stems if stem[5:].isdigit())
 
 
+def read_snapshot(root: Path, group: int, step: int, template: PyTree) -> PyTree:
+    """The policy params of all of a group's runs, in the structure of one run's template."""
+    path = snapshot_path(root, group, step)
+    return serialization.fill(template, serialization.read_arrays(path)[0], 1, path)
+
+
 def check_free(out: files.PathLike) -> Path:
     """The path of a run directory. Raises `InputError` if writing there could lose anything."""
     path = files.check_folder(out)

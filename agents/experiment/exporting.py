@@ -1,6 +1,5 @@
 """The two kinds of file that hold one policy."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -32,13 +31,8 @@ def read_safetensors(path: files.PathLike) -> tuple[Path, dict[str, Any], dict[s
     if source.is_dir():
         raise InputError(f"{source} is a directory. Open a run directory with experiment.load.")
     arrays, metadata = serialization.read_arrays(source)
-    try:
-        description = json.loads(metadata.get(_METADATA_KEY, "null"))
-    except ValueError as error:
-        raise InputError(f"{source} is damaged: {error}.") from None
-    serialization.check_version(description, source, "a saved policy")
-    if missing := _NEEDED - description.keys():
-        raise InputError(f"{source} is damaged: it lacks {', '.join(sorted(missing))}.")
+    text = metadata.get(_METADATA_KEY, "null")
+    description = serialization.read_description(text, _NEEDED, source, "a saved policy")
     return source, description, arrays
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from shoal.agents.experiment import callbacks, directory, evaluator, planning, serialization
+from shoal.agents.experiment import callbacks, directory, evaluator, planning
 from shoal.agents.experiment.evaluator import Entry, Evaluator
 from shoal.agents.experiment.logs import Log
 from shoal.agents.experiment.planning import Group, Plan
@@ -158,8 +158,7 @@ class HostLoop:
         return callbacks.Record(run, plan.seed(run), row["step"], settings, callbacks.present(row))
 
     def _read(self, step: int) -> PyTree:
-        path = directory.snapshot_path(self._out.path, self._group.number, step)
-        return serialization.fill(self._template, serialization.read_arrays(path)[0], 1, path)
+        return directory.read_snapshot(self._out.path, self._group.number, step, self._template)
 
     def _entries(self, step: int, params: PyTree) -> Iterator[Entry]:
         """The runs that had not diverged by this step."""

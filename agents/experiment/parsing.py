@@ -36,6 +36,11 @@ def count(name: str, raw: Any, at_least: int = 0, at_most: int | None = None) ->
     return number
 
 
+def check_choice(name: str, raw: Any, valid: tuple[str, ...]) -> None:
+    """Raises `InputError` unless `raw` is one of the valid words."""
+    Setting(name, valid[0], choices=valid).check(raw)
+
+
 def _convert(kind: type, raw: Any) -> Any:
     """`raw` as a value of that kind, or None if it is not one."""
     word = raw.strip() if isinstance(raw, str) else raw

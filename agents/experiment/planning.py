@@ -11,7 +11,7 @@ from shoal.agents import presets
 from shoal.agents.experiment import catalog, configurations, parsing, runtime
 from shoal.agents.experiment.catalog import Rule
 from shoal.agents.experiment.configurations import ENV, Choices, Menu
-from shoal.agents.experiment.protocol import MAX_SEED, Protocol, choice
+from shoal.agents.experiment.protocol import MAX_SEED, Protocol
 from shoal.blocks import schedules
 from shoal.blocks.errors import InputError
 from shoal.blocks.settings import OF_NETWORK
@@ -67,6 +67,11 @@ class Plan:
     def num_runs(self) -> int:
         return len(self.configurations) * len(self.seeds)
 
+    @property
+    def total_steps(self) -> int:
+        """The steps of training, over all runs."""
+        return sum(group.budget.steps * len(group.runs) for group in self.groups)
+
     def seed(self, run: int) -> int:
         return self.seeds[run % len(self.seeds)]
 
@@ -112,8 +117,9 @@ def _configure(
     """Builds each configuration: the defaults, then the preset, then the user's choices."""
     defaults = {name: setting.default for name, setting in menu.settings.items()}
     built: dict[str, Configuration] = {}
+    common = menu.values(preset) | choices.fixed
     for row in choices.rows:
-        chosen = menu.values(preset) | choices.fixed | row
+        chosen = common | row
         config, hypers = rule.split(chosen)
         env = recipe.make(**configurations.of_env(chosen))
         actual = {ENV + name: value for name, value in parameters.scalars(env.params).items()}
@@ -185,8 +191,8 @@ def plan(
     first_seed = parsing.count("first_seed", first_seed, 0, MAX_SEED + 1 - seeds)
     log_every = None if log_every is None else parsing.count("log_every", log_every)
     eval_every = parsing.count("eval_every", eval_every)
-    choice("eval_when", eval_when, ("during", "after"))
-    choice("preset", preset, ("auto", "none"))
+    parsing.check_choice("eval_when", eval_when, ("during", "after"))
+    parsing.check_choice("preset", preset, ("auto", "none"))
     protocol = Protocol(eval_episodes, eval_seed, eval_actions, eval_max_steps)
 
     # First, because a user's module or an env suite may start JAX as it is imported.

@@ -4,19 +4,12 @@ import dataclasses
 from typing import Any
 
 from shoal.agents.experiment import parsing
-from shoal.blocks.errors import InputError, did_you_mean
 from shoal.blocks.types import Actor, Agent, EnvSpec
 
+ACTIONS = ("greedy", "sampled")
 MAX_SEED = 2**32 - 1
 # Where an episode is cut in an env that states no time limit, so that evaluation always ends.
 FALLBACK_MAX_STEPS = 100_000
-
-
-def choice(name: str, value: str, valid: tuple[str, ...]) -> str:
-    """`value`, if it is one of the valid words."""
-    if value not in valid:
-        raise InputError(f"{name} cannot be {value!r}. {did_you_mean(str(value), valid)}")
-    return value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +22,7 @@ class Protocol:
     eval_max_steps: Any
 
     def __post_init__(self) -> None:
-        choice("eval_actions", self.eval_actions, ("greedy", "sampled"))
+        parsing.check_choice("eval_actions", self.eval_actions, ACTIONS)
         limits = {"eval_episodes": 10**7, "eval_seed": MAX_SEED, "eval_max_steps": 2**31 - 1}
         for name, at_most in limits.items():
             object.__setattr__(self, name, parsing.count(name, getattr(self, name), 0, at_most))

@@ -1,6 +1,7 @@
 """Specs as JSON, and pytrees as safetensors files. Reading either runs no code from it."""
 
 import collections
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,14 @@ from shoal.blocks.types import EnvSpec, Observation, PyTree
 FORMAT_VERSION = 1
 
 
-def check_version(description: Any, source: Path, kind: str) -> None:
-    """Raises `InputError` unless this is the description of a file that this version can read."""
+def read_description(
+    text: str | bytes, needed: set[str], source: Path, kind: str
+) -> dict[str, Any]:
+    """The JSON that describes a file, if this version can read it and it has the needed keys."""
+    try:
+        description: Any = json.loads(text)
+    except ValueError as error:
+        raise InputError(f"{source} is damaged: {error}.") from None
     version = description.get("format_version") if isinstance(description, dict) else None
     if type(version) is not int:
         raise InputError(f"{source} is not {kind} of Shoal's.")
@@ -27,6 +34,9 @@ def check_version(description: Any, source: Path, kind: str) -> None:
             f"{source} has format version {version}, and this Shoal reads up to {FORMAT_VERSION}. "
             "Upgrade Shoal."
         )
+    if missing := needed - description.keys():
+        raise InputError(f"{source} is damaged: it lacks {', '.join(sorted(missing))}.")
+    return description
 
 
 def _name(path: Any) -> str:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 import math
 import warnings
 from collections.abc import Sequence
@@ -54,13 +53,9 @@ class Stored:
         if not source.is_file():
             what = f"has no {directory.MANIFEST}" if self.path.exists() else "does not exist"
             raise InputError(f"{self.path} is not a run directory: it {what}.")
-        try:
-            self.manifest = json.loads(source.read_bytes())
-        except ValueError as error:
-            raise InputError(f"{source} is damaged: {error}.") from None
-        serialization.check_version(self.manifest, source, "a manifest")
-        if missing := _NEEDED - self.manifest.keys():
-            raise InputError(f"{source} is damaged: it lacks {', '.join(sorted(missing))}.")
+        self.manifest = serialization.read_description(
+            source.read_bytes(), _NEEDED, source, "a manifest"
+        )
 
     def _read(self, name: files.PathLike, columns: tuple[str, ...]) -> "pd.DataFrame":
         import pandas as pd
@@ -176,5 +171,4 @@ class Stored:
 
     def params(self, group: int, step: int, template: PyTree) -> PyTree:
         """The policy params of all of a group's runs."""
-        path = directory.snapshot_path(self._root, group, step)
-        return serialization.fill(template, serialization.read_arrays(path)[0], 1, path)
+        return directory.read_snapshot(self._root, group, step, template)

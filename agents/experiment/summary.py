@@ -36,18 +36,17 @@ def columns(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
     return "\n".join("  ".join(map(str.rjust, row, widths)) for row in cells)
 
 
-def _steps(plan: Plan) -> tuple[int, int | None]:
-    """The steps of training, and the most that evaluation can take if the envs bound it."""
-    training = sum(group.budget.steps * len(group.runs) for group in plan.groups)
+def _most_evaluation_steps(plan: Plan) -> int | None:
+    """The most steps that evaluation can take, if the envs bound it."""
     evaluation = 0
     for group in plan.groups:
         for run in group.runs[:: len(plan.seeds)]:
             limits = (plan.configuration(run).env.spec.time_limit, plan.protocol.eval_max_steps)
             if not any(limits):
-                return training, None
+                return None
             episodes = len(plan.seeds) * plan.num_snapshots(group) * plan.protocol.eval_episodes
             evaluation += episodes * min(filter(None, limits))
-    return training, evaluation
+    return evaluation
 
 
 def _episodes(plan: Plan) -> int:
@@ -57,7 +56,7 @@ def _episodes(plan: Plan) -> int:
 
 def warn_of_costs(plan: Plan) -> None:
     """Warns if evaluation may take more steps than training."""
-    training, evaluation = _steps(plan)
+    training, evaluation = plan.total_steps, _most_evaluation_steps(plan)
     if (evaluation or _episodes(plan)) > training:
         amount = f"up to {evaluation:,}" if evaluation else f"at least {_episodes(plan):,}"
         warnings.warn(
@@ -74,7 +73,7 @@ def _evaluation(plan: Plan) -> str:
     when = "at the end"
     if plan.eval_every:
         when = f"every {plan.eval_every:,} steps and at the end, {plan.eval_when} training"
-    most = _steps(plan)[1]
+    most = _most_evaluation_steps(plan)
     if most is not None:
         cost = f"at most {most:,} steps in all"
     else:
@@ -101,14 +100,13 @@ def of_plan(plan: Plan, out: Path | None) -> str:
             "experiment.use_devices() at the top of your script"
         )
     seeds = plan.seeds
+    overridden = {*plan.choices.fixed, *set.intersection(*map(set, plan.choices.rows))}
     lines = {
         "runs": f"{counted(len(plan.configurations), 'configuration')} x "
         f"{counted(len(seeds), 'seed')} (from {seeds.start}) = {plan.num_runs:,}, in "
         f"{counted(len(plan.groups), 'compiled group')}",
-        "steps": f"{steps}, {_steps(plan)[0]:,} in all",
-        "preset": parsing.label(
-            {k: v for k, v in plan.tuned.items() if not any(k in c for c in _overrides(plan))}
-        ),
+        "steps": f"{steps}, {plan.total_steps:,} in all",
+        "preset": parsing.label({k: v for k, v in plan.tuned.items() if k not in overridden}),
         "set": parsing.label(plan.choices.fixed),
         "varying": ", ".join(plan.choices.varying),
         "evaluation": _evaluation(plan),
@@ -128,10 +126,6 @@ def of_plan(plan: Plan, out: Path | None) -> str:
         if text
     )
     return "\n".join([f"Training {plan.rule.name} on {plan.env_name}", *body])
-
-
-def _overrides(plan: Plan) -> tuple[Any, ...]:
-    return plan.choices.fixed, set.intersection(*map(set, plan.choices.rows))
 
 
 def of_cuts(episodes: "pd.DataFrame") -> list[str]:

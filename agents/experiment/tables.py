@@ -81,12 +81,10 @@ def _with_decimal_points(rows: list[Row], numeric: Collection[str], delimiter: s
             marks = {mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(cell)}
             if marks:
                 readings.append((row, name, cell, marks))
-    proven = {
-        mark: (row, cell) for row, _, cell, marks in readings if len(marks) == 1 for mark in marks
-    }
+    proven = {mark for *_, marks in readings if len(marks) == 1 for mark in marks}
     for row, name, cell, marks in readings:
         if len(marks) == 2 and len(proven) == 1:
-            marks = set(proven)
+            marks = proven
         elif len(marks) == 2 and ("," in cell or ("." in cell and delimiter == ";")):
             raise InputError(
                 f"{row.where}: {name} = {cell} could have a decimal mark or a thousands separator. "

@@ -95,7 +95,7 @@ def _execute(
     listeners: list[callbacks.Callback],
     verbose: bool,
 ) -> None:
-    progress = Progress(sum(group.budget.steps * len(group.runs) for group in plan.groups), verbose)
+    progress = Progress(plan.total_steps, verbose)
     try:
         if verbose:
             print(summary.of_plan(plan, written.path), end="\n\n", flush=True)

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 
 from shoal.agents.experiment import files, parsing
-from shoal.agents.experiment.protocol import choice
 from shoal.agents.experiment.reporting import exports, naming, samples, sources
 from shoal.agents.experiment.reporting.analysis import Analysis
 from shoal.agents.experiment.runs import Runs, load
@@ -140,7 +139,7 @@ def report(
       seed: of the resampling.
       out: a directory to write the report into, as `Report.write` does.
     """
-    choice("diverged", diverged, ("omit", "lowest"))
+    parsing.check_choice("diverged", diverged, ("omit", "lowest"))
     resamples, seed = parsing.count("resamples", resamples, 2, 10**7), parsing.count("seed", seed)
     if out is not None:
         exports.check_free(out)

@@ -40,12 +40,11 @@ def _cell(row: tables.Row, name: str) -> str:
 
 
 def _number(row: tables.Row, name: str) -> float:
+    text = _cell(row, name)
     try:
-        return float(_cell(row, name))
-    except InputError:
-        raise
+        return float(text)
     except ValueError:
-        raise InputError(f"{row.where}: {name} = {row.cells[name]!r} is not a number.") from None
+        raise InputError(f"{row.where}: {name} = {text!r} is not a number.") from None
 
 
 def from_table(table: Any) -> pd.DataFrame:
