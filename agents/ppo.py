@@ -1,11 +1,13 @@
 """Proximal policy optimisation, for discrete, multi-discrete and continuous actions.
 
-See "Proximal Policy Optimization Algorithms" (Schulman et al., 2017).
+See "Proximal Policy Optimization Algorithms" (Schulman et al., 2017). With one gradient step on
+each rollout and the plain policy gradient, it is the advantage actor-critic, `A2C`.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import haiku as hk
 import jax
@@ -26,7 +28,7 @@ from shoal.blocks import (
 )
 from shoal.blocks.distributions import Distribution
 from shoal.blocks.errors import InputError
-from shoal.blocks.settings import setting, shared
+from shoal.blocks.settings import setting, shared, when
 from shoal.blocks.types import (
     Actor,
     ActorInput,
@@ -42,7 +44,7 @@ from shoal.blocks.types import (
     Transition,
 )
 
-__all__ = ["Config", "Hypers", "Network", "PolicyParams", "Sample", "State", "loss", "make"]
+__all__ = ["A2C", "Config", "Hypers", "Network", "PolicyParams", "Sample", "State", "loss", "make"]
 
 Network: TypeAlias = Callable[[Observation, int], tuple[Array, Array]]
 """A Haiku function from (one observation, the number of policy outputs) to (outputs, value)."""
@@ -54,6 +56,11 @@ _CONTINUOUS = settings.Only("continuous actions", lambda _, spec: spaces.is_cont
 class Config:
     """The settings that shape the compiled program."""
 
+    objective: str = setting(
+        "clip",
+        "The policy's loss: clipped, with a KL penalty, DPO's, or the plain policy gradient.",
+        choices=("clip", "kl", "dpo", "plain"),
+    )
     num_envs: int = shared("num_envs", 32)
     unroll_length: int = shared("unroll_length", 64)
     num_epochs: int = shared("num_epochs", 4)
@@ -82,6 +89,15 @@ class Config:
             )
 
 
+A2C = Config(
+    objective="plain",
+    num_envs=16,
+    unroll_length=8,
+    num_epochs=1,
+    num_minibatches=1,
+)
+
+
 @settings.hypers
 class Hypers:
     """The settings that are traced, so that a sweep over them compiles once."""
@@ -89,7 +105,18 @@ class Hypers:
     learning_rate: float = shared("learning_rate", 1e-3)
     discount: float = shared("discount", 0.99)
     gae_lambda: float = setting(0.95, "The advantages' trace decay.", at_least=0, at_most=1)
-    clip_epsilon: float = setting(0.2, "How far a probability ratio may move from 1.", above=0)
+    clip_epsilon: float = setting(
+        0.2, "How far a probability ratio may move from 1.", above=0, only=when("objective", "clip")
+    )
+    kl_cost: float = setting(
+        3.0, "The weight of the KL penalty.", at_least=0, only=when("objective", "kl")
+    )
+    dpo_alpha: float = setting(
+        2.0, "DPO's bound where advantages are positive.", above=0, only=when("objective", "dpo")
+    )
+    dpo_beta: float = setting(
+        0.6, "DPO's bound where they are negative.", above=0, only=when("objective", "dpo")
+    )
     entropy_cost: float = shared("entropy_cost", 0.01)
     value_cost: float = setting(0.5, "The weight of the value loss.", at_least=0)
     max_grad_norm: float = shared("max_grad_norm", 0.5)
@@ -119,12 +146,18 @@ class Sample(NamedTuple):
     target: Array
 
 
-def loss(policy: Distribution, value: Array, sample: Sample, hypers: Hypers) -> Metrics:
+def loss(
+    policy: Distribution, value: Array, sample: Sample, hypers: Hypers, objective: str = "clip"
+) -> Metrics:
     """The `loss` of one sample, beside its parts and diagnostics."""
     log_prob, entropy = policy.log_prob(sample.draw), policy.entropy()
-    policy_loss = losses.clipped_surrogate(
-        log_prob, sample.log_prob, sample.advantage, hypers.clip_epsilon
-    )
+    step = (log_prob, sample.log_prob, sample.advantage)
+    policy_loss = {
+        "clip": lambda: losses.clipped_surrogate(*step, hypers.clip_epsilon),
+        "kl": lambda: losses.penalized_surrogate(*step, hypers.kl_cost),
+        "dpo": lambda: losses.discovered_surrogate(*step, hypers.dpo_alpha, hypers.dpo_beta),
+        "plain": lambda: losses.policy_gradient(log_prob, sample.advantage),
+    }[objective]()
     value_loss = losses.squared_error(value, sample.target)
     return {
         "loss": policy_loss + hypers.value_cost * value_loss - hypers.entropy_cost * entropy,
@@ -152,12 +185,7 @@ def make(
       optimizer: a function from the learning rate to an optax optimiser, such as `optax.sgd`.
     """
     spaces.check(spec)
-    body = network or networks.actor_critic(
-        networks.Torso(
-            spec, config.network, config.hidden_sizes, config.conv_channels, config.activation
-        ),
-        config.shared_torso,
-    )
+    body = network or networks.actor_critic(networks.Torso.of(spec, config), config.shared_torso)
 
     def policy_and_value(obs: Observation) -> tuple[Distribution, Array]:
         outputs, value = body(obs, spaces.num_outputs(spec))
@@ -170,11 +198,10 @@ def make(
         )
         return policy, value.reshape(())
 
-    model: Any = hk.without_apply_rng(hk.transform(policy_and_value))
+    model = networks.model(spec, policy_and_value)
 
     def forward(params: PolicyParams, obs: Observation) -> tuple[Distribution, Array]:
-        features = normalization.normalize_observations(params.obs_stats, obs.features)
-        return model.apply(params.weights, obs._replace(features=features))
+        return model.apply(params.weights, params.obs_stats, obs)
 
     def make_actor(greedy: bool) -> Actor:
         def act(
@@ -190,9 +217,7 @@ def make(
         stats = None
         if config.normalize_observations:
             stats = normalization.init_observations(spec.observation.features)
-        obs = spaces.zeros(spec.observation)
-        features = normalization.normalize_observations(stats, obs.features)
-        weights = model.init(key, obs._replace(features=features))
+        weights = model.init(key, stats)
         chain = optimizers.clipped(optimizer, hypers.learning_rate, hypers.max_grad_norm)
         return_stats = normalization.init_returns(config.num_envs)
         return State(PolicyParams(weights, stats), chain.init(weights), return_stats)
@@ -230,16 +255,14 @@ def make(
             if config.normalize_advantages:
                 batch = batch._replace(advantage=normalization.standardize(batch.advantage))
             outputs = jax.vmap(forward, (None, 0))(params._replace(weights=weights), obs)
-            metrics = jax.tree.map(
-                jnp.mean, jax.vmap(loss, (0, 0, 0, None))(*outputs, batch, hypers)
-            )
+            each = jax.vmap(functools.partial(loss, hypers=hypers, objective=config.objective))
+            metrics = jax.tree.map(jnp.mean, each(*outputs, batch))
             return metrics["loss"], metrics
 
         def update(carry: PyTree, rows: Array) -> tuple[PyTree, Metrics]:
             weights, opt_state = carry
             grads, metrics = jax.grad(batch_loss, has_aux=True)(weights, rows)
-            updates, opt_state = chain.update(grads, opt_state, weights)
-            return (optax.apply_updates(weights, updates), opt_state), metrics
+            return optimizers.descend(chain, grads, weights, opt_state), metrics
 
         order = minibatches.indices(
             key, steps.reward.size, config.num_minibatches, config.num_epochs

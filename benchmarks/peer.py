@@ -8,6 +8,7 @@ import json
 import sys
 import time
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -50,6 +51,25 @@ def ppo(steps: int, eval_every: int) -> Any:
     )
 
 
+def off_policy(workload: str, steps: int) -> Any:
+    import rejax
+
+    common = {
+        "num_epochs": 1,
+        "batch_size": 128,
+        "buffer_size": 50_000,
+        "fill_buffer": 128,
+        "learning_rate": 1e-3,
+        "polyak": 0.99,
+        "total_timesteps": steps,
+        "eval_freq": steps,
+        "skip_initial_evaluation": True,
+    }
+    if workload == "dqn":
+        return rejax.DQN.create(env="CartPole-v1", num_envs=16, ddqn=True, **common)
+    return rejax.SAC.create(env="Pendulum-v1", num_envs=8, num_critics=2, **common)
+
+
 def play(algorithm: Any, weights: Any, key: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The lengths and returns of one policy's episodes, with sampled actions."""
     from rejax.evaluate import evaluate
@@ -64,17 +84,25 @@ def keys() -> jax.Array:
     return jax.random.split(jax.random.PRNGKey(0), RUNS)
 
 
-def train(devices: int, steps: int, eval_every: int = 0) -> dict[str, float]:
-    algorithm = ppo(steps, eval_every)
+def train(devices: int, steps: int, eval_every: int = 0, agent: str = "ppo") -> dict[str, float]:
+    from rejax.evaluate import evaluate
+
+    algorithm = ppo(steps, eval_every) if agent == "ppo" else off_policy(agent, steps)
     if not eval_every:
         algorithm = algorithm.replace(eval_callback=lambda *_: ())
 
     def run(key: jax.Array) -> Any:
         state, evaluations = algorithm.train(key)
-        return state.actor_ts.params, state.global_step, evaluations
+        return getattr(state, learner).params, state.global_step, evaluations
 
+    def score(weights: Any, key: jax.Array) -> jax.Array:
+        state = SimpleNamespace(**{learner: SimpleNamespace(params=weights)})
+        env, params = algorithm.env, algorithm.env_params
+        return evaluate(algorithm.make_act(state), key, env, params, EPISODES, 500)[1]
+
+    learner = "q_ts" if agent == "dqn" else "actor_ts"
     (weights, taken, _), seconds = timed(run, devices, keys())
-    _, returns = jax.jit(jax.vmap(lambda w, key: play(algorithm, w, key)))(weights, keys())
+    returns = jax.jit(jax.vmap(score))(weights, keys())
     return seconds | {"steps": int(np.sum(taken)), "return": float(returns.mean())}
 
 

@@ -28,15 +28,32 @@ CARTPOLE = (
     *("--set=normalize_observations=false", "--set=normalize_returns=false"),
     "--eval_actions=sampled",
 )
+REPLAY = (
+    *("--seeds=16", "--preset=none", "--set=unroll_length=1", "--set=num_updates=1"),
+    *("--set=batch_size=128", "--set=replay_capacity=50_000", "--set=warmup_steps=128"),
+    *("--set=learning_rate=1e-3", "--set=learning_rate_schedule=constant", "--set=n_step=1"),
+    *("--set=hidden_sizes=64x64", "--set=polyak_rate=0.01", "--set=normalize_observations=false"),
+    "--set=max_grad_norm=inf",
+)
+DQN = (
+    *("--agent=dqn", "--env=gymnax:CartPole-v1", "--set=num_envs=16", "--set=activation=swish"),
+    *("--set=double_q=true", "--set=target_update=polyak", "--set=epsilon_fraction=0.1"),
+)
+SAC = (
+    *("--agent=sac", "--env=gymnax:Pendulum-v1", "--set=num_envs=8", "--set=activation=relu"),
+    *("--set=num_critics=2", "--set=temperature=1", "--eval_actions=sampled"),
+)
 STEPS = 65_536
 # Splitting by hand needs a count of devices that divides the 16 runs.
 SPLIT = max(n for n in (1, 2, 4, 8, 16) if n <= runtime.cores())
 
 
-def shoal(*flags: str, timed: tuple[str, ...] = ("train_seconds",)) -> Result:
-    """ppo-cartpole through `shoal-train`, by the times in its manifest."""
+def shoal(
+    *flags: str, timed: tuple[str, ...] = ("train_seconds",), work: tuple[str, ...] = CARTPOLE
+) -> Result:
+    """A workload through `shoal-train`, by the times in its manifest."""
     with tempfile.TemporaryDirectory() as folder:
-        launch.shoal_train(Path(folder), *CARTPOLE, *flags)
+        launch.shoal_train(Path(folder), *work, *flags)
         runs = experiment.load(folder)
         timing, evaluating = runs.manifest["timing"], timed == ("eval_seconds",)
         return {
@@ -74,6 +91,16 @@ def peers(task: str, **arguments: object) -> dict[str, Callable[[], Result]]:
 def ppo_cartpole(repeats: int) -> None:
     ours = {"Shoal": lambda: shoal(f"--steps={STEPS}")}
     compare(peers("train", steps=STEPS) | ours, repeats)
+
+
+def dqn_cartpole(repeats: int) -> None:
+    ours = {"Shoal": lambda: shoal("--steps=32_768", work=REPLAY + DQN)}
+    compare(peers("train", steps=32_768, agent="dqn") | ours, repeats)
+
+
+def sac_pendulum(repeats: int) -> None:
+    ours = {"Shoal": lambda: shoal("--steps=4096", work=REPLAY + SAC)}
+    compare(peers("train", steps=4096, agent="sac") | ours, repeats)
 
 
 def logging(repeats: int) -> None:
@@ -145,7 +172,16 @@ def demo(repeats: int) -> None:
 
 WORKLOADS = {
     workload.__name__.replace("_", "-"): workload
-    for workload in (ppo_cartpole, logging, evaluation, frequency, memory, demo)
+    for workload in (
+        ppo_cartpole,
+        dqn_cartpole,
+        sac_pendulum,
+        logging,
+        evaluation,
+        frequency,
+        memory,
+        demo,
+    )
 }
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ __all__ = [
     "JointCategorical",
     "MultiCategorical",
     "SquashedGaussian",
+    "epsilon_greedy",
     "over_choices",
     "uniform_action",
 ]
@@ -52,15 +53,18 @@ class Categorical(NamedTuple):
     logits: Array
     mask: Array | None = None
 
-    def log_probs(self) -> Array:
-        """Of every choice, [K]. Those of illegal ones are hugely negative, but finite."""
+    def _legal_logits(self) -> Array:
         chex.assert_rank(self.logits, 1)
         if self.mask is None:
-            return jax.nn.log_softmax(self.logits)
+            return self.logits
         chex.assert_equal_shape([self.logits, self.mask])
         # Half of the minimum, so that subtracting the largest logit cannot overflow.
         lowest = jnp.finfo(self.logits.dtype).min / 2
-        return jax.nn.log_softmax(jnp.where(self.mask, self.logits, lowest))
+        return jnp.where(self.mask, self.logits, lowest)
+
+    def log_probs(self) -> Array:
+        """Of every choice, [K]. Those of illegal ones are hugely negative, but finite."""
+        return jax.nn.log_softmax(self._legal_logits())
 
     def probs(self) -> Array:
         return jnp.exp(self.log_probs())
@@ -69,7 +73,7 @@ class Categorical(NamedTuple):
         return jax.random.categorical(key, self.log_probs())
 
     def mode(self) -> Array:
-        return jnp.argmax(self.log_probs())
+        return jnp.argmax(self._legal_logits())
 
     def log_prob(self, draw: Array) -> Array:
         chex.assert_rank(draw, 0)
@@ -218,6 +222,17 @@ def over_choices(spec: EnvSpec, logits: Array, mask: Array | None) -> Distributi
     exists = np.arange(logits.shape[1]) < np.array(spaces.num_values(spec))[:, None]
     legal = jnp.asarray(exists) if mask is None else jnp.logical_and(mask, exists)
     return MultiCategorical(logits, jnp.where(legal.any(axis=1, keepdims=True), legal, exists))
+
+
+def epsilon_greedy(q: Array, mask: Array | None, epsilon: Scalar) -> Categorical:
+    """The best legal choice by values [K], or with probability `epsilon` a uniform legal one.
+
+    distrax's and rlax's explore the illegal choices too.
+    """
+    legal = jnp.ones(q.shape, bool) if mask is None else mask | ~mask.any()
+    best = jnp.arange(q.size) == Categorical(q, legal).mode()
+    probs = (1 - epsilon) * best + epsilon * legal / legal.sum()
+    return Categorical(jnp.log(jnp.where(probs > 0, probs, 1.0)), probs > 0)
 
 
 def uniform_action(key: Key, spec: EnvSpec, mask: Array | None) -> Array:

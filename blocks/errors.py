@@ -1,13 +1,24 @@
-"""The one error that stands for a user's mistake."""
+"""The errors that stand for a user's mistake."""
 
 import difflib
 from collections.abc import Iterable
 
-__all__ = ["InputError", "did_you_mean"]
+__all__ = ["ActionSpaceError", "InputError", "did_you_mean"]
 
 
 class InputError(ValueError):
     """Bad input. The message names the cause, and the binaries show it with no traceback."""
+
+
+class ActionSpaceError(InputError):
+    """An agent `needs` one kind of action, and the env `has` another."""
+
+    def __init__(self, needs: str, has: str) -> None:
+        super().__init__(needs, has)
+        self.needs, self.has = needs, has
+
+    def __str__(self) -> str:
+        return f"This agent needs {self.needs}, but the env has {self.has}."
 
 
 def did_you_mean(name: str, known: Iterable[str], otherwise: str | None = None) -> str:

@@ -35,7 +35,8 @@ def on_device(agent: Agent, env: Env, config: RolloutShape) -> Loop:
     """A loop whose every step collects a rollout and learns from it (the Anakin architecture).
 
     Its metrics are the agent's, those of `rollout.episode_metrics`, and `finite`: whether the new
-    policy params, and every metric whose name ends in "loss", are free of NaN and infinity.
+    policy params, and every metric whose name ends in "loss", are free of NaN and infinity. An
+    agent that reports 0 `updates`, as in a warm-up, has no losses to check.
     """
     collector = rollout.collector(env, agent.actor, config.num_envs, config.unroll_length)
 
@@ -57,7 +58,8 @@ def on_device(agent: Agent, env: Env, config: RolloutShape) -> Loop:
                     "step, episodes, return, length and finite."
                 )
         losses = [value for name, value in metrics.items() if name.endswith("loss")]
-        finite = trees.all_finite((losses, agent.policy(learner, state.hypers, clock)))
+        finite = trees.all_finite(losses) | (metrics.get("updates", 1) == 0)
+        finite &= trees.all_finite(agent.policy(learner, state.hypers, clock))
         return RunState(key, learner, envs, state.hypers), {**episodes, **metrics, "finite": finite}
 
     return Loop(init, step)

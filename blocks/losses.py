@@ -1,8 +1,8 @@
 """Policy-gradient and value losses.
 
-Each takes one example, as scalars, and gives one loss. Being elementwise, each also takes arrays of
-one shape and gives that shape: none reduces, and none broadcasts. Gradients never flow into
-targets, advantages or behaviour probabilities.
+Each takes one example and gives one loss. Those of scalars also take arrays of one shape and give
+that shape: none averages over a batch, and none broadcasts. Gradients never flow into targets,
+advantages or behaviour probabilities. `targets` and `returns` make the targets.
 """
 
 import chex
@@ -12,7 +12,18 @@ import rlax
 
 from shoal.blocks.types import Array, Scalar
 
-__all__ = ["approximate_kl", "clipped_surrogate", "policy_gradient", "squared_error"]
+__all__ = [
+    "approximate_kl",
+    "categorical_kl",
+    "clipped_surrogate",
+    "discovered_surrogate",
+    "huber",
+    "penalized_surrogate",
+    "policy_gradient",
+    "quantile_regression",
+    "squared_error",
+    "temperature",
+]
 
 
 def _check_shapes(*arrays: Array) -> None:
@@ -49,6 +60,36 @@ def clipped_surrogate(
     return -jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - epsilon, 1 + epsilon) * advantage)
 
 
+def penalized_surrogate(
+    log_prob: Array, behavior_log_prob: Array, advantage: Array, kl_cost: Scalar
+) -> Array:
+    """PPO's loss with a penalty in place of clipping, -ratio * advantage + kl_cost * KL.
+
+    See "Proximal Policy Optimization Algorithms" (Schulman et al., 2017), equation 8. The KL is
+    `approximate_kl`, so this serves every kind of distribution.
+    """
+    _check_shapes(log_prob, behavior_log_prob, advantage)
+    ratio = jnp.exp(log_prob - jax.lax.stop_gradient(behavior_log_prob))
+    penalty = kl_cost * approximate_kl(log_prob, behavior_log_prob)
+    return penalty - ratio * jax.lax.stop_gradient(advantage)
+
+
+def discovered_surrogate(
+    log_prob: Array, behavior_log_prob: Array, advantage: Array, alpha: Scalar, beta: Scalar
+) -> Array:
+    """DPO's loss, -ratio * advantage + max(x - c * tanh(x / c), 0).
+
+    For a positive advantage x = (ratio - 1) * advantage and c = alpha. Otherwise x = log(ratio) *
+    advantage and c = beta. See "Discovered Policy Optimisation" (Lu et al., 2022), section 7.
+    """
+    _check_shapes(log_prob, behavior_log_prob, advantage)
+    advantage = jax.lax.stop_gradient(advantage)
+    log_ratio = log_prob - jax.lax.stop_gradient(behavior_log_prob)
+    x = jnp.where(advantage >= 0, jnp.expm1(log_ratio), log_ratio) * advantage
+    c = jnp.where(advantage >= 0, alpha, beta)
+    return jax.nn.relu(x - c * jnp.tanh(x / c)) - jnp.exp(log_ratio) * advantage
+
+
 def approximate_kl(log_prob: Array, behavior_log_prob: Array) -> Array:
     """ratio - 1 - log ratio: an unbiased, non-negative estimate of KL(behaviour || policy)."""
     _check_shapes(log_prob, behavior_log_prob)
@@ -60,3 +101,51 @@ def squared_error(value: Array, target: Array) -> Array:
     """The value loss, (target - value)^2 / 2."""
     _check_shapes(value, target)
     return rlax.l2_loss(jnp.asarray(jax.lax.stop_gradient(target) - value, float))
+
+
+def huber(value: Array, target: Array, delta: Scalar = 1.0) -> Array:
+    """`squared_error` for errors up to `delta`, which may be traced, and linear beyond."""
+    _check_shapes(value, target)
+    return rlax.huber_loss(jnp.asarray(jax.lax.stop_gradient(target) - value, float), delta)
+
+
+def categorical_kl(logits: Array, target_probs: Array) -> Array:
+    """C51's loss, KL(target || softmax(logits)), both [N].
+
+    It has the cross-entropy's gradient, and is 0 where the two agree.
+    """
+    chex.assert_rank([logits, target_probs], 1)
+    _check_shapes(logits, target_probs)
+    target_probs = jax.lax.stop_gradient(target_probs)
+    log_target = jnp.log(jnp.where(target_probs > 0, target_probs, 1.0))
+    return jnp.sum(target_probs * (log_target - jax.nn.log_softmax(logits)))
+
+
+def quantile_regression(quantiles: Array, levels: Array, targets: Array, delta: Scalar) -> Array:
+    """The quantile Huber loss: summed over the quantiles, and averaged over the targets.
+
+    See "Distributional Reinforcement Learning with Quantile Regression" (Dabney et al., 2018),
+    equation 10. It is divided by `delta`, as in IQN, so that it nears the plain quantile loss as
+    `delta` nears 0. rlax's version cannot take a traced `delta`.
+
+    Args:
+      quantiles: the predictions, [N].
+      levels: the level of each, between 0 and 1, [N].
+      targets: equally likely samples of the target, [M].
+      delta: the error at which the loss turns from quadratic to linear; above 0.
+    """
+    chex.assert_rank([quantiles, levels, targets], 1)
+    _check_shapes(quantiles, levels)
+    errors = jax.lax.stop_gradient(targets)[None, :] - quantiles[:, None]
+    weights = jnp.abs(levels[:, None] - (errors < 0))
+    return jnp.sum(weights * rlax.huber_loss(errors, delta)) / (delta * len(targets))
+
+
+def temperature(log_temperature: Array, entropy: Array, target_entropy: Array) -> Array:
+    """SAC's loss for its temperature, which falls while the entropy is above its target.
+
+    See "Soft Actor-Critic Algorithms and Applications" (Haarnoja et al., 2018), equation 18. This
+    has the logarithm in the temperature's place, so its gradient does not vanish as that falls.
+    """
+    _check_shapes(log_temperature, entropy, target_entropy)
+    return log_temperature * jax.lax.stop_gradient(entropy - target_entropy)

@@ -9,9 +9,9 @@ from typing import TypeAlias
 
 import optax
 
-from shoal.blocks.types import Scalar
+from shoal.blocks.types import PyTree, Scalar
 
-__all__ = ["OptimizerFn", "adam", "clipped"]
+__all__ = ["OptimizerFn", "adam", "clipped", "descend"]
 
 OptimizerFn: TypeAlias = Callable[[Scalar], optax.GradientTransformation]
 """From a learning rate to an optimiser, as `optax.adam` and `optax.sgd` are."""
@@ -27,3 +27,11 @@ def clipped(
 ) -> optax.GradientTransformation:
     """`optimizer`, fed gradients whose global norm is at most `max_grad_norm`."""
     return optax.chain(optax.clip_by_global_norm(max_grad_norm), optimizer(learning_rate))
+
+
+def descend(
+    optimizer: optax.GradientTransformation, grads: PyTree, weights: PyTree, opt_state: PyTree
+) -> tuple[PyTree, PyTree]:
+    """The weights and the optimiser's state after one step."""
+    updates, opt_state = optimizer.update(grads, opt_state, weights)
+    return optax.apply_updates(weights, updates), opt_state

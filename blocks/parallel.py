@@ -13,7 +13,7 @@ import numpy as np
 
 from shoal.blocks import loops, trees
 from shoal.blocks.errors import InputError
-from shoal.blocks.types import Loop, PyTree
+from shoal.blocks.types import Array, Loop, PyTree
 
 __all__ = ["Mapped", "Placement", "Population", "over_runs", "place", "population"]
 
@@ -81,14 +81,13 @@ class Mapped:
         return self._for(shared).lower(own, shared)
 
 
-def over_runs(fn: Callable[..., Any], placement: Placement, donate: bool = False) -> Mapped:
+def over_runs(fn: Callable[..., Any], placement: Placement) -> Mapped:
     """Maps `fn(own, shared)` over runs.
 
     Args:
       fn: a function of one run's own pytree, and of a pytree that all runs share. The shared one is
         never batched, so a `lax.cond` on it stays a branch.
       placement: where the runs live.
-      donate: whether the result may overwrite the runs' own arrays.
 
     Returns:
       A pmapped function. Its first argument and its result are laid out by `placement.split`.
@@ -99,7 +98,30 @@ def over_runs(fn: Callable[..., Any], placement: Placement, donate: bool = False
             return jax.lax.map(lambda one: fn(one, shared), own)
         return jax.lax.map(lambda one: fn(one, shared), own, batch_size=placement.width)
 
-    return Mapped(on_one_device, placement.devices, donate)
+    return Mapped(on_one_device, placement.devices, donate=False)
+
+
+def _stepping(fn: Callable[..., Any], placement: Placement) -> Mapped:
+    """`over_runs` for a `fn` that gives (its new state, outputs), with the states changed in place.
+
+    `lax.map` would build a second copy of them all, replay buffers included.
+    """
+    width = placement.width
+
+    def on_one_device(states: PyTree, shared: PyTree) -> PyTree:
+        def advance(states: PyTree, start: Array) -> PyTree:
+            some = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, width), states)
+            if width == 1:
+                some, out = jax.tree.map(lambda x: x[None], fn(trees.take(some, 0), shared))
+            else:
+                some, out = jax.vmap(fn, (0, None))(some, shared)
+            put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+            return jax.tree.map(put, states, some), out
+
+        states, out = jax.lax.scan(advance, states, np.arange(0, placement.per_device, width))
+        return states, trees.merge_leading(out)
+
+    return Mapped(on_one_device, placement.devices, donate=True)
 
 
 class Population(NamedTuple):
@@ -119,5 +141,5 @@ class Population(NamedTuple):
 def population(loop: Loop, placement: Placement) -> Population:
     """Batches a loop, its initialisation included, over the runs of a placement."""
     init = over_runs(lambda own, shared: loop.init(*own, *shared), placement)
-    step = over_runs(lambda state, span: loops.chunk(loop, state, *span), placement, donate=True)
+    step = _stepping(lambda state, span: loops.chunk(loop, state, *span), placement)
     return Population(init, step)

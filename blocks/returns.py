@@ -11,7 +11,7 @@ import rlax
 
 from shoal.blocks.types import Array, Scalar
 
-__all__ = ["advantages", "lambda_returns"]
+__all__ = ["advantages", "lambda_returns", "n_step"]
 
 
 def lambda_returns(
@@ -19,7 +19,8 @@ def lambda_returns(
 ) -> Array:
     """TD(lambda) targets: G = r + discount * ((1 - lambda) * v + lambda * next G).
 
-    See "Reinforcement Learning: An Introduction" (Sutton and Barto, 2018), chapter 12.
+    See "Reinforcement Learning: An Introduction" (Sutton and Barto, 2018), chapter 12. With the
+    best legal action value of each next observation as `v_t`, these are Peng's Q(lambda) targets.
 
     Args:
       r_t: rewards, [T].
@@ -61,3 +62,23 @@ def advantages(
     """
     chex.assert_equal_shape([v_tm1, v_t])
     return lambda_returns(r_t, discount_t, last_t, v_t, lambda_) - jax.lax.stop_gradient(v_tm1)
+
+
+def n_step(r_t: Array, discount_t: Array, last_t: Array) -> tuple[Array, Array, Array]:
+    """Folds a window of steps, up to its first ending, into one.
+
+    Args:
+      r_t: rewards, [n].
+      discount_t: gamma, or 0 where the episode terminated, [n].
+      last_t: whether the episode ended, by termination or by a time limit, [n].
+
+    Returns:
+      (reward, discount, k). The target is reward + discount * V(the observation after k steps).
+    """
+    chex.assert_rank([r_t, discount_t, last_t], 1)
+    chex.assert_equal_shape([r_t, discount_t, last_t])
+    k = 1 + jnp.argmax(jnp.asarray(last_t, bool).at[-1].set(True))
+    within = jnp.arange(len(r_t)) < k
+    discounts = jnp.cumprod(jnp.where(within, discount_t, 1.0))
+    weights = jnp.concatenate([jnp.ones(1), discounts[:-1]])
+    return jnp.where(within, weights * r_t, 0.0).sum(), discounts[-1], k

@@ -1,7 +1,7 @@
 """The rollout scanner: an actor in a batch of environments, with episode statistics."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -74,10 +74,8 @@ def collector(env: Env, actor: Actor, num_envs: int, unroll_length: int) -> Coll
             Lane(env_state, timestep.observation, memory, jnp.zeros(()), jnp.int32(0))
         )
 
-    def advance(
-        keys: Key, lane: Lane, params: PyTree, env_params: PyTree
-    ) -> tuple[Lane, tuple[Transition, Array, Array]]:
-        act_key, step_key, reset_key = keys
+    def advance(keys: Key, lane: Lane, params: PyTree) -> tuple[Lane, Transition]:
+        act_key, step_key, _ = keys
         first = lane.episode_length == 0
         memory, action, extras = actor.step(
             act_key, params, lane.memory, ActorInput(lane.obs, first)
@@ -88,9 +86,10 @@ def collector(env: Env, actor: Actor, num_envs: int, unroll_length: int) -> Coll
             lane.obs, first, action, reward, timestep.discount, last, next_obs, extras
         )
         total, length = lane.episode_return + reward, lane.episode_length + 1
-        ongoing = Lane(env_state, next_obs, memory, total, length)
-        lane = trees.select(last, start(reset_key, env_params, memory), ongoing)
-        return lane, (transition, total, length)
+        return trees.as_arrays(Lane(env_state, next_obs, memory, total, length)), transition
+
+    def restart(keys: Key, lane: Lane, last: Array, env_params: PyTree) -> Lane:
+        return trees.select(last, start(keys[2], env_params, lane.memory), lane)
 
     def init(key: Key, env_params: PyTree) -> CollectorState:
         lanes = jax.vmap(lambda k: start(k, env_params, actor.init()))(
@@ -101,14 +100,17 @@ def collector(env: Env, actor: Actor, num_envs: int, unroll_length: int) -> Coll
     def step(
         key: Key, state: CollectorState, params: PyTree
     ) -> tuple[CollectorState, Rollout, Metrics]:
-        advance_all: Callable[..., Any] = jax.vmap(
-            lambda keys, lane: advance(keys, lane, params, state.env_params)
-        )
-        lanes, (steps, returns, lengths) = jax.lax.scan(
-            lambda lanes, keys: advance_all(keys, lanes),
-            state.lanes,
-            jax.random.split(key, (unroll_length, num_envs, 3)),
-        )
+        def tick(lanes: Lane, keys: Key) -> tuple[Lane, tuple[Transition, Array, Array]]:
+            lanes, steps = jax.vmap(advance, (0, 0, None))(keys, lanes, params)
+            restart_ended = jax.vmap(lambda *own: restart(*own, state.env_params))
+            # A reset can cost as much as a step. Under a vmap over runs, both branches are run.
+            going_on = jax.lax.cond(
+                steps.last.any(), lambda: restart_ended(keys, lanes, steps.last), lambda: lanes
+            )
+            return going_on, (steps, lanes.episode_return, lanes.episode_length)
+
+        keys = jax.random.split(key, (unroll_length, num_envs, 3))
+        lanes, (steps, returns, lengths) = jax.lax.scan(tick, state.lanes, keys)
         rollout = Rollout(steps, state.lanes.memory)
         return state._replace(lanes=lanes), rollout, episode_metrics(steps.last, returns, lengths)
 

@@ -9,7 +9,16 @@ import numpy as np
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Array, Clock, RolloutShape, Scalar
 
-__all__ = ["DECAYS", "Budget", "budget", "constant", "cosine", "linear"]
+__all__ = [
+    "DECAYS",
+    "Budget",
+    "budget",
+    "constant",
+    "cosine",
+    "crosses",
+    "linear",
+    "warmup_iterations",
+]
 
 
 class Budget(NamedTuple):
@@ -42,8 +51,13 @@ class Budget(NamedTuple):
         return min(-(-step // self.steps_per_iteration), self.iterations)
 
 
+def warmup_iterations(shape: RolloutShape) -> int:
+    """How many iterations start within a `Config`'s `warmup_steps`, if it has that setting."""
+    return -(-getattr(shape, "warmup_steps", 0) // (shape.num_envs * shape.unroll_length))
+
+
 def budget(steps: int, shape: RolloutShape) -> Budget:
-    """The whole iterations that fit in `steps`, which is never exceeded."""
+    """The whole iterations that fit in `steps`, which is never exceeded, and outlast a warm-up."""
     per_iteration = shape.num_envs * shape.unroll_length
     iterations = int(steps) // per_iteration
     if iterations < 1:
@@ -56,7 +70,24 @@ def budget(steps: int, shape: RolloutShape) -> Budget:
             f"steps = {steps:,} makes {iterations:,} iterations, and the limit is 2^31 - 1. "
             "Lower steps, or raise num_envs or unroll_length."
         )
+    if iterations <= warmup_iterations(shape):
+        raise InputError(
+            f"steps = {steps:,} would all go on the warm-up, and nothing would be learned. Lower "
+            f"warmup_steps, or raise steps to {(warmup_iterations(shape) + 1) * per_iteration:,} "
+            "or more."
+        )
     return Budget(iterations, per_iteration)
+
+
+def crosses(clock: Clock, shape: RolloutShape, period: int) -> Array:
+    """Whether this iteration reaches or passes a multiple of `period` steps."""
+    per_iteration, modulus = shape.num_envs * shape.unroll_length, jnp.uint32(period)
+    iterations = (jnp.asarray(clock.iteration, jnp.uint32) + 1) % modulus
+    # The steps so far, modulo the period, by long multiplication: the product overflows 32 bits.
+    steps = jnp.uint32(0)
+    for bit in f"{per_iteration % period:b}":
+        steps = (2 * steps % modulus + int(bit) * iterations) % modulus
+    return steps < min(per_iteration, period)
 
 
 def constant(progress: Scalar, start: Scalar, end: Scalar = 0.0) -> Array:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,10 @@ import numpy as np
 from dm_env import specs
 
 from shoal.blocks.errors import InputError
-from shoal.blocks.types import EnvSpec, PyTree
+from shoal.blocks.types import EnvSpec, PyTree, Transition
 
 __all__ = [
+    "bounds",
     "check",
     "is_categorical",
     "is_continuous",
@@ -19,6 +21,7 @@ __all__ = [
     "multi_discrete",
     "num_outputs",
     "num_values",
+    "transition",
     "zeros",
 ]
 
@@ -59,9 +62,36 @@ def num_outputs(spec: EnvSpec) -> int:
     return math.prod(spec.action.shape if is_continuous(spec) else logits_shape(spec))
 
 
+def bounds(spec: EnvSpec) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The lowest and the highest action, and where both are finite, each in the action's shape."""
+    action = spec.action
+    low, high = (np.broadcast_to(x, action.shape) for x in (action.minimum, action.maximum))
+    # Some suites spell "unbounded" as the largest float.
+    return low, high, (np.abs(low) < 1e30) & (np.abs(high) < 1e30)
+
+
+def describe_actions(spec: EnvSpec) -> str:
+    """Words that can follow "it needs other actions, but the env has"."""
+    if is_continuous(spec):
+        return "continuous ones" + ("" if bounds(spec)[2].all() else " that are unbounded")
+    return f"{' x '.join(map(str, num_values(spec)))} discrete ones"
+
+
+def dtype(leaf: specs.Array) -> Any:
+    """The dtype that JAX gives a spec's arrays: 32 bits at most, unless x64 is on."""
+    return jax.dtypes.canonicalize_dtype(leaf.dtype)
+
+
+def transition(spec: EnvSpec) -> Transition:
+    """The specs of one `Transition` with no extras: an example for a replay buffer."""
+    flag, number = specs.Array((), np.bool_), specs.Array((), np.float32)
+    obs = spec.observation
+    return Transition(obs, flag, spec.action, number, number, flag, obs, extras=())
+
+
 def zeros(tree: PyTree) -> PyTree:
     """An array of zeros for each spec in a pytree."""
-    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), tree)
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, dtype(leaf)), tree)
 
 
 def check(spec: EnvSpec) -> None:

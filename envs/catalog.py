@@ -10,7 +10,12 @@ from shoal.blocks.types import Env
 from shoal.envs import imports, recipes, wrappers
 
 # Each module has `ids()` and `recipe(id)`.
-SUITES = {"gymnax": "gymnax_adapter", "jumanji": "jumanji_adapter", "toy": "toy"}
+SUITES = {
+    "gymnax": "gymnax_adapter",
+    "jumanji": "jumanji_adapter",
+    "brax": "brax_adapter",
+    "toy": "toy",
+}
 
 
 def _suite(name: str) -> ModuleType:
@@ -23,21 +28,22 @@ def _comes_from(package: str, thing: Any) -> bool:
 
 
 def adapt(env: Any) -> Env:
-    """A Shoal `Env`, a gymnax env or `(env, params)`, or a Jumanji env, as a checked `Env`."""
+    """A Shoal, gymnax, Jumanji or Brax env, or a gymnax `(env, params)`, as a checked `Env`."""
     if isinstance(env, Env):
         return wrappers.conform(env)
     pair = env if isinstance(env, tuple) and len(env) == 2 else (env, None)
     if _comes_from("gymnax", pair[0]):
         return _suite("gymnax").adapt(*pair)
-    if _comes_from("jumanji", env):
-        return _suite("jumanji").adapt(env)
+    for suite in ("jumanji", "brax"):
+        if _comes_from(suite, env):
+            return _suite(suite).adapt(env)
     if _comes_from("gymnasium", env) or _comes_from("dm_env", env):
         raise InputError(
             f"{type(env).__name__} steps on the host, and Shoal trains on envs written in JAX: a "
-            "Shoal Env, a gymnax (env, params) or a Jumanji env."
+            "Shoal Env, a gymnax (env, params), or a Jumanji or Brax env."
         )
     raise InputError(
-        f"An env must be a Shoal Env, a gymnax (env, params) or a Jumanji env, not {env!r}."
+        f"An env must be a Shoal Env, a gymnax (env, params), a Jumanji or a Brax env, not {env!r}."
     )
 
 
@@ -84,8 +90,8 @@ def make(name: str, **settings: Any) -> Env:
     """Makes an environment.
 
     Args:
-      name: `gymnax:ID`, `jumanji:ID`, `toy:ID`, a bare id that only one of those has, or
-        `import:MODULE.FACTORY` for a function that returns something that `adapt` takes.
+      name: `gymnax:ID`, `jumanji:ID`, `brax:ID`, `toy:ID`, a bare id that only one of those has,
+        or `import:MODULE.FACTORY` for a function that returns something that `adapt` takes.
       **settings: the env's parameters, and simple arguments of its constructor.
     """
     return recipe(name).make(**settings)

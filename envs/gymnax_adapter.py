@@ -94,6 +94,9 @@ def adapt(env: Any, params: PyTree = None) -> Env:
         *jax.eval_shape(observations),
     )
     observation = wrappers.specs_of(widest)
+    if type(env).__module__.startswith("gymnax.environments.minatar."):
+        # Each cell is 0 or 1. As flags they take a bit each in replay, where floats take 32.
+        observation = observation._replace(features=specs.Array(widest.features.shape, bool))
     declared = env.observation_space(params)
     if isinstance(declared, gymnax_spaces.Discrete):
         observation = observation._replace(features=specs.DiscreteArray(int(declared.n)))

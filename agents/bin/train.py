@@ -30,7 +30,7 @@ _OPTIONS = {
     "agent": ("NAME", "A built-in agent, or import:MODULE for your own. Required."),
     "env": (
         "NAME",
-        "gymnax:ID, jumanji:ID, toy:ID, a bare id, or import:MODULE.FACTORY. Required.",
+        "gymnax:ID, jumanji:ID, brax:ID, toy:ID, a bare id, or import:MODULE.FACTORY. Required.",
     ),
     "steps": ("N", "Environment steps for each run, rounded down to whole iterations. Required."),
     "seeds": ("N", "How many seeds each configuration gets."),

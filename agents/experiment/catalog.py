@@ -1,5 +1,6 @@
 """From an agent's name, or a user's module, to a learning rule."""
 
+import contextlib
 import dataclasses
 import importlib
 import inspect
@@ -7,12 +8,33 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from shoal.blocks import settings
-from shoal.blocks.errors import InputError, did_you_mean
+from shoal.blocks.errors import ActionSpaceError, InputError, did_you_mean
 from shoal.blocks.types import Agent, EnvSpec
 from shoal.envs import imports
 
-# Each is the module shoal.agents.NAME.
-AGENTS = {"ppo": "Proximal policy optimisation: discrete, multi-discrete and continuous actions."}
+
+class BuiltIn(NamedTuple):
+    """A module of `shoal.agents`. An agent of another name starts from its `Config` called NAME."""
+
+    module: str
+    about: str
+
+
+AGENTS = {
+    "ppo": BuiltIn("ppo", "Proximal policy optimisation. Any actions."),
+    "a2c": BuiltIn("ppo", "Advantage actor-critic. Any actions."),
+    "dqn": BuiltIn("dqn", "Deep Q-learning from replay. Discrete actions."),
+    "c51": BuiltIn("dqn", "dqn with a categorical distribution of returns."),
+    "qrdqn": BuiltIn("dqn", "dqn with fixed quantiles of returns."),
+    "iqn": BuiltIn("dqn", "dqn with implicit quantiles of returns."),
+    "rainbow": BuiltIn("dqn", "c51 with double Q, dueling, n-step, priorities and noisy layers."),
+    "pqn": BuiltIn("pqn", "Q(lambda) with no replay and no target network. Discrete actions."),
+    "sac": BuiltIn("sac", "Soft actor-critic. Discrete or bounded continuous actions."),
+    "td3": BuiltIn(
+        "td3", "Twin delayed deterministic policy gradients. Bounded continuous actions."
+    ),
+    "ddpg": BuiltIn("td3", "td3 with one critic, no delay and no noise in its targets."),
+}
 
 _COLUMNS_OF_RUNS = {
     "run",
@@ -26,20 +48,26 @@ _COLUMNS_OF_RUNS = {
 
 
 class Rule(NamedTuple):
-    """A learning rule, by the three things that its module defines."""
+    """A learning rule, by the three things that its module defines, and any other defaults."""
 
     name: str
     Config: Any
     Hypers: Any
     make: Callable[..., Agent]
+    defaults: Mapping[str, Any]
 
     @property
     def settings(self) -> dict[str, settings.Setting]:
         """All of its settings: the traced ones, then those of `Config`."""
-        return settings.describe(self.Hypers) | settings.describe(self.Config)
+        declared = settings.describe(self.Hypers) | settings.describe(self.Config)
+        return declared | {
+            name: dataclasses.replace(declared[name], default=default)
+            for name, default in self.defaults.items()
+        }
 
     def split(self, values: Mapping[str, Any]) -> tuple[Any, Any]:
         """Its `Config` and `Hypers` from a mapping of settings. Missing ones take defaults."""
+        values = {**self.defaults, **values}
         config, hypers = (
             cls(**{name: values[name] for name in settings.describe(cls) if name in values})
             for cls in (self.Config, self.Hypers)
@@ -59,16 +87,19 @@ class Rule(NamedTuple):
 
 def rule(agent: Any) -> Rule:
     """The rule for a built-in name, `import:MODULE`, or anything with Config, Hypers and make."""
+    defaults = {}
     if not isinstance(agent, str):
         own = getattr(agent, "__name__", type(agent).__name__)
-        built_in = {f"shoal.agents.{name}": name for name in AGENTS}
+        built_in = {f"shoal.agents.{one.module}": one.module for one in AGENTS.values()}
         name, source = built_in.get(own, f"python:{own}"), agent
     elif agent.startswith(imports.PREFIX):
         name, source = agent, imports.load(agent)
         if inspect.isfunction(source) and source.__name__ == "make":
             source = inspect.getmodule(source)
     elif agent in AGENTS:
-        name, source = agent, importlib.import_module(f"shoal.agents.{agent}")
+        name, source = agent, importlib.import_module(f"shoal.agents.{AGENTS[agent].module}")
+        if name != AGENTS[agent].module:
+            defaults = vars(getattr(source, name.upper()))
     else:
         otherwise = f"Choose from: {', '.join(AGENTS)}; or import:MODULE for your own."
         raise InputError(f"Unknown agent {agent!r}. {did_you_mean(agent, AGENTS, otherwise)}")
@@ -82,7 +113,17 @@ def rule(agent: Any) -> Rule:
         raise InputError(f"{name}'s Config must be a dataclass, and its Hypers @settings.hypers.")
     if not {"num_envs", "unroll_length"} <= settings.describe(source.Config).keys():
         raise InputError(f"{name}'s Config needs the fields num_envs and unroll_length.")
-    found = Rule(name, source.Config, source.Hypers, source.make)
+    found = Rule(name, source.Config, source.Hypers, source.make, defaults)
     for taken in found.settings.keys() & _COLUMNS_OF_RUNS:
         raise InputError(f"{name} cannot have a setting named {taken!r}: runs.csv has that column.")
     return found
+
+
+def able_to_act(spec: EnvSpec) -> list[str]:
+    """The built-in agents that can handle an env's actions."""
+    able = []
+    for one in map(rule, AGENTS):
+        with contextlib.suppress(ActionSpaceError):
+            one.build(spec, one.split({})[0])
+            able.append(one.name)
+    return able

@@ -53,7 +53,10 @@ class Log:
             self.latest_return = np.where(episodes > 0, total / episodes, self.latest_return)
             tail_starts = max(self._budget.iterations * 9 // 10 - self.done, 0)
             self._tail = _add_in_order(self._tail, parts[tail_starts:, :, :2])
-            return self._rows(names, parts)
+            # While a run is sound, an agent's NaN is missing data. Counts of the rest follow.
+            missing = np.isnan(parts[..., 3:]) & ~failed.T[..., None]
+            parts[..., 3:][missing] = 0
+            return self._rows(names, np.concatenate([parts, ~missing], axis=-1))
 
     def _rows(self, names: list[str], parts: np.ndarray) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = []
@@ -65,7 +68,8 @@ class Log:
             self.done += len(taken)
             if self.done < due:
                 break
-            means = np.hstack([sums[:, 1:3] / sums[:, :1], sums[:, 3:] / (due - self._last_row)])
+            totals, counts = np.split(sums[:, 3:], 2, axis=1)
+            means = np.hstack([sums[:, 1:3] / sums[:, :1], totals / counts])
             step = due * self._budget.steps_per_iteration
             alive = (self.diverged_at == 0) | (self.diverged_at >= due)
             rows += [

@@ -13,7 +13,7 @@ from shoal.agents.experiment.catalog import Rule
 from shoal.agents.experiment.configurations import ENV, Choices, Menu
 from shoal.agents.experiment.protocol import MAX_SEED, Protocol
 from shoal.blocks import schedules
-from shoal.blocks.errors import InputError
+from shoal.blocks.errors import ActionSpaceError, InputError
 from shoal.blocks.settings import OF_NETWORK
 from shoal.blocks.types import Agent, Env, PyTree
 from shoal.envs import catalog as env_catalog
@@ -146,7 +146,12 @@ def _check_in_use(
 
 
 def _group(
-    rule: Rule, built: Sequence[Configuration], num_seeds: int, steps: int, parts: Mapping[str, Any]
+    rule: Rule,
+    env_name: str,
+    built: Sequence[Configuration],
+    num_seeds: int,
+    steps: int,
+    parts: Mapping[str, Any],
 ) -> list[Group]:
     """Puts together the runs that can share a program."""
     members: dict[Any, list[int]] = {}
@@ -156,10 +161,15 @@ def _group(
     for number, indices in enumerate(members.values()):
         _, config, _, env = built[indices[0]]
         runs = tuple(i * num_seeds + seed for i in indices for seed in range(num_seeds))
-        budget = schedules.budget(steps, config)
-        groups.append(
-            Group(number, runs, config, env, rule.build(env.spec, config, **parts), budget)
-        )
+        try:
+            agent = rule.build(env.spec, config, **parts)
+        except ActionSpaceError as error:
+            *others, last = catalog.able_to_act(env.spec)
+            raise InputError(
+                f"{rule.name} needs {error.needs}, but {env_name} has {error.has}. "
+                f"Try {', '.join(others)} or {last}."
+            ) from None
+        groups.append(Group(number, runs, config, env, agent, schedules.budget(steps, config)))
     return groups
 
 
@@ -205,7 +215,7 @@ def plan(
     built = _configure(rule, recipe, menu, tuned, choices)
     _check_in_use(rule, choices, built, network is not None)
     parts = {"network": network, "optimizer": optimizer}
-    groups = _group(rule, built, seeds, steps, parts)
+    groups = _group(rule, recipe.name, built, seeds, steps, parts)
     return Plan(
         rule=rule,
         env_name=recipe.name,

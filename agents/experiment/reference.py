@@ -9,7 +9,7 @@ from shoal.envs import catalog as env_catalog
 
 def sections(agent: Any, env: Any) -> dict[str, dict[str, str]]:
     """Under each heading, names and their meanings. `agent` and `env` may be None."""
-    found = {"Agents": catalog.AGENTS}
+    found = {"Agents": {name: one.about for name, one in catalog.AGENTS.items()}}
     recipe = env_catalog.recipe(env) if env else None
     if agent:
         rule = catalog.rule(agent)

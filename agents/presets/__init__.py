@@ -1,5 +1,9 @@
-"""Tuned settings, as data: a TOML file for each agent, with a table for each env."""
+"""Tuned settings, as data: a TOML file for each agent, with a table for each env.
 
+A table's name may have wildcards, to serve a family of envs. Later tables override earlier ones.
+"""
+
+import fnmatch
 import tomllib
 from importlib import resources
 from typing import Any
@@ -9,7 +13,9 @@ __all__ = ["lookup"]
 
 def lookup(agent: str, env: str) -> dict[str, Any]:
     """The tuned settings for an agent on an env, by its full name. Empty if there are none."""
+    tuned: dict[str, Any] = {}
     for file in resources.files(__name__).iterdir():
         if file.name == f"{agent}.toml":
-            return tomllib.loads(file.read_text(encoding="utf-8")).get(env, {})
-    return {}
+            for pattern, table in tomllib.loads(file.read_text(encoding="utf-8")).items():
+                tuned |= table if fnmatch.fnmatchcase(env, pattern) else {}
+    return tuned

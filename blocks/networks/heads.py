@@ -44,9 +44,7 @@ def policy_head(
         return distributions.over_choices(spec, outputs, mask)
 
     shape = spec.action.shape
-    low, high = (np.broadcast_to(x, shape) for x in (spec.action.minimum, spec.action.maximum))
-    # Some suites spell "unbounded" as the largest float.
-    bounded = (np.abs(low) < 1e30) & (np.abs(high) < 1e30)
+    low, high, bounded = spaces.bounds(spec)
     start = hk.initializers.Constant(math.log(initial_std))
     mean, std = outputs.reshape(shape), jnp.exp(hk.get_parameter("log_std", shape, init=start))
     if squash:

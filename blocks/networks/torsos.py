@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import haiku as hk
 import jax
@@ -35,11 +36,22 @@ def encode(spec: EnvSpec, features: PyTree) -> PyTree:
     return jax.tree.map(encode_leaf, spec.observation.features, features)
 
 
-def mlp(features: PyTree, hidden_sizes: Sequence[int], activation: str = "tanh") -> Array:
+def _activate(x: Array, activation: str, layer_norm: bool) -> Array:
+    if layer_norm:
+        x = hk.LayerNorm(-1, create_scale=True, create_offset=True)(x)
+    return ACTIVATIONS[activation](x)
+
+
+def mlp(
+    features: PyTree,
+    hidden_sizes: Sequence[int],
+    activation: str = "tanh",
+    layer_norm: bool = False,
+) -> Array:
     """Dense layers, each with its activation, over all the features flattened and joined."""
     x = jnp.concatenate([jnp.ravel(leaf).astype(float) for leaf in jax.tree.leaves(features)])
     for size in hidden_sizes:
-        x = ACTIVATIONS[activation](dense(x, size))
+        x = _activate(dense(x, size), activation, layer_norm)
     return x
 
 
@@ -62,6 +74,13 @@ class Torso:
     hidden_sizes: Sequence[int] = (64, 64)
     conv_channels: Sequence[int] = (16,)
     activation: str = "tanh"
+    layer_norm: bool = False
+
+    @classmethod
+    def of(cls, spec: EnvSpec, config: Any) -> Self:
+        """The torso that an agent's `Config` describes, by the fields that share these names."""
+        names = [field.name for field in dataclasses.fields(cls)[1:]]
+        return cls(spec, **{name: getattr(config, name) for name in names if hasattr(config, name)})
 
     def __post_init__(self) -> None:
         shapes = [leaf.shape for leaf in jax.tree.leaves(self.spec.observation.features)]
@@ -82,16 +101,16 @@ class Torso:
         if self._is_grid(x.shape):
             x = jnp.atleast_3d(x)
             for channels in self.conv_channels:
-                x = ACTIVATIONS[self.activation](Conv(channels)(x))
+                x = _activate(Conv(channels)(x), self.activation, self.layer_norm)
         return x
 
-    def __call__(self, features: PyTree, name: str = "torso") -> Array:
-        """The embedding, from parameters kept under `name`."""
+    def __call__(self, features: PyTree, name: str = "torso", action: Array | None = None) -> Array:
+        """The embedding, from parameters kept under `name`. A critic's `action` joins the `mlp`."""
         with hk.name_scope(name):
             features = encode(self.spec, features)
             if convolves(self.network, self.spec):
                 features = jax.tree.map(self._convolve, features)
-            return mlp(features, self.hidden_sizes, self.activation)
+            return mlp((features, action), self.hidden_sizes, self.activation, self.layer_norm)
 
 
 def actor_critic(

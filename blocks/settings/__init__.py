@@ -6,6 +6,16 @@ A `Config` is a frozen dataclass of whatever sets a shape, a loop length or a Py
 """
 
 from shoal.blocks.settings.common import OF_NETWORK, shared
-from shoal.blocks.settings.fields import Only, Setting, check, describe, hypers, setting
+from shoal.blocks.settings.fields import Only, Setting, check, describe, hypers, setting, when
 
-__all__ = ["OF_NETWORK", "Only", "Setting", "check", "describe", "hypers", "setting", "shared"]
+__all__ = [
+    "OF_NETWORK",
+    "Only",
+    "Setting",
+    "check",
+    "describe",
+    "hypers",
+    "setting",
+    "shared",
+    "when",
+]

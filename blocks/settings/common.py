@@ -8,7 +8,14 @@ from shoal.blocks.settings.fields import Only, setting
 
 T = TypeVar("T")
 
-OF_NETWORK = ("network", "hidden_sizes", "conv_channels", "activation", "shared_torso")
+OF_NETWORK = (
+    "network",
+    "hidden_sizes",
+    "conv_channels",
+    "activation",
+    "layer_norm",
+    "shared_torso",
+)
 """The settings that describe the built-in network, and so go unused beside a user's own."""
 
 _CONVOLVES = Only("network=cnn", lambda config, spec: networks.convolves(config.network, spec))
@@ -25,6 +32,19 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
     "unroll_length": ("Steps of each environment in an iteration.", {"at_least": 1}),
     "num_epochs": ("Passes over each iteration's data.", {"at_least": 1}),
     "num_minibatches": ("Gradient steps in each pass.", {"at_least": 1}),
+    "batch_size": ("Transitions in each gradient step.", {"at_least": 1}),
+    "num_updates": ("Gradient steps in each iteration.", {"at_least": 1}),
+    "replay_capacity": ("The most transitions that replay keeps.", {"at_least": 1}),
+    "warmup_steps": ("Steps of random actions before learning starts.", {"at_least": 0}),
+    "n_step": ("Steps of reward in a target, before it bootstraps.", {"at_least": 1}),
+    "num_critics": ("How many critics there are; targets use the lowest.", {"at_least": 1}),
+    "polyak_rate": (
+        "How far the target network moves toward the online one in each update.",
+        {"above": 0, "at_most": 1},
+    ),
+    "epsilon_start": ("The chance of a random action at first.", {"at_least": 0, "at_most": 1}),
+    "epsilon_end": ("That chance once it has fallen.", {"at_least": 0, "at_most": 1}),
+    "epsilon_fraction": ("The share of the budget over which it falls.", {"above": 0}),
     "learning_rate_schedule": (
         "How the learning rate falls over the budget.",
         {"choices": tuple(schedules.DECAYS)},
@@ -36,13 +56,14 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
     "hidden_sizes": ("Widths of the dense layers.", {"at_least": 1}),
     "conv_channels": ("Channels of the 3x3 convolutions.", {"at_least": 1, "only": _CONVOLVES}),
     "activation": ("The hidden layers' non-linearity.", {"choices": tuple(networks.ACTIVATIONS)}),
+    "layer_norm": ("Whether each hidden layer is normalised before its activation.", {}),
     "shared_torso": ("Whether the policy and the value share one torso.", {}),
     "normalize_observations": ("Standardise features by their running moments.", {}),
     "normalize_returns": ("Learn from rewards scaled by the running size of returns.", {}),
 }
 
 
-def shared(name: str, default: T) -> T:
+def shared(name: str, default: T, only: Only | None = None) -> T:
     """The field for a setting that agents have in common, with this agent's default."""
     help, rules = _SHARED[name]
-    return setting(default, help, **rules)
+    return setting(default, help, **({"only": only} | rules))

@@ -25,6 +25,12 @@ class Only(NamedTuple):
     test: Callable[[Any, EnvSpec], bool]
 
 
+def when(name: str, *values: bool | str) -> Only:
+    """In use while the `Config`'s field `name` has one of these values."""
+    words = " or ".join(str(value).lower() for value in values)
+    return Only(f"{name}={words}", lambda config, _: getattr(config, name) in values)
+
+
 @dataclasses.dataclass(frozen=True)
 class Setting:
     """What is declared about one setting. The bounds of a tuple hold for each of its entries."""

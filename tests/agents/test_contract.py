@@ -1,7 +1,7 @@
 """What every agent must do. An agent joins by a line in `SUBJECTS`."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import chex
 import jax
@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from shoal.agents import ppo
 from shoal.agents.experiment import catalog
 from shoal.blocks import evaluation, loops, parallel, schedules, settings, spaces, trees
 from shoal.blocks.types import ActorInput
@@ -17,21 +16,42 @@ from shoal.envs import toy
 
 
 class Subject(NamedTuple):
-    """A learning rule, settings that suit the toy envs, and the kinds of action that it takes.
+    """An agent, settings that suit the toy envs, and the kinds of action to try it on.
 
-    Its `value` metric must be its estimate, in the env's units, of the states in its batch.
+    Its `value` metric must be its estimate, in the env's units, of the steps in its batch.
     """
 
-    module: Any
+    agent: str
     settings: dict
-    actions: tuple = toy.ACTION_KINDS
+    actions: tuple = ("discrete",)
     steps: int = 20_000
 
 
+DISCRETE, CONTINUOUS = toy.ACTION_KINDS[:3], toy.ACTION_KINDS[3:]
 SMALL = {"num_envs": 16, "unroll_length": 8, "hidden_sizes": (16,), "learning_rate": 0.01}
+EPOCHS = SMALL | {"num_minibatches": 2}
+REPLAY = SMALL | {"warmup_steps": 128, "replay_capacity": 1024, "batch_size": 32, "num_updates": 8}
+REPLAY |= {"max_grad_norm": 0.5, "polyak_rate": 0.05, "target_period": 256}
+ATOMS = REPLAY | {"min_value": -2.0, "max_value": 12.0, "num_atoms": 15}
+EXTRAS = {"munchausen": True, "target_update": "polyak", "prioritized": True, "dueling": True}
 SUBJECTS = {
-    "ppo": Subject(ppo, SMALL | {"num_minibatches": 2}),
-    "ppo-squashed": Subject(ppo, SMALL | {"squash_actions": True}, ("continuous",)),
+    "ppo": Subject("ppo", EPOCHS, toy.ACTION_KINDS),
+    "ppo-squashed-dpo": Subject(
+        "ppo", EPOCHS | {"squash_actions": True, "objective": "dpo"}, CONTINUOUS
+    ),
+    "ppo-kl": Subject("ppo", EPOCHS | {"objective": "kl"}),
+    "a2c": Subject("a2c", SMALL | {"learning_rate": 0.03}, ("discrete", "continuous")),
+    "dqn": Subject("dqn", REPLAY | {"huber_delta": 1.0}, DISCRETE),
+    "dqn-extras": Subject("dqn", REPLAY | EXTRAS | {"huber_delta": 1.0}),
+    "c51": Subject("c51", ATOMS),
+    "qrdqn": Subject("qrdqn", REPLAY | {"num_quantiles": 4}),
+    "iqn": Subject("iqn", REPLAY | {"num_quantiles": 4, "hidden_sizes": (16, 16)}),
+    "rainbow": Subject("rainbow", ATOMS),
+    "pqn": Subject("pqn", EPOCHS | {"max_grad_norm": 0.5}, DISCRETE),
+    "sac": Subject("sac", REPLAY, CONTINUOUS),
+    "sac-discrete": Subject("sac", REPLAY | {"target_entropy_fraction": 0.2}, DISCRETE),
+    "td3": Subject("td3", REPLAY, CONTINUOUS),
+    "ddpg": Subject("ddpg", REPLAY, CONTINUOUS),
 }
 
 each = pytest.mark.parametrize("subject", SUBJECTS.values(), ids=SUBJECTS)
@@ -54,8 +74,9 @@ def _no_rank_promotion():
 
 
 def build(subject, env, **changes):
-    config, hypers = catalog.rule(subject.module).split(subject.settings | changes)
-    return subject.module.make(env.spec, config), config, hypers
+    rule = catalog.rule(subject.agent)
+    config, hypers = rule.split(subject.settings | changes)
+    return rule.build(env.spec, config), config, hypers
 
 
 def train_and_play(subject, env, **changes):
@@ -133,11 +154,16 @@ def test_new_hypers_and_clocks_need_no_new_trace_and_each_hyper_has_an_effect(su
                 state, _ = step(state, budget.clock(iteration))
             return state
 
+        def outcome(state, agent=agent, budget=budget):
+            return jax.tree.leaves(
+                (state.agent, agent.policy(state.agent, state.hypers, budget.clock(8)))
+            )
+
         midway = advance(jax.jit(loop.init)(jax.random.key(0), hypers), 0)
-        usual = jax.tree.leaves(advance(midway, 4).agent)
+        usual = outcome(advance(midway, 4))
         for name, value in vars(midway.hypers).items():
             changed = dataclasses.replace(midway.hypers, **{name: value / 20})
-            got = jax.tree.leaves(advance(midway._replace(hypers=changed), 4).agent)
+            got = outcome(advance(midway._replace(hypers=changed), 4))
             if not all(map(np.array_equal, got, usual)):
                 moved.add(name)
     declared = settings.describe(type(hypers)).values()
@@ -168,13 +194,15 @@ def test_the_whole_run_works_under_a_users_own_pmap_and_vmap(subject):
     train = loops.whole_run(agent, env, config, subject.steps)
     rates = jnp.array([[0, hypers.learning_rate]] * 2)
 
-    def final_return(key, rate):
+    def outcome(key, rate):
         metrics = train(key, dataclasses.replace(hypers, learning_rate=rate)).metrics
-        return metrics["return"][-10:].mean()
+        return metrics["return"][-10:].mean(), metrics["value"][-10:].mean()
 
-    got = jax.pmap(jax.vmap(final_return))(jax.random.split(jax.random.key(0), (2, 2)), rates)
-    assert (got[:, 0] < 0.3).all()
-    assert (got[:, 1] > 0.7).all()
+    keys = jax.random.split(jax.random.key(0), (2, 2))
+    returns, values = jax.pmap(jax.vmap(outcome))(keys, rates)
+    assert (returns[:, 1] > 0.7).all()
+    # Weights that never move may act well by luck, but they do not also know it.
+    assert (np.minimum(returns, values)[:, 0] < 0.3).all()
 
 
 @each_kind()

@@ -60,3 +60,10 @@ def test_advantages_are_discounted_sums_of_td_errors_within_an_episode(seed, gam
         expected.append(sum((gamma * lambda_) ** (k - t) * errors[k] for k in range(t, end + 1)))
     got = jax.jit(returns.advantages)(r, discount, last, v, next_v, lambda_)
     np.testing.assert_allclose(got, expected, atol=1e-4)
+
+
+def test_q_lambda_bootstraps_from_each_steps_own_next_observation():
+    got = returns.lambda_returns(
+        jnp.ones(3), jnp.full(3, 0.5), jnp.zeros(3, bool), jnp.array([2.0, 4, 8]), 0.5
+    )
+    np.testing.assert_allclose(got, [2.3125, 3.25, 5])

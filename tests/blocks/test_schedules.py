@@ -48,3 +48,35 @@ def test_a_period_fires_on_the_iteration_that_crosses_it():
 def test_the_starting_value_may_be_traced_and_batched(name, share):
     decay = jax.jit(jax.vmap(schedules.DECAYS[name], (None, 0)))
     np.testing.assert_allclose(decay(1 / 3, jnp.array([1.0, 4.0])), [share, 4 * share], rtol=1e-6)
+
+
+def test_a_period_fires_on_the_iteration_that_crosses_it():
+    shape, clocks = (
+        SimpleNamespace(num_envs=4, unroll_length=1),
+        schedules.Budget(10, 4).clock(np.arange(10)),
+    )
+    assert (4 * (np.flatnonzero(schedules.crosses(clocks, shape, 10)) + 1)).tolist() == [
+        12,
+        20,
+        32,
+        40,
+    ]
+
+
+@pytest.mark.parametrize("period", [1, 4096, 100_003, 2**31 - 1])
+def test_a_period_holds_beyond_32_bits_of_steps(period):
+    shape, iterations = (
+        SimpleNamespace(num_envs=1000, unroll_length=33),
+        range(2**31 - 70_000, 2**31 - 1),
+    )
+    got = schedules.crosses(
+        schedules.Budget(2**31 - 1, 33_000).clock(np.array(iterations)), shape, period
+    )
+    assert got.tolist() == [(i + 1) * 33_000 // period > i * 33_000 // period for i in iterations]
+
+
+def test_a_budget_must_outlast_the_warm_up():
+    shape = SimpleNamespace(num_envs=4, unroll_length=1, warmup_steps=10)
+    assert schedules.budget(16, shape).iterations == 4
+    with pytest.raises(InputError, match="Lower warmup_steps, or raise steps to 16"):
+        schedules.budget(15, shape)

@@ -1,0 +1,360 @@
+"""Deep Q-learning from replay, for discrete actions, with its descendants as settings.
+
+See "Human-level Control through Deep Reinforcement Learning" (Mnih et al., 2015). `C51`, `QRDQN`,
+`IQN` and `RAINBOW` are the `Config`s of those agents; each block cites the paper that it follows.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import optax
+
+from shoal.blocks import (
+    actions,
+    distributions,
+    networks,
+    normalization,
+    off_policy,
+    optimizers,
+    replay,
+    schedules,
+    settings,
+    targets,
+    trees,
+)
+from shoal.blocks.action_values import ActionValues, Atoms, Backup, Means, Quantiles, chosen
+from shoal.blocks.errors import InputError
+from shoal.blocks.settings import setting, shared, when
+from shoal.blocks.types import (
+    Actor,
+    ActorInput,
+    Agent,
+    Array,
+    Clock,
+    EnvSpec,
+    Key,
+    Metrics,
+    Observation,
+    PyTree,
+    Rollout,
+)
+
+__all__ = [
+    "C51",
+    "IQN",
+    "QRDQN",
+    "RAINBOW",
+    "Config",
+    "Hypers",
+    "Learner",
+    "Network",
+    "PolicyParams",
+    "State",
+    "loss",
+    "make",
+]
+
+Network: TypeAlias = Callable[[Observation], Array]
+"""A Haiku function from one observation to a vector, on which the agent puts its head."""
+
+_ATOMS, _MUNCHAUSEN = when("head", "categorical"), when("munchausen", True)
+_EPSILON, _PRIORITIES = when("noisy", False), when("prioritized", True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """The settings that shape the compiled program."""
+
+    head: str = setting(
+        "mean",
+        "What is predicted of a return: its mean, or its distribution as in C51, QR-DQN or IQN.",
+        choices=("mean", "categorical", "quantile", "implicit"),
+    )
+    double_q: bool = setting(
+        True, "The online network picks the target's action.", only=when("munchausen", False)
+    )
+    dueling: bool = setting(False, "Predict a value and advantages apart.")
+    noisy: bool = setting(False, "Explore by noisy layers, not by random actions.")
+    prioritized: bool = setting(False, "Replay transitions by the size of their errors.")
+    munchausen: bool = setting(False, "Add the scaled log-policy to rewards, with soft targets.")
+    n_step: int = shared("n_step", 1)
+    target_update: str = setting(
+        "hard", "How the target network follows.", choices=("hard", "polyak")
+    )
+    target_period: int = setting(
+        500, "Steps between its copies.", at_least=1, only=when("target_update", "hard")
+    )
+    num_atoms: int = setting(51, "Points in the support.", at_least=2, only=_ATOMS)
+    min_value: float = setting(-100.0, "The lowest discounted return in it.", only=_ATOMS)
+    max_value: float = setting(100.0, "The highest.", only=_ATOMS)
+    num_quantiles: int = setting(
+        16, "Quantiles in each prediction.", at_least=1, only=when("head", "quantile", "implicit")
+    )
+    num_envs: int = shared("num_envs", 16)
+    unroll_length: int = shared("unroll_length", 1)
+    num_updates: int = shared("num_updates", 4)
+    batch_size: int = shared("batch_size", 64)
+    replay_capacity: int = shared("replay_capacity", 100_000)
+    warmup_steps: int = shared("warmup_steps", 1000)
+    learning_rate_schedule: str = shared("learning_rate_schedule", "linear")
+    network: str = shared("network", "auto")
+    hidden_sizes: tuple[int, ...] = shared("hidden_sizes", (64, 64))
+    conv_channels: tuple[int, ...] = shared("conv_channels", (16,))
+    activation: str = shared("activation", "relu")
+    normalize_observations: bool = shared("normalize_observations", True)
+
+    def __post_init__(self) -> None:
+        settings.check(self)
+        off_policy.check(self)
+        if self.min_value >= self.max_value:
+            raise InputError(
+                f"min_value = {self.min_value} must be below max_value = {self.max_value}."
+            )
+
+
+C51 = Config(head="categorical", double_q=False)
+QRDQN = Config(head="quantile", double_q=False)
+IQN = Config(head="implicit", double_q=False, num_quantiles=8)
+RAINBOW = Config(head="categorical", dueling=True, noisy=True, prioritized=True, n_step=3)
+
+
+@settings.hypers
+class Hypers:
+    """The settings that are traced, so that a sweep over them compiles once."""
+
+    learning_rate: float = shared("learning_rate", 2e-3)
+    discount: float = shared("discount", 0.99)
+    max_grad_norm: float = shared("max_grad_norm", 10.0)
+    huber_delta: float = setting(
+        1.0,
+        "The error at which the loss turns linear.",
+        above=0,
+        only=when("head", "mean", "quantile", "implicit"),
+    )
+    polyak_rate: float = shared("polyak_rate", 0.01, when("target_update", "polyak"))
+    epsilon_start: float = shared("epsilon_start", 1.0, _EPSILON)
+    epsilon_end: float = shared("epsilon_end", 0.05, _EPSILON)
+    epsilon_fraction: float = shared("epsilon_fraction", 0.2, _EPSILON)
+    priority_exponent: float = setting(
+        0.5, "Priorities are errors to this power.", at_least=0, only=_PRIORITIES
+    )
+    importance_exponent: float = setting(
+        0.4,
+        "How far their bias is undone at first; it rises to 1.",
+        at_least=0,
+        at_most=1,
+        only=_PRIORITIES,
+    )
+    temperature: float = setting(0.03, "That of the softmax policy.", above=0, only=_MUNCHAUSEN)
+    munchausen_scale: float = setting(
+        0.9, "The log-policy's weight.", at_least=0, at_most=1, only=_MUNCHAUSEN
+    )
+    munchausen_clip: float = setting(
+        1.0,
+        "The most that it takes from a reward, before that weight.",
+        at_least=0,
+        only=_MUNCHAUSEN,
+    )
+
+
+class PolicyParams(NamedTuple):
+    """All that acting needs. `obs_stats` is None unless observations are normalised."""
+
+    weights: hk.Params
+    obs_stats: PyTree
+    epsilon: Array
+
+
+class Learner(NamedTuple):
+    """What a gradient step changes."""
+
+    weights: hk.Params
+    target: hk.Params
+    opt_state: optax.OptState
+
+
+class State(NamedTuple):
+    """What DQN learns and remembers."""
+
+    learner: Learner
+    obs_stats: PyTree
+    buffer: replay.State
+
+
+def loss(
+    online: Callable[[Observation], ActionValues],
+    target: Callable[[Observation], ActionValues],
+    step: replay.NStep,
+    choices: actions.Choices,
+    config: Config,
+    hypers: Hypers,
+) -> Metrics:
+    """The `loss` of one step, its `error`, and the `value` of its action.
+
+    Args:
+      online: the predictions being learned.
+      target: those of the target network.
+      step: what replay gave.
+      choices: the env's actions.
+      config: says which target to use.
+      hypers: the traced settings.
+    """
+    now, following, reward = online(step.obs), target(step.next_obs), step.reward
+    choice = choices.encode(step.action)
+    mask, next_mask = choices.mask(step.obs.action_mask), choices.mask(step.next_obs.action_mask)
+    if config.munchausen:
+        tau, scale, clip = hypers.temperature, hypers.munchausen_scale, hypers.munchausen_clip
+        before = distributions.Categorical(target(step.obs).means() / tau, mask)
+        after = distributions.Categorical(following.means() / tau, next_mask)
+        reward += targets.munchausen(before, choice, after, step.discount, tau, scale, clip)
+        probs = after.probs()
+    else:
+        judge = online(step.next_obs) if config.double_q else following
+        probs = targets.greedy(judge.means(), next_mask)
+    backup = Backup(choice, reward, step.discount, probs)
+    total, error = now.loss(following, backup, hypers.huber_delta)
+    return {"loss": total, "error": error, "value": chosen(now.means(), choice)}
+
+
+def _model(spec: EnvSpec, config: Config, size: int, network: Network | None) -> networks.Model:
+    """A model of (observation, key for noise, key for levels). A key of None draws nothing."""
+    # The last hidden layer is the head's, so that dueling and noise have it, as in the papers.
+    torso = dataclasses.replace(
+        networks.Torso.of(spec, config), hidden_sizes=config.hidden_sizes[:-1]
+    )
+    hidden_sizes = () if network else config.hidden_sizes[-1:]
+
+    def predict(obs: Observation, noise_key: Key | None, level_key: Key | None) -> ActionValues:
+        x, n = network(obs) if network else torso(obs.features), config.num_quantiles
+        levels = (jnp.arange(n) + 0.5) / n
+        layer = networks.noisy_layers(noise_key) if config.noisy else None
+
+        def head(x: Array, outputs: int) -> Array:
+            return networks.q_head(
+                x,
+                (size, outputs),
+                hidden_sizes,
+                config.activation,
+                dueling=config.dueling,
+                layer=layer,
+            )
+
+        if config.head == "mean":
+            return Means(head(x, 1)[:, 0])
+        if config.head == "categorical":
+            support = jnp.linspace(config.min_value, config.max_value, config.num_atoms)
+            return Atoms(head(x, config.num_atoms), support)
+        if config.head == "quantile":
+            return Quantiles(head(x, n), levels)
+        levels = levels if level_key is None else jax.random.uniform(level_key, (n,))
+        return Quantiles(head(networks.with_levels(x, levels), 1)[..., 0].T, levels)
+
+    return networks.model(spec, predict)
+
+
+def make(
+    spec: EnvSpec,
+    config: Config,
+    *,
+    network: Network | None = None,
+    optimizer: optimizers.OptimizerFn = optimizers.adam,
+) -> Agent:
+    """Builds DQN, or one of its descendants, for an environment with discrete actions.
+
+    Args:
+      spec: the env's spec.
+      config: the settings that shape the program.
+      network: your own torso, in place of all the hidden layers that `config` describes.
+      optimizer: a function from the learning rate to an optax optimiser, such as `optax.rmsprop`.
+    """
+    choices = actions.Choices(spec)
+    model = _model(spec, config, choices.size, network)
+    trainer = off_policy.trainer(spec, config, config.prioritized)
+
+    def make_actor(greedy: bool) -> Actor:
+        def act(
+            key: Key, params: PolicyParams, memory: PyTree, seen: ActorInput
+        ) -> tuple[PyTree, Array, PyTree]:
+            draws = not greedy and (config.noisy or config.head == "implicit")
+            key, *model_keys = jax.random.split(key, 3) if draws else (key, None, None)
+            q = model.apply(params.weights, params.obs_stats, seen.obs, *model_keys).means()
+            mask = choices.mask(seen.obs.action_mask)
+            policy = distributions.epsilon_greedy(q, mask, 0.0 if greedy else params.epsilon)
+            return memory, choices.decode(policy.mode() if greedy else policy.sample(key)), ()
+
+        return Actor(tuple, act)
+
+    def init(key: Key, hypers: Hypers) -> State:
+        stats = None
+        if config.normalize_observations:
+            stats = normalization.init_observations(spec.observation.features)
+        weights = model.init(key, stats, key, None)
+        chain = optimizers.clipped(optimizer, hypers.learning_rate, hypers.max_grad_norm)
+        learner = Learner(weights, jax.tree.map(jnp.copy, weights), chain.init(weights))
+        return State(learner, stats, trainer.init())
+
+    def step(
+        key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
+    ) -> tuple[State, Metrics]:
+        stats = normalization.update_observations(state.obs_stats, rollout.steps.obs.features)
+        rate = schedules.DECAYS[config.learning_rate_schedule](clock.progress, hypers.learning_rate)
+        chain = optimizers.clipped(optimizer, rate, hypers.max_grad_norm)
+        correction = schedules.linear(clock.progress, hypers.importance_exponent, 1.0)
+
+        def update(key: Key, learner: Learner, sample: replay.Sample, _: Array) -> Any:
+            # A batch shares each network's noise, and each of its steps has levels of its own.
+            keys = jax.random.split(key, (1 + config.batch_size, 2))
+
+            def step_loss(weights: hk.Params, step: replay.NStep, level_keys: Key) -> Metrics:
+                def predictor(weights: hk.Params, i: int) -> Callable[[Observation], ActionValues]:
+                    def predict(obs: Observation) -> ActionValues:
+                        return model.apply(weights, stats, obs, keys[0, i], level_keys[i])
+
+                    return predict
+
+                return loss(
+                    predictor(weights, 0),
+                    predictor(learner.target, 1),
+                    step,
+                    choices,
+                    config,
+                    hypers,
+                )
+
+            def batch_loss(weights: hk.Params) -> tuple[Array, Metrics]:
+                each = jax.vmap(step_loss, (None, 0, 0))(weights, sample.items, keys[1:])
+                if config.prioritized:
+                    each["loss"] *= replay.importance_weights(sample.probabilities, correction)
+                return each["loss"].mean(), each
+
+            grads, each = jax.grad(batch_loss, has_aux=True)(learner.weights)
+            weights, opt_state = optimizers.descend(
+                chain, grads, learner.weights, learner.opt_state
+            )
+            target = learner.target
+            if config.target_update == "polyak":
+                target = optax.incremental_update(weights, target, hypers.polyak_rate)
+            priorities = (each.pop("error") + 1e-6) ** hypers.priority_exponent
+            return Learner(weights, target, opt_state), jax.tree.map(jnp.mean, each), priorities
+
+        buffer, learner, metrics = trainer.step(
+            key, state.buffer, state.learner, update, rollout, hypers.discount, clock
+        )
+        if config.target_update == "hard":
+            due = schedules.crosses(clock, config, config.target_period)
+            learner = learner._replace(target=trees.select(due, learner.weights, learner.target))
+        return State(learner, stats, buffer), metrics
+
+    def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
+        fallen = clock.progress / hypers.epsilon_fraction
+        epsilon = schedules.linear(fallen, hypers.epsilon_start, hypers.epsilon_end)
+        epsilon = jnp.where(
+            off_policy.warming_up(config, clock), 1.0, 0.0 if config.noisy else epsilon
+        )
+        return PolicyParams(state.learner.weights, state.obs_stats, epsilon)
+
+    return Agent(init, step, policy, make_actor(greedy=False), make_actor(greedy=True))

@@ -1,0 +1,127 @@
+"""What every agent with replay does: store a rollout and, once warm, sample and update."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from shoal.blocks import replay, schedules, spaces
+from shoal.blocks.errors import InputError
+from shoal.blocks.types import (
+    Array,
+    Clock,
+    EnvSpec,
+    Key,
+    Metrics,
+    PyTree,
+    Rollout,
+    RolloutShape,
+    Scalar,
+)
+
+__all__ = ["ReplayShape", "Trainer", "Update", "check", "trainer", "warming_up"]
+
+
+class ReplayShape(RolloutShape, Protocol):
+    """What a trainer reads from an agent's `Config`. `settings.shared` declares each."""
+
+    @property
+    def batch_size(self) -> int: ...
+
+    @property
+    def replay_capacity(self) -> int: ...
+
+    @property
+    def warmup_steps(self) -> int: ...
+
+    @property
+    def num_updates(self) -> int: ...
+
+    @property
+    def n_step(self) -> int: ...
+
+
+Update: TypeAlias = Callable[
+    [Key, PyTree, replay.Sample, Array], tuple[PyTree, Metrics, Array | None]
+]
+"""One gradient step: (key, learner, a sample of `replay.NStep`s, how many steps came before) ->
+(learner, metrics, the sample's new priorities or None). The learner is any pytree."""
+
+
+class Trainer(NamedTuple):
+    """Replay, and the updates that feed on it.
+
+    Attributes:
+      init: () -> an empty buffer.
+      step: (key, buffer, learner, `Update`, rollout, gamma, clock) -> (buffer, learner, metrics).
+        The metrics are the count of `updates` and their means, which are NaN during the warm-up.
+    """
+
+    init: Callable[[], replay.State]
+    step: Callable[
+        [Key, replay.State, PyTree, Update, Rollout, Scalar, Clock],
+        tuple[replay.State, PyTree, Metrics],
+    ]
+
+
+def check(config: ReplayShape) -> None:
+    """Raises `InputError` if the buffer cannot hold an iteration's data or an n-step window."""
+    for name, steps in (("unroll_length", config.unroll_length), ("n_step", config.n_step)):
+        if config.replay_capacity < config.num_envs * steps:
+            raise InputError(
+                f"replay_capacity = {config.replay_capacity:,} is less than num_envs * {name} = "
+                f"{config.num_envs * steps:,}. Raise replay_capacity, or lower one of those."
+            )
+
+
+def warming_up(config: ReplayShape, clock: Clock) -> Array:
+    """Whether the iteration starts within `warmup_steps`, when actions should be random."""
+    return jnp.asarray(clock.iteration < schedules.warmup_iterations(config))
+
+
+def trainer(spec: EnvSpec, config: ReplayShape, prioritized: bool = False) -> Trainer:
+    """A trainer over an n-step buffer. It stores before it samples, so never from an empty one."""
+    check(config)
+    buffer = replay.n_step(
+        spaces.transition(spec),
+        config.replay_capacity,
+        config.num_envs,
+        n=config.n_step,
+        prioritized=prioritized,
+    )
+
+    def step(
+        key: Key,
+        held: replay.State,
+        learner: PyTree,
+        update: Update,
+        rollout: Rollout,
+        gamma: Scalar,
+        clock: Clock,
+    ) -> tuple[replay.State, PyTree, Metrics]:
+        held = buffer.add(held, rollout.steps)
+        keys = jax.random.split(key, (config.num_updates, 2))
+        before = (clock.iteration - schedules.warmup_iterations(config)) * config.num_updates
+
+        @jax.jit  # So that finding the metrics' shapes and building the loop share one trace.
+        def learn(i: Array, held: replay.State, learner: PyTree) -> tuple[PyTree, ...]:
+            sample_key, update_key = keys[i]
+            sample = buffer.sample(sample_key, held, config.batch_size, gamma)
+            learner, metrics, priorities = update(update_key, learner, sample, before + i)
+            return learner, metrics, sample.slots, priorities
+
+        def body(i: Array, carry: PyTree) -> PyTree:
+            held, learner, sums = carry
+            learner, metrics, slots, priorities = learn(i, held, learner)
+            if priorities is not None:
+                held = buffer.reprioritize(held, slots, priorities)
+            return held, learner, jax.tree.map(jnp.add, sums, metrics)
+
+        # A loop of no turns leaves the buffer in place, where a `lax.cond` would copy it.
+        count = jnp.where(warming_up(config, clock), 0, jnp.int32(config.num_updates))
+        zeros = spaces.zeros(learn.eval_shape(count, held, learner)[1])
+        held, learner, sums = jax.lax.fori_loop(jnp.int32(0), count, body, (held, learner, zeros))
+        return held, learner, {name: x / count for name, x in sums.items()} | {"updates": count}
+
+    return Trainer(buffer.init, step)

@@ -1,0 +1,124 @@
+import dataclasses
+import math
+
+import chex
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from shoal.agents import dqn
+from shoal.blocks import actions, loops, replay, schedules
+from shoal.blocks.action_values import Means
+from shoal.blocks.types import ActorInput, Observation
+from shoal.envs import toy
+
+KEY = jax.random.key(0)
+TINY = dqn.Config(num_envs=4, num_updates=1, batch_size=8, warmup_steps=0, hidden_sizes=(8,))
+SOFT = math.log(math.exp(3) + math.exp(1))
+
+
+@pytest.mark.parametrize(
+    ("settings", "target"),
+    [
+        ({"double_q": False}, 1 + 0.5 * 3),
+        ({"double_q": True}, 1 + 0.5 * 1),
+        # Only action 0 was legal before, so its log-probability is 0.
+        ({"munchausen": True}, 1 + 0.5 * SOFT),
+    ],
+)
+def test_the_target_heeds_the_next_mask(settings, target):
+    before, after = (Observation((), jnp.array(m, bool)) for m in ([1, 0, 0], [0, 1, 1]))
+    got = dqn.loss(
+        lambda obs: Means(jnp.array([7.0, 0, 5])),
+        lambda obs: Means(jnp.array([9.0, 3, 1])),
+        replay.NStep(before, jnp.int32(0), jnp.float32(1), jnp.float32(0.5), after),
+        actions.Choices(toy.masked().spec),
+        dqn.Config(**settings),
+        dqn.Hypers(huber_delta=10.0, temperature=1.0),
+    )
+    assert got == pytest.approx({"loss": (7 - target) ** 2 / 2, "error": 7 - target, "value": 7})
+
+
+def history(config, hypers, iterations, read):
+    env = toy.match()
+    loop = loops.on_device(dqn.make(env.spec, config), env, config)
+
+    def step(state, clock):
+        state, metrics = loop.step(state, clock)
+        return state, (read(state.agent), metrics)
+
+    clocks = schedules.Budget(iterations, 4).clock(np.arange(iterations))
+    return jax.jit(lambda: jax.lax.scan(step, loop.init(KEY, hypers), clocks)[1])()
+
+
+def biases(state):
+    return state.learner.weights["actions"]["b"], state.learner.target["actions"]["b"]
+
+
+def test_the_target_is_copied_on_the_iteration_that_crosses_its_period():
+    (online, target), _ = history(
+        dataclasses.replace(TINY, target_period=10), dqn.Hypers(), 10, biases
+    )
+    assert (4 * (np.flatnonzero((online == target).all(axis=1)) + 1)).tolist() == [12, 20, 32, 40]
+
+
+def test_a_polyak_target_moves_its_share_of_the_way():
+    config = dataclasses.replace(TINY, target_update="polyak")
+    (online, target), _ = history(config, dqn.Hypers(polyak_rate=0.25), 3, biases)
+    np.testing.assert_allclose(target[1:], 0.75 * target[:-1] + 0.25 * online[1:], rtol=1e-5)
+
+
+def test_nothing_is_learned_in_the_warm_up_and_its_losses_are_missing_not_diverged():
+    config = dataclasses.replace(TINY, warmup_steps=10, num_updates=2)
+    (online, _), metrics = history(config, dqn.Hypers(), 5, biases)
+    assert metrics["updates"].tolist() == [0, 0, 0, 2, 2]
+    assert online.any(axis=1).tolist() == np.isfinite(metrics["loss"]).tolist() == [0, 0, 0, 1, 1]
+    assert metrics["finite"].all()
+
+
+def test_priorities_become_the_errors_to_their_exponent():
+    env = toy.constant(reward=9.0, terminates=True)
+    config = dataclasses.replace(TINY, prioritized=True, batch_size=64, replay_capacity=16)
+    agent = dqn.make(env.spec, config, network=lambda obs: jnp.zeros(1))
+    state = jax.jit(loops.whole_run(agent, env, config, 4))(KEY, dqn.Hypers()).state.agent
+    np.testing.assert_allclose(state.buffer.priorities[0][0], [3] * 4 + [0] * 12, atol=1e-5)
+
+
+def test_noisy_layers_explore_with_no_random_actions_and_evaluation_has_no_noise():
+    env, config = toy.match(), dataclasses.replace(TINY, noisy=True)
+    agent, hypers = dqn.make(env.spec, config), dqn.Hypers()
+    params = agent.policy(agent.init(KEY, hypers), hypers, schedules.Budget(1, 4).clock(0))
+    assert params.epsilon == 0
+
+    def act(actor, params):
+        seen = ActorInput(Observation(jnp.ones(1)), True)
+        return jax.vmap(lambda key: actor.step(key, params, (), seen)[1])(
+            jax.random.split(KEY, 200)
+        )
+
+    assert len(set(act(agent.actor, params).tolist())) > 1
+    quiet = hk.data_structures.map(lambda layer, _, x: x * ("noise" not in layer), params.weights)
+    chex.assert_trees_all_equal(
+        act(agent.eval_actor, params), act(agent.actor, params._replace(weights=quiet))
+    )
+
+
+@pytest.mark.parametrize(
+    "config",
+    [dataclasses.replace(dqn.C51, min_value=-1.0, max_value=1.0), dqn.QRDQN, dqn.IQN],
+    ids=["c51", "qrdqn", "iqn"],
+)
+def test_a_distribution_of_returns_has_the_right_mean(config):
+    # Acting at random with one look, each action pays 1 or -1 evenly, or always 0.
+    env = toy.match()
+    config = dataclasses.replace(config, warmup_steps=0, num_updates=1, batch_size=128)
+    agent = dqn.make(env.spec, config, network=lambda obs: jnp.ones(16))
+    hypers = dqn.Hypers(learning_rate=0.02, epsilon_end=1.0, huber_delta=0.05)
+    metrics = jax.jit(loops.whole_run(agent, env, config, 8000))(KEY, hypers).metrics
+    assert metrics["value"][-50:].mean() == pytest.approx(0, abs=0.06)
+    # A single value, the mean, would leave a KL of infinity, and a quantile loss of N / 3.
+    assert metrics["loss"][-50:].mean() < (
+        0.55 if config.head == "categorical" else 0.22 * config.num_quantiles
+    )

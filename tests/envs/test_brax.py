@@ -1,0 +1,128 @@
+import subprocess
+import sys
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from shoal import envs
+from shoal.agents import experiment
+from shoal.blocks import rollout, spaces
+from shoal.blocks.errors import InputError
+from shoal.blocks.types import Actor
+from shoal.envs import brax_adapter
+
+KEY = jax.random.key(0)
+pytestmark = pytest.mark.filterwarnings("ignore:::brax", "ignore:::jaxopt")
+
+
+@pytest.fixture(scope="module")
+def brax():
+    from brax import envs
+
+    return envs
+
+
+def test_the_ids_are_braxs_tasks(brax):
+    assert {*brax_adapter.ids(), "fast"} == set(brax._envs)
+
+
+def test_episodes_start_afresh_and_a_fall_is_told_from_a_time_limit(brax):
+    env = envs.make("brax:inverted_pendulum")
+    push = Actor(tuple, lambda key, force, memory, seen: (memory, jnp.full(1, force), ()))
+    init, step = rollout.collector(env, push, 2, 30)
+    play = jax.jit(
+        lambda force, limit: step(KEY, init(KEY, brax_adapter.Params(limit)), force)[1].steps
+    )
+
+    calm = jax.device_get(play(0.0, 3))
+    assert (calm.last == (np.arange(30) % 3 == 2)[:, None]).all()
+    assert calm.discount.all()
+    assert len(np.unique(calm.obs.features[calm.first], axis=0)) == 20
+
+    pushed = jax.device_get(play(1.0, 1000))
+    fallen = np.abs(pushed.next_obs.features[..., 1]) > 0.2
+    assert fallen.any()
+    chex.assert_trees_all_equal(pushed.last, pushed.discount == 0, fallen)
+
+
+def test_a_step_is_braxs_own_and_leaves_its_input_alone(brax):
+    own = brax.get_environment("fast")
+    own.step = lambda state, action, step=own.step: (
+        state.info.update(seen=action[0]) or step(state, action)
+    )
+    own.reset = lambda key, reset=own.reset: reset(key).replace(info={"seen": 0.0})
+    env = envs.adapt(own)
+    state, _ = env.init(KEY, env.params)
+    _, timestep = env.step(KEY, state, jnp.ones(1))
+    assert state.inner.info == {"seen": 0}
+    # From rest, the speed becomes dt and the position dt^2, which is the reward.
+    np.testing.assert_allclose(timestep.observation.features, [0.0004, 0.02], rtol=1e-6)
+    assert timestep.reward == pytest.approx(0.0004)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "observed", "motors"),
+    [
+        ("halfcheetah", {}, 17, 6),
+        ("inverted_pendulum", {"backend": "generalized"}, 4, 1),
+        ("inverted_pendulum", {"backend": "positional"}, 4, 1),
+        ("inverted_pendulum", {"backend": "mjx"}, 4, 1),
+    ],
+)
+def test_a_task_is_made_quietly_on_each_backend(name, settings, observed, motors, capfd, tmp_path):
+    env = envs.make(name, episode_length=7, **settings)
+    spec = env.spec
+    assert (spec.observation.features.shape, spec.action.shape) == ((observed,), (motors,))
+    assert spec.time_limit == 7
+    state, _ = jax.eval_shape(env.init, KEY, env.params)
+    assert jax.eval_shape(env.step, KEY, state, spaces.zeros(spec.action))[0] == state
+    assert settings.get("backend", "spring") in type(state.inner.pipeline_state).__module__
+    assert capfd.readouterr() == ("", "")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_population_trains_and_is_evaluated_under_each_runs_own_limit(brax):
+    runs = experiment.train(
+        "a2c",
+        lambda: brax.get_environment("fast"),
+        steps=25_600,
+        sweep={"env.episode_length": [2, 3]},
+        settings={"learning_rate": 0.01},
+        eval_episodes=2,
+    )
+    # Always pushing gives positions of 1, 3 and 6 times dt^2.
+    np.testing.assert_allclose(runs.table["eval_return"], [0.0016, 0.004], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"backend": "sprung"}, "Did you mean 'spring'"), ({"episode_length": 0}, "at least 1")],
+)
+def test_a_bad_setting_is_refused(settings, message):
+    with pytest.raises(InputError, match=message):
+        envs.make("brax:inverted_pendulum", **settings)
+
+
+def test_the_swimmer_says_why_it_cannot_run():
+    with pytest.raises(InputError, match="model of fluids"):
+        envs.make("brax:swimmer")
+
+
+def test_braxs_training_wrappers_are_refused(brax):
+    with pytest.raises(InputError, match="AutoResetWrapper"):
+        envs.adapt(brax.create("fast"))
+
+
+def test_without_the_extra_the_message_says_how_to_get_it():
+    program = """if True:
+        import sys
+        sys.modules["brax"] = None
+        from shoal.agents.bin import train
+        sys.exit(train.main(["--agent=sac", "--env=brax:ant", "--steps=1e4"]))"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode != 0
+    assert 'pip install "shoal-rl[brax]"' in " ".join(done.stderr.split())
+    assert "Traceback" not in done.stderr
