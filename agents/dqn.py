@@ -53,6 +53,7 @@ __all__ = [
     "Learner",
     "Network",
     "PolicyParams",
+    "Predict",
     "State",
     "loss",
     "make",
@@ -61,7 +62,8 @@ __all__ = [
 Network: TypeAlias = Callable[[Observation], Array]
 """A Haiku function from one observation to a vector, on which the agent puts its head."""
 
-_ATOMS, _MUNCHAUSEN = when("head", "categorical"), when("munchausen", True)
+_ATOMS, _QUANTILES = when("head", "categorical"), when("head", "quantile", "implicit")
+_MUNCHAUSEN = when("munchausen", True)
 _EPSILON, _PRIORITIES = when("noisy", False), when("prioritized", True)
 
 
@@ -86,18 +88,19 @@ class Config:
         "hard", "How the target network follows.", choices=("hard", "polyak")
     )
     target_period: int = setting(
-        500, "Steps between its copies.", at_least=1, only=when("target_update", "hard")
+        500,
+        "Steps between copies to the target network.",
+        at_least=1,
+        only=when("target_update", "hard"),
     )
-    num_atoms: int = setting(51, "Points in the support.", at_least=2, only=_ATOMS)
-    min_value: float = setting(-100.0, "The lowest discounted return in it.", only=_ATOMS)
-    max_value: float = setting(100.0, "The highest.", only=_ATOMS)
-    num_quantiles: int = setting(
-        16, "Quantiles in each prediction.", at_least=1, only=when("head", "quantile", "implicit")
-    )
+    num_atoms: int = setting(51, "Points in the support of returns.", at_least=2, only=_ATOMS)
+    min_value: float = setting(-100.0, "The lowest discounted return in the support.", only=_ATOMS)
+    max_value: float = setting(100.0, "The highest discounted return in the support.", only=_ATOMS)
+    num_quantiles: int = setting(16, "Quantiles in each prediction.", at_least=1, only=_QUANTILES)
     num_envs: int = shared("num_envs", 16)
     unroll_length: int = shared("unroll_length", 1)
-    num_updates: int = shared("num_updates", 4)
-    batch_size: int = shared("batch_size", 64)
+    num_updates: int = shared("num_updates", 2)
+    batch_size: int = shared("batch_size", 128)
     replay_capacity: int = shared("replay_capacity", 100_000)
     warmup_steps: int = shared("warmup_steps", 1000)
     learning_rate_schedule: str = shared("learning_rate_schedule", "linear")
@@ -105,7 +108,7 @@ class Config:
     hidden_sizes: tuple[int, ...] = shared("hidden_sizes", (64, 64))
     conv_channels: tuple[int, ...] = shared("conv_channels", (16,))
     activation: str = shared("activation", "relu")
-    normalize_observations: bool = shared("normalize_observations", True)
+    normalize_observations: bool = shared("normalize_observations", False)
 
     def __post_init__(self) -> None:
         settings.check(self)
@@ -130,10 +133,10 @@ class Hypers:
     discount: float = shared("discount", 0.99)
     max_grad_norm: float = shared("max_grad_norm", 10.0)
     huber_delta: float = setting(
-        1.0,
-        "The error at which the loss turns linear.",
-        above=0,
-        only=when("head", "mean", "quantile", "implicit"),
+        10.0, "The error at which the loss turns linear.", above=0, only=when("head", "mean")
+    )
+    quantile_delta: float = setting(
+        1.0, "The error at which the quantile loss turns linear.", above=0, only=_QUANTILES
     )
     polyak_rate: float = shared("polyak_rate", 0.01, when("target_update", "polyak"))
     epsilon_start: float = shared("epsilon_start", 1.0, _EPSILON)
@@ -144,18 +147,20 @@ class Hypers:
     )
     importance_exponent: float = setting(
         0.4,
-        "How far their bias is undone at first; it rises to 1.",
+        "How far the priorities' bias is undone at first; it rises to 1.",
         at_least=0,
         at_most=1,
         only=_PRIORITIES,
     )
-    temperature: float = setting(0.03, "That of the softmax policy.", above=0, only=_MUNCHAUSEN)
+    munchausen_temperature: float = setting(
+        0.03, "The temperature of the softmax policy.", above=0, only=_MUNCHAUSEN
+    )
     munchausen_scale: float = setting(
         0.9, "The log-policy's weight.", at_least=0, at_most=1, only=_MUNCHAUSEN
     )
     munchausen_clip: float = setting(
         1.0,
-        "The most that it takes from a reward, before that weight.",
+        "The log-policy times the temperature is clipped at minus this.",
         at_least=0,
         only=_MUNCHAUSEN,
     )
@@ -185,51 +190,63 @@ class State(NamedTuple):
     buffer: replay.State
 
 
+Predict: TypeAlias = Callable[[Observation, Key | None], ActionValues]
+"""A network with its weights. The key draws IQN's quantile levels; with None they are even."""
+
+
 def loss(
-    online: Callable[[Observation], ActionValues],
-    target: Callable[[Observation], ActionValues],
+    keys: Key,
+    online: Predict,
+    target: Predict,
     step: replay.NStep,
     choices: actions.Choices,
     config: Config,
     hypers: Hypers,
 ) -> Metrics:
-    """The `loss` of one step, its `error`, and the `value` of its action.
-
-    Args:
-      online: the predictions being learned.
-      target: those of the target network.
-      step: what replay gave.
-      choices: the env's actions.
-      config: says which target to use.
-      hypers: the traced settings.
-    """
-    now, following, reward = online(step.obs), target(step.next_obs), step.reward
+    """The `loss` of one step, its `error`, and the `value` of its action, from two keys."""
+    now, following = online(step.obs, keys[0]), target(step.next_obs, keys[1])
+    # The next action is judged apart from `following`. A maximum over the very draws that are then
+    # backed up would add their noise to every target.
+    judge = online if config.double_q and not config.munchausen else target
+    q_t, reward = judge(step.next_obs, None).means(), step.reward
     choice = choices.encode(step.action)
     mask, next_mask = choices.mask(step.obs.action_mask), choices.mask(step.next_obs.action_mask)
     if config.munchausen:
-        tau, scale, clip = hypers.temperature, hypers.munchausen_scale, hypers.munchausen_clip
-        before = distributions.Categorical(target(step.obs).means() / tau, mask)
-        after = distributions.Categorical(following.means() / tau, next_mask)
-        reward += targets.munchausen(before, choice, after, step.discount, tau, scale, clip)
+        tau = hypers.munchausen_temperature
+        before = distributions.Categorical(target(step.obs, None).means() / tau, mask)
+        after = distributions.Categorical(q_t / tau, next_mask)
+        reward += targets.munchausen(
+            before,
+            choice,
+            after,
+            step.discount,
+            tau,
+            hypers.munchausen_scale,
+            hypers.munchausen_clip,
+        )
         probs = after.probs()
     else:
-        judge = online(step.next_obs) if config.double_q else following
-        probs = targets.greedy(judge.means(), next_mask)
+        probs = targets.greedy(q_t, next_mask)
     backup = Backup(choice, reward, step.discount, probs)
-    total, error = now.loss(following, backup, hypers.huber_delta)
-    return {"loss": total, "error": error, "value": chosen(now.means(), choice)}
+    delta = hypers.huber_delta if config.head == "mean" else hypers.quantile_delta
+    total, error = now.loss(following, backup, delta)
+    metrics = {"loss": total, "error": error, "value": chosen(now.means(), choice)}
+    if isinstance(now, Atoms):
+        metrics["edge_mass"] = chosen(now.edge_mass(), choice)
+    return metrics
 
 
 def _model(spec: EnvSpec, config: Config, size: int, network: Network | None) -> networks.Model:
     """A model of (observation, key for noise, key for levels). A key of None draws nothing."""
     # The last hidden layer is the head's, so that dueling and noise have it, as in the papers.
-    torso = dataclasses.replace(
-        networks.Torso.of(spec, config), hidden_sizes=config.hidden_sizes[:-1]
-    )
-    hidden_sizes = () if network else config.hidden_sizes[-1:]
+    trunk, hidden_sizes = config.hidden_sizes[:-1], () if network else config.hidden_sizes[-1:]
+    if config.head == "implicit" and not (trunk or networks.convolves(config.network, spec)):
+        trunk = config.hidden_sizes  # Levels multiply an embedding, and raw features may be 0.
+    torso = dataclasses.replace(networks.Torso.of(spec, config), hidden_sizes=trunk)
+    embed = networks.embedder(torso, network, "obs")
 
     def predict(obs: Observation, noise_key: Key | None, level_key: Key | None) -> ActionValues:
-        x, n = network(obs) if network else torso(obs.features), config.num_quantiles
+        x, n = embed(obs), config.num_quantiles
         levels = (jnp.arange(n) + 0.5) / n
         layer = networks.noisy_layers(noise_key) if config.noisy else None
 
@@ -279,9 +296,8 @@ def make(
         def act(
             key: Key, params: PolicyParams, memory: PyTree, seen: ActorInput
         ) -> tuple[PyTree, Array, PyTree]:
-            draws = not greedy and (config.noisy or config.head == "implicit")
-            key, *model_keys = jax.random.split(key, 3) if draws else (key, None, None)
-            q = model.apply(params.weights, params.obs_stats, seen.obs, *model_keys).means()
+            key, noise = jax.random.split(key) if config.noisy and not greedy else (key, None)
+            q = model.apply(params.weights, params.obs_stats, seen.obs, noise, None).means()
             mask = choices.mask(seen.obs.action_mask)
             policy = distributions.epsilon_greedy(q, mask, 0.0 if greedy else params.epsilon)
             return memory, choices.decode(policy.mode() if greedy else policy.sample(key)), ()
@@ -309,24 +325,13 @@ def make(
             # A batch shares each network's noise, and each of its steps has levels of its own.
             keys = jax.random.split(key, (1 + config.batch_size, 2))
 
-            def step_loss(weights: hk.Params, step: replay.NStep, level_keys: Key) -> Metrics:
-                def predictor(weights: hk.Params, i: int) -> Callable[[Observation], ActionValues]:
-                    def predict(obs: Observation) -> ActionValues:
-                        return model.apply(weights, stats, obs, keys[0, i], level_keys[i])
-
-                    return predict
-
-                return loss(
-                    predictor(weights, 0),
-                    predictor(learner.target, 1),
-                    step,
-                    choices,
-                    config,
-                    hypers,
-                )
+            def bind(weights: hk.Params, noise: Key) -> Predict:
+                return lambda obs, levels: model.apply(weights, stats, obs, noise, levels)
 
             def batch_loss(weights: hk.Params) -> tuple[Array, Metrics]:
-                each = jax.vmap(step_loss, (None, 0, 0))(weights, sample.items, keys[1:])
+                both = bind(weights, keys[0, 0]), bind(learner.target, keys[0, 1])
+                one = jax.vmap(lambda own, step: loss(own, *both, step, choices, config, hypers))
+                each = one(keys[1:], sample.items)
                 if config.prioritized:
                     each["loss"] *= replay.importance_weights(sample.probabilities, correction)
                 return each["loss"].mean(), each

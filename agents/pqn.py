@@ -121,7 +121,7 @@ def make(
       optimizer: a function from the learning rate to an optax optimiser, such as `optax.radam`.
     """
     choices, torso = actions.Choices(spec), networks.Torso.of(spec, config)
-    embed = network or (lambda obs: torso(obs.features))
+    embed = networks.embedder(torso, network, "obs")
     model = networks.model(spec, lambda obs: networks.q_head(embed(obs), (choices.size, 1))[:, 0])
 
     def make_actor(greedy: bool) -> Actor:

@@ -111,14 +111,15 @@ class Hypers:
     )
     target_entropy: float = setting(
         -1.0,
-        "For each dimension of an action scaled to -1 and 1.",
+        "The entropy to aim at, for each dimension on a scale of -1 to 1; uniform would be 0.69.",
+        at_most=0.68,
         only=_learned("continuous", True),
     )
     target_entropy_fraction: float = setting(
         0.5,
-        "As a share of a uniform legal choice's.",
+        "The entropy to aim at, as a share of a uniform legal choice's.",
         at_least=0,
-        at_most=1,
+        at_most=0.99,
         only=_learned("discrete", False),
     )
 
@@ -184,7 +185,7 @@ def loss(
     target = step.reward + step.discount * (following.value + temperature * following.entropy)
     critic_loss = losses.squared_error(q, jnp.full_like(q, target)).sum()
     actor_loss = -(now.value + temperature * now.entropy)
-    steering = losses.temperature(log_temperature, now.entropy, target_entropy)
+    steering = losses.temperature_tuning(log_temperature, now.entropy, target_entropy)
     return {
         "loss": critic_loss + actor_loss + steering,
         "critic_loss": critic_loss,
@@ -212,7 +213,7 @@ def make(
     """
     continuous, torso = spaces.is_continuous(spec), networks.Torso.of(spec, config)
     space: Any = actions.UnitBox(spec) if continuous else actions.Choices(spec)
-    embed = network or (lambda obs, action: torso(obs.features, action=action))
+    embed = networks.embedder(torso, network, "obs", "action")
     trainer = off_policy.trainer(spec, config)
 
     def distribution(obs: Observation) -> Any:

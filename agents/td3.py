@@ -105,8 +105,12 @@ class Hypers:
     action_noise: float = setting(
         0.1, "The exploration noise's deviation, as a share of half the range.", at_least=0
     )
-    target_noise: float = setting(0.2, "That of the target's noise.", at_least=0, only=_SMOOTH)
-    target_noise_clip: float = setting(0.5, "The largest that it gets.", at_least=0, only=_SMOOTH)
+    target_noise: float = setting(
+        0.2, "The deviation of the target's noise, on that scale.", at_least=0, only=_SMOOTH
+    )
+    target_noise_clip: float = setting(
+        0.5, "The bound on the target's noise.", at_least=0, only=_SMOOTH
+    )
 
 
 class PolicyParams(NamedTuple):
@@ -163,7 +167,7 @@ def make(
       optimizer: a function from the learning rate to an optax optimiser, such as `optax.adamw`.
     """
     box, torso = actions.UnitBox(spec), networks.Torso.of(spec, config)
-    embed = network or (lambda obs, action: torso(obs.features, action=action))
+    embed = networks.embedder(torso, network, "obs", "action")
     actor = networks.model(
         spec, lambda obs: jnp.tanh(networks.dense(embed(obs, None), box.size, 0.01, "policy"))
     )

@@ -63,6 +63,11 @@ class Atoms(NamedTuple):
     def means(self) -> Array:
         return jnp.sum(jax.nn.softmax(self.logits) * self.support[None], axis=1)
 
+    def edge_mass(self) -> Array:
+        """The probability of the two end atoms, [A]. Much of it means that returns are clipped."""
+        probs = jax.nn.softmax(self.logits)
+        return probs[:, 0] + probs[:, -1]
+
     def loss(self, following: Self, backup: Backup, huber_delta: Scalar) -> tuple[Array, Array]:
         mixed = jnp.sum(backup.probs[:, None] * jax.nn.softmax(following.logits), axis=0)
         target = targets.categorical(backup.reward, backup.discount, self.support, mixed)

@@ -35,11 +35,11 @@ class Choices:
             )
 
     def mask(self, action_mask: Array | None) -> Array | None:
-        """Which choices are legal, [size]. A row with nothing legal rules nothing out."""
+        """Which choices are legal, [size]. An empty mask, or row of one, rules nothing out."""
         if action_mask is None:
             return None
         if not self._by_rows:
-            return action_mask.ravel()
+            return action_mask.ravel() | ~action_mask.any()
         legal = jnp.ones(1, bool)
         for row, n in zip(action_mask, self._shape, strict=True):
             legal = (legal[:, None] & (row[:n] | ~row[:n].any())[None]).ravel()

@@ -22,7 +22,7 @@ __all__ = [
     "policy_gradient",
     "quantile_regression",
     "squared_error",
-    "temperature",
+    "temperature_tuning",
 ]
 
 
@@ -141,7 +141,7 @@ def quantile_regression(quantiles: Array, levels: Array, targets: Array, delta: 
     return jnp.sum(weights * rlax.huber_loss(errors, delta)) / (delta * len(targets))
 
 
-def temperature(log_temperature: Array, entropy: Array, target_entropy: Array) -> Array:
+def temperature_tuning(log_temperature: Array, entropy: Array, target_entropy: Array) -> Array:
     """SAC's loss for its temperature, which falls while the entropy is above its target.
 
     See "Soft Actor-Critic Algorithms and Applications" (Haarnoja et al., 2018), equation 18. This

@@ -109,6 +109,9 @@ def trainer(spec: EnvSpec, config: ReplayShape, prioritized: bool = False) -> Tr
             sample_key, update_key = keys[i]
             sample = buffer.sample(sample_key, held, config.batch_size, gamma)
             learner, metrics, priorities = update(update_key, learner, sample, before + i)
+            if prioritized and priorities is None:
+                raise InputError("With prioritized replay, an update must give new priorities.")
+            metrics = jax.tree.map(lambda x: jnp.asarray(x, float), metrics)
             return learner, metrics, sample.slots, priorities
 
         def body(i: Array, carry: PyTree) -> PyTree:

@@ -58,7 +58,13 @@ class Recipe:
                 self._built[key] = self._build(**arguments)
             except InputError:
                 raise
-            except (AssertionError, IndexError, KeyError, TypeError, ValueError) as error:
+            except (
+                AssertionError,
+                LookupError,
+                NotImplementedError,
+                TypeError,
+                ValueError,
+            ) as error:
                 if not arguments:
                     raise
                 given = ", ".join(f"env.{name}={value}" for name, value in arguments.items())

@@ -105,6 +105,8 @@ def rule(agent: Any) -> Rule:
         raise InputError(f"Unknown agent {agent!r}. {did_you_mean(agent, AGENTS, otherwise)}")
 
     missing = [part for part in ("Config", "Hypers", "make") if not hasattr(source, part)]
+    if missing and type(source).__name__ == "Config":
+        raise InputError('That is a Config, not an agent. Give a name, such as "c51", or a module.')
     if missing:
         raise InputError(
             f"An agent has Config, Hypers and make. {name} lacks {', '.join(missing)}."

@@ -5,7 +5,15 @@ from shoal.blocks.networks.heads import dense, policy_head
 from shoal.blocks.networks.initializers import orthogonal
 from shoal.blocks.networks.models import Model, ensemble, model
 from shoal.blocks.networks.q_heads import noisy_dense, noisy_layers, q_head, with_levels
-from shoal.blocks.networks.torsos import ACTIVATIONS, Torso, actor_critic, convolves, encode, mlp
+from shoal.blocks.networks.torsos import (
+    ACTIVATIONS,
+    Torso,
+    actor_critic,
+    convolves,
+    embedder,
+    encode,
+    mlp,
+)
 
 __all__ = [
     "ACTIVATIONS",
@@ -15,6 +23,7 @@ __all__ = [
     "actor_critic",
     "convolves",
     "dense",
+    "embedder",
     "encode",
     "ensemble",
     "mlp",

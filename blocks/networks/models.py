@@ -23,10 +23,12 @@ class Model(NamedTuple):
 
 
 def model(spec: EnvSpec, fn: Callable[..., Any]) -> Model:
-    """Transforms `fn(observation, ...)`. If it needs a key, make that one of its inputs."""
+    """Transforms `fn(observation, ...)`, which sees flags as floats. Any key must be an input."""
 
     def normalized(obs_stats: PyTree, obs: Observation, *inputs: Any) -> Any:
         features = normalization.normalize_observations(obs_stats, obs.features)
+        # Haiku's layers refuse bools.
+        features = jax.tree.map(lambda x: x.astype(float) if x.dtype == bool else x, features)
         return fn(obs._replace(features=features), *inputs)
 
     pure: Any = hk.without_apply_rng(hk.transform(normalized))

@@ -1,6 +1,7 @@
 """From any pytree of features to one embedding."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -111,6 +112,31 @@ class Torso:
             if convolves(self.network, self.spec):
                 features = jax.tree.map(self._convolve, features)
             return mlp((features, action), self.hidden_sizes, self.activation, self.layer_norm)
+
+
+def embedder(torso: Torso, own: Callable[..., Array] | None, *inputs: str) -> Callable[..., Array]:
+    """A function from the named inputs to a vector: a user's `own` network, or else the torso.
+
+    Args:
+      torso: the built-in torso.
+      own: the user's Haiku function, or None. Its output is flattened.
+      *inputs: "obs", and perhaps "action".
+    """
+    if own is None:
+        return lambda obs, action=None: torso(obs.features, action=action)
+    wanted = f"This agent's network must be a function ({', '.join(inputs)}) -> one array"
+    try:
+        inspect.signature(own).bind(*inputs)
+    except TypeError as error:
+        raise InputError(f"{wanted}: {error}.") from None
+
+    def embed(*given: Any) -> Array:
+        out = own(*given)
+        if not isinstance(out, jax.Array):
+            raise InputError(f"{wanted}, but it gave a {type(out).__name__}.")
+        return out.ravel()
+
+    return embed
 
 
 def actor_critic(

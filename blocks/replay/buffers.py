@@ -55,7 +55,8 @@ class Replay(NamedTuple):
       add: (state, items [T, num_envs, ...]) -> state. New items get the highest priority so far.
       sample: (key, state, batch size) -> `Sample`. An n-step buffer also takes gamma, last.
       reprioritize: (state, slots [N], priorities [N]) -> state. Draws are in proportion to these,
-        so apply any exponent first. It changes nothing in a buffer that is not prioritised.
+        so apply any exponent first. One that is not finite counts as the highest so far. This
+        changes nothing in a buffer that is not prioritised.
     """
 
     init: Callable[[], State]
@@ -80,8 +81,7 @@ def _buffer(ring: Ring, read: Callable[..., PyTree], span: int, by_priority: boo
     size = ring.rows * ring.num_envs
 
     def prioritize(state: State, slots: Array, priorities: Array) -> State:
-        if state.priorities is None:
-            return state
+        assert state.priorities is not None and state.highest is not None
         age = ring.age(state.contents, slots)
         priorities = jnp.where((span - 1 <= age) & (age < state.contents.filled), priorities, 0.0)
         tree = sum_tree.update(state.priorities, slots, priorities)
@@ -118,7 +118,11 @@ def _buffer(ring: Ring, read: Callable[..., PyTree], span: int, by_priority: boo
     def reprioritize(state: State, slots: Array, priorities: Array) -> State:
         chex.assert_rank([slots, priorities], 1)
         chex.assert_equal_shape([slots, priorities])
-        return prioritize(state, slots, jnp.maximum(priorities, 0.0))
+        if state.highest is None:
+            return state
+        # One NaN would spoil every sum above it, and the priority of all later items.
+        priorities = jnp.where(jnp.isfinite(priorities), jnp.maximum(priorities, 0), state.highest)
+        return prioritize(state, slots % size, priorities)
 
     return Replay(init, add, sample, reprioritize)
 

@@ -43,8 +43,11 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
         {"above": 0, "at_most": 1},
     ),
     "epsilon_start": ("The chance of a random action at first.", {"at_least": 0, "at_most": 1}),
-    "epsilon_end": ("That chance once it has fallen.", {"at_least": 0, "at_most": 1}),
-    "epsilon_fraction": ("The share of the budget over which it falls.", {"above": 0}),
+    "epsilon_end": (
+        "The chance of a random action once it has fallen.",
+        {"at_least": 0, "at_most": 1},
+    ),
+    "epsilon_fraction": ("The share of the budget over which epsilon falls.", {"above": 0}),
     "learning_rate_schedule": (
         "How the learning rate falls over the budget.",
         {"choices": tuple(schedules.DECAYS)},
@@ -58,7 +61,10 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
     "activation": ("The hidden layers' non-linearity.", {"choices": tuple(networks.ACTIVATIONS)}),
     "layer_norm": ("Whether each hidden layer is normalised before its activation.", {}),
     "shared_torso": ("Whether the policy and the value share one torso.", {}),
-    "normalize_observations": ("Standardise features by their running moments.", {}),
+    "normalize_observations": (
+        "Standardise features, but not flags, labels or pixels, by their running moments.",
+        {},
+    ),
     "normalize_returns": ("Learn from rewards scaled by the running size of returns.", {}),
 }
 

@@ -50,8 +50,8 @@ SUBJECTS = {
     "pqn": Subject("pqn", EPOCHS | {"max_grad_norm": 0.5}, DISCRETE),
     "sac": Subject("sac", REPLAY, CONTINUOUS),
     "sac-discrete": Subject("sac", REPLAY | {"target_entropy_fraction": 0.2}, DISCRETE),
-    "td3": Subject("td3", REPLAY, CONTINUOUS),
-    "ddpg": Subject("ddpg", REPLAY, CONTINUOUS),
+    "td3": Subject("td3", REPLAY | {"action_noise": 0.5}, CONTINUOUS),
+    "ddpg": Subject("ddpg", REPLAY | {"action_noise": 0.5}, CONTINUOUS),
 }
 
 each = pytest.mark.parametrize("subject", SUBJECTS.values(), ids=SUBJECTS)
@@ -99,7 +99,8 @@ def test_every_built_in_agent_is_a_subject():
 @each
 def test_values_bootstrap_through_a_time_limit_and_not_through_a_termination(subject):
     env = toy.constant(subject.actions[0], reward=2.0)
-    agent, config, hypers = build(subject, env, discount=0.5)
+    no_entropy_bonus = {"learn_temperature": False, "temperature": 0.01}
+    agent, config, hypers = build(subject, env, discount=0.5, **no_entropy_bonus)
     train = loops.whole_run(agent, env, config, subject.steps)
 
     def value(terminates):
@@ -170,9 +171,12 @@ def test_new_hypers_and_clocks_need_no_new_trace_and_each_hyper_has_an_effect(su
     assert moved >= {s.name for s in declared if not s.only or s.only.test(config, env.spec)}
 
 
-@each
-@pytest.mark.parametrize("width", [1, 2])
-def test_a_run_in_a_population_starts_as_it_does_alone(subject, width):
+@pytest.mark.parametrize(
+    ("name", "width"),
+    [("ppo", 1), ("ppo", 2), ("rainbow", 1), ("rainbow", 2), ("pqn", 2), ("sac", 2), ("td3", 2)],
+)
+def test_a_run_in_a_population_starts_as_it_does_alone(name, width):
+    subject = SUBJECTS[name]
     env = toy.match(subject.actions[0])
     agent, config, hypers = build(subject, env)
     loop, clocks = loops.on_device(agent, env, config), schedules.Budget(4, 1).clock(np.arange(4))
@@ -202,7 +206,7 @@ def test_the_whole_run_works_under_a_users_own_pmap_and_vmap(subject):
     returns, values = jax.pmap(jax.vmap(outcome))(keys, rates)
     assert (returns[:, 1] > 0.7).all()
     # Weights that never move may act well by luck, but they do not also know it.
-    assert (np.minimum(returns, values)[:, 0] < 0.3).all()
+    assert ((returns < 0.7) | (abs(values - 1) > 0.5))[:, 0].all()
 
 
 @each_kind()

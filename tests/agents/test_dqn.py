@@ -10,7 +10,7 @@ import pytest
 
 from shoal.agents import dqn
 from shoal.blocks import actions, loops, replay, schedules
-from shoal.blocks.action_values import Means
+from shoal.blocks.action_values import Means, Quantiles
 from shoal.blocks.types import ActorInput, Observation
 from shoal.envs import toy
 
@@ -31,14 +31,37 @@ SOFT = math.log(math.exp(3) + math.exp(1))
 def test_the_target_heeds_the_next_mask(settings, target):
     before, after = (Observation((), jnp.array(m, bool)) for m in ([1, 0, 0], [0, 1, 1]))
     got = dqn.loss(
-        lambda obs: Means(jnp.array([7.0, 0, 5])),
-        lambda obs: Means(jnp.array([9.0, 3, 1])),
+        jax.random.split(KEY),
+        lambda obs, key: Means(jnp.array([7.0, 0, 5])),
+        lambda obs, key: Means(jnp.array([9.0, 3, 1])),
         replay.NStep(before, jnp.int32(0), jnp.float32(1), jnp.float32(0.5), after),
         actions.Choices(toy.masked().spec),
         dqn.Config(**settings),
-        dqn.Hypers(huber_delta=10.0, temperature=1.0),
+        dqn.Hypers(huber_delta=10.0, munchausen_temperature=1.0),
     )
     assert got == pytest.approx({"loss": (7 - target) ** 2 / 2, "error": 7 - target, "value": 7})
+
+
+@pytest.mark.parametrize("munchausen", [False, True])
+def test_iqns_target_takes_no_maximum_over_its_own_noise(munchausen):
+    def predict(obs, key):
+        """Each of three actions has returns uniform on -1 to 1, seen in opposite orders."""
+        levels = jnp.array([0.5]) if key is None else jax.random.uniform(key, (1,))
+        return Quantiles(jnp.outer(jnp.array([1.0, -1, 1]), 2 * levels - 1), levels)
+
+    def slope(keys):
+        def loss(shift):
+            obs, choices = Observation(()), actions.Choices(toy.match().spec)
+            step = replay.NStep(obs, jnp.int32(0), jnp.float32(0), jnp.float32(1), obs)
+            config = dataclasses.replace(dqn.IQN, munchausen=munchausen)
+            hypers = dqn.Hypers(munchausen_temperature=1e-3, quantile_delta=2.0)
+            median = Quantiles(jnp.full((3, 1), shift), jnp.array([0.5]))
+            return dqn.loss(keys, lambda *_: median, predict, step, choices, config, hypers)["loss"]
+
+        return jax.grad(loss)(0.0)
+
+    # The slope is -target / 4. The maximum's mean would be 0.5, and the right one is 0.
+    assert jax.vmap(slope)(jax.random.split(KEY, (4000, 2))).mean() == pytest.approx(0, abs=0.02)
 
 
 def history(config, hypers, iterations, read):
@@ -115,7 +138,7 @@ def test_a_distribution_of_returns_has_the_right_mean(config):
     env = toy.match()
     config = dataclasses.replace(config, warmup_steps=0, num_updates=1, batch_size=128)
     agent = dqn.make(env.spec, config, network=lambda obs: jnp.ones(16))
-    hypers = dqn.Hypers(learning_rate=0.02, epsilon_end=1.0, huber_delta=0.05)
+    hypers = dqn.Hypers(learning_rate=0.02, epsilon_end=1.0, quantile_delta=0.05)
     metrics = jax.jit(loops.whole_run(agent, env, config, 8000))(KEY, hypers).metrics
     assert metrics["value"][-50:].mean() == pytest.approx(0, abs=0.06)
     # A single value, the mean, would leave a KL of infinity, and a quantile loss of N / 3.

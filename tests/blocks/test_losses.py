@@ -22,7 +22,7 @@ def test_no_gradient_flows_into_a_value_target():
         losses.huber,
         losses.categorical_kl,
         lambda a, b: losses.quantile_regression(a, a, b, 1.0),
-        lambda a, b: losses.temperature(a, a, b),
+        lambda a, b: losses.temperature_tuning(a, a, b),
         lambda a, b: losses.penalized_surrogate(a, a, b, 1.0),
         lambda a, b: losses.discovered_surrogate(a, a, b, 2.0, 0.6),
         lambda a, b: losses.clipped_surrogate(a, a, b, 0.2),
@@ -111,4 +111,4 @@ def test_the_quantile_loss_is_least_at_the_quantiles():
 
 
 def test_the_temperature_falls_while_the_entropy_is_too_high():
-    np.testing.assert_allclose(jax.grad(losses.temperature, (0, 1))(0.3, 2.0, 0.5), [1.5, 0])
+    np.testing.assert_allclose(jax.grad(losses.temperature_tuning, (0, 1))(0.3, 2.0, 0.5), [1.5, 0])

@@ -181,6 +181,15 @@ def test_a_deep_tree_draws_in_proportion(priorities):
     assert_draws_follow(got, got.items.tolist(), priorities)
 
 
+def test_a_priority_that_is_not_finite_counts_as_the_highest():
+    init, add, sample, reprioritize = compiled("prioritized", 4, 1)
+    state = reprioritize(
+        add(init(), numbers(0, 3, 1)), jnp.arange(3), jnp.array([np.nan, np.inf, 2])
+    )
+    got = sample(add(state, numbers(3, 1, 1)))
+    assert_draws_follow(got, got.items.tolist(), {0: 1, 1: 1, 2: 2, 3: 2})
+
+
 def test_importance_weights():
     got = jax.jit(replay.importance_weights)(jnp.array([0.1, 0.4, 0.0]), 0.5)
     np.testing.assert_allclose(got, [1, 0.5, 0])

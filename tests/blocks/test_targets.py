@@ -75,6 +75,7 @@ def test_the_loss_of_means():
 def test_the_loss_of_atoms():
     atoms = Atoms(jnp.log(jnp.array([[0.5, 0.1, 0.4], [0.2, 0.3, 0.5]])), jnp.array([-1.0, 0, 1]))
     np.testing.assert_allclose(atoms.means(), [-0.1, 0.3], atol=1e-6)
+    np.testing.assert_allclose(atoms.edge_mass(), [0.9, 0.7], atol=1e-6)
     # The target [0, 0.2, 0.8] is twice the prediction wherever it has mass.
     np.testing.assert_allclose(atoms.loss(atoms, BACKUP, 1.0), math.log(2), atol=1e-6)
 

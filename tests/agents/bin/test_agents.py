@@ -76,6 +76,7 @@ def test_the_warm_ups_metrics_are_missing_and_do_not_dilute_a_row():
         ("--agent=dqn --sweep=num_atoms=11,21", "It needs head=categorical."),
         ("--agent=rainbow --set=epsilon_end=0", "It needs noisy=false."),
         ("--agent=a2c --set=clip_epsilon=0.1", "It needs objective=clip."),
+        ("--agent=sac --env=Pendulum-v1 --set=target_entropy=1", "at most 0.68"),
         ("--agent=sac --set=target_entropy=0", "It needs learn_temperature=true and continuous"),
     ],
 )
