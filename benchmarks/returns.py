@@ -3,9 +3,10 @@
 Usage: python benchmarks/returns.py [TEXT ...], for only the rows that contain one of the texts.
 """
 
+import functools
 import sys
 import tempfile
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,41 +16,94 @@ from shoal.agents import experiment
 from shoal.blocks import distributions, evaluation
 from shoal.blocks.types import Actor, ActorInput, Key
 
-SEEDS, EPISODES = 8, 128
+
+class Row(NamedTuple):
+    agent: str
+    env: str
+    steps: int
+    seeds: int = 8
+    episodes: int = 128
+    objective: str = ""
+
+    @property
+    def label(self) -> str:
+        return f"{self.agent}, {self.objective}" if self.objective else self.agent
+
+
+CARTPOLE, PENDULUM = "gymnax:CartPole-v1", "gymnax:Pendulum-v1"
 ROWS = (
-    ("ppo", "gymnax:CartPole-v1", 200_000),
-    ("ppo", "gymnax:Acrobot-v1", 500_000),
-    ("ppo", "gymnax:Pendulum-v1", 500_000),
-    ("ppo", "jumanji:Knapsack-v1", 500_000),
-    ("ppo", "jumanji:Game2048-v1", 500_000),
-    ("ppo", "jumanji:Snake-v1", 500_000),
+    *(Row("ppo", CARTPOLE, 200_000, objective=name) for name in ("", "kl", "dpo")),
+    Row("a2c", CARTPOLE, 300_000),
+    *(Row(agent, CARTPOLE, 100_000) for agent in ("dqn", "c51", "qrdqn", "iqn", "rainbow", "sac")),
+    Row("pqn", CARTPOLE, 200_000),
+    Row("ppo", "gymnax:Acrobot-v1", 500_000),
+    Row("dqn", "gymnax:Acrobot-v1", 200_000),
+    Row("pqn", "gymnax:MountainCar-v0", 500_000),
+    Row("ppo", PENDULUM, 500_000),
+    *(Row(agent, PENDULUM, 20_000) for agent in ("sac", "td3", "ddpg")),
+    Row("pqn", "gymnax:Asterix-MinAtar", 3_000_000, seeds=2),
+    Row("pqn", "gymnax:Breakout-MinAtar", 10_000_000, seeds=2),
+    Row("pqn", "gymnax:Freeway-MinAtar", 3_000_000, seeds=2),
+    Row("pqn", "gymnax:SpaceInvaders-MinAtar", 6_000_000, seeds=2),
+    Row("ppo", "brax:halfcheetah", 500_000, episodes=32),
+    Row("sac", "brax:halfcheetah", 120_000, episodes=32),
+    *(Row("ppo", f"jumanji:{name}-v1", 500_000) for name in ("Knapsack", "Game2048", "Snake")),
 )
+# Their sources are in docs/agents.md.
+PUBLISHED = {
+    CARTPOLE: "500 at 150k",
+    "gymnax:Acrobot-v1": "-80 at 500k",
+    "gymnax:MountainCar-v0": "-118 at 250k",
+    PENDULUM: "-130 at 1M",
+    "gymnax:Asterix-MinAtar": "15 at 10M",
+    "gymnax:Breakout-MinAtar": "28 at 10M",
+    "gymnax:Freeway-MinAtar": "58 at 10M",
+    "gymnax:SpaceInvaders-MinAtar": "131 at 10M",
+    "brax:halfcheetah": "2,713 at 10M",
+    "jumanji:Knapsack-v1": "20.1 is optimal",
+}
 
 
-def random_return(name: str) -> float:
+@functools.cache
+def random_return(name: str, episodes: int) -> float:
     """The mean return of uniformly random legal actions, on the episodes that agents face."""
     env = envs.make(name)
 
     def act(key: Key, params: Any, memory: Any, seen: ActorInput) -> Any:
         return memory, distributions.uniform_action(key, env.spec, seen.obs.action_mask), ()
 
-    keys = evaluation.episode_keys(0, jnp.arange(EPISODES))
+    keys = evaluation.episode_keys(0, jnp.arange(episodes))
     play = jax.jit(lambda: evaluation.evaluate(keys, env, Actor(tuple, act), (), env.params, 10**5))
     return float(play().returns.mean())
 
 
-if __name__ == "__main__":
-    print("| agent | env | steps | IQM | 95% interval | random |\n|---|---|--:|--:|--:|--:|")
-    for agent, env, steps in ROWS:
-        if sys.argv[1:] and not any(text in f"{agent} {env}" for text in sys.argv[1:]):
-            continue
-        with tempfile.TemporaryDirectory() as out:
-            runs = experiment.train(
-                agent, env, steps=steps, seeds=SEEDS, eval_episodes=EPISODES, out=out, verbose=False
-            )
-            iqm = experiment.report(runs, diverged="lowest").summary.set_index("metric").loc["iqm"]
-        print(
-            f"| {agent} | {env} | {steps // 1000:,}k | {iqm.estimate:.1f} | {iqm.low:.1f} to "
-            f"{iqm.high:.1f} | {random_return(env):.1f} |",
-            flush=True,
+def measure(row: Row) -> str:
+    """Its line of the table."""
+    with tempfile.TemporaryDirectory() as out:
+        runs = experiment.train(
+            row.agent,
+            row.env,
+            steps=row.steps,
+            seeds=row.seeds,
+            settings={"objective": row.objective} if row.objective else {},
+            eval_episodes=row.episodes,
+            out=out,
+            verbose=False,
         )
+        iqm = experiment.report(runs, diverged="lowest").summary.set_index("metric").loc["iqm"]
+        scores = runs.table["eval_return"].round(1).tolist()
+        print(f"{row.label} on {row.env}: {scores}; {runs.manifest['timing']}", file=sys.stderr)
+    steps = f"{row.steps // 1000}k" if row.steps < 10**6 else f"{row.steps / 10**6:g}M"
+    return (
+        f"| {row.label} | {row.env} | {steps} | {row.seeds} | {iqm.estimate:.1f} | {iqm.low:.1f} "
+        f"to {iqm.high:.1f} | {random_return(row.env, row.episodes):.1f} | "
+        f"{PUBLISHED.get(row.env, '')} |"
+    )
+
+
+if __name__ == "__main__":
+    print("| agent | env | steps | seeds | IQM | 95% interval | random | published |")
+    print("|---|---|--:|--:|--:|--:|--:|--:|")
+    for row in ROWS:
+        if not sys.argv[1:] or any(text in f"{row.label} {row.env}" for text in sys.argv[1:]):
+            print(measure(row), flush=True)

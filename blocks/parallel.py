@@ -13,7 +13,7 @@ import numpy as np
 
 from shoal.blocks import loops, trees
 from shoal.blocks.errors import InputError
-from shoal.blocks.types import Array, Loop, PyTree
+from shoal.blocks.types import Loop, PyTree
 
 __all__ = ["Mapped", "Placement", "Population", "over_runs", "place", "population"]
 
@@ -109,7 +109,7 @@ def _stepping(fn: Callable[..., Any], placement: Placement) -> Mapped:
     width = placement.width
 
     def on_one_device(states: PyTree, shared: PyTree) -> PyTree:
-        def advance(states: PyTree, start: Array) -> PyTree:
+        def advance(states: PyTree, start: Any) -> PyTree:
             some = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, width), states)
             if width == 1:
                 some, out = jax.tree.map(lambda x: x[None], fn(trees.take(some, 0), shared))

@@ -1,5 +1,6 @@
 """The rollout scanner: an actor in a batch of environments, with episode statistics."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -100,9 +101,9 @@ def collector(env: Env, actor: Actor, num_envs: int, unroll_length: int) -> Coll
     def step(
         key: Key, state: CollectorState, params: PyTree
     ) -> tuple[CollectorState, Rollout, Metrics]:
-        def tick(lanes: Lane, keys: Key) -> tuple[Lane, tuple[Transition, Array, Array]]:
+        def tick(lanes: Lane, keys: Key) -> tuple[Lane, PyTree]:
             lanes, steps = jax.vmap(advance, (0, 0, None))(keys, lanes, params)
-            restart_ended = jax.vmap(lambda *own: restart(*own, state.env_params))
+            restart_ended = jax.vmap(functools.partial(restart, env_params=state.env_params))
             # A reset can cost as much as a step. Under a vmap over runs, both branches are run.
             going_on = jax.lax.cond(
                 steps.last.any(), lambda: restart_ended(keys, lanes, steps.last), lambda: lanes

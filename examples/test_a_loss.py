@@ -1,4 +1,7 @@
-"""Unit tests of the loss in expected_sarsa.py, with no env and no network. Run them with pytest."""
+"""Unit tests of the loss in expected_sarsa.py, with no env and no network.
+
+From this folder: python -m pytest test_a_loss.py
+"""
 
 import jax
 import jax.numpy as jnp

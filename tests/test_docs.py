@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from commands import run
 
@@ -47,23 +48,43 @@ def test_the_commands_and_the_code_in_the_manual_run(capsys):
 EXAMPLES = {"fifty_seeds.py": 200, "own_loop.py": 50, "live_logs.py": 0.9}
 
 
-@pytest.mark.parametrize(
-    "path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name
-)
-def test_an_example_runs_and_learns(path):
-    assert float(re.findall(r"[\d.]+", python(path))[-1]) > EXAMPLES[path.name]
+def test_every_example_is_run_here():
+    tested = {*EXAMPLES, "expected_sarsa.py", "test_a_loss.py"}
+    assert {path.name for path in (ROOT / "examples").glob("*.py")} == tested
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_runs_and_learns(name):
+    assert float(re.findall(r"[\d.]+", python(ROOT / "examples" / name))[-1]) > EXAMPLES[name]
+
+
+def test_the_example_agent_is_short_and_is_swept_by_its_own_command(monkeypatch):
+    source = (ROOT / "examples/expected_sarsa.py").read_text(encoding="utf-8")
+    assert len(source.splitlines()) < 100
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    command = re.search(r'shoal-train (.*?)"""', source, re.S)[1].replace("\\\n", " ")
+    assert run("train", *shlex.split(command), "--out=out") == 0
+    returns = pd.read_csv("out/runs.csv").groupby("temperature")["eval_return"].mean()
+    assert len(returns) == 2
+    assert returns.min() > 100
+
+
+def test_the_example_of_testing_a_loss_passes(monkeypatch):
+    monkeypatch.chdir(ROOT / "examples")
+    assert "3 passed" in python("-m", "pytest", "-p", "no:cacheprovider", "test_a_loss.py")
 
 
 @pytest.mark.parametrize("agent", catalog.AGENTS)
 def test_the_table_of_an_agents_settings_is_current(agent):
-    rule = catalog.rule(agent)
+    rule, base = catalog.rule(agent), catalog.rule(catalog.AGENTS[agent].module)
     rows = [
         f"| `{name}`{' *' if name in rule.Hypers.__dataclass_fields__ else ''} | "
         f"{parsing.text(setting.default)} | {setting.meaning} |"
         for name, setting in rule.settings.items()
     ]
-    table = "\n".join(rows)
-    assert table in (ROOT / "docs/agents.md").read_text(encoding="utf-8"), f"It should be:\n{table}"
+    changes = {n: s.default for n, s in rule.settings.items() if s != base.settings[n]}
+    text = f"`{agent}` has the defaults `{parsing.label(changes)}`." if changes else "\n".join(rows)
+    assert text in (ROOT / "docs/settings.md").read_text(encoding="utf-8"), f"It should be:\n{text}"
 
 
 @pytest.mark.parametrize("binary", ["train", "evaluate", "report"])

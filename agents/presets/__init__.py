@@ -1,6 +1,7 @@
 """Tuned settings, as data: a TOML file for each agent, with a table for each env.
 
 A table's name may have wildcards, to serve a family of envs. Later tables override earlier ones.
+The settings come from sweeps on seeds from 100 on. The returns in the manual are of seeds from 0.
 """
 
 import fnmatch

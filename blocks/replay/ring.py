@@ -52,10 +52,9 @@ class Ring:
     def steps_in(self, items: PyTree) -> int:
         """T, for items [T, envs, ...]. Raises `InputError` unless the ring can keep them whole."""
         given, structure = jax.tree.flatten_with_path(items)
-        if structure != jax.tree.structure(self._item):
-            raise InputError(
-                f"The buffer holds items like {jax.tree.structure(self._item)}, not {structure}."
-            )
+        wanted: Any = jax.tree.structure(self._item)
+        if wanted != structure:
+            raise InputError(f"The buffer holds items like {wanted}, not {structure}.")
         steps = next(iter(jnp.shape(given[0][1])), 1)
         for (path, x), like in zip(given, jax.tree.leaves(self._item), strict=True):
             dtype, shape = jnp.result_type(x), (steps, self.num_envs, *like.shape)

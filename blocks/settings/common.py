@@ -72,4 +72,4 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
 def shared(name: str, default: T, only: Only | None = None) -> T:
     """The field for a setting that agents have in common, with this agent's default."""
     help, rules = _SHARED[name]
-    return setting(default, help, **({"only": only} | rules))
+    return setting(default, help, **(rules | {"only": only} if only else rules))

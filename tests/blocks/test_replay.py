@@ -265,5 +265,5 @@ def test_items_that_would_not_be_kept_whole_are_refused(items, message):
 
 
 def test_a_capacity_under_one_window_is_refused():
-    with pytest.raises(InputError, match="cannot hold 3 steps of 4 envs. Raise it to 12"):
+    with pytest.raises(InputError, match=r"cannot hold 3 steps of 4 envs\. Raise it to 12"):
         replay.n_step(STEP, 11, 4, n=3)

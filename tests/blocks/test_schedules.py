@@ -50,7 +50,7 @@ def test_the_starting_value_may_be_traced_and_batched(name, share):
     np.testing.assert_allclose(decay(1 / 3, jnp.array([1.0, 4.0])), [share, 4 * share], rtol=1e-6)
 
 
-def test_a_period_fires_on_the_iteration_that_crosses_it():
+def test_a_period_fires_at_the_same_steps_on_the_device():
     shape, clocks = (
         SimpleNamespace(num_envs=4, unroll_length=1),
         schedules.Budget(10, 4).clock(np.arange(10)),

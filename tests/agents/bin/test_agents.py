@@ -66,7 +66,8 @@ def test_the_warm_ups_metrics_are_missing_and_do_not_dilute_a_row():
         ),
         (
             "--agent=c51 --env=Pendulum-v1",
-            "c51 needs discrete actions, but gymnax:Pendulum-v1 has continuous ones. Try ppo, a2c, sac, td3 or ddpg.",
+            "c51 needs discrete actions, but gymnax:Pendulum-v1 has continuous ones. "
+            "Try ppo, a2c, sac, td3 or ddpg.",
         ),
         ("--agent=sac --env=JobShop-v0", "Try ppo or a2c."),
         ("--agent=sac --set=warmup_steps=1e4", "would all go on the warm-up"),

@@ -8,13 +8,14 @@ import pytest
 from commands import run, train_linear
 
 from shoal.agents import experiment, presets
-from shoal.agents.experiment import catalog, parsing, ranking
+from shoal.agents.experiment import parsing, ranking
 from shoal.blocks.settings import Setting
 
 TUNED = [
-    (agent, env)
-    for agent in catalog.AGENTS
-    for env in tomllib.loads((resources.files(presets) / f"{agent}.toml").read_text())
+    (file.name.removesuffix(".toml"), env.replace("*", "Breakout"))
+    for file in sorted(resources.files(presets).iterdir(), key=str)
+    if file.name.endswith(".toml")
+    for env in tomllib.loads(file.read_text())
 ]
 
 
@@ -44,7 +45,16 @@ def test_values_may_come_from_numpy_jax_and_pandas():
 
 @pytest.mark.parametrize(("agent", "env"), TUNED)
 def test_every_preset_is_valid_for_its_env(agent, env, capsys):
-    assert run("train", f"--agent={agent}", f"--env={env}", "--steps=1e7", "--dry_run") == 0
+    # Given as flags too, a setting that would have no effect is refused.
+    tuned = presets.lookup(agent, env)
+    again = [
+        f"--set={name}={parsing.text(tuple(v) if isinstance(v, list) else v)}"
+        for name, v in tuned.items()
+    ]
+    command = ("train", f"--agent={agent}", f"--env={env}", "--steps=1e7", "--dry_run")
+    assert run(*command, *again) == 0
+    capsys.readouterr()
+    assert run(*command) == 0
     assert "preset" in capsys.readouterr().out
 
 
