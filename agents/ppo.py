@@ -56,15 +56,15 @@ _CONTINUOUS = settings.Only("continuous actions", lambda _, spec: spaces.is_cont
 class Config:
     """The settings that shape the compiled program."""
 
+    num_envs: int = shared("num_envs", 32)
+    unroll_length: int = shared("unroll_length", 64)
+    num_epochs: int = shared("num_epochs", 4)
+    num_minibatches: int = shared("num_minibatches", 8)
     objective: str = setting(
         "clip",
         "The policy's loss: clipped, with a KL penalty, DPO's, or the plain policy gradient.",
         choices=("clip", "kl", "dpo", "plain"),
     )
-    num_envs: int = shared("num_envs", 32)
-    unroll_length: int = shared("unroll_length", 64)
-    num_epochs: int = shared("num_epochs", 4)
-    num_minibatches: int = shared("num_minibatches", 8)
     learning_rate_schedule: str = shared("learning_rate_schedule", "linear")
     network: str = shared("network", "auto")
     hidden_sizes: tuple[int, ...] = shared("hidden_sizes", (64, 64))
