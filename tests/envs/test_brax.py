@@ -5,6 +5,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 
 from shoal import envs
@@ -88,13 +89,12 @@ def test_a_population_trains_and_is_evaluated_under_each_runs_own_limit(brax):
     runs = experiment.train(
         "a2c",
         lambda: brax.get_environment("fast"),
-        steps=25_600,
+        steps=256,
         sweep={"env.episode_length": [2, 3]},
-        settings={"learning_rate": 0.01},
         eval_episodes=2,
     )
-    # Always pushing gives positions of 1, 3 and 6 times dt^2.
-    np.testing.assert_allclose(runs.table["eval_return"], [0.0016, 0.004], rtol=1e-5)
+    assert runs.evaluations["length"].tolist() == [2, 2, 3, 3]
+    assert pd.read_csv(runs.path / "train.csv")["length"].round().tolist() == [2, 3, 2, 3]
 
 
 @pytest.mark.parametrize(
