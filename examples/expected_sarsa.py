@@ -82,6 +82,6 @@ def make(spec: EnvSpec, config: Config) -> Agent:
 
     def policy(state: Any, hypers: Hypers, clock: Any) -> Any:
         _, (weights, _, _) = state
-        return weights, jnp.where(off_policy.warming_up(config, clock), jnp.inf, hypers.temperature)
+        return weights, jnp.where(off_policy.warming_up(config, clock), 1e9, hypers.temperature)
 
     return Agent(init, step, policy, actor(greedy=False), actor(greedy=True))
