@@ -26,6 +26,7 @@ from shoal.blocks import (
     schedules,
     settings,
     targets,
+    trees,
 )
 from shoal.blocks.settings import setting, shared, when
 from shoal.blocks.types import (
@@ -174,10 +175,8 @@ def make(
     critic = networks.model(
         spec, lambda *inputs: networks.dense(embed(*inputs), 1, 0.1, "value")[0]
     )
-    critics, trainer = (
-        networks.ensemble(critic, config.num_critics),
-        off_policy.trainer(spec, config),
-    )
+    critics = networks.ensemble(critic, config.num_critics)
+    trainer = off_policy.trainer(spec, config)
 
     def make_actor(greedy: bool) -> Actor:
         def act(
@@ -243,7 +242,7 @@ def make(
             return descend(learner.critics, grads), metrics
 
         def improve_actor(learner: Learner, observations: Observation) -> Learner:
-            first = jax.tree.map(lambda x: x[0], learner.critics.weights)
+            first = trees.take(learner.critics.weights, 0)
 
             def value(weights: hk.Params, obs: Observation) -> Array:
                 return critic.apply(first, stats, obs, actor.apply(weights, stats, obs))

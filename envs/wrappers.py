@@ -65,9 +65,7 @@ def conform(env: Env) -> Env:
         start,
         state,
     )
-    obs_dtypes = jax.tree.map(
-        lambda leaf: jax.dtypes.canonicalize_dtype(leaf.dtype), env.spec.observation
-    )
+    obs_dtypes = jax.tree.map(spaces.dtype, env.spec.observation)
 
     def settle(state: PyTree, timestep: dm_env.TimeStep) -> tuple[PyTree, dm_env.TimeStep]:
         # dm_env's `restart` leaves the reward and the discount as None.

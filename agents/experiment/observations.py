@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from shoal.agents.experiment import serialization
+from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Observation
 from shoal.envs import wrappers
@@ -41,10 +42,7 @@ def conform(raw: Any, spec: Observation, num_runs: int | None) -> tuple[Observat
         if given.keys() == wanted.keys() and all(
             np.shape(given[name]) == (*leading, *leaf.shape) for name, leaf in wanted.items()
         ):
-            leaves = [
-                given[name].astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
-                for name, leaf in wanted.items()
-            ]
+            leaves = [given[name].astype(spaces.dtype(leaf)) for name, leaf in wanted.items()]
             return jax.tree.unflatten(jax.tree.structure(spec), leaves), bool(leading)
     expected = f"This policy takes an observation of shape {_shapes(wanted)}"
     if num_runs is not None:

@@ -1,5 +1,6 @@
 """The kinds of buffer. They differ in where a draw may start, and in what is read from there."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -156,11 +157,7 @@ def sequence(
     A window never joins the newest step to the oldest. It may span episodes, as a rollout does.
     """
     ring = _ring(example, capacity, num_envs, length)
-
-    def read(contents: Contents, slot: Array) -> PyTree:
-        return jax.vmap(lambda later: ring.read(contents, slot, later))(jnp.arange(length))
-
-    return _buffer(ring, read, length, prioritized)
+    return _buffer(ring, functools.partial(ring.window, length=length), length, prioritized)
 
 
 def n_step(
@@ -178,7 +175,7 @@ def n_step(
     ring = _ring(kept(example), capacity, num_envs, n)
 
     def read(contents: Contents, slot: Array, gamma: Scalar) -> NStep:
-        window = jax.vmap(lambda later: ring.read(contents, slot, later))(jnp.arange(n))
+        window = ring.window(contents, slot, n)
         stop = window.last | (jnp.arange(n) == ring.age(contents, slot))
         reward, discount, steps = returns.n_step(window.reward, gamma * window.discount, stop)
         # The compiler drops whatever is read and not used, such as the observations in between.

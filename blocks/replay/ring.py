@@ -104,6 +104,10 @@ class Ring:
 
         return jax.tree.map(get, self._item, contents.arrays)
 
+    def window(self, contents: Contents, slot: Array, length: int) -> PyTree:
+        """The item of `slot` and those that its env gave next, [length, ...]."""
+        return jax.vmap(lambda later: self.read(contents, slot, later))(jnp.arange(length))
+
     def age(self, contents: Contents, slot: Array) -> Array:
         """How many rows were written after a slot's. It holds data if that is under `filled`."""
         return (contents.head - 1 - slot // self.num_envs) % self.rows
