@@ -16,7 +16,8 @@ import numpy as np
 import safetensors.numpy
 
 from shoal.agents import experiment
-from shoal.agents.experiment import directory, runtime
+from shoal.agents.experiment import runtime
+from shoal.agents.experiment.storage import directory
 
 Result = dict[str, float]
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from shoal.agents import experiment
 from shoal.agents.bin.command import Command
-from shoal.agents.experiment import files, parsing, summary, video
+from shoal.agents.experiment import parsing, summary, video
 from shoal.agents.experiment.protocol import ACTIONS
+from shoal.agents.experiment.storage import files
 from shoal.blocks.errors import InputError
 
 _USAGE = """

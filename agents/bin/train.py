@@ -7,13 +7,8 @@ from typing import Any
 
 from shoal.agents import experiment
 from shoal.agents.bin.command import Command, entry
-from shoal.agents.experiment import (
-    directory,
-    parsing,
-    planning,
-    reference,
-    summary,
-)
+from shoal.agents.experiment import parsing, planning, reference, summary
+from shoal.agents.experiment.storage import directory
 from shoal.blocks.errors import InputError
 
 _USAGE = """

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shoal.agents.experiment import catalog, parsing, serialization
+from shoal.agents.experiment import catalog, parsing
+from shoal.agents.experiment.storage import serialization
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Agent, Clock, EnvSpec, Observation, PyTree
 

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from shoal.agents.experiment import files, observations, serialization
+from shoal.agents.experiment import observations
 from shoal.agents.experiment.blueprints import Blueprint
+from shoal.agents.experiment.storage import files, serialization
 from shoal.blocks import spaces, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import ActorInput, Observation, PyTree

@@ -9,11 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from shoal.agents.experiment import callbacks, directory, evaluator, planning
+from shoal.agents.experiment import callbacks, evaluator, planning
 from shoal.agents.experiment.evaluator import Entry, Evaluator
 from shoal.agents.experiment.logs import Log
 from shoal.agents.experiment.planning import Group, Plan
 from shoal.agents.experiment.progress import Progress
+from shoal.agents.experiment.storage import directory
 from shoal.blocks import loops, parallel, trees
 from shoal.blocks.types import PyTree
 

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shoal.agents.experiment import blueprints, exporting, files, observations, serialization
+from shoal.agents.experiment import blueprints, exporting, observations
 from shoal.agents.experiment.blueprints import Blueprint
+from shoal.agents.experiment.storage import files, serialization
 from shoal.blocks import trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import ActorInput, Array, EnvSpec, Key, PyTree

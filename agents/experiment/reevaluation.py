@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from shoal.agents.experiment import configurations, planning, runtime, serialization
+from shoal.agents.experiment import configurations, planning, runtime
 from shoal.agents.experiment.evaluator import Entry, Evaluator
 from shoal.agents.experiment.protocol import Protocol
-from shoal.agents.experiment.stored import Stored
+from shoal.agents.experiment.storage import serialization
+from shoal.agents.experiment.storage.stored import Stored
 from shoal.blocks import spaces, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.evaluation import Episodes

@@ -10,17 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shoal.agents.experiment import (
-    directory,
-    evaluator,
-    files,
-    policies,
-    ranking,
-    reevaluation,
-    runtime,
-)
+from shoal.agents.experiment import evaluator, policies, ranking, reevaluation, runtime
 from shoal.agents.experiment.policies import Policy
-from shoal.agents.experiment.stored import Stored
+from shoal.agents.experiment.storage import directory, files
+from shoal.agents.experiment.storage.stored import Stored
 from shoal.blocks import trees
 from shoal.blocks.errors import InputError
 

@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shoal.agents.experiment import directory, parsing, runtime
+from shoal.agents.experiment import parsing, runtime
 from shoal.agents.experiment.planning import Plan
 from shoal.agents.experiment.protocol import FALLBACK_MAX_STEPS
 from shoal.agents.experiment.runs import Runs
+from shoal.agents.experiment.storage import directory
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -4,10 +4,11 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from shoal.agents.experiment import callbacks, directory, files, planning, runtime, summary
+from shoal.agents.experiment import callbacks, planning, runtime, summary
 from shoal.agents.experiment.host_loop import HostLoop
 from shoal.agents.experiment.progress import Progress
 from shoal.agents.experiment.runs import Runs, load
+from shoal.agents.experiment.storage import directory, files
 
 
 def train(

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from PIL import Image
 
-from shoal.agents.experiment import files
 from shoal.agents.experiment.evaluator import Entry
 from shoal.agents.experiment.protocol import Protocol
+from shoal.agents.experiment.storage import files
 from shoal.blocks import evaluation, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Agent

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shoal.agents.experiment import files, style
+from shoal.agents.experiment import style
 from shoal.agents.experiment.reporting import figures, page, samples
+from shoal.agents.experiment.storage import files
 
 if TYPE_CHECKING:
     from shoal.agents.experiment.reporting.reports import Report

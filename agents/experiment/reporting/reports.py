@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from shoal.agents.experiment import files, parsing
+from shoal.agents.experiment import parsing
 from shoal.agents.experiment.reporting import exports, naming, samples, sources
 from shoal.agents.experiment.reporting.analysis import Analysis
 from shoal.agents.experiment.runs import Runs, load
+from shoal.agents.experiment.storage import files
 from shoal.blocks.errors import InputError
 
 MAX_SHOWN = 12

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from shoal.agents.experiment import parsing, stored, summary, tables
+from shoal.agents.experiment import parsing, summary, tables
 from shoal.agents.experiment.reporting.naming import Entrant
+from shoal.agents.experiment.storage import stored
 from shoal.blocks.errors import InputError, did_you_mean
 
 RUN = ["algorithm", "task", "seed"]

@@ -14,7 +14,8 @@ import pytest
 from commands import LINEAR, train_linear
 
 from shoal.agents import experiment
-from shoal.agents.experiment import InputError, serialization
+from shoal.agents.experiment import InputError
+from shoal.agents.experiment.storage import serialization
 
 pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
 

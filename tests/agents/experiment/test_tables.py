@@ -3,7 +3,8 @@ import io
 
 import pytest
 
-from shoal.agents.experiment import files, tables
+from shoal.agents.experiment import tables
+from shoal.agents.experiment.storage import files
 from shoal.blocks.errors import InputError
 
 CLEAN = "name,learning_rate\ncafé,0.001\nb,1500.5\n"

@@ -12,8 +12,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from shoal.agents.experiment import files, serialization
 from shoal.agents.experiment.planning import Plan
+from shoal.agents.experiment.storage import files, serialization
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import PyTree
 

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shoal.agents.experiment import blueprints, directory, files, parsing, serialization
+from shoal.agents.experiment import blueprints, parsing
 from shoal.agents.experiment.blueprints import Blueprint
+from shoal.agents.experiment.storage import directory, files, serialization
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Observation, PyTree
 
