@@ -17,7 +17,6 @@ import safetensors.numpy
 
 from shoal.agents import experiment
 from shoal.agents.experiment import runtime
-from shoal.agents.experiment.storage import directory
 
 Result = dict[str, float]
 
@@ -124,7 +123,8 @@ def evaluation(repeats: int) -> None:
         lengths = experiment.load(pilot).evaluations.groupby("step")["length"].mean()
         # The learning rate is constant, so a run of this many steps ends with these weights.
         step = (lengths - 250).abs().idxmin()
-        saved = safetensors.numpy.load_file(directory.snapshot_path(pilot, 0, step))
+        (snapshot,) = pilot.rglob(f"step-{step}.*.safetensors")
+        saved = safetensors.numpy.load_file(snapshot)
         actor = sorted(name for name in saved if name.startswith("weights/policy"))
         np.savez(weights, *(saved[name] for name in actor))
         ours = {"Shoal": lambda: shoal(f"--steps={step}", timed=("eval_seconds",))}

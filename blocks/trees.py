@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from shoal.blocks.types import Array, PyTree
 
-__all__ = ["all_finite", "as_arrays", "merge_leading", "select", "take"]
+__all__ = ["all_finite", "as_arrays", "is_key", "merge_leading", "select", "take"]
 
 
 def select(condition: Array, if_true: PyTree, if_false: PyTree) -> PyTree:
@@ -28,6 +28,11 @@ def merge_leading(tree: PyTree) -> PyTree:
 def as_arrays(tree: PyTree) -> PyTree:
     """Each leaf as an array of a fixed dtype. Weak types would make a loop's state trace twice."""
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), tree)
+
+
+def is_key(leaf: object) -> bool:
+    """Whether a leaf is a typed random key, or the shape of one."""
+    return jax.dtypes.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key)
 
 
 def all_finite(tree: PyTree) -> Array:

@@ -16,7 +16,7 @@ from jumanji import registration
 from jumanji import wrappers as jumanji_wrappers
 from jumanji.environments.routing.sokoban import generator as sokoban_levels
 
-from shoal.blocks import spaces
+from shoal.blocks import spaces, trees
 from shoal.blocks.errors import InputError, did_you_mean
 from shoal.blocks.types import Array, Env, EnvSpec, Key, Observation, PyTree
 from shoal.envs import jumanji_pictures, recipes, timesteps, wrappers
@@ -102,16 +102,14 @@ def _with_key(state: PyTree, key: Key) -> PyTree:
     """Jumanji keeps its key in the state, where whatever copies states would see the future."""
     if not hasattr(state, "key"):
         return state
-    typed = jax.dtypes.issubdtype(state.key.dtype, jax.dtypes.prng_key)
-    key = key if typed else jax.random.key_data(key)
+    key = key if trees.is_key(state.key) else jax.random.key_data(key)
     if hasattr(state, "_replace"):
         return state._replace(key=key)
     return dataclasses.replace(state, key=key)
 
 
 def _typed(key: Key) -> Key:
-    is_typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
-    return key if is_typed else jax.random.wrap_key_data(key)
+    return key if trees.is_key(key) else jax.random.wrap_key_data(key)
 
 
 def _without_limit(env: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from shoal.blocks import trees
 from shoal.blocks.errors import InputError, did_you_mean
 from shoal.blocks.types import Env, PyTree
 
@@ -26,12 +27,8 @@ def scalars(params: PyTree) -> dict[str, Any]:
     return {
         name: np.asarray(value).item()
         for name, value in fields(params).items()
-        if isinstance(value, simple) and np.ndim(value) == 0 and not _is_key(value)
+        if isinstance(value, simple) and np.ndim(value) == 0 and not trees.is_key(value)
     }
-
-
-def _is_key(value: Any) -> bool:
-    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def with_params(env: Env, **values: Any) -> Env:

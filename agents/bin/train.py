@@ -1,14 +1,14 @@
 """shoal-train: trains a population of agents."""
 
 import inspect
+import signal
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 from shoal.agents import experiment
 from shoal.agents.bin.command import Command, entry
-from shoal.agents.experiment import parsing, planning, reference, summary
-from shoal.agents.experiment.storage import directory
+from shoal.agents.experiment import outline, parsing, reference, training
 from shoal.blocks.errors import InputError
 
 _USAGE = """
@@ -39,6 +39,14 @@ _OPTIONS = {
     "eval_seed": ("N", "Sets the episodes, which are the same for all runs and snapshots."),
     "eval_actions": ("greedy|sampled", "How evaluated policies choose their actions."),
     "eval_max_steps": ("N", "Cuts evaluation episodes short. 0 leaves them the task's own length."),
+    "checkpoint_every": (
+        "N",
+        "Steps between checkpoints. By default, five minutes. With 0, only on SIGINT or SIGTERM.",
+    ),
+    "memory_limit": (
+        "SIZE",
+        "Such as 4GiB. Runs that do not fit train in waves. By default, 80% of what is free.",
+    ),
     "devices": ("N", "How many to use. By default every accelerator, or one for each CPU core."),
 }
 
@@ -53,8 +61,9 @@ def _command() -> Command:
             command.repeated("set", "NAME=VALUE", "A setting of the agent, or env.NAME of the env.")
             command.repeated("sweep", "NAME=V1,V2", "Values to try. Sweeps form a grid.")
     command.text("out", "DIR", "The run directory. By default a new one under runs/.")
+    command.switch("resume", "Goes on from DIR's last checkpoint. A larger --steps extends it.")
     command.switch("tensorboard", "Writes live logs to DIR/tensorboard. Needs that extra.")
-    command.switch("dry_run", "Prints the plan and stops.")
+    command.switch("dry_run", "Prints the plan, with the memory that it needs, and stops.")
     return command
 
 
@@ -68,19 +77,22 @@ def _settings_help(flags: Any) -> str:
 def _train(flags: Any, others: list[str]) -> int:
     if others:
         raise InputError(f"Unexpected argument {others[0]!r}. Flags have the form --NAME=VALUE.")
-    if missing := [f"--{name}" for name in ("agent", "env", "steps") if not flags[name].value]:
-        raise InputError(f"Give {', '.join(missing)}. See shoal-train --help.")
-    request: dict[str, Any] = {name: flags[name].value for name in _OPTIONS} | {
+    named = {name: flags[name].value for name in _OPTIONS if flags[name].present}
+    given = {name: text for name, text in named.items() if text or name not in training.REQUIRED}
+    given |= {
         "settings": parsing.assignments("set", flags.set),
         "sweep": parsing.assignments("sweep", flags.sweep),
+        "tensorboard": flags.tensorboard,
     }
+    job = training.prepare(given, flags.out, flags.resume)
     if flags.dry_run:
-        out = None if flags.out is None else directory.check_free(flags.out)
-        plan = planning.plan(**request, network=None, optimizer=None)
-        summary.warn_of_costs(plan)
-        print(summary.of_plan(plan, out))
+        outline.warn_of_costs(job)
+        print(outline.of_job(job, job.out))
         return 0
-    runs = experiment.train(**request, out=flags.out, tensorboard=flags.tensorboard)
+    # A script starts its background commands with SIGINT ignored, and may well send it to them.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    runs = training.execute(job, given, None, verbose=True)
     if (runs.table["status"] == "diverged").all():
         print("shoal-train: Every run diverged. Try a lower learning_rate.", file=sys.stderr)
         return 1

@@ -1,7 +1,7 @@
 """Every side effect: planning, the host loop, the run directory, trained policies and reports.
 
-`train` and `load` give `Runs`, which give tables and `Policy` objects. `report` turns any number of
-them into statistics and figures. The binaries are thin layers over these.
+`train`, `resume` and `load` give `Runs`, which give tables and `Policy` objects. `report` turns any
+number of them into statistics and figures. The binaries are thin layers over these.
 """
 
 import importlib
@@ -11,7 +11,7 @@ from shoal.agents.experiment.callbacks import Record
 from shoal.agents.experiment.policies import Policy, load_policy
 from shoal.agents.experiment.runs import Run, Runs, load
 from shoal.agents.experiment.runtime import use_devices
-from shoal.agents.experiment.training import train
+from shoal.agents.experiment.training import resume, train
 from shoal.blocks.errors import InputError
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ __all__ = [
     "load",
     "load_policy",
     "report",
+    "resume",
     "train",
     "use_devices",
 ]

@@ -57,10 +57,11 @@ def of_env(values: Mapping[str, Any]) -> dict[str, Any]:
 def _table(menu: Menu, configs: Any) -> list[dict[str, Any]]:
     if isinstance(configs, str | os.PathLike):
         numeric = [name for name, s in menu.settings.items() if s.kind in (int, float)]
-        rows = tables.read(configs, menu.settings, numeric=numeric)
+        rows = tables.read(configs, menu.settings, numeric=numeric, max_rows=MAX_RUNS)
     else:
         records = configs.to_dict("records") if hasattr(configs, "to_dict") else configs
-        rows = [tables.Row(f"configs[{i}]", cells) for i, cells in enumerate(records)]
+        some = itertools.islice(records, MAX_RUNS + 1)
+        rows = [tables.Row(f"configs[{i}]", cells) for i, cells in enumerate(some)]
         if not rows or not all(isinstance(row.cells, Mapping) for row in rows):
             raise InputError("configs must be a file, a DataFrame, or a list of dicts of settings.")
     parsed = []

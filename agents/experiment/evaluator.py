@@ -1,7 +1,6 @@
 """Evaluating many policies, in tiles of a fixed size so that memory stays bounded."""
 
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from shoal.agents.experiment import planning
 from shoal.agents.experiment.protocol import Protocol
+from shoal.agents.experiment.storage import serialization
 from shoal.blocks import evaluation, parallel, trees
 from shoal.blocks.evaluation import Episodes
 from shoal.blocks.types import Agent, Env, PyTree
@@ -60,8 +60,7 @@ class Evaluator:
         actor = protocol.actor(agent)
         tiles = -(-protocol.eval_episodes // _TILE_EPISODES)
         self._episodes = size = -(-protocol.eval_episodes // tiles)
-        leaves = jax.tree.leaves(like.params)
-        weight = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
+        weight = serialization.size(like.params)
         fits = max(min(_TILE_BYTES // max(weight, 1), _TILE_LANES // size), len(devices))
         # Tiles of equal size waste the least on padding the last one.
         self._placement = parallel.place(-(-at_once // -(-at_once // fits)), devices)

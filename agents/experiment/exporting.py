@@ -1,6 +1,5 @@
 """The two kinds of file that hold one policy."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +14,16 @@ from shoal.blocks.errors import InputError
 from shoal.blocks.types import ActorInput, Observation, PyTree
 from shoal.envs import wrappers
 
-_METADATA_KEY = "shoal"
-_NEEDED = {"agent", "env", "own_parts", "settings", "spec"}
-
-
-def to_safetensors(description: Mapping[str, Any], params: PyTree) -> bytes:
-    """One run's policy params, with their description as JSON in the file's metadata."""
-    versioned = {"format_version": serialization.FORMAT_VERSION, **description}
-    text = files.as_json(versioned, indent=None).decode()
-    return serialization.tree_to_bytes(params, {_METADATA_KEY: text})
+_FORM = {"agent": str, "env": str, "own_parts": [str], "settings": dict, "spec": dict}
 
 
 def read_safetensors(path: files.PathLike) -> tuple[Path, dict[str, Any], dict[str, np.ndarray]]:
-    """The path, the description and the arrays of such a file."""
+    """The path, the description and the arrays of a file that `Policy.save` wrote."""
     source = Path(path).expanduser()
     if source.is_dir():
         raise InputError(f"{source} is a directory. Open a run directory with experiment.load.")
-    arrays, metadata = serialization.read_arrays(source)
-    text = metadata.get(_METADATA_KEY, "null")
-    description = serialization.read_description(text, _NEEDED, source, "a saved policy")
+    description, arrays = serialization.read(source, _FORM, "a saved policy")
+    serialization.check_spec(description["spec"], source)
     return source, description, arrays
 
 

@@ -1,185 +1,255 @@
-"""The host's loop over one group of runs: compiled chunks, logs, snapshots and evaluation."""
+"""The host's loop over a wave: compiled chunks, logs, snapshots, evaluation and checkpoints."""
 
-import concurrent.futures
-import contextlib
+import itertools
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from shoal.agents.experiment import callbacks, evaluator, planning
+from shoal.agents.experiment import callbacks, evaluator, interrupts, logs, waves
 from shoal.agents.experiment.evaluator import Entry, Evaluator
-from shoal.agents.experiment.logs import Log
-from shoal.agents.experiment.planning import Group, Plan
+from shoal.agents.experiment.memory import Layout
+from shoal.agents.experiment.programs import MAX_CHUNK, Compiled, Program
 from shoal.agents.experiment.progress import Progress
-from shoal.agents.experiment.storage import directory
-from shoal.blocks import loops, parallel, trees
-from shoal.blocks.types import PyTree
+from shoal.agents.experiment.storage import ledger, serialization
+from shoal.agents.experiment.storage.directory import Directory
+from shoal.agents.experiment.storage.serialization import Arrays
+from shoal.blocks import trees
+from shoal.blocks.evaluation import Episodes
 
-# A chunk's metrics wait on the device in a buffer of this many iterations.
-_MAX_CHUNK = 256
-# Chunks are sized to take about this long, which keeps progress and Ctrl-C prompt.
-_CHUNK_SECONDS = 0.5
+SECONDS_BETWEEN_CHECKPOINTS = 300
+
+# Chunks are sized to take about this long, which keeps progress and signals prompt; or, in a wave
+# of many batches, long enough that calling each costs little.
+_CHUNK_SECONDS, _SECONDS_A_BATCH = 0.5, 0.025
+# The most runs times iterations in a chunk, which bounds the memory that logging takes.
+_MAX_METRICS = 2**16
+_LOG = "log"
+
+
+class Outlets(NamedTuple):
+    """Where all that happens goes."""
+
+    directory: Directory
+    progress: Progress
+    listeners: Sequence[callbacks.Callback]
+
+
+def checkpoint_shapes(program: Program) -> dict[str, Any]:
+    """What a checkpoint holds for one run."""
+    tally = trees.take(logs.blank(1, program.metrics), 0)
+    state = jax.eval_shape(waves.without_keys, program.state)
+    return serialization.by_name(state) | serialization.by_name({_LOG: tally})
+
+
+def train_group(layout: Layout, outlets: Outlets) -> None:
+    """Compiles a group, and trains and evaluates its unfinished runs."""
+    program, out = layout.program, outlets.directory
+    plan, group = program.plan, program.group
+    unfinished = ledger.waves(out.spans(group.number), group.budget.steps, layout.wave)
+    if not unfinished:
+        return
+    judge = None
+
+    def prepare_evaluation() -> None:
+        nonlocal judge
+        if plan.protocol.eval_episodes:
+            snapshots = plan.num_snapshots(group) if plan.eval_when == "after" else 1
+            like, at_once = Entry(0, 0, program.params, group.env), snapshots * layout.wave
+            judge = Evaluator(group.agent, like, at_once, plan.protocol, plan.devices)
+            judge.compile()
+
+    outlets.progress.say(f"Compiling group {group.number + 1} of {len(plan.groups)}")
+    with out.timed("compile_seconds"):
+        compiled = program.compile(layout.placement, meanwhile=prepare_evaluation)
+    for rows in unfinished:
+        HostLoop(program, compiled, judge, rows, outlets).run()
 
 
 class HostLoop:
-    """Trains the runs of one group."""
+    """Takes one wave from where it last got to, to its end."""
 
     def __init__(
         self,
-        plan: Plan,
-        group: Group,
-        out: directory.Directory,
-        progress: Progress,
-        listeners: Sequence[callbacks.Callback],
+        program: Program,
+        compiled: Compiled,
+        judge: Evaluator | None,
+        rows: range,
+        outlets: Outlets,
     ) -> None:
-        self._plan, self._group, self._out = plan, group, out
-        self._progress, self._listeners = progress, listeners
-        self._placement = parallel.place(len(group.runs), plan.devices)
-        self._log = Log(group.runs, group.budget, plan.log_period(group))
-        self._evaluator: Evaluator | None = None
+        self._plan, self._group, self._template = program.plan, program.group, program.params
+        self._evaluator, self._rows = judge, rows
+        self._out, self._progress, self._listeners = outlets
+        group = self._group
+        self._runs, self._snapshots = (
+            group.runs[rows.start : rows.stop],
+            self._out.snapshots[group.number],
+        )
+        span = ledger.within(self._out.spans(group.number), rows)[0]
+        self._evaluated = span.evaluated
+        self._unevaluated = [s for s in self._snapshots.steps(rows.start) if s > span.evaluated]
+        tallies: list[logs.Tally] = []
+
+        def restored() -> Iterator[Arrays]:
+            for saved in self._out.states(group.number, rows):
+                tallies.append(logs.Tally(*(saved.pop(f"{_LOG}/{n}") for n in logs.Tally._fields)))
+                yield saved
+
+        with self._out.timed("checkpoint_seconds" if span.step else "train_seconds"):
+            self._wave = waves.Wave(
+                program, compiled, self._runs, restored() if span.step else None
+            )
+        tally = logs.blank(len(rows), program.metrics)
+        if tallies:
+            tally = jax.tree.map(lambda *each: np.stack(each), *tallies)
+        done = span.step // group.budget.steps_per_iteration
+        self._log = logs.Log(self._runs, group.budget, group.log_period, tally, done)
+        self._length, self._saved_at = 1, time.monotonic()
+
+    @property
+    def _step(self) -> int:
+        return self._log.done * self._group.budget.steps_per_iteration
 
     def run(self) -> None:
-        """Compiles, trains and evaluates."""
-        self._progress.say(f"Compiling group {self._group.number + 1} of {len(self._plan.groups)}")
-        with self._timed("compile_seconds"):
-            self._compile()
-        saved = []
-        for step, params in self._snapshots():
-            saved.append(step)
-            if self._plan.eval_when == "during":
-                self._evaluate(self._entries(step, params))
-        if self._plan.eval_when == "after" and self._evaluator:
-            self._progress.say(f"Evaluating {len(saved):,} snapshots")
-            self._evaluate(e for step in saved for e in self._entries(step, self._read(step)))
+        """Trains and evaluates. A signal, or a callback's error, ends it with a checkpoint."""
+        plan, budget, log = self._plan, self._group.budget, self._log
+        with interrupts.held() as self._signals:
+            while log.done < budget.iterations:
+                if plan.eval_when == "during":
+                    self._evaluate()
+                snapshot = budget.next_due(log.done, plan.eval_every)
+                checkpoint = budget.next_due(log.done, plan.checkpoint_every or 0)
+                with self._out.timed("train_seconds"):
+                    rows = self._train(min(snapshot, checkpoint))
+                    if log.done == snapshot:
+                        params = self._wave.policies(log.done)
+                        self._out.add_snapshot(self._group.number, self._rows, self._step, params)
+                        self._unevaluated.append(self._step)
+                    with self._out.timed("log_seconds"):
+                        self._tell(rows)
+                    self._pause(checkpoint_is_due=log.done == checkpoint < budget.iterations)
+            self._pause(checkpoint_is_due=plan.checkpoint_every != 0)
+            if self._evaluator and plan.eval_when == "after":
+                self._progress.say(f"Evaluating {len(self._unevaluated):,} snapshots")
+            self._evaluate()
+            self._commit()
 
-    @contextlib.contextmanager
-    def _timed(self, name: str) -> Iterator[None]:
-        start = time.perf_counter()
-        try:
-            yield
-        finally:
-            self._out.timing[name] += time.perf_counter() - start
+    def _pause(self, checkpoint_is_due: bool = False) -> None:
+        """A point at which training can stop, and go on from later."""
+        by_clock = self._plan.checkpoint_every is None
+        is_late = by_clock and time.monotonic() - self._saved_at > SECONDS_BETWEEN_CHECKPOINTS
+        if self._signals.caught:
+            self._progress.say("Saving a checkpoint. Ctrl-C now stops without it.")
+            self._commit()
+            self._signals.deliver()
+        elif checkpoint_is_due or is_late:
+            self._commit()
 
-    def _span(self, start: int, stop: int) -> PyTree:
-        iterations = np.minimum(start + np.arange(_MAX_CHUNK), stop - 1)
-        return self._group.budget.clock(iterations), np.int32(stop - start)
-
-    def _compile(self) -> None:
-        plan, group, placement = self._plan, self._group, self._placement
-        loop = loops.on_device(group.agent, group.env, group.config)
-        seeded = loop._replace(init=lambda seed, *rest: loop.init(jax.random.key(seed), *rest))
-        population = parallel.population(seeded, placement)
-        policy = parallel.over_runs(
-            lambda state, clock: group.agent.policy(state.agent, state.hypers, clock), placement
+    def _commit(self) -> None:
+        states: Iterable[Arrays] | None = (
+            state | serialization.by_name({_LOG: trees.take(self._log.tally, np.s_[i, ...])})
+            for i, state in enumerate(self._wave.states())
         )
-        runs = [(np.uint32(plan.seed(run)), plan.configuration(run)) for run in group.runs]
-        self._arguments = placement.split(
-            planning.stack([(seed, one.hypers, one.env.params) for seed, one in runs])
-        )
-        # XLA compiles a program on one core, so the next is traced and compiled meanwhile.
-        with concurrent.futures.ThreadPoolExecutor() as pool:
-            init = population.init.lower(self._arguments, ())
-            jobs = [pool.submit(init.compile)]
-            jobs.append(pool.submit(population.step.lower(init.out_info, self._span(0, 1)).compile))
-            lowered = policy.lower(init.out_info, group.budget.clock(0))
-            jobs.append(pool.submit(lowered.compile))
-            self._template = jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct(x.shape[2:], x.dtype), lowered.out_info
-            )
-            if plan.protocol.eval_episodes:
-                snapshots = plan.num_snapshots(group) if plan.eval_when == "after" else 1
-                like = Entry(0, 0, self._template, group.env)
-                self._evaluator = Evaluator(
-                    group.agent, like, snapshots * len(runs), plan.protocol, plan.devices
-                )
-                self._evaluator.compile()
-            self._init, self._step, self._policy = (job.result() for job in jobs)
+        if self._evaluated == self._group.budget.steps and self._plan.checkpoint_every == 0:
+            states = None
+        with self._out.timed("checkpoint_seconds"):
+            self._out.commit(self._group.number, self._rows, self._step, self._evaluated, states)
+        self._saved_at = time.monotonic()
 
-    def _snapshots(self) -> Iterator[tuple[int, PyTree]]:
-        """Trains to the end, and yields the step and the policy params of each snapshot."""
-        budget, log = self._group.budget, self._log
-        with self._timed("train_seconds"):
-            state = self._init(self._arguments, ())
-        length = 1
-        while log.done < budget.iterations and not log.diverged_at.all():
-            due = budget.next_due(log.done, self._plan.eval_every)
-            count = min(length, due - log.done)
-            with self._timed("train_seconds"):
-                start = time.perf_counter()
-                state, metrics = self._step(state, self._span(log.done, log.done + count))
-                metrics = self._placement.merge(metrics)
-                with self._timed("log_seconds"):
-                    self._record({name: column[:, :count] for name, column in metrics.items()})
-                seconds = time.perf_counter() - start
-                length = int(np.clip(count * _CHUNK_SECONDS / seconds, 1, _MAX_CHUNK))
-                self._report(count, seconds)
-                if log.done < due:
-                    continue
-                step = due * budget.steps_per_iteration
-                params = self._placement.merge(self._policy(state, budget.clock(due)))
-                self._out.add_snapshot(self._group.number, step, params)
-            yield step, params
-        self._progress.skip(self._steps_in(budget.iterations - log.done))
-        for run, final in zip(self._group.runs, log.final_return.tolist(), strict=True):
-            if self._out.outcomes[run]["status"] == "running":
-                self._out.outcomes[run].update(status="ok", train_return=final)
-
-    def _steps_in(self, iterations: int) -> int:
-        return iterations * self._group.budget.steps_per_iteration * len(self._group.runs)
-
-    def _record(self, metrics: dict[str, np.ndarray]) -> None:
+    def _train(self, due: int) -> list[dict[str, Any]]:
+        """Runs a chunk that ends by iteration `due`. Gives the rows that it added to train.csv."""
         log, per_iteration = self._log, self._group.budget.steps_per_iteration
-        rows = log.add(metrics)
-        for run, failed in zip(self._group.runs, log.diverged_at.tolist(), strict=True):
-            self._out.outcomes[run].update(
-                status="diverged" if failed else "running",
-                steps=(failed or log.done) * per_iteration,
-            )
-        if rows:
-            self._out.add_training(rows)
-            self._tell(rows)
-        self._out.save_if_stale()
+        if log.diverged_at.all():
+            self._progress.skip((due - log.done) * per_iteration * len(self._runs))
+            log.done = due
+            return []
+        count, start = min(self._length, due - log.done), time.perf_counter()
+        metrics = self._wave.advance(log.done, log.done + count)
+        with self._out.timed("log_seconds"):
+            rows = log.add(metrics)
+            columns = self._out.training.columns
+            self._out.training.append([row.get(name) for name in columns] for row in rows)
+            for run, failed in zip(self._runs, log.diverged_at.tolist(), strict=True):
+                self._out.outcomes[run].update(
+                    status="diverged" if failed else "running",
+                    steps=(failed or log.done) * per_iteration,
+                )
+            self._out.save_if_stale()
+        seconds = time.perf_counter() - start
+        wanted = max(_CHUNK_SECONDS, _SECONDS_A_BATCH * self._wave.num_batches)
+        longest = min(MAX_CHUNK, _MAX_METRICS // len(self._runs))
+        self._length = max(min(int(count * wanted / seconds), longest), 1)
 
-    def _report(self, iterations: int, seconds: float) -> None:
-        returns = self._log.latest_return[self._log.diverged_at == 0]
+        returns = log.latest_return[log.diverged_at == 0]
         returns = returns[~np.isnan(returns)]
         current = float(returns.mean()) if returns.size else np.nan
-        self._progress.advance(self._steps_in(iterations), seconds, current)
+        self._progress.advance(count * per_iteration * len(self._runs), seconds, current)
+        return rows
 
     def _tell(self, rows: Sequence[dict[str, Any]]) -> None:
-        for listener in self._listeners if rows else ():
-            listener([self._as_record(row) for row in rows])
+        try:
+            for listener in self._listeners if rows else ():
+                listener([self._as_record(row) for row in rows])
+        except BaseException:
+            self._commit()
+            raise
 
     def _as_record(self, row: dict[str, Any]) -> callbacks.Record:
         run, plan = row["run"], self._plan
         settings = dict(plan.configuration(run).values)
         return callbacks.Record(run, plan.seed(run), row["step"], settings, callbacks.present(row))
 
-    def _read(self, step: int) -> PyTree:
-        return directory.read_snapshot(self._out.path, self._group.number, step, self._template)
+    def _sound_rows(self, step: int) -> list[int]:
+        """The rows that had not diverged by this step."""
+        failed = self._log.diverged_at * self._group.budget.steps_per_iteration
+        return (self._rows.start + np.flatnonzero((failed == 0) | (failed > step))).tolist()
 
-    def _entries(self, step: int, params: PyTree) -> Iterator[Entry]:
-        """The runs that had not diverged by this step."""
-        for i, run in enumerate(self._group.runs):
-            outcome = self._out.outcomes[run]
-            if outcome["status"] != "diverged" or outcome["steps"] > step:
-                yield Entry(run, step, trees.take(params, i), self._plan.configuration(run).env)
+    def _entries(self, steps: Sequence[int]) -> Iterator[Entry]:
+        for step in steps:
+            rows = self._sound_rows(step)
+            for row, own in zip(
+                rows, self._snapshots.read(step, rows, self._template), strict=True
+            ):
+                run = self._group.runs[row]
+                yield Entry(run, step, own, self._plan.configuration(run).env)
 
-    def _evaluate(self, entries: Iterable[Entry]) -> None:
-        if not self._evaluator:
-            return
+    def _evaluate(self) -> None:
+        """Plays the snapshots that are still to be evaluated. That of the last step ends a run."""
+        steps, self._unevaluated = self._unevaluated, []
+        played = self._evaluator.play(self._entries(steps)) if self._evaluator else iter(())
+        for step in steps:
+            means = []
+            if self._evaluator:
+                with self._out.timed("eval_seconds"):
+                    means = self._write(itertools.islice(played, len(self._sound_rows(step))))
+            self._evaluated = step
+            if step == self._group.budget.steps:
+                self._finish(means)
+            self._tell(means)
+
+    def _write(self, played: Iterable[tuple[Entry, Episodes]]) -> list[dict[str, Any]]:
+        """Adds one snapshot's episodes to eval.csv, all or none. Gives each run's means."""
         means = []
-        with self._timed("eval_seconds"):
-            for entry, episodes in self._evaluator.play(entries):
-                self._out.add_evaluation(evaluator.rows(entry, episodes))
-                mean = evaluator.mean(episodes.returns)
-                if entry.step == self._group.budget.steps:
-                    self._out.outcomes[entry.run]["eval_return"] = mean
+
+        def rows() -> Iterator[tuple[Any, ...]]:
+            for entry, episodes in played:
+                self._pause()
+                yield from evaluator.rows(entry, episodes)
                 means.append(
-                    {"run": entry.run, "step": entry.step, "eval_return": mean}
+                    {"run": entry.run, "step": entry.step}
+                    | {"eval_return": evaluator.mean(episodes.returns)}
                     | {"eval_length": evaluator.mean(episodes.lengths)}
                 )
-            self._tell(means)
+
+        self._out.evaluations.append(rows())
+        return means
+
+    def _finish(self, means: Sequence[dict[str, Any]]) -> None:
+        outcomes = self._out.outcomes
+        for run, final in zip(self._runs, self._log.final_return.tolist(), strict=True):
+            if outcomes[run]["status"] == "running":
+                outcomes[run].update(status="ok", train_return=final)
+        for one in means:
+            outcomes[one["run"]]["eval_return"] = one["eval_return"]

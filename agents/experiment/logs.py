@@ -1,7 +1,7 @@
 """From the metrics of each iteration to the rows of train.csv, on the host."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,22 +15,56 @@ def _add_in_order(total: np.ndarray, parts: np.ndarray) -> np.ndarray:
     return np.add.accumulate(np.concatenate([total[None], parts]))[-1]
 
 
+def columns(metrics: Collection[str]) -> list[str]:
+    """Those of a loop's metrics that are the agent's columns of train.csv."""
+    return sorted({*metrics} - {*_EPISODE_METRICS, "finite"})
+
+
+class Tally(NamedTuple):
+    """All that a `Log` remembers, with a first axis over its runs.
+
+    Attributes:
+      diverged_at: the count of iterations that left a run non-finite, or 0.
+      latest_return: its mean return in the last chunk in which an episode ended.
+      pending: the sums for its next row.
+      tail: its episodes in the last tenth of the budget, and the sum of their returns.
+    """
+
+    diverged_at: np.ndarray
+    latest_return: np.ndarray
+    pending: np.ndarray
+    tail: np.ndarray
+
+
+def blank(num_runs: int, metrics: Collection[str]) -> Tally:
+    """The tally of runs that have not begun."""
+    pending = np.zeros((num_runs, len(_EPISODE_METRICS) + 2 * len(columns(metrics))))
+    return Tally(
+        np.zeros(num_runs, np.int64), np.full(num_runs, np.nan), pending, np.zeros((num_runs, 2))
+    )
+
+
 class Log:
-    """Follows the runs of one group.
+    """Follows runs that train together.
 
     Attributes:
       done: the iterations seen.
-      diverged_at: for each run, the count of iterations that left it non-finite, or 0.
-      latest_return: for each run, its mean return in the last chunk in which an episode ended.
+      diverged_at: as in `Tally`.
+      latest_return: as in `Tally`.
     """
 
-    def __init__(self, runs: Sequence[int], budget: Budget, period: int) -> None:
-        self._runs, self._budget, self._period = runs, budget, period
-        self.done = self._last_row = 0
-        self.diverged_at = np.zeros(len(runs), np.int64)
-        self.latest_return = np.full(len(runs), np.nan)
-        self._pending: Any = None
-        self._tail = np.zeros((len(runs), 2))
+    def __init__(
+        self, runs: Sequence[int], budget: Budget, period: int, tally: Tally, done: int = 0
+    ) -> None:
+        self._runs, self._budget, self._period, self.done = runs, budget, period, done
+        self.diverged_at, self.latest_return, self._pending, self._tail = tally
+        self._tail_starts = budget.iterations * 9 // 10
+        if done <= self._tail_starts:  # Any tail so far is that of a shorter budget.
+            self._tail = np.zeros_like(self._tail)
+
+    @property
+    def tally(self) -> Tally:
+        return Tally(self.diverged_at, self.latest_return, self._pending, self._tail)
 
     @property
     def final_return(self) -> np.ndarray:
@@ -40,7 +74,7 @@ class Log:
 
     def add(self, metrics: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:
         """Takes the next iterations' metrics, each [run, iteration]. Gives the rows now due."""
-        names = [*_EPISODE_METRICS, *sorted(metrics.keys() - {*_EPISODE_METRICS, "finite"})]
+        names = [*_EPISODE_METRICS, *columns(metrics)]
         failed = ~metrics["finite"]
         fresh = failed.any(axis=1) & (self.diverged_at == 0)
         self.diverged_at[fresh] = self.done + failed.argmax(axis=1)[fresh] + 1
@@ -51,7 +85,7 @@ class Log:
             parts[..., 1:3] = np.where(parts[..., :1] > 0, parts[..., :1] * parts[..., 1:3], 0)
             episodes, total = parts[..., :2].sum(axis=0).T
             self.latest_return = np.where(episodes > 0, total / episodes, self.latest_return)
-            tail_starts = max(self._budget.iterations * 9 // 10 - self.done, 0)
+            tail_starts = max(self._tail_starts - self.done, 0)
             self._tail = _add_in_order(self._tail, parts[tail_starts:, :, :2])
             # While a run is sound, an agent's NaN is missing data. Counts of the rest follow.
             missing = np.isnan(parts[..., 3:]) & ~failed.T[..., None]
@@ -63,8 +97,7 @@ class Log:
         while len(parts):
             due = self._budget.next_due(self.done, self._period)
             taken, parts = np.split(parts, [due - self.done])
-            before = np.zeros(taken.shape[1:]) if self.done == self._last_row else self._pending
-            self._pending = sums = _add_in_order(before, taken)
+            self._pending = sums = _add_in_order(self._pending, taken)
             self.done += len(taken)
             if self.done < due:
                 break
@@ -77,5 +110,5 @@ class Log:
                 | dict(zip(names[1:], means[i].tolist(), strict=True))
                 for i in np.flatnonzero(alive).tolist()
             ]
-            self._last_row = due
+            self._pending = np.zeros_like(sums)
         return rows

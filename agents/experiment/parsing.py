@@ -2,6 +2,7 @@
 
 import decimal
 import numbers
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +12,7 @@ from shoal.blocks.errors import InputError
 from shoal.blocks.settings import Setting
 
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_SIZE = re.compile(r"(.*?)\s*(?:([kmgt])(ib|b)?|b)?", re.IGNORECASE | re.DOTALL)
 
 
 def _whole(raw: Any) -> int | None:
@@ -34,6 +36,25 @@ def count(name: str, raw: Any, at_least: int = 0, at_most: int | None = None) ->
         ceiling = "" if at_most is None else f" and at most {at_most:,}"
         raise InputError(f"{name} = {number:,} must be at least {at_least}{ceiling}.")
     return number
+
+
+def size(name: str, raw: Any) -> int:
+    """A number of bytes, written as 4GiB, 1.5G or 500MB. G alone is GiB, as it is to SLURM."""
+    digits, prefix, suffix = _SIZE.fullmatch(str(raw).strip()).groups("")  # type: ignore[union-attr]
+    unit = (1000 if suffix.casefold() == "b" else 1024) ** " kmgt".index(prefix.casefold() or " ")
+    number = _convert(float, digits)
+    if number is None or not 1 <= number * unit < 2**63:
+        raise InputError(f"{name} = {raw!r} is not a size such as 4GiB or 500MB.")
+    return int(number * unit)
+
+
+def size_text(size: float) -> str:
+    """A number of bytes, to three digits, in the unit that suits it."""
+    for unit in ("bytes", "KiB", "MiB", "GiB", "TiB"):
+        if size < 999.5 or unit == "TiB":
+            break
+        size /= 1024
+    return f"{size:.3g} {unit}" if size < 999.5 else f"{size:,.0f} {unit}"
 
 
 def check_choice(name: str, raw: Any, valid: tuple[str, ...]) -> None:

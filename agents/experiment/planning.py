@@ -12,6 +12,7 @@ from shoal.agents.experiment import catalog, configurations, parsing, runtime
 from shoal.agents.experiment.catalog import Rule
 from shoal.agents.experiment.configurations import ENV, Choices, Menu
 from shoal.agents.experiment.protocol import MAX_SEED, Protocol
+from shoal.agents.experiment.storage import files
 from shoal.blocks import schedules
 from shoal.blocks.errors import ActionSpaceError, InputError
 from shoal.blocks.settings import OF_NETWORK
@@ -19,6 +20,8 @@ from shoal.blocks.types import Agent, Env, PyTree
 from shoal.envs import catalog as env_catalog
 from shoal.envs import parameters
 from shoal.envs.recipes import Recipe
+
+MAX_GROUPS = 1000
 
 _DEFAULT_ROWS = 100
 
@@ -41,6 +44,7 @@ class Group(NamedTuple):
     env: Env
     agent: Agent
     budget: schedules.Budget
+    log_period: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +52,7 @@ class Plan:
     """All that is decided before training. Run r is seed r % S of configuration r // S."""
 
     rule: Rule
+    menu: Menu
     env_name: str
     steps: int
     seeds: range
@@ -56,11 +61,14 @@ class Plan:
     choices: Choices
     configurations: list[Configuration]
     groups: list[Group]
-    own_parts: tuple[str, ...]
+    parts: dict[str, Any]
     protocol: Protocol
     log_every: int | None
     eval_every: int
     eval_when: str
+    checkpoint_every: int | None
+    memory_limit: int | None
+    tensorboard: bool
     devices: Sequence[Any]
 
     @property
@@ -81,10 +89,6 @@ class Plan:
     def varying(self, run: int) -> dict[str, Any]:
         """The run's values of the settings that are swept or come from a table."""
         return {name: self.configuration(run).values[name] for name in self.choices.varying}
-
-    def log_period(self, group: Group) -> int:
-        """The steps between rows of train.csv."""
-        return -(-group.budget.steps // _DEFAULT_ROWS) if self.log_every is None else self.log_every
 
     def num_snapshots(self, group: Group) -> int:
         """How often a group's policies are saved and evaluated, the end included."""
@@ -131,6 +135,16 @@ def _configure(
     return list(built.values())
 
 
+def _former_defaults(rule: Rule, manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """The agent's settings that all of an experiment's runs have, and that are not the default."""
+    shared = manifest["settings"]
+    return {
+        name: shared[name]
+        for name, setting in rule.settings.items()
+        if name in shared and shared[name] != files.plain(setting.default)
+    }
+
+
 def _check_in_use(
     rule: Rule, choices: Choices, built: Sequence[Configuration], own_network: bool
 ) -> None:
@@ -151,12 +165,18 @@ def _group(
     built: Sequence[Configuration],
     num_seeds: int,
     steps: int,
+    log_every: int | None,
     parts: Mapping[str, Any],
 ) -> list[Group]:
     """Puts together the runs that can share a program."""
     members: dict[Any, list[int]] = {}
     for index, one in enumerate(built):
         members.setdefault((repr(one.config), program(one.env)), []).append(index)
+    if len(members) > MAX_GROUPS:
+        raise InputError(
+            f"That makes {len(members):,} programs to compile, and the limit is {MAX_GROUPS:,}. "
+            "Settings that are not traced, such as hidden_sizes, need one for each value."
+        )
     groups = []
     for number, indices in enumerate(members.values()):
         _, config, _, env = built[indices[0]]
@@ -169,7 +189,9 @@ def _group(
                 f"{rule.name} needs {error.needs}, but {env_name} has {error.has}. "
                 f"Try {', '.join(others)} or {last}."
             ) from None
-        groups.append(Group(number, runs, config, env, agent, schedules.budget(steps, config)))
+        budget = schedules.budget(steps, config)
+        period = -(-budget.steps // _DEFAULT_ROWS) if log_every is None else log_every
+        groups.append(Group(number, runs, config, env, agent, budget, period))
     return groups
 
 
@@ -193,14 +215,25 @@ def plan(
     eval_seed: int | str,
     eval_actions: str,
     eval_max_steps: int | str,
+    checkpoint_every: int | float | str | None,
+    memory_limit: int | float | str | None,
+    tensorboard: bool,
     devices: int | str | None,
+    earlier: Mapping[str, Any] | None = None,
 ) -> Plan:
-    """Checks the arguments of `train` and works out the runs. Nothing is compiled or written."""
+    """Checks the arguments of `train` and works out the runs. Nothing is compiled or written.
+
+    `earlier` is the manifest of the experiment that this goes on with. Its defaults and its preset
+    hold, in place of today's.
+    """
     steps = parsing.count("steps", steps, 1)
     seeds = parsing.count("seeds", seeds, 1, configurations.MAX_RUNS)
     first_seed = parsing.count("first_seed", first_seed, 0, MAX_SEED + 1 - seeds)
     log_every = None if log_every is None else parsing.count("log_every", log_every)
     eval_every = parsing.count("eval_every", eval_every)
+    if checkpoint_every is not None:
+        checkpoint_every = parsing.count("checkpoint_every", checkpoint_every)
+    memory_limit = None if memory_limit is None else parsing.size("memory_limit", memory_limit)
     parsing.check_choice("eval_when", eval_when, ("during", "after"))
     parsing.check_choice("preset", preset, ("auto", "none"))
     protocol = Protocol(eval_episodes, eval_seed, eval_actions, eval_max_steps)
@@ -212,12 +245,17 @@ def plan(
     choices = configurations.choose(menu, settings or {}, sweep or {}, configs, seeds)
     tuned = presets.lookup(rule.name, recipe.name) if preset == "auto" else {}
     tuned = {k: v for k, v in tuned.items() if network is None or k not in OF_NETWORK}
-    built = _configure(rule, recipe, menu, tuned, choices)
+    tuned, kept = (earlier["tuned"], _former_defaults(rule, earlier)) if earlier else (tuned, {})
+    built = _configure(rule, recipe, menu, tuned | kept, choices)
     _check_in_use(rule, choices, built, network is not None)
     parts = {"network": network, "optimizer": optimizer}
-    groups = _group(rule, recipe.name, built, seeds, steps, parts)
+    groups = _group(rule, recipe.name, built, seeds, steps, log_every, parts)
+    if earlier:
+        periods = (group["log_every"] for group in earlier["groups"])
+        groups = [one._replace(log_period=next(periods, 0)) for one in groups]
     return Plan(
         rule=rule,
+        menu=menu,
         env_name=recipe.name,
         steps=steps,
         seeds=range(first_seed, first_seed + seeds),
@@ -226,10 +264,13 @@ def plan(
         choices=choices,
         configurations=built,
         groups=groups,
-        own_parts=tuple(name for name, part in parts.items() if part is not None),
+        parts={name: part for name, part in parts.items() if part is not None},
         protocol=protocol,
         log_every=log_every,
         eval_every=eval_every,
         eval_when=eval_when,
+        checkpoint_every=checkpoint_every,
+        memory_limit=memory_limit,
+        tensorboard=bool(tensorboard),
         devices=chosen_devices,
     )

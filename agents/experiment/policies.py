@@ -142,7 +142,7 @@ class Policy:
     def save(self, path: files.PathLike) -> None:
         """Writes one run's policy to a new safetensors file, which `load_policy` reads."""
         description = self._blueprint_of_one().describe(*map(int, self._origins[0][0]))
-        files.create(path, exporting.to_safetensors(description, trees.take(self._params[0], 0)))
+        files.create(path, serialization.to_bytes(trees.take(self._params[0], 0), description))
 
     def export(self, path: files.PathLike, *, sampled: bool = False) -> None:
         """Writes one run's policy to a new `jax.export` artifact, which runs without Shoal."""
@@ -158,7 +158,7 @@ def _shapes(spec: EnvSpec) -> Any:
 
 def _keys(key: Key | None, num_runs: int | None) -> Key:
     key = jax.random.key(0) if key is None else key
-    if not jax.dtypes.issubdtype(jnp.asarray(key).dtype, jax.dtypes.prng_key):
+    if not trees.is_key(key):
         key = jax.random.wrap_key_data(key)
     if key.shape == ():
         return key[None] if num_runs is None else jax.random.split(key, num_runs)
@@ -213,6 +213,6 @@ def load_policy(path: files.PathLike, *, agent: Any = None, network: Any = None)
     """
     source, description, arrays = exporting.read_safetensors(path)
     blueprint = blueprints.rebuild(description, agent, network)
-    params = serialization.fill(blueprint.template, arrays, 0, source)
+    params = serialization.fill(blueprint.template, arrays, (), source)
     batch_of_one = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], params)
     return Policy((batch_of_one,), (np.zeros((1, 2), np.int32),), (Part(blueprint, (0,)),), None)

@@ -9,7 +9,7 @@ from shoal.agents.experiment.evaluator import Entry, Evaluator
 from shoal.agents.experiment.protocol import Protocol
 from shoal.agents.experiment.storage import serialization
 from shoal.agents.experiment.storage.stored import Stored
-from shoal.blocks import spaces, trees
+from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
 from shoal.blocks.evaluation import Episodes
 from shoal.blocks.types import Agent, Env, EnvSpec
@@ -65,6 +65,16 @@ def _envs(stored: Stored, runs: Sequence[int], settings: Mapping[str, Any]) -> l
     return envs
 
 
+def _steps(stored: Stored, run: int, step: Any) -> list[int]:
+    """The snapshots of a run that are to be played."""
+    steps, status = stored.snapshot_steps(run), stored.statuses[run]
+    # A diverged run's last sound snapshot is no final policy.
+    if (step is None and status == "diverged") or (not steps and status != "ok"):
+        return []
+    steps = steps if step == "all" else [stored.find_step(run, step)]
+    return [at for at in steps if not stored.diverged_by(run, at)]
+
+
 def batches(
     stored: Stored, runs: Sequence[int], step: Any, settings: Mapping[str, Any]
 ) -> Iterator[tuple[Agent, int, Iterator[Entry]]]:
@@ -73,25 +83,23 @@ def batches(
     for run, env in zip(runs, _envs(stored, runs, settings), strict=True):
         members.setdefault((stored.slots[run][0], planning.program(env)), []).append((run, env))
 
-    def entries(group: int, template: Any, due: dict[int, list[Any]]) -> Iterator[Entry]:
-        for at, alive in due.items():
-            params = stored.params(group, at, template)
-            for run, env in alive:
-                yield Entry(run, at, trees.take(params, stored.slots[run][1]), env)
+    def entries(template: Any, due: dict[int, dict[int, Env]]) -> Iterator[Entry]:
+        for at, alive in sorted(due.items()):
+            in_order = sorted(alive)
+            for run, params in zip(in_order, stored.params(in_order, at, template), strict=True):
+                yield Entry(run, at, params, alive[run])
 
-    for (group, _), batch in members.items():
-        first, env = batch[0]
-        steps = stored.snapshot_steps(group)
-        if steps and step != "all":
-            steps = [stored.find_step(first, step)]
-        if steps and step is None:
-            stored.warn_if_unfinished([run for run, _ in batch], steps[0])
-            # A diverged run's last sound snapshot is no final policy.
-            batch = [(run, env) for run, env in batch if stored.table["status"][run] != "diverged"]
-        due = {at: [(r, e) for r, e in batch if not stored.diverged_by(r, at)] for at in steps}
-        if count := sum(map(len, due.values())):
+    for batch in members.values():
+        due: dict[int, dict[int, Env]] = {}
+        for run, env in batch:
+            for at in _steps(stored, run, step):
+                due.setdefault(at, {})[run] = env
+        for at, alive in due.items() if step is None else ():
+            stored.warn_if_unfinished(list(alive), at)
+        if due:
+            first, env = batch[0]
             blueprint = stored.blueprint(first, env.spec.observation)
-            yield blueprint.agent, count, entries(group, blueprint.template, due)
+            yield blueprint.agent, sum(map(len, due.values())), entries(blueprint.template, due)
 
 
 def play(

@@ -10,11 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shoal.agents.experiment import evaluator, policies, ranking, reevaluation, runtime
+from shoal.agents.experiment import evaluator, planning, policies, ranking, reevaluation, runtime
 from shoal.agents.experiment.policies import Policy
 from shoal.agents.experiment.storage import directory, files
 from shoal.agents.experiment.storage.stored import Stored
-from shoal.blocks import trees
 from shoal.blocks.errors import InputError
 
 if TYPE_CHECKING:
@@ -73,8 +72,8 @@ class Runs:
     @property
     def snapshots(self) -> list[int]:
         """The steps at which all of these runs have a saved policy."""
-        groups = {self._stored.slots[run][0] for run in self._numbers}
-        return sorted(set.intersection(*({*self._stored.snapshot_steps(g)} for g in groups)))
+        each = {tuple(self._stored.snapshot_steps(run)) for run in self._numbers}
+        return sorted(set.intersection(*map(set, each)))
 
     def __len__(self) -> int:
         return len(self._numbers)
@@ -125,22 +124,25 @@ class Runs:
     def policy(self, step: int | None = None) -> Policy:
         """One batched policy for these runs, from the snapshot at `step`, or else the last."""
         stored = self._stored
-        places: dict[int, list[int]] = {}
+        # Only in an experiment that was stopped do a group's runs end at different steps.
+        places: dict[tuple[int, int], list[int]] = {}
         for position, run in enumerate(self._numbers):
-            places.setdefault(stored.slots[run][0], []).append(position)
+            places.setdefault((stored.slots[run][0], stored.find_step(run, step)), []).append(
+                position
+            )
         params, origins, parts = [], [], []
-        for group, positions in places.items():
+        for (_, at), positions in places.items():
             members = [self._numbers[position] for position in positions]
-            at, blueprint = stored.find_step(members[0], step), stored.blueprint(members[0])
-            index = stored.snapshot_steps(group).index(at)
-            origins.append(np.array([(run, index) for run in members], np.int32))
+            blueprint = stored.blueprint(members[0])
+            indices = [(run, stored.snapshot_steps(run).index(at)) for run in members]
+            origins.append(np.array(indices, np.int32))
             if step is None:
                 stored.warn_if_unfinished(members, at)
             if lost := [run for run in members if stored.diverged_by(run, at)]:
                 warnings.warn(f"Runs {lost} diverged, so their actions mean nothing.", stacklevel=2)
-            rows = np.array([stored.slots[run][1] for run in members])
-            own = trees.take(stored.params(group, at, blueprint.template), rows)
-            params.append(jax.tree.map(jnp.asarray, own))
+            in_order = sorted(set(members))
+            own = dict(zip(in_order, stored.params(in_order, at, blueprint.template), strict=True))
+            params.append(jax.tree.map(jnp.asarray, planning.stack([own[run] for run in members])))
             parts.append(policies.Part(blueprint, tuple(positions)))
         return Policy(tuple(params), tuple(origins), tuple(parts), len(self))
 

@@ -1,4 +1,4 @@
-"""The process-wide JAX settings that experiments want: devices, and a compilation cache."""
+"""What experiments want of the process and its machine: devices, memory, a compilation cache."""
 
 import contextlib
 import hashlib
@@ -6,16 +6,21 @@ import math
 import os
 import platform
 import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import psutil
 from jax.experimental.compilation_cache import compilation_cache
 
 from shoal.agents.experiment import parsing
 from shoal.blocks.errors import InputError
 
 MAX_DEVICES = 1024
+
+# The rest is left to the compiler, to evaluation, and to the machine's other work.
+_SHARE_OF_FREE_MEMORY = 0.8
 
 
 def cores() -> int:
@@ -25,6 +30,30 @@ def cores() -> int:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         return min(found or 1, math.ceil(quota / period))
     return found or 1
+
+
+def memory_quotas(membership: str, root: Path = Path("/sys/fs/cgroup")) -> Iterator[int]:
+    """The limits that a container or a scheduler has set, given the text of /proc/self/cgroup."""
+    for line in membership.splitlines():
+        _, controllers, group = line.split(":", 2)
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        own = Path(group.lstrip("/"))
+        for level in (own, *own.parents) if controllers in ("", "memory") else ():
+            with contextlib.suppress(OSError, ValueError):
+                yield int((root / controllers / level / name).read_text())
+
+
+def free_memory(devices: Sequence[Any]) -> int:
+    """The bytes that runs may take on these devices, if the user sets no limit."""
+    reports = [device.memory_stats() or {} for device in devices]
+    if devices[0].platform != "cpu" and all("bytes_limit" in one for one in reports):
+        free = len(devices) * min(one["bytes_limit"] - one["bytes_in_use"] for one in reports)
+    else:
+        free, own = psutil.virtual_memory().available, psutil.Process().memory_info().rss
+        with contextlib.suppress(OSError):
+            quotas = memory_quotas(Path("/proc/self/cgroup").read_text())
+            free = min([free, *(quota - own for quota in quotas)])
+    return max(int(free * _SHARE_OF_FREE_MEMORY), 1)
 
 
 def _count_is_set() -> bool:

@@ -1,15 +1,10 @@
-"""The plan and the results, as text for a terminal."""
+"""Results as text for a terminal."""
 
 import math
-import textwrap
-import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shoal.agents.experiment import parsing, runtime
-from shoal.agents.experiment.planning import Plan
-from shoal.agents.experiment.protocol import FALLBACK_MAX_STEPS
+from shoal.agents.experiment import parsing
 from shoal.agents.experiment.runs import Runs
 from shoal.agents.experiment.storage import directory
 
@@ -35,98 +30,6 @@ def columns(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
     cells = [header, *([cell(value) for value in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.rjust, row, widths)) for row in cells)
-
-
-def _most_evaluation_steps(plan: Plan) -> int | None:
-    """The most steps that evaluation can take, if the envs bound it."""
-    evaluation = 0
-    for group in plan.groups:
-        for run in group.runs[:: len(plan.seeds)]:
-            limits = (plan.configuration(run).env.spec.time_limit, plan.protocol.eval_max_steps)
-            if not any(limits):
-                return None
-            episodes = len(plan.seeds) * plan.num_snapshots(group) * plan.protocol.eval_episodes
-            evaluation += episodes * min(filter(None, limits))
-    return evaluation
-
-
-def _episodes(plan: Plan) -> int:
-    snapshots = sum(plan.num_snapshots(group) * len(group.runs) for group in plan.groups)
-    return snapshots * plan.protocol.eval_episodes
-
-
-def warn_of_costs(plan: Plan) -> None:
-    """Warns if evaluation may take more steps than training."""
-    training, evaluation = plan.total_steps, _most_evaluation_steps(plan)
-    if (evaluation or _episodes(plan)) > training:
-        amount = f"up to {evaluation:,}" if evaluation else f"at least {_episodes(plan):,}"
-        warnings.warn(
-            f"Evaluation may take {amount} steps, more than the {training:,} of training. For "
-            f"less, lower eval_episodes{' or raise eval_every' if plan.eval_every else ''}.",
-            stacklevel=3,
-        )
-
-
-def _evaluation(plan: Plan) -> str:
-    protocol = plan.protocol
-    if not protocol.eval_episodes:
-        return "off"
-    when = "at the end"
-    if plan.eval_every:
-        when = f"every {plan.eval_every:,} steps and at the end, {plan.eval_when} training"
-    most = _most_evaluation_steps(plan)
-    if most is not None:
-        cost = f"at most {most:,} steps in all"
-    else:
-        cost = (
-            f"{_episodes(plan):,} episodes in all, of a length that the env does not state (any "
-            f"that reaches {FALLBACK_MAX_STEPS:,} steps is cut, and reported)"
-        )
-    cap = f", cut at {protocol.eval_max_steps:,} steps" if protocol.eval_max_steps else ""
-    return (
-        f"{counted(protocol.eval_episodes, f'{protocol.eval_actions} episode')}{cap} {when}; {cost}"
-    )
-
-
-def of_plan(plan: Plan, out: Path | None) -> str:
-    """What is about to happen."""
-    budgets = sorted({group.budget.steps for group in plan.groups})
-    steps = " or ".join(f"{steps:,}" for steps in budgets) + " a run"
-    if budgets != [plan.steps]:
-        steps += f" ({plan.steps:,} rounded down to whole iterations)"
-    devices = f"{len(plan.devices)} x {plan.devices[0].device_kind}"
-    if plan.devices[0].platform == "cpu" and runtime.started_with_too_few():
-        devices += (
-            f" for {runtime.cores()} cores, because JAX had already started. To use them all, call "
-            "experiment.use_devices() at the top of your script"
-        )
-    seeds = plan.seeds
-    overridden = {*plan.choices.fixed, *set.intersection(*map(set, plan.choices.rows))}
-    lines = {
-        "runs": f"{counted(len(plan.configurations), 'configuration')} x "
-        f"{counted(len(seeds), 'seed')} (from {seeds.start}) = {plan.num_runs:,}, in "
-        f"{counted(len(plan.groups), 'compiled group')}",
-        "steps": f"{steps}, {plan.total_steps:,} in all",
-        "preset": parsing.label({k: v for k, v in plan.tuned.items() if k not in overridden}),
-        "set": parsing.label(plan.choices.fixed),
-        "varying": ", ".join(plan.choices.varying),
-        "evaluation": _evaluation(plan),
-        "devices": devices,
-        "out": str(out or ""),
-    }
-    body = (
-        textwrap.fill(
-            text,
-            100,
-            initial_indent=f"  {name:<12}",
-            subsequent_indent=" " * 14,
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-        for name, text in lines.items()
-        if text
-    )
-    return "\n".join([f"Training {plan.rule.name} on {plan.env_name}", *body])
 
 
 def of_cuts(episodes: "pd.DataFrame") -> list[str]:

@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import itertools
 import os
 import re
 from collections.abc import Collection
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 from shoal.blocks.errors import InputError, did_you_mean
 
 MAX_BYTES = 256 * 2**20
+MAX_ROWS = 2_000_000
 _HEADER_WITHIN = 50
 
 _SPACES = re.compile(r"(?<=\d)[ \u00a0\u202f'](?=\d{3}\b)")
@@ -103,6 +105,7 @@ def read(
     required: Collection[str] = (),
     numeric: Collection[str] = (),
     ignore_others: bool = False,
+    max_rows: int = MAX_ROWS,
 ) -> list[Row]:
     """The rows of a table whose cells are split by commas, semicolons or tabs.
 
@@ -112,18 +115,23 @@ def read(
       required: those that it must have.
       numeric: those that hold numbers, which may have decimal commas.
       ignore_others: whether a column of another name is skipped, in place of being refused.
+      max_rows: the most rows that it may have.
     """
     text, known = read_text(path), {_fold(name): name for name in columns}
     try:
         delimiter, start = _find_header(text, known)
         reader = _records(text, delimiter)
-        records = [(reader.line_num, [cell.strip() for cell in record]) for record in reader]
+        stripped = (tuple(map(str.strip, one)) for one in itertools.islice(reader, start, None))
+        filled = ((reader.line_num, record) for record in stripped if any(record))
+        records = list(itertools.islice(filled, max_rows + 2))
     except csv.Error as error:
         raise InputError(f"{path} cannot be read as a table: {error}.") from None
-    if not any(any(record) for _, record in records):
+    if not records:
         raise InputError(f"{path} is empty.")
+    if len(records) > max_rows + 1:
+        raise InputError(f"{path} has more than the limit of {max_rows:,} rows.")
 
-    titles = records[start][1]
+    titles = records[0][1]
     header = [known.get(_fold(title)) for title in titles]
     for name in required:
         if name not in header:
@@ -138,8 +146,8 @@ def read(
             raise InputError(f"{path} has the column {column!r} twice.")
 
     rows = []
-    for line, record in records[start + 1 :]:
-        if not any(record) or record == titles:
+    for line, record in records[1:]:
+        if record == titles:
             continue
         where = f"{path}, line {line}"
         untitled = [cell for i, cell in enumerate(record) if i >= len(titles) or not titles[i]]

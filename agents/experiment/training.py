@@ -1,14 +1,17 @@
-"""`train`: from a user's arguments to a finished run directory."""
+"""`train` and `resume`: from a user's arguments to a finished run directory."""
 
-import sys
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from shoal.agents.experiment import callbacks, planning, runtime, summary
-from shoal.agents.experiment.host_loop import HostLoop
-from shoal.agents.experiment.progress import Progress
+from shoal.agents.experiment import callbacks, jobs, outline, summary
 from shoal.agents.experiment.runs import Runs, load
-from shoal.agents.experiment.storage import directory, files
+from shoal.agents.experiment.storage import claims, directory, files
+from shoal.blocks.errors import InputError
+
+REQUIRED = ("agent", "env", "steps")
+# The arguments of `train` that say nothing about the runs.
+_OF_THE_CALL = ("out", "resume", "callback", "verbose")
 
 
 def train(
@@ -31,15 +34,18 @@ def train(
     eval_seed: int | str = 0,
     eval_actions: str = "greedy",
     eval_max_steps: int | str = 0,
+    checkpoint_every: int | float | str | None = None,
+    memory_limit: int | float | str | None = None,
     devices: int | str | None = None,
     out: files.PathLike | None = None,
+    resume: bool = False,
     tensorboard: bool = False,
     callback: callbacks.Callback | None = None,
     verbose: bool = True,
 ) -> Runs:
     """Trains every configuration with every seed, batched, and writes a run directory.
 
-    Bad input raises `InputError` before anything is compiled or written.
+    Bad input raises `InputError` before anything is allocated or written.
 
     Args:
       agent: a built-in name, `import:MODULE`, or anything that has `Config`, `Hypers` and `make`.
@@ -61,55 +67,96 @@ def train(
       eval_seed: sets the episodes, which are the same for all runs and snapshots.
       eval_actions: `greedy`, or `sampled` as in training.
       eval_max_steps: cuts evaluation episodes short. 0 leaves them the task's own length.
+      checkpoint_every: steps between checkpoints. By default there is one every five minutes. With
+        0 there is one only on SIGINT or SIGTERM, and none is kept at the end.
+      memory_limit: what the runs may take over all devices, such as "4GiB". Those that do not fit
+        together train in waves. By default, most of what is free.
       devices: how many to use. By default every accelerator, or one for each CPU core.
       out: the run directory. By default a new one under `runs/`.
+      resume: if `out` holds this experiment already, go on with it, as `experiment.resume` does.
       tensorboard: whether to write live logs to `out/tensorboard`, which needs that extra.
       callback: gets a list of the new `Record`s after each chunk of training and each evaluation.
       verbose: whether to show the plan, the progress and the results.
     """
-    request = dict(locals())
-    for name in ("out", "tensorboard", "callback", "verbose"):
-        del request[name]
-    path = None if out is None else directory.check_free(out)
-    if tensorboard:
-        callbacks.check_tensorboard()
-    plan = planning.plan(**request)
-    summary.warn_of_costs(plan)
+    given = {name: value for name, value in locals().items() if name not in _OF_THE_CALL}
+    return execute(prepare(given, out, resume), given, callback, verbose)
 
-    runtime.use_cache()
-    written = directory.Directory(plan, path)
-    listeners = [] if callback is None else [callback]
-    if tensorboard:
-        listeners.append(callbacks.TensorBoard(written.path / directory.TENSORBOARD))
-    _execute(plan, written, listeners, verbose)
 
-    runs = load(written.path, agent=agent, env=env, network=network)
-    _draw_curves(runs)
+def resume(
+    out: files.PathLike,
+    *,
+    steps: int | float | str | None = None,
+    agent: Any = None,
+    env: Any = None,
+    network: Callable[..., Any] | None = None,
+    optimizer: Callable[..., Any] | None = None,
+    checkpoint_every: int | float | str | None = None,
+    memory_limit: int | float | str | None = None,
+    devices: int | str | None = None,
+    tensorboard: bool = False,
+    callback: callbacks.Callback | None = None,
+    verbose: bool = True,
+) -> Runs:
+    """Goes on with a run directory from its last checkpoints. A finished one is left as it is.
+
+    No code that the directory names is imported: pass your own again.
+
+    Args:
+      out: the run directory.
+      steps: a larger budget, over which schedules are then stretched.
+      agent: your own agent, if it was trained with one.
+      env: your own env, likewise.
+      network: your own network, likewise.
+      optimizer: your own optimiser, likewise.
+      checkpoint_every: as in `train`. This and the next default to what was given before.
+      memory_limit: as in `train`.
+      devices: as in `train`. There need not be as many as before.
+      tensorboard: whether to write live logs from now on, if they were not written before.
+      callback: as in `train`. It gets again any records from after the last checkpoint.
+      verbose: as in `train`.
+    """
+    given = {name: value for name, value in locals().items() if name not in _OF_THE_CALL}
+    return execute(prepare(given, out, resume=True), given, callback, verbose)
+
+
+def prepare(given: Mapping[str, Any], out: files.PathLike | None, resume: bool) -> jobs.Job:
+    """The job for some of `train`'s arguments. The rest are as before, or else the defaults."""
+    given = {name: v for name, v in given.items() if v is not None and v is not False}
+    missing = ", ".join(f"--{name}" for name in REQUIRED if name not in given)
+    if resume and jobs.can_resume(out):
+        assert out is not None
+        return jobs.resumed(out, given)
+    if resume and missing:
+        raise InputError(f"There is no run in {out} to resume. To start one there, give {missing}.")
+    if missing:
+        raise InputError(f"Give {missing}. See shoal-train --help.")
+    known = inspect.signature(train).parameters
+    defaults = {name: one.default for name, one in known.items() if name not in _OF_THE_CALL}
+    return jobs.new(out, defaults | given)
+
+
+def execute(
+    job: jobs.Job, given: Mapping[str, Any], callback: callbacks.Callback | None, verbose: bool
+) -> Runs:
+    """Trains whatever is left of a job, and gives its runs."""
+    own = {name: given.get(name) for name in ("agent", "env", "network")}
+    outline.warn_of_costs(job)
+    # A job that was killed just before its end lacks only its picture.
+    if job.out and not job.layouts and (job.out / directory.CURVES).exists():
+        runs = load(job.out, **own)
+        if verbose:
+            print(outline.of_job(job, job.out), end="\n\n")
+    else:
+        with claims.claim(job.out, job.plan.rule.name, job.plan.env_name) as path:
+            if verbose:
+                print(outline.of_job(job, path), end="\n\n", flush=True)
+            if job.layouts:
+                jobs.run(job, path, callback, verbose)
+            runs = load(path, **own)
+            _draw_curves(runs)
     if verbose:
         print(summary.of_results(runs), flush=True)
     return runs
-
-
-def _execute(
-    plan: planning.Plan,
-    written: directory.Directory,
-    listeners: list[callbacks.Callback],
-    verbose: bool,
-) -> None:
-    progress = Progress(plan.total_steps, verbose)
-    try:
-        if verbose:
-            print(summary.of_plan(plan, written.path), end="\n\n", flush=True)
-        for group in plan.groups:
-            HostLoop(plan, group, written, progress, listeners).run()
-            written.save()
-    except BaseException:
-        progress.close()
-        if not written.discard_if_unused():
-            written.save()
-            print(f"Stopped early. The logs so far are in {written.path}.", file=sys.stderr)
-        raise
-    progress.close()
 
 
 def _draw_curves(runs: Runs) -> None:

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from shoal.agents.experiment import catalog
+from shoal.agents.experiment import catalog, training
+from shoal.agents.experiment.storage import checkpoints
+from shoal.agents.experiment.waves import Wave
 from shoal.blocks import evaluation, loops, parallel, schedules, settings, spaces, trees
 from shoal.blocks.types import ActorInput
 from shoal.envs import toy
@@ -189,6 +191,24 @@ def test_a_run_in_a_population_starts_as_it_does_alone(name, width):
         chex.assert_trees_all_close(trees.take(together, run), alone.agent, atol=1e-4)
     with pytest.raises(AssertionError):
         chex.assert_trees_all_close(trees.take(together, 1), alone.agent, atol=1e-4)
+
+
+@each
+def test_it_goes_on_from_a_checkpoint_as_if_it_had_never_stopped(subject, tmp_path):
+    """Four iterations, against two, a save, a load, and two more."""
+    env, known = toy.counter(subject.actions[0]), catalog.rule(subject.agent).settings
+    config, _ = catalog.rule(subject.agent).split(subject.settings)
+    in_use = {n for n, s in known.items() if not s.only or s.only.test(config, env.spec)}
+    chosen = {name: value for name, value in subject.settings.items() if name in in_use}
+    request = {"agent": subject.agent, "env": env, "steps": 512, "seeds": 2, "settings": chosen}
+    (layout,) = training.prepare(request, None, resume=False).layouts
+    compiled = layout.program.compile(layout.placement)
+    unbroken = Wave(layout.program, compiled, (0, 1), None)
+    unbroken.advance(0, 2)
+    checkpoints.write(tmp_path / "saved", 0, unbroken.states())
+    resumed = Wave(layout.program, compiled, (0, 1), checkpoints.read(tmp_path / "saved", range(2)))
+    np.testing.assert_equal(resumed.advance(2, 4), unbroken.advance(2, 4))
+    np.testing.assert_equal(list(resumed.states()), list(unbroken.states()))
 
 
 @each

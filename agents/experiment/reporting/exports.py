@@ -55,7 +55,7 @@ def _marl_eval(report: "Report") -> bytes:
 
 
 def write(report: "Report", out: files.PathLike) -> Path:
-    """Writes all of the files, or none if any name is taken."""
+    """Writes all of the files, or none."""
     folder, contents, pictures = check_free(out), {}, []
     with style.context():
         for plate in figures.plates(report):
@@ -69,8 +69,5 @@ def write(report: "Report", out: files.PathLike) -> Path:
         "marl_eval.json": _marl_eval(report),
         PAGE: page.render(report, pictures),
     }
-    for name in contents:
-        files.check_new(folder / name)
-    for name, data in contents.items():
-        files.create(folder / name, data)
+    files.create_all({folder / name: data for name, data in contents.items()})
     return folder / PAGE

@@ -1,123 +1,42 @@
-"""Writing a run directory. docs/run-directory.md gives its format."""
+"""Writing a run directory.
 
-import datetime
-import itertools
+Replacing the manifest is the one act that makes progress count. All that it speaks of is on the
+disk before then, and whatever else is found there on resuming is rolled back.
+"""
+
+import contextlib
 import math
-import os
-import platform
 import shutil
 import time
-from collections.abc import Iterable, Sequence
-from importlib import metadata
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from shoal.agents.experiment.planning import Plan
-from shoal.agents.experiment.storage import files, serialization
-from shoal.blocks.errors import InputError
+from shoal.agents.experiment.storage import (
+    checkpoints,
+    files,
+    ledger,
+    manifests,
+    snapshots,
+    tensorboard,
+)
+from shoal.agents.experiment.storage.logfiles import LogFile
+from shoal.agents.experiment.storage.serialization import Arrays
 from shoal.blocks.types import PyTree
 
-MANIFEST, RUNS, TRAIN, EVAL, CURVES = (
-    "manifest.json",
-    "runs.csv",
-    "train.csv",
-    "eval.csv",
-    "curves.png",
+if TYPE_CHECKING:
+    from shoal.agents.experiment.planning import Plan
+
+RUNS, TRAIN, EVAL, CURVES = "runs.csv", "train.csv", "eval.csv", "curves.png"
+CONTENTS = (
+    *(manifests.NAME, RUNS, TRAIN, EVAL, CURVES),
+    *(snapshots.FOLDER, checkpoints.FOLDER, tensorboard.FOLDER),
 )
-POLICIES, TENSORBOARD = "policies", "tensorboard"
 TRAIN_COLUMNS = ("run", "step", "episodes", "return", "length")
 EVAL_COLUMNS = ("run", "step", "episode", "return", "length", "cut")
+UNFINISHED = {"status": "running", "steps": 0, "eval_return": math.nan, "train_return": math.nan}
 
 _SECONDS_BETWEEN_SAVES = 30
-_OURS = (MANIFEST, RUNS, TRAIN, EVAL, CURVES, POLICIES, TENSORBOARD)
-_PACKAGES = ("shoal-rl", "jax", "jaxlib", "dm-haiku", "optax", "rlax", "gymnax", "jumanji", "numpy")
-
-
-def snapshot_path(root: Path, group: int, step: int) -> Path:
-    """The file that holds the policies of one group's runs at one step."""
-    return root / POLICIES / f"group-{group}" / f"step-{step}.safetensors"
-
-
-def snapshot_steps(root: Path, group: int) -> list[int]:
-    """The steps at which a group has snapshots, in order."""
-    stems = (path.stem for path in snapshot_path(root, group, 0).parent.glob("step-*.safetensors"))
-    return sorted(int(stem[5:]) for stem in stems if stem[5:].isdigit())
-
-
-def read_snapshot(root: Path, group: int, step: int, template: PyTree) -> PyTree:
-    """The policy params of all of a group's runs, in the structure of one run's template."""
-    path = snapshot_path(root, group, step)
-    return serialization.fill(template, serialization.read_arrays(path)[0], 1, path)
-
-
-def check_free(out: files.PathLike) -> Path:
-    """The path of a run directory. Raises `InputError` if writing there could lose anything."""
-    path = files.check_folder(out)
-    if (path / MANIFEST).exists():
-        raise InputError(f"{path} already holds a run, which is not overwritten. Choose another.")
-    for name in _OURS:
-        if os.path.lexists(path / name):
-            raise InputError(f"{path} already holds {name}, which is not overwritten.")
-    return path
-
-
-def _new_under_runs(plan: Plan) -> Path:
-    words = (f"{datetime.datetime.now():%Y%m%d-%H%M%S}", plan.rule.name, plan.env_name)
-    stem = "-".join(word.rpartition(":")[2] for word in words)
-    stem = "".join(c if c.isalnum() or c in "-_." else "_" for c in stem)
-    Path("runs").mkdir(exist_ok=True)
-    for copy in itertools.count(1):
-        path = Path("runs", stem if copy == 1 else f"{stem}-{copy}")
-        try:
-            path.mkdir()
-            break
-        except FileExistsError:
-            continue
-    return path
-
-
-def _describe(plan: Plan) -> dict[str, Any]:
-    choices, num_seeds = plan.choices, len(plan.seeds)
-    group_of = {run: group.number for group in plan.groups for run in group.runs}
-    first = plan.configurations[0].values
-    same = [n for n in first if all(c.values[n] == first[n] for c in plan.configurations)]
-    shared = {name: first[name] for name in same if name not in choices.varying}
-    return {
-        "format_version": serialization.FORMAT_VERSION,
-        "agent": plan.rule.name,
-        "env": plan.env_name,
-        "steps": plan.steps,
-        "seeds": num_seeds,
-        "first_seed": plan.seeds.start,
-        "preset": plan.preset,
-        "own_parts": plan.own_parts,
-        "log_every": plan.log_every,
-        "eval_every": plan.eval_every,
-        "eval_when": plan.eval_when,
-        **vars(plan.protocol),
-        "settings": shared,
-        "given": [*choices.fixed],
-        "varying": choices.varying,
-        "configurations": [
-            {
-                "group": group_of[index * num_seeds],
-                "settings": {k: v for k, v in configuration.values.items() if k not in shared},
-            }
-            for index, configuration in enumerate(plan.configurations)
-        ],
-        "groups": [
-            {
-                "steps": group.budget.steps,
-                "iterations": group.budget.iterations,
-                "log_every": plan.log_period(group),
-                "spec": serialization.spec_to_json(group.env.spec),
-            }
-            for group in plan.groups
-        ],
-        "packages": {"python": platform.python_version()}
-        | {name: metadata.version(name) for name in _PACKAGES},
-        "devices": [f"{device.platform}: {device.device_kind}" for device in plan.devices],
-    }
 
 
 class Directory:
@@ -125,28 +44,83 @@ class Directory:
 
     Attributes:
       path: where it is.
-      outcomes: each run's `status`, `steps`, `eval_return` and `train_return`, until `save`.
-      timing: seconds spent, until `save`.
+      outcomes: each run's entries of `UNFINISHED`, until `save`.
+      training: train.csv.
+      evaluations: eval.csv.
+      snapshots: each group's saved policies.
     """
 
-    def __init__(self, plan: Plan, out: Path | None) -> None:
-        self._plan, self._manifest = plan, _describe(plan)
-        self._made = out is None or not out.exists()
-        self.path = out or _new_under_runs(plan)
-        self.outcomes: list[dict[str, Any]] = [
-            {"status": "running", "steps": 0, "eval_return": math.nan, "train_return": math.nan}
-            for _ in range(plan.num_runs)
-        ]
-        self.timing = {f"{part}_seconds": 0.0 for part in ("compile", "train", "log", "eval")}
-        # Creating the manifest claims the directory against any other process.
-        files.create(self.path / MANIFEST, files.as_json(self._manifest | {"timing": self.timing}))
-        self._metrics: list[str] = []
-        files.create(self.path / TRAIN, files.as_csv([TRAIN_COLUMNS]))
-        files.create(self.path / EVAL, files.as_csv([EVAL_COLUMNS]))
-        self.save()
+    def __init__(
+        self, path: Path, plan: "Plan", manifest: dict[str, Any], metrics: Sequence[str]
+    ) -> None:
+        """Writes nothing until `begin`.
 
-    def save(self) -> None:
-        """Brings runs.csv and the manifest up to date."""
+        Args:
+          path: a directory that this process has claimed.
+          plan: the experiment.
+          manifest: its description, with the progress to go on from.
+          metrics: the agent's columns of train.csv.
+        """
+        self.path, self._root, self._plan, self._manifest = path, path.absolute(), plan, manifest
+        self.outcomes: list[dict[str, Any]] = [dict(UNFINISHED) for _ in range(plan.num_runs)]
+        counts = manifest["rows"]
+        self.training = LogFile(self._root / TRAIN, (*TRAIN_COLUMNS, *metrics), counts[TRAIN])
+        self.evaluations = LogFile(self._root / EVAL, EVAL_COLUMNS, counts[EVAL])
+        self.snapshots = [
+            snapshots.Snapshots(self._root, group.number, manifest["fingerprint"])
+            for group in plan.groups
+        ]
+        self._unsynced: list[Path] = []
+        self._saved_at = time.monotonic()
+
+    def spans(self, group: int) -> list[ledger.Span]:
+        """How far a group's runs have got for good."""
+        return manifests.spans(self._manifest, group)
+
+    def begin(self, outcomes: Sequence[dict[str, Any]] = ()) -> None:
+        """Makes the files say what the manifest says, given the rows of any earlier runs.csv."""
+        trained, evaluated = [0] * len(self.outcomes), [0] * len(self.outcomes)
+        for group in self._plan.groups:
+            for span in self.spans(group.number):
+                for run in group.runs[span.start : span.stop] if span.step else ():
+                    trained[run], evaluated[run] = span.step, span.evaluated
+                    old = outcomes[run]
+                    lost = old["status"] == "diverged" and old["steps"] <= span.step
+                    if lost or span.evaluated == group.budget.steps:
+                        self.outcomes[run] = {name: old[name] for name in UNFINISHED}
+                    else:
+                        self.outcomes[run]["steps"] = span.step
+        if not (self._root / manifests.NAME).exists():
+            self._write_manifest(self._manifest)
+        self.training.roll_back(trained)
+        self.evaluations.roll_back(evaluated)
+        for group, own in zip(self._plan.groups, self.snapshots, strict=True):
+            own.roll_back([trained[run] for run in group.runs])
+        tensorboard.roll_back(self._root, trained, evaluated)
+        (self._root / CURVES).unlink(missing_ok=True)
+        # The manifest goes first here: until it has the new budget, the old outcomes are final.
+        self._write_manifest(self._manifest | {"rows": self._counts()})
+        self._write_outcomes()
+        self._prune()
+
+    @contextlib.contextmanager
+    def timed(self, *names: str) -> Iterator[None]:
+        """Adds the time that a block takes to some of the manifest's timers."""
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            for name in names:
+                self._manifest["timing"][name] += time.perf_counter() - start
+
+    def _counts(self) -> dict[str, int]:
+        return {TRAIN: self.training.count, EVAL: self.evaluations.count}
+
+    def _write_manifest(self, manifest: dict[str, Any]) -> None:
+        files.replace(self._root / manifests.NAME, files.as_json(manifest))
+        self._manifest = manifest
+
+    def _write_outcomes(self) -> None:
         plan, self._saved_at = self._plan, time.monotonic()
         rows = [
             {"run": run, "seed": plan.seed(run), "status": outcome["status"]}
@@ -155,47 +129,63 @@ class Directory:
             | {"configuration": run // len(plan.seeds)}
             for run, outcome in enumerate(self.outcomes)
         ]
-        files.replace(self.path / RUNS, files.as_csv([[*rows[0]], *([*r.values()] for r in rows)]))
-        files.replace(self.path / MANIFEST, files.as_json(self._manifest | {"timing": self.timing}))
+        files.replace(self._root / RUNS, files.as_csv([[*rows[0]], *([*r.values()] for r in rows)]))
+
+    def save(self) -> None:
+        """Brings runs.csv and the timers up to date."""
+        self._write_outcomes()
+        self._write_manifest(self._manifest)
 
     def save_if_stale(self) -> None:
         """Saves now and then, so that a run that is killed leaves nearly current files."""
         if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
             self.save()
 
-    def _append(self, name: str, rows: Iterable[Sequence[Any]]) -> None:
-        with (self.path / name).open("ab") as file:
-            file.write(files.as_csv(rows))
+    def add_snapshot(self, group: int, rows: range, step: int, params: Iterable[PyTree]) -> None:
+        """Saves the policy params of each of some rows."""
+        self._unsynced += self.snapshots[group].write(step, rows.start, params)
 
-    def add_training(self, rows: Sequence[dict[str, Any]]) -> None:
-        """Appends rows that have the same names. Metrics not seen before widen the file."""
-        new = [name for name in rows[0] if name not in (*TRAIN_COLUMNS, *self._metrics)]
-        if new:
-            self._metrics += new
-            _, *old = (self.path / TRAIN).read_bytes().splitlines()
-            widened = b"".join(line + b"," * len(new) + b"\n" for line in old)
-            header = files.as_csv([(*TRAIN_COLUMNS, *self._metrics)])
-            files.replace(self.path / TRAIN, header + widened)
-        columns = (*TRAIN_COLUMNS, *self._metrics)
-        self._append(TRAIN, ([row.get(name) for name in columns] for row in rows))
+    def states(self, group: int, rows: range) -> Iterator[Arrays]:
+        """The state of each of some rows, from their last checkpoints."""
+        for span in ledger.within(self.spans(group), rows):
+            folder = self._root / checkpoints.FOLDER / str(span.checkpoint)
+            yield from checkpoints.read(folder, span.rows)
 
-    def add_evaluation(self, rows: Iterable[Sequence[Any]]) -> None:
-        """Appends rows of `EVAL_COLUMNS`."""
-        self._append(EVAL, rows)
+    def commit(
+        self, group: int, rows: range, step: int, evaluated: int, states: Iterable[Arrays] | None
+    ) -> None:
+        """Makes some rows' progress last, with their states, which are taken only if they are new.
 
-    def add_snapshot(self, group: int, step: int, params: PyTree) -> None:
-        """Saves the policy params of a group's runs."""
-        path = snapshot_path(self.path, group, step)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        files.replace(path, serialization.tree_to_bytes(params))
+        With no states, the rows can go no further, and their earlier checkpoints are deleted.
+        """
+        spans = self.spans(group)
+        changes: dict[str, Any] = {"step": step, "evaluated": evaluated}
+        if states is None:
+            changes |= {"checkpoint": None, "sha256": None}
+        elif ledger.within(spans, rows)[0].step < step:
+            name = f"group-{group}.step-{step}.rows-{rows[0]}-{rows[-1]}"
+            digest = checkpoints.write(self._root / checkpoints.FOLDER / name, rows.start, states)
+            changes |= {"checkpoint": name, "sha256": digest}
+        written = [self.training.path, self.evaluations.path, *self._unsynced]
+        for path in (*written, *{path.parent for path in written}):
+            files.to_disk(path)
+        self._unsynced = []
+        groups = list(self._manifest["groups"])
+        progress = [span._asdict() for span in ledger.mark(spans, rows, **changes)]
+        groups[group] = groups[group] | {"progress": progress}
+        self._write_outcomes()
+        self._write_manifest(self._manifest | {"groups": groups, "rows": self._counts()})
+        self._prune()
+
+    def _prune(self) -> None:
+        spans = (span for group in self._manifest["groups"] for span in group["progress"])
+        checkpoints.prune(self._root, (span["checkpoint"] for span in spans))
 
     def discard_if_unused(self) -> bool:
-        """Removes what was written if no run took a step, so that `out` can be used again."""
+        """Removes what was written if no run took a step, so that the path can be used again."""
         if any(outcome["steps"] for outcome in self.outcomes):
             return False
-        for name in (MANIFEST, RUNS, TRAIN, EVAL):
-            (self.path / name).unlink(missing_ok=True)
-        shutil.rmtree(self.path / TENSORBOARD, ignore_errors=True)
-        if self._made and not any(self.path.iterdir()):
-            self.path.rmdir()
+        shutil.rmtree(self._root / tensorboard.FOLDER, ignore_errors=True)
+        for name in (RUNS, TRAIN, EVAL, manifests.NAME):
+            (self._root / name).unlink(missing_ok=True)
         return True

@@ -6,7 +6,7 @@ import io
 import json
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -39,29 +39,70 @@ def table_as_csv(table: Any) -> bytes:
     return as_csv([list(table.columns), *table.itertuples(index=False)])
 
 
-def _strict(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """A value as `as_json` writes it: lists for tuples, and text for what JSON cannot hold."""
     if isinstance(value, dict):
-        return {name: _strict(item) for name, item in value.items()}
+        return {name: plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
+        return [plain(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
-    return value
+    return value if isinstance(value, str | int | float | None) else repr(value)
 
 
-def as_json(value: Any, indent: int | None = 1) -> bytes:
+def as_json(value: Any, indent: int | None = 1, sort: bool = False) -> bytes:
     """Strict JSON, in which infinities and NaN are the texts "inf", "-inf" and "nan"."""
-    return f"{json.dumps(_strict(value), indent=indent, default=repr)}\n".encode()
+    return f"{json.dumps(plain(value), indent=indent, sort_keys=sort)}\n".encode()
 
 
-def replace(path: Path, data: bytes) -> None:
-    """Writes one of our own files, so that a reader sees all of the old or all of the new."""
-    partial = path.with_name(f".{path.name}.partial")
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Says which file an error is about. That of a write to a full disk names none."""
     try:
-        partial.write_bytes(data)
-        partial.replace(path)
+        yield
+    except OSError as error:
+        error.filename = str(path)
+        raise
+
+
+def to_disk(path: Path) -> None:
+    """Waits until a file, or the names in a folder, would outlast a power cut."""
+    # Some systems cannot open or sync a folder.
+    with contextlib.suppress(OSError) if path.is_dir() else naming(path):
+        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def partial(path: Path) -> Path:
+    """Where a file or folder lies while it is being written."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def remove_partial(folder: Path) -> None:
+    """Deletes the files that a killed process was in the middle of."""
+    for path in folder.glob(partial(Path("*")).name):
+        path.unlink()
+
+
+def replace(path: Path, data: bytes | Iterable[bytes], sync: bool = True) -> None:
+    """Writes one of our own files, so that a reader sees all of the old or all of the new.
+
+    With `sync`, that also holds after a power cut.
+    """
+    new = partial(path)
+    try:
+        with naming(path), new.open("wb") as file:
+            file.writelines([data] if isinstance(data, bytes) else data)
+        if sync:
+            to_disk(new)
+        new.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        new.unlink(missing_ok=True)
+    if sync:
+        to_disk(path.parent)
 
 
 def check_folder(path: PathLike) -> Path:
@@ -86,15 +127,22 @@ def check_new(path: PathLike) -> Path:
     return target
 
 
-def create(path: PathLike, data: bytes) -> None:
-    """Writes a new file, and any folders that it needs. A failure leaves no part of it."""
-    target = check_new(path)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    file = target.open("xb")
+def create_all(contents: Mapping[Any, bytes]) -> None:
+    """Writes new files, and any folders that they need. A failure leaves no part of any."""
+    targets, begun = [check_new(path) for path in contents], []
     try:
-        with file:
-            file.write(data)
+        for target, data in zip(targets, contents.values(), strict=True):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with naming(target), target.open("xb") as file:
+                begun.append(target)
+                file.write(data)
     except BaseException:
-        with contextlib.suppress(OSError):
-            target.unlink()
+        for target in begun:
+            with contextlib.suppress(OSError):
+                target.unlink()
         raise
+
+
+def create(path: PathLike, data: bytes) -> None:
+    """`create_all` for one file."""
+    create_all({path: data})

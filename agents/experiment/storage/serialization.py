@@ -1,10 +1,12 @@
 """Specs as JSON, and pytrees as safetensors files. Reading either runs no code from it."""
 
 import collections
-import json
-from collections.abc import Mapping
+import hashlib
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -12,31 +14,16 @@ import safetensors
 import safetensors.numpy
 from dm_env import specs
 
+from shoal.agents.experiment.storage import files, schema
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import EnvSpec, Observation, PyTree
 
-FORMAT_VERSION = 1
+Arrays: TypeAlias = dict[str, np.ndarray]
 
+# About the most that is saved or loaded at once. Doing so takes a few copies of it.
+PIECE_BYTES = 32 * 2**20
 
-def read_description(
-    text: str | bytes, needed: set[str], source: Path, kind: str
-) -> dict[str, Any]:
-    """The JSON that describes a file, if this version can read it and it has the needed keys."""
-    try:
-        description: Any = json.loads(text)
-    except ValueError as error:
-        raise InputError(f"{source} is damaged: {error}.") from None
-    version = description.get("format_version") if isinstance(description, dict) else None
-    if type(version) is not int:
-        raise InputError(f"{source} is not {kind} of Shoal's.")
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{source} has format version {version}, and this Shoal reads up to {FORMAT_VERSION}. "
-            "Upgrade Shoal."
-        )
-    if missing := needed - description.keys():
-        raise InputError(f"{source} is damaged: it lacks {', '.join(sorted(missing))}.")
-    return description
+_METADATA_KEY = "shoal"
 
 
 def _name(path: Any) -> str:
@@ -101,33 +88,81 @@ def spec_from_json(data: Mapping[str, Any]) -> EnvSpec:
     return EnvSpec(observation, _rebuild(data["action"]), data["joint_mask"])
 
 
-def tree_to_bytes(tree: PyTree, metadata: dict[str, str] | None = None) -> bytes:
-    """The contents of a safetensors file with an entry for each leaf."""
+def check_spec(data: Mapping[str, Any], source: Path) -> None:
+    """Raises `InputError` unless `spec_from_json` can read this."""
+    try:
+        spec = spec_from_json(data)
+        if not isinstance(spec.action, specs.BoundedArray):
+            raise ValueError("the actions have no bounds")
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
+        raise InputError(f"{source} is damaged: its spec cannot be read ({error!r}).") from None
+
+
+def size(tree: PyTree) -> int:
+    """The bytes in a tree of arrays, or of their shapes."""
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def stretches(start: int, runs: Iterable[Arrays]) -> Iterator[tuple[range, Arrays]]:
+    """The arrays of the rows from `start` on, stacked a piece, or one large run, at a time."""
+    remaining = iter(runs)
+    for first in remaining:
+        more = list(itertools.islice(remaining, max(PIECE_BYTES // (size(first) or 1) - 1, 0)))
+        stacked = {
+            name: np.stack([x, *(run[name] for run in more)]) if more else x[None]
+            for name, x in first.items()
+        }
+        yield range(start, start + 1 + len(more)), stacked
+        start += 1 + len(more)
+
+
+def _digest(arrays: Arrays) -> str:
+    total = hashlib.sha256()
+    for name in sorted(arrays):
+        total.update(arrays[name].reshape(-1).view(np.uint8).data)
+    return total.hexdigest()
+
+
+def to_bytes(tree: PyTree, description: Mapping[str, Any]) -> bytes:
+    """A safetensors file with an entry for each leaf, and a description in its metadata."""
     # safetensors would silently scramble an array that is not in C order.
     arrays = {name: np.asarray(leaf, order="C") for name, leaf in by_name(tree).items()}
-    return safetensors.numpy.save(arrays, metadata)
+    whole = {"format_version": schema.FORMAT_VERSION, **description, "sha256": _digest(arrays)}
+    return safetensors.numpy.save(arrays, {_METADATA_KEY: files.as_json(whole, None).decode()})
 
 
-def read_arrays(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """The arrays of a safetensors file, and its metadata."""
+def read(path: Path, form: dict[str, Any], kind: str) -> tuple[dict[str, Any], Arrays]:
+    """The description and the arrays of such a file, if it is whole and is of this kind."""
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            names = file.keys()
-            return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+            text, names = (file.metadata() or {}).get(_METADATA_KEY, "null"), file.keys()
+            description = schema.read(text, form | {"sha256": str}, path, kind)
+            arrays = {name: file.get_tensor(name) for name in names}
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"{path} is damaged, or is not a safetensors file: {error}") from None
+    if _digest(arrays) != description["sha256"]:
+        raise InputError(f"{path} is damaged: its numbers are not those that were saved.")
+    return description, arrays
 
 
-def fill(template: PyTree, arrays: Mapping[str, np.ndarray], leading: int, source: Path) -> PyTree:
-    """The template's structure around saved arrays that have `leading` more axes than it."""
-    wanted = {name: leaf.shape for name, leaf in by_name(template).items()}
-    saved = {name: array.shape[leading:] for name, array in arrays.items()}
-    for name in sorted(wanted.keys() | saved.keys()):
-        if wanted.get(name) != saved.get(name):
+def check_fit(
+    saved: Mapping[str, Any], like: Mapping[str, Any], leading: tuple[int, ...], source: Path
+) -> None:
+    """Raises `InputError` unless each saved (shape, dtype) is `like`'s, behind `leading` axes."""
+    wanted = {name: f"{x.dtype}{[*leading, *x.shape]}" for name, x in like.items()}
+    found = {name: f"{dtype}{list(shape)}" for name, (shape, dtype) in saved.items()}
+    for name in sorted(wanted.keys() | found.keys()):
+        if wanted.get(name) != found.get(name):
             raise InputError(
                 f"{source} does not fit this agent and network: {name} is "
-                f"{saved.get(name, 'absent')} in the file, and {wanted.get(name, 'absent')} here."
+                f"{found.get(name, 'absent')} in the file, and {wanted.get(name, 'absent')} here."
             )
-    return jax.tree.unflatten(jax.tree.structure(template), [arrays[name] for name in wanted])
+
+
+def fill(template: PyTree, arrays: Arrays, leading: tuple[int, ...], source: Path) -> PyTree:
+    """The template's structure around saved arrays that have `leading` axes before its own."""
+    like = by_name(template)
+    check_fit({name: (x.shape, x.dtype) for name, x in arrays.items()}, like, leading, source)
+    return jax.tree.unflatten(jax.tree.structure(template), [arrays[name] for name in like])

@@ -2,29 +2,25 @@
 
 import dataclasses
 import functools
+import io
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shoal.agents.experiment import blueprints, parsing
 from shoal.agents.experiment.blueprints import Blueprint
-from shoal.agents.experiment.storage import directory, files, serialization
+from shoal.agents.experiment.storage import directory, files, logfiles, manifests
+from shoal.agents.experiment.storage.snapshots import Snapshots
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Observation, PyTree
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_NEEDED = {"agent", "env", "seeds", "settings", "varying", "configurations", "groups"}
-
-
-def _restore(value: Any) -> Any:
-    """A setting's value from its form in strict JSON."""
-    if isinstance(value, list):
-        return tuple(value)
-    return float(value) if value in ("inf", "-inf", "nan") else value
+_STATUSES = ("running", "ok", "diverged")
+_MEANS = ("return", "length", "eval_return", "train_return")
 
 
 def mean_returns(episodes: "pd.DataFrame") -> "pd.Series":
@@ -50,13 +46,8 @@ class Stored:
         self.agent, self.env, self.network = agent, env, network
         self.other_evaluations = evaluations
         self._blueprints: dict[int, Blueprint] = {}
-        source = self.path / directory.MANIFEST
-        if not source.is_file():
-            what = f"has no {directory.MANIFEST}" if self.path.exists() else "does not exist"
-            raise InputError(f"{self.path} is not a run directory: it {what}.")
-        self.manifest = serialization.read_description(
-            source.read_bytes(), _NEEDED, source, "a manifest"
-        )
+        self._snapshots: dict[int, Snapshots] = {}
+        self.manifest = manifests.read(self.path)
 
     def _read(self, name: files.PathLike, columns: tuple[str, ...]) -> "pd.DataFrame":
         import pandas as pd
@@ -65,20 +56,32 @@ class Stored:
         old = tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1)
         exact = {"float_precision": "round_trip"} if old else {}
         try:
-            table = pd.read_csv(self._root / name, **exact)
+            data = (self._root / name).read_bytes()
+            if name in self.manifest["rows"] and not manifests.is_finished(self.manifest):
+                data = data[: data.rfind(b"\n") + 1]  # Its last row may be half written.
+            table = pd.read_csv(io.BytesIO(data), **exact)
         except (OSError, ValueError) as error:
             raise InputError(f"{self.path / name} cannot be read: {error}") from None
         if missing := [column for column in columns if column not in table]:
             raise InputError(f"{self.path / name} is damaged: it lacks {', '.join(missing)}.")
+        for column in columns if len(table) else ():
+            kinds = "O" if column == "status" else "if" if column in _MEANS else "i"
+            if table[column].dtype.kind not in kinds:
+                raise InputError(
+                    f"{self.path / name} is damaged: a cell under {column} is missing or wrong."
+                )
+        logfiles.warn_if_short(self.path / name, len(table), self.manifest["rows"].get(name, 0))
         return table
 
     @functools.cached_property
     def table(self) -> "pd.DataFrame":
         """runs.csv."""
-        table = self._read(directory.RUNS, ("run", "seed", "status", "steps", "eval_return"))
+        table = self._read(directory.RUNS, ("run", "seed", *directory.UNFINISHED, "configuration"))
         expected = len(self.manifest["configurations"]) * self.manifest["seeds"]
         if sorted(table["run"]) != list(range(expected)):
             raise InputError(f"{self.path / directory.RUNS} is damaged: it needs {expected} runs.")
+        for status in set(table["status"]) - set(_STATUSES):
+            raise InputError(f"{self.path / directory.RUNS} is damaged: {status!r} is no status.")
         table = table.sort_values("run", ignore_index=True)
         # CSV cannot tell the sizes 64 from the number, or the text "NA" from a gap.
         settings = [self.settings(run) for run in range(expected)]
@@ -90,6 +93,15 @@ class Stored:
             ends = zip(table["run"], table["steps"], strict=True)
             table["eval_return"] = [means.get(end, math.nan) for end in ends]
         return table
+
+    @functools.cached_property
+    def statuses(self) -> list[str]:
+        """Each run's status."""
+        return self.table["status"].tolist()
+
+    @functools.cached_property
+    def _steps(self) -> list[int]:
+        return self.table["steps"].tolist()
 
     @functools.cached_property
     def training(self) -> "pd.DataFrame":
@@ -107,8 +119,7 @@ class Stored:
 
     def settings(self, run: int) -> dict[str, Any]:
         """Every setting of a run."""
-        saved = self.manifest["settings"] | self._configuration(run)["settings"]
-        return {name: _restore(value) for name, value in saved.items()}
+        return manifests.settings(self.manifest, run // self.manifest["seeds"])
 
     @functools.cached_property
     def slots(self) -> list[tuple[int, int]]:
@@ -135,19 +146,27 @@ class Stored:
         if group not in self._blueprints:
             built = blueprints.rebuild(self.describe(run), self.agent, self.network)
             self._blueprints[group] = dataclasses.replace(
-                built, describe=lambda run, i: self.describe(run, self.snapshot_steps(group)[i])
+                built, describe=lambda run, i: self.describe(run, self.snapshot_steps(run)[i])
             )
         return self._blueprints[group]
 
-    def snapshot_steps(self, group: int) -> list[int]:
-        """The steps at which a group's policies were saved."""
-        return directory.snapshot_steps(self._root, group)
+    def _of_group(self, group: int) -> Snapshots:
+        if group not in self._snapshots:
+            self._snapshots[group] = Snapshots(self._root, group, self.manifest["fingerprint"])
+        return self._snapshots[group]
+
+    def snapshot_steps(self, run: int) -> list[int]:
+        """The steps at which a run's policy was saved."""
+        group, row = self.slots[run]
+        return self._of_group(group).steps(row)
 
     def find_step(self, run: int, step: Any) -> int:
         """The step of a run's snapshot: the given one if there is such, or by default the last."""
-        saved = self.snapshot_steps(self.slots[run][0])
+        saved = self.snapshot_steps(run)
+        if step is None and self.statuses[run] == "ok" and saved[-1:] != [self._steps[run]]:
+            raise InputError(f"{self.path} is damaged: the final policy of run {run} is missing.")
         if not saved:
-            status = self.table["status"][run]
+            status = self.statuses[run]
             raise InputError(f"Run {run} of {self.path} has no saved policy. Its status: {status}.")
         wanted = saved[-1] if step is None else parsing.count("step", step)
         if wanted not in saved:
@@ -160,7 +179,7 @@ class Stored:
 
     def warn_if_unfinished(self, runs: Sequence[int], step: int) -> None:
         """Warns that the last snapshot of runs that were stopped is not a final policy."""
-        if stopped := [run for run in runs if self.table["status"][run] == "running"]:
+        if stopped := [run for run in runs if self.statuses[run] == "running"]:
             warnings.warn(
                 f"Runs {stopped} did not finish. Their last snapshot is from step {step:,}.",
                 stacklevel=3,
@@ -168,8 +187,9 @@ class Stored:
 
     def diverged_by(self, run: int, step: int) -> bool:
         """Whether a run's weights had gone non-finite by a step."""
-        return self.table["status"][run] == "diverged" and self.table["steps"][run] <= step
+        return self.statuses[run] == "diverged" and self._steps[run] <= step
 
-    def params(self, group: int, step: int, template: PyTree) -> PyTree:
-        """The policy params of all of a group's runs."""
-        return directory.read_snapshot(self._root, group, step, template)
+    def params(self, runs: Sequence[int], step: int, template: PyTree) -> Iterator[PyTree]:
+        """The policy params of each of some runs of one group."""
+        rows = (self.slots[run][1] for run in runs)
+        return self._of_group(self.slots[runs[0]][0]).read(step, rows, template)

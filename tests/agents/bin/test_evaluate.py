@@ -39,7 +39,7 @@ def test_other_runs_episodes_and_env_parameters(path, capsys):
 
 def test_a_stopped_sweep_evaluates_what_it_saved_and_says_what_did_not_finish(capsys):
     def interrupt(records):
-        if (records[0].run, records[0].step) == (1, 12):
+        if (records[0].run, records[0].step) == (1, 8) and "eval_return" in records[0].metrics:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):

@@ -1,4 +1,3 @@
-import contextlib
 import os
 import pty
 import select
@@ -45,6 +44,10 @@ def support_on_path(monkeypatch):
         ("--steps=", "Give --steps"),
         ("--seeds=0", "at least 1"),
         ("--seeds=1e12", "at most 100,000"),
+        ("--seeds=1e5 --sweep=discount=0.9,1", "200,000 runs, and the limit is 100,000"),
+        ("--memory_limit=plenty", "not a size such as 4GiB"),
+        ("--checkpoint_every=5min", "not a whole number"),
+        ("--resume", "--out=DIR --resume"),
         ("--first_seed=5e9", "at most 4,294,967,295"),
         ("--eval_when=later", "Did you mean 'after'?"),
         ("--devices=3", "JAX has 2"),
@@ -127,14 +130,10 @@ def test_a_second_command_compiles_nothing_new(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("support_on_path")
-def test_a_terminal_gets_a_bar_and_ctrl_c_leaves_the_logs():
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda one: one.name)
+def test_a_terminal_gets_a_bar_others_are_kept_out_and_a_signal_saves(number, capsys):
     reader, writer = pty.openpty()
-    # A process that was started in the background passes on an order to ignore Ctrl-C.
-    program = """if True:
-        import runpy, signal
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        runpy.run_module("shoal.agents.bin.train", run_name="__main__")"""
-    command = [sys.executable, "-c", program, *LINEAR, "--steps=4e9"]
+    command = [SCRIPT, *LINEAR, "--steps=4e9"]
     with subprocess.Popen(command, stdout=writer, stderr=writer) as process:
         os.close(writer)
         try:
@@ -142,14 +141,14 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_leaves_the_logs():
             while b"left, return" not in shown:
                 assert select.select([reader], [], [], 120)[0], shown
                 shown += os.read(reader, 4096)
-            # Python drops an interrupt that lands in a garbage collector's callback.
-            for _ in range(3):
-                process.send_signal(signal.SIGINT)
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(20)
-            assert process.returncode == 130
+            assert run("train", *LINEAR) == run("train", *LINEAR, "--resume") == 2
+            assert capsys.readouterr().err.count("Another process is training into out") == 2
+            process.send_signal(number)
+            assert process.wait(120) == 128 + number
         finally:
             process.kill()
             os.close(reader)
     assert b"\r  0% |" in shown
-    assert experiment.load("out")[0].steps > 0
+    steps = experiment.load("out")[0].steps
+    assert run("train", *LINEAR_FLAGS, "--out=out", "--resume", "--dry_run") == 0
+    assert f"1 run from step {steps:,}\n" in capsys.readouterr().out

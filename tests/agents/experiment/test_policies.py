@@ -1,5 +1,4 @@
 import json
-import shutil
 import subprocess
 import sys
 
@@ -11,6 +10,7 @@ import linear_agent
 import numpy as np
 import own_envs
 import pytest
+import safetensors
 from commands import LINEAR, train_linear
 
 from shoal.agents import experiment
@@ -110,9 +110,9 @@ def test_a_saved_policy_has_its_normaliser_and_does_not_update_it():
     np.testing.assert_allclose([policy([9]), policy([9])], 2.2361, atol=1e-4)
 
 
-def test_a_saved_policy_describes_its_own_run_however_it_was_reached(linear, tmp_path):
+def test_a_saved_policy_describes_its_own_run_however_it_was_reached(linear):
     linear.policy(step=4)[1:][1].save("from_batch")
-    described = json.loads(serialization.read_arrays(tmp_path / "from_batch")[1]["shoal"])
+    described = json.loads(safetensors.safe_open("from_batch", "numpy").metadata()["shoal"])
     assert (described["run"], described["step"], described["settings"]["weight"]) == (2, 4, 0.75)
 
 
@@ -219,29 +219,12 @@ def test_saving_takes_one_policy_and_overwrites_nothing(linear, tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["kept"]
 
 
-@pytest.mark.parametrize(
-    ("name", "damage", "message"),
-    [
-        ("manifest.json", lambda data: data[:50], "manifest.json is damaged"),
-        ("manifest.json", lambda data: b"[]", "not a manifest of Shoal's"),
-        ("manifest.json", lambda data: data.replace(b'version": 1', b'version": 2'), "Upgrade"),
-        ("runs.csv", lambda data: data[: data.rindex(b"\n2,")], "it needs 3 runs"),
-        ("policies/group-0/step-8.safetensors", lambda data: data[:-3], "safetensors is damaged"),
-    ],
-)
-def test_a_damaged_file_is_named(linear, tmp_path, name, damage, message):
-    path = shutil.copytree(linear.path, tmp_path / "copy") / name
-    path.write_bytes(damage(path.read_bytes()))
-    with pytest.raises(InputError, match=message):
-        experiment.load("copy", **LINEAR).policy()
-
-
 def test_transposed_scalar_and_bfloat16_arrays_are_saved_right(tmp_path):
     tree = {
         "t": np.arange(6).reshape(2, 3).T,
         "s": np.float32(2),
         "h": jnp.full(2, 1.5, jnp.bfloat16),
     }
-    (tmp_path / "file").write_bytes(serialization.tree_to_bytes(tree))
-    got = {k: v.tolist() for k, v in serialization.read_arrays(tmp_path / "file")[0].items()}
+    (tmp_path / "file").write_bytes(serialization.to_bytes(tree, {}))
+    got = {k: v.tolist() for k, v in serialization.read(tmp_path / "file", {}, "")[1].items()}
     assert got == {"t": [[0, 3], [1, 4], [2, 5]], "s": 2, "h": [1.5, 1.5]}

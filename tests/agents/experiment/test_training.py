@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from shoal.agents import experiment
 from shoal.agents.experiment import evaluator
-from shoal.agents.experiment.logs import Log
+from shoal.agents.experiment.logs import Log, blank
 from shoal.blocks.schedules import Budget
 
 pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
@@ -57,7 +57,7 @@ def test_logging_and_evaluation_change_no_bit_of_training():
     plain = train_ppo(log_every=0)
     during = train_ppo(log_every=1, eval_every=50, eval_actions="sampled")
     after = train_ppo(log_every=70, eval_every=50, eval_actions="sampled", eval_when="after")
-    final = "policies/group-0/step-192.safetensors"
+    final = "policies/group-0/step-192.rows-0-2.safetensors"
     for runs in (during, after):
         assert (runs.path / final).read_bytes() == (plain.path / final).read_bytes()
         assert runs.table["steps"].tolist() == [192] * 3
@@ -193,7 +193,7 @@ def metrics(episodes, returns):
 
 
 def test_a_row_weighs_iterations_by_their_episodes_and_has_a_gap_where_none_ended():
-    log = Log([0], Budget(5, 10), period=30)
+    log = Log([0], Budget(5, 10), 30, blank(1, ()))
     rows = log.add(metrics([1, 0], [10, math.nan])) + log.add(
         metrics([3, 0, 0], [2] + [math.nan] * 2)
     )
@@ -202,5 +202,5 @@ def test_a_row_weighs_iterations_by_their_episodes_and_has_a_gap_where_none_ende
 
 
 def test_logged_steps_do_not_overflow():
-    rows = Log([0], Budget(3, 2**30), period=1).add(metrics([1, 1, 1], [0, 0, 0]))
+    rows = Log([0], Budget(3, 2**30), 1, blank(1, ())).add(metrics([1, 1, 1], [0, 0, 0]))
     assert rows[-1]["step"] == 3_221_225_472

@@ -1,0 +1,50 @@
+"""Holding SIGINT and SIGTERM back until training has been saved."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+# Launchers pass on a Ctrl-C that has also come directly. Only a later one is the user insisting.
+_ECHO_SECONDS = 1.0
+
+
+class Held:
+    """The signals that have come, and what would have handled them."""
+
+    def __init__(self) -> None:
+        self.handlers: dict[int, Any] = {}
+        self.caught: dict[int, float] = {}
+
+    def catch(self, number: int, frame: FrameType | None) -> None:
+        first = self.caught.setdefault(number, time.monotonic())
+        if number == signal.SIGINT and time.monotonic() - first > _ECHO_SECONDS:
+            self.deliver()
+
+    def deliver(self) -> None:
+        """Lets them act. That raises, unless the program has a handler of its own that does not."""
+        caught, self.caught = self.caught, {}
+        for number in caught:
+            if not callable(self.handlers[number]):
+                raise SystemExit(128 + number)
+            self.handlers[number](number, None)
+
+
+@contextlib.contextmanager
+def held() -> Iterator[Held]:
+    """Signals wait for `deliver`, or for the block's end. Only the main thread ever gets any."""
+    signals = Held()
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                signals.handlers[number] = signal.getsignal(number)
+                signal.signal(number, signals.catch)
+    try:
+        yield signals
+    finally:
+        for taken, handler in signals.handlers.items():
+            signal.signal(taken, handler)
+    signals.deliver()

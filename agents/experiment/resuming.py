@@ -1,0 +1,144 @@
+"""Going on with a stored experiment: what may change, and where each run goes on from."""
+
+import copy
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from shoal.agents.experiment import catalog, configurations, parsing, planning, runtime
+from shoal.agents.experiment.planning import Plan
+from shoal.agents.experiment.storage import checkpoints, files, ledger, manifests
+from shoal.blocks.errors import InputError
+from shoal.envs import catalog as env_catalog
+
+_RULE = "Only steps, devices, memory_limit, checkpoint_every and tensorboard can change."
+
+
+def _changed(path: Path, name: str, before: Any, after: Any) -> InputError:
+    was, now = ("the default" if v is None else parsing.text(v) for v in (before, after))
+    return InputError(f"{path} was trained with {name} = {was}, and this has {now}. {_RULE}")
+
+
+def _check_own_code(path: Path, saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    """Code that a manifest names is never imported on its say-so."""
+    needed = [name for name in ("agent", "env") if saved[name].startswith(("import:", "python:"))]
+    if absent := [name for name in (*needed, *saved["own_parts"]) if name not in given]:
+        flags = [n for n in absent if n in needed and saved[n].startswith("import:")]
+        how = (f"--{n}={saved[n]}" if n in flags else f"{n}=..., from Python" for n in absent)
+        raise InputError(
+            f"{path} was trained with your own {' and '.join(absent)}, and code is not saved. "
+            f"Give it again: {' '.join(how)}."
+        )
+    for name in {"network", "optimizer"} & given.keys() - {*saved["own_parts"]}:
+        raise _changed(path, name, None, "your own")
+
+
+def _check_names(path: Path, saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    """Another agent or env is refused before its settings can be found not to suit."""
+    rule = catalog.rule(given.get("agent", saved["agent"]))
+    recipe = env_catalog.recipe(given.get("env", saved["env"]))
+    for name, now in (("agent", rule.name), ("env", recipe.name)):
+        if now != saved[name]:
+            raise _changed(path, name, saved[name], now)
+
+
+def _check_choices(path: Path, plan: Plan, given: Mapping[str, Any]) -> None:
+    """Settings, sweeps and tables may be given again, but must say what they said before."""
+    menu, stored = plan.menu, [one.values for one in plan.configurations]
+    sweep, configs = given.get("sweep", {}), given.get("configs")
+    again = configurations.choose(menu, given.get("settings", {}), sweep, configs, 1)
+    if again.varying:
+        for name in (*again.varying, *plan.choices.varying):
+            before = [*dict.fromkeys(parsing.text(values[name]) for values in stored)]
+            after = [*dict.fromkeys(parsing.text(row[name]) for row in again.rows if name in row)]
+            if name not in again.varying or (name in sweep and before != after):
+                raise _changed(path, name, ",".join(before), ",".join(after) or "no sweep of it")
+        if len(again.rows) != len(stored):
+            raise _changed(path, "configurations", len(stored), len(again.rows))
+    for index, values in enumerate(stored):
+        for name, value in (again.fixed | again.rows[index if again.varying else 0]).items():
+            if value != values[name]:
+                raise _changed(path, name, values[name], value)
+
+
+def _differences(saved: Any, fresh: Any) -> Iterator[tuple[str, Any, Any]]:
+    yield from ((name, saved[name], fresh[name]) for name in manifests.FIXED)
+    for index, old in enumerate(saved["configurations"]):
+        before, after = manifests.settings(saved, index), manifests.settings(fresh, index)
+        yield from ((name, value, after.get(name)) for name, value in before.items())
+        yield "group", old["group"], fresh["configurations"][index]["group"]
+
+
+def plan(path: Path, saved: Mapping[str, Any], given: Mapping[str, Any]) -> Plan:
+    """The plan of a stored experiment. Raises `InputError` if `given` would change its results."""
+    if manifests.fingerprint(saved) != saved["fingerprint"]:
+        raise InputError(
+            f"{path / manifests.NAME} is damaged or has been edited: it no longer describes the "
+            "runs that are there."
+        )
+    _check_own_code(path, saved, given)
+    runtime.use_devices(given.get("devices"))
+    _check_names(path, saved, given)
+    each = [manifests.settings(saved, i) for i in range(len(saved["configurations"]))]
+    request = {name: saved[name] for name in (*manifests.FIXED, *manifests.OPEN)}
+    request |= dict.fromkeys(("network", "optimizer", "devices"))
+    request |= {name: value for name, value in given.items() if name in request}
+    found = planning.plan(
+        **request,
+        settings={name: each[0][name] for name in saved["given"]},
+        sweep=None,
+        configs=[{name: values[name] for name in saved["varying"]} for values in each],
+        earlier=saved,
+    )
+    fresh = manifests.describe(found)
+    for name, before, after in _differences(saved, fresh):
+        if files.plain(before) != files.plain(after):
+            raise _changed(path, name, before, after)
+    _check_choices(path, found, given)
+    for old, new in zip(saved["groups"], fresh["groups"], strict=True):
+        if old["spec"] != new["spec"]:
+            raise InputError(f"{saved['env']} has other observations or actions than {path} had.")
+        if new["steps"] < old["steps"]:
+            raise InputError(
+                f"{path} was trained with steps = {saved['steps']:,}, and this has "
+                f"{found.steps:,}. steps can only be raised."
+            )
+    return found
+
+
+def manifest(path: Path, saved: Mapping[str, Any], resumed: Plan) -> dict[str, Any]:
+    """The manifest to go on under. Unfinished runs whose checkpoints were deleted start again."""
+    fresh, updated = manifests.describe(resumed), copy.deepcopy(dict(saved))
+    updated["earlier"].append({name: saved[name] for name in ("steps", "packages", "devices")})
+    updated |= {name: fresh[name] for name in (*manifests.OPEN, "packages", "devices")}
+    were_deleted = not (path / checkpoints.FOLDER).exists()
+    for number, (group, new) in enumerate(zip(updated["groups"], fresh["groups"], strict=True)):
+        spans = manifests.spans(saved, number)
+        for span in list(spans):
+            is_kept = span.checkpoint and not were_deleted
+            if is_kept or not span.step or span.evaluated == new["steps"]:
+                continue
+            if span.evaluated == group["steps"]:
+                why = "was deleted" if span.checkpoint else "was not kept (checkpoint_every = 0)"
+                raise InputError(f"{path} cannot be extended: its last checkpoint {why}.")
+            spans = ledger.mark(spans, span.rows, step=0, evaluated=0, checkpoint=None, sha256=None)
+        group |= {"steps": new["steps"], "iterations": new["iterations"]}
+        group["progress"] = [span._asdict() for span in spans]
+    if not manifests.is_finished(updated) and saved["packages"] != fresh["packages"]:
+        moved = [name for name, v in fresh["packages"].items() if saved["packages"].get(name) != v]
+        warnings.warn(
+            f"The version of {', '.join(moved)} has changed since {path} was last trained, so its "
+            "numbers may differ from those of a run that was never stopped.",
+            stacklevel=2,
+        )
+    return updated
+
+
+def verify(path: Path, going_on: Mapping[str, Any], group: int, like: Mapping[str, Any]) -> None:
+    """Raises `InputError` unless each checkpoint that a group is to go on from is sound."""
+    end = going_on["groups"][group]["steps"]
+    unfinished = (span for span in manifests.spans(going_on, group) if span.evaluated < end)
+    for name, sha256 in {span.checkpoint: span.sha256 for span in unfinished}.items():
+        if name:
+            checkpoints.verify(path / checkpoints.FOLDER / name, sha256, like)

@@ -1,0 +1,177 @@
+"""The whole state of some of a group's runs, as a folder that Orbax writes.
+
+Orbax copies what it is given, so a state goes to it in pieces of a bounded size. Rows are stored
+with no trace of the devices that they were on, and any of them can be read without the rest.
+"""
+
+import contextlib
+import hashlib
+import logging
+import math
+import os
+import re
+import shutil
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shoal.agents.experiment.storage import files, ledger, schema, serialization
+from shoal.agents.experiment.storage.serialization import Arrays
+from shoal.blocks.errors import InputError
+
+FOLDER = "checkpoint"
+
+# When one of Orbax's writes fails, the others go on, and would put back a folder that is deleted.
+_SECONDS_TO_SETTLE = 1.0
+_CONTENTS = "contents.json"
+_FORM = {
+    "arrays": [{"name": str, "shape": [int], "dtype": str}],
+    "stretches": [{"start": int, "stop": int, "pieces": int}],
+}
+
+
+def _orbax() -> Any:
+    # Imported here so that `--help` and refusals do not wait for it.
+    import orbax.checkpoint
+
+    return orbax.checkpoint
+
+
+def _piece(folder: Path, rows: range, number: int) -> Path:
+    return folder.resolve() / f"rows-{rows[0]}-{rows[-1]}.piece-{number}"
+
+
+def _cut(arrays: Arrays, number: int, pieces: int) -> Arrays:
+    """Views of one of some equal shares of every row's elements. Orbax refuses empty arrays."""
+    views = {}
+    for index, array in enumerate(arrays.values()):
+        size = math.prod(array.shape[1:])
+        start, stop = size * number // pieces, size * (number + 1) // pieces
+        if start < stop:
+            views[str(index)] = array.reshape(len(array), size)[:, start:stop]
+    return views
+
+
+def _describe(arrays: Mapping[str, Any], leading: int) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "shape": list(array.shape[leading:]), "dtype": str(array.dtype)}
+        for name, array in arrays.items()
+    ]
+
+
+def _digest(folder: Path) -> str:
+    total = hashlib.sha256()
+    paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    # File managers and NFS leave hidden files of their own.
+    for name in sorted(path.as_posix() for path in paths if not path.name.startswith(".")):
+        with (folder / name).open("rb") as file:
+            total.update(os.fsencode(name) + hashlib.file_digest(file, "sha256").digest())
+    return total.hexdigest()
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Orbax logs each step, and each failure from several threads. Errors are still raised."""
+    logger, sink, hook = logging.getLogger("absl"), logging.NullHandler(), sys.unraisablehook
+    was_disabled, logger.disabled, sys.unraisablehook = logger.disabled, True, lambda _: None
+    # Finding no handler, absl would set the program's logging up for it.
+    logging.root.addHandler(sink)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(sink)
+        logger.disabled, sys.unraisablehook = was_disabled, hook
+
+
+@_quiet()
+def _save(path: Path, arrays: Arrays) -> None:
+    try:
+        _orbax().PyTreeCheckpointer().save(path, arrays)
+    except (OSError, ValueError) as error:
+        time.sleep(_SECONDS_TO_SETTLE)
+        # TensorStore, under Orbax, reports what the system refused only in its message.
+        found = re.search(r"os_error_code='([0-9]+)'", str(error))
+        if code := int(found[1]) if found else getattr(error, "errno", None):
+            raise OSError(code, os.strerror(code), str(path.parents[1])) from error
+        raise
+
+
+@_quiet()
+def _load(path: Path, names: Iterable[str]) -> Arrays:
+    as_numpy = dict.fromkeys(names, _orbax().RestoreArgs(restore_type=np.ndarray))
+    return _orbax().PyTreeCheckpointer().restore(path, restore_args=as_numpy)
+
+
+def write(folder: Path, start: int, states: Iterable[Arrays]) -> str:
+    """Saves the state of each row from `start` on, whole or not at all. Gives its digest."""
+    partial, stretches = files.partial(folder), []
+    try:
+        partial.mkdir(parents=True)
+        for rows, arrays in serialization.stretches(start, states):
+            pieces = -(-serialization.size(arrays) // serialization.PIECE_BYTES)
+            for number in range(pieces):
+                _save(_piece(partial, rows, number), _cut(arrays, number, pieces))
+            stretches.append({"start": rows.start, "stop": rows.stop, "pieces": pieces})
+        contents = {"arrays": _describe(arrays, 1), "stretches": stretches}
+        versioned = {"format_version": schema.FORMAT_VERSION, **contents}
+        files.replace(partial / _CONTENTS, files.as_json(versioned))
+        for path in (*partial.rglob("*"), partial):
+            files.to_disk(path)
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    files.to_disk(folder.parent)
+    return _digest(folder)
+
+
+def _contents(folder: Path) -> dict[str, Any]:
+    path = folder / _CONTENTS
+    return schema.read(path.read_bytes(), _FORM, path, "a checkpoint")
+
+
+def verify(folder: Path, sha256: str | None, like: Mapping[str, Any]) -> None:
+    """Raises `InputError` unless a folder is as it was written, and holds arrays like a run's."""
+    if _digest(folder) != sha256:
+        flaw = "is damaged, or belongs to another experiment" if folder.exists() else "is missing"
+        raise InputError(
+            f"The checkpoint {folder} {flaw}. Nothing was changed. Put back a sound copy, or "
+            f"delete {folder.parent} to train the unfinished runs again from step 0."
+        )
+    saved = {one["name"]: (one["shape"], one["dtype"]) for one in _contents(folder)["arrays"]}
+    serialization.check_fit(saved, like, (), folder)
+
+
+def _read_stretch(folder: Path, contents: Any, stretch: Any, wanted: range) -> list[Arrays]:
+    rows, pieces = range(stretch["start"], stretch["stop"]), stretch["pieces"]
+    if not (needed := ledger.overlap(rows, wanted)):
+        return []
+    arrays = {
+        one["name"]: np.empty((len(rows), *one["shape"]), one["dtype"])
+        for one in contents["arrays"]
+    }
+    for number in range(pieces):
+        views = _cut(arrays, number, pieces)
+        for key, array in _load(_piece(folder, rows, number), views).items():
+            views[key][...] = array
+    return [{name: x[row - rows.start] for name, x in arrays.items()} for row in needed]
+
+
+def read(folder: Path, rows: range) -> Iterator[Arrays]:
+    """The state of each of some rows, from a verified folder. It keeps none that it has given."""
+    contents = _contents(folder)
+    for stretch in contents["stretches"]:
+        states = _read_stretch(folder, contents, stretch, rows)[::-1]
+        while states:
+            yield states.pop()
+
+
+def prune(root: Path, kept: Iterable[str | None]) -> None:
+    """Deletes every checkpoint of a run directory but the named ones, half-written ones too."""
+    folder, names = root / FOLDER, set(kept)
+    for path in folder.glob("*group-*.step-*"):
+        if path.name not in names:
+            shutil.rmtree(path, ignore_errors=True)

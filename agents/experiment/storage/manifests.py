@@ -1,0 +1,184 @@
+"""manifest.json: what an experiment is, and how far it has got."""
+
+import hashlib
+import platform
+import re
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shoal.agents.experiment.storage import files, ledger, schema, serialization
+from shoal.blocks.errors import InputError
+
+if TYPE_CHECKING:
+    from shoal.agents.experiment.planning import Plan
+
+NAME = "manifest.json"
+TIMERS = tuple(f"{part}_seconds" for part in ("compile", "train", "log", "eval", "checkpoint"))
+# The arguments of `train` that decide the results, and are stored under their own names.
+FIXED = {
+    "agent": str,
+    "env": str,
+    "seeds": int,
+    "first_seed": int,
+    "preset": str,
+    "log_every": int | None,
+    "eval_every": int,
+    "eval_when": str,
+    "eval_episodes": int,
+    "eval_seed": int,
+    "eval_actions": str,
+    "eval_max_steps": int,
+}
+# Those that may change when an experiment is resumed.
+OPEN = {
+    "steps": int,
+    "checkpoint_every": int | None,
+    "memory_limit": int | None,
+    "tensorboard": bool,
+}
+
+_GROUP = {
+    "steps": int,
+    "iterations": int,
+    "log_every": int,
+    "spec": dict,
+    "progress": [ledger.Span.__annotations__],
+}
+_FORM = {
+    **FIXED,
+    **OPEN,
+    "own_parts": [str],
+    "settings": dict,
+    "tuned": dict,
+    "given": [str],
+    "varying": [str],
+    "configurations": [{"group": int, "settings": dict}],
+    "fingerprint": str,
+    "groups": [_GROUP],
+    "rows": {"train.csv": int, "eval.csv": int},
+    "packages": dict,
+    "devices": [str],
+    "earlier": [dict],
+    "timing": dict.fromkeys(TIMERS, int | float),
+}
+_PACKAGES = ("shoal-rl", "jax", "jaxlib", "dm-haiku", "optax", "rlax", "gymnax", "jumanji", "numpy")
+_CHECKPOINT = re.compile(r"group-[0-9]+\.step-[0-9]+\.rows-[0-9]+-[0-9]+")
+
+
+def fingerprint(manifest: Mapping[str, Any]) -> str:
+    """A digest of which runs an experiment has. Its length and its evaluation play no part."""
+    keys = ("agent", "env", "seeds", "first_seed", "own_parts", "settings", "configurations")
+    described = {key: manifest[key] for key in keys}
+    return hashlib.sha256(files.as_json(described, indent=None, sort=True)).hexdigest()[:16]
+
+
+def describe(plan: "Plan") -> dict[str, Any]:
+    """The manifest of an experiment that has not begun."""
+    choices, num_seeds = plan.choices, len(plan.seeds)
+    group_of = {run: group.number for group in plan.groups for run in group.runs}
+    first = plan.configurations[0].values
+    same = [n for n in first if all(c.values[n] == first[n] for c in plan.configurations)]
+    shared = {name: first[name] for name in same if name not in choices.varying}
+    manifest = {
+        "format_version": schema.FORMAT_VERSION,
+        "agent": plan.rule.name,
+        "env": plan.env_name,
+        "steps": plan.steps,
+        "seeds": num_seeds,
+        "first_seed": plan.seeds.start,
+        "preset": plan.preset,
+        "own_parts": [*plan.parts],
+        "log_every": plan.log_every,
+        "eval_every": plan.eval_every,
+        "eval_when": plan.eval_when,
+        **vars(plan.protocol),
+        "checkpoint_every": plan.checkpoint_every,
+        "memory_limit": plan.memory_limit,
+        "tensorboard": plan.tensorboard,
+        "settings": shared,
+        "tuned": plan.tuned,
+        "given": [*choices.fixed],
+        "varying": choices.varying,
+        "configurations": [
+            {
+                "group": group_of[index * num_seeds],
+                "settings": {k: v for k, v in configuration.values.items() if k not in shared},
+            }
+            for index, configuration in enumerate(plan.configurations)
+        ],
+        "groups": [
+            {
+                "steps": group.budget.steps,
+                "iterations": group.budget.iterations,
+                "log_every": group.log_period,
+                "spec": serialization.spec_to_json(group.env.spec),
+                "progress": [ledger.Span(0, len(group.runs))._asdict()],
+            }
+            for group in plan.groups
+        ],
+        "rows": {"train.csv": 0, "eval.csv": 0},
+        "packages": {"python": platform.python_version()}
+        | {name: metadata.version(name) for name in _PACKAGES},
+        "devices": [f"{device.platform}: {device.device_kind}" for device in plan.devices],
+        "earlier": [],
+        "timing": dict.fromkeys(TIMERS, 0.0),
+    }
+    return files.plain(manifest | {"fingerprint": fingerprint(manifest)})
+
+
+def spans(manifest: Mapping[str, Any], group: int) -> list[ledger.Span]:
+    """How far a group's runs have got."""
+    saved = manifest["groups"][group]["progress"]
+    return [ledger.Span(*(span[name] for name in ledger.Span._fields)) for span in saved]
+
+
+def is_finished(manifest: Mapping[str, Any]) -> bool:
+    """Whether every run has been trained and evaluated to its end."""
+    groups = manifest["groups"]
+    return all(span["evaluated"] == one["steps"] for one in groups for span in one["progress"])
+
+
+def settings(manifest: Mapping[str, Any], configuration: int) -> dict[str, Any]:
+    """Every setting of a configuration, from its form in strict JSON."""
+
+    def restore(value: Any) -> Any:
+        if isinstance(value, list):
+            return tuple(value)
+        return float(value) if value in ("inf", "-inf", "nan") else value
+
+    saved = manifest["settings"] | manifest["configurations"][configuration]["settings"]
+    return {name: restore(value) for name, value in saved.items()}
+
+
+def _contradiction(manifest: Mapping[str, Any]) -> str | None:
+    sizes = [0] * len(manifest["groups"])
+    chosen = {*manifest["given"], *manifest["varying"]} - manifest["settings"].keys()
+    for one in manifest["configurations"]:
+        if not 0 <= one["group"] < len(sizes) or not chosen <= one["settings"].keys():
+            return "a configuration lacks its group or a setting"
+        sizes[one["group"]] += manifest["seeds"]
+    for group, size in enumerate(sizes):
+        own, described = spans(manifest, group), manifest["groups"][group]
+        if size < 1 or [0, *(span.stop for span in own)] != [*(span.start for span in own), size]:
+            return f"group {group} does not have the runs that the seeds and configurations make"
+        for span in own:
+            named = span.checkpoint is None or _CHECKPOINT.fullmatch(span.checkpoint)
+            if not (named and span.rows and 0 <= span.evaluated <= span.step <= described["steps"]):
+                return f"the progress of group {group} is impossible"
+    return None if sizes else "it has no groups"
+
+
+def read(root: Path) -> dict[str, Any]:
+    """A run directory's manifest. Raises `InputError` unless it is sound."""
+    source = root / NAME
+    if not source.is_file():
+        what = f"has no {NAME}" if root.exists() else "does not exist"
+        raise InputError(f"{root} is not a run directory: it {what}.")
+    manifest = schema.read(source.read_bytes(), _FORM, source, "a manifest")
+    if contradiction := _contradiction(manifest):
+        raise InputError(f"{source} is damaged: {contradiction}.")
+    for group in manifest["groups"]:
+        serialization.check_spec(group["spec"], source)
+    return manifest

@@ -1,0 +1,128 @@
+"""Kills training with SIGKILL at random moments, resumes it, and compares it with an unbroken run.
+
+python benchmarks/kills.py --kills=20
+"""
+
+import argparse
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from shoal.agents import experiment
+
+COMMON = (
+    "--seeds=3 --eval_every=3000 --eval_episodes=4 --checkpoint_every=1700 --set=hidden_sizes=32"
+)
+WORKLOADS = {
+    "ppo": "--env=gymnax:CartPole-v1 --steps=30_000 --set=num_envs=4 --set=unroll_length=32 "
+    "--set=normalize_observations=true --sweep=learning_rate=1e-3,3e-3",
+    "dqn": "--env=gymnax:CartPole-v1 --steps=30_000 --set=prioritized=true "
+    "--set=replay_capacity=20_000 --memory_limit=15MiB",
+    "sac": "--env=gymnax:Pendulum-v1 --steps=30_000 --set=replay_capacity=5000 --set=num_updates=1",
+}
+TRAIN = [sys.executable, "-m", "shoal.agents.bin.train"]
+PATIENCE_SECONDS = 300
+
+
+def _finish(*flags: str) -> None:
+    done = subprocess.run([*TRAIN, *flags], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+
+
+def _wait(process: subprocess.Popen[bytes], condition: Callable[[], object]) -> None:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not condition():
+        if process.poll() is not None or time.monotonic() > deadline:
+            sys.exit("The moment for a kill never came.")
+        time.sleep(0.001)
+
+
+def _is_saving(out: Path) -> bool:
+    return any(out.glob("checkpoint/.*.partial"))
+
+
+def _kill(out: Path, flags: list[str], log_bytes: int, in_a_save: bool, delay: float) -> bool:
+    """Kills training a little after its log has grown to a size. Says whether it was saving."""
+    log = out / "train.csv"
+    before = log.stat().st_mtime_ns if log.exists() else 0
+
+    def has_grown() -> bool:
+        return log.exists() and log.stat().st_mtime_ns != before and log.stat().st_size >= log_bytes
+
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([*TRAIN, *flags], **quiet) as process:
+        try:
+            _wait(process, has_grown)
+            if in_a_save:
+                _wait(process, lambda: not _is_saving(out))
+                _wait(process, lambda: _is_saving(out))
+            time.sleep(delay)
+        finally:
+            process.kill()
+    if process.returncode >= 0:
+        sys.exit("Training ended before it was killed.")
+    return _is_saving(out)
+
+
+def _are_equal(one: Path, other: Path) -> bool:
+    import jax
+
+    tables = ("runs.csv", "train.csv", "eval.csv")
+    if any((one / name).read_bytes() != (other / name).read_bytes() for name in tables):
+        return False
+    ours, theirs = experiment.load(one), experiment.load(other)
+    return ours.snapshots == theirs.snapshots and all(
+        np.array_equal(*pair)
+        for step in ours.snapshots
+        for pair in zip(
+            *(jax.tree.leaves(runs.policy(step).params) for runs in (ours, theirs)), strict=True
+        )
+    )
+
+
+def trial(folder: Path, agent: str, kills: int, rng: random.Random) -> tuple[int, bool]:
+    """Gives how many kills cut a checkpoint short, and whether the results are the same."""
+    flags = [f"--agent={agent}", *COMMON.split(), *WORKLOADS[agent].split()]
+    whole, broken = folder / f"{agent}-whole", folder / f"{agent}-broken"
+    _finish(*flags, f"--out={whole}")
+    size, cut_short = (whole / "train.csv").stat().st_size, 0
+    shares = sorted(rng.uniform(0, 0.8) for _ in range(kills))
+    if kills > 2:
+        shares[0] = 0  # Before there is any checkpoint.
+    flags += [f"--out={broken}", "--resume"]
+    for kill, share in enumerate(shares):
+        in_a_save = (kills - kill) % 2 == 1 and share > 0
+        delay = rng.uniform(0, 0.02 if in_a_save else 0.15)
+        cut_short += _kill(broken, flags, int(share * size), in_a_save, delay)
+    _finish(f"--out={broken}", "--resume")
+    return cut_short, _are_equal(whole, broken)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("agents", nargs="*", default=list(WORKLOADS))
+    parser.add_argument("--kills", type=int, default=20, help="in all, shared among the agents")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    rng, agents, failures = random.Random(options.seed), options.agents, 0
+    print("| agent | kills | during a save | policies and rows |\n|---|--:|--:|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        for i, agent in enumerate(agents):
+            kills = len(range(i, options.kills, len(agents)))
+            cut_short, same = trial(Path(folder), agent, kills, rng)
+            print(
+                f"| {agent} | {kills} | {cut_short} | {'equal' if same else 'DIFFER'} |", flush=True
+            )
+            failures += not same
+    return failures
+
+
+if __name__ == "__main__":
+    sys.exit(main())

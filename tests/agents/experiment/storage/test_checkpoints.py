@@ -1,0 +1,34 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from shoal.agents.experiment import InputError
+from shoal.agents.experiment.storage import checkpoints, serialization
+
+
+def state(row):
+    return {
+        "wide": np.arange(60, dtype=np.float32).reshape(4, 15).T + row,
+        "flag": np.array(row % 2 == 0),
+        "empty": np.zeros((3, 0)),
+        "half": np.full(2, row, jnp.bfloat16),
+        "big/count": np.array(2**40 + row),
+    }
+
+
+@pytest.mark.parametrize(("piece", "folders"), [(100, 9), (600, 2), (10**6, 1)])
+def test_any_rows_come_back_from_pieces_of_any_size(piece, folders, tmp_path, monkeypatch):
+    monkeypatch.setattr(serialization, "PIECE_BYTES", piece)
+    checkpoints.write(tmp_path / "saved", 5, map(state, (5, 6, 7)))
+    assert len(list(tmp_path.glob("saved/rows-*"))) == folders
+    got = list(checkpoints.read(tmp_path / "saved", range(6, 8)))
+    np.testing.assert_equal(got, [state(6), state(7)])
+    assert [x.dtype for x in got[0].values()] == [x.dtype for x in state(0).values()]
+
+
+def test_a_checkpoint_of_another_network_is_refused(tmp_path):
+    digest = checkpoints.write(tmp_path / "saved", 0, [state(0)])
+    (tmp_path / "saved" / ".DS_Store").write_text("left by a file manager")
+    checkpoints.verify(tmp_path / "saved", digest, state(0))
+    with pytest.raises(InputError, match=r"wide is float32\[15, 4\] in the file, and float64\[2\]"):
+        checkpoints.verify(tmp_path / "saved", digest, state(0) | {"wide": np.zeros(2)})
