@@ -62,7 +62,7 @@ def thousand() -> None:
     run = measure(f"{DQN} --seeds=1000 --steps=20_000 --memory_limit=2GiB --eval_episodes=128")
     print(
         f"Estimated {run['memory']['estimate'] / GIB:.2f} GiB; peak {run['peak'] / GIB:.2f} GiB; "
-        f"{run['seconds']:.0f} s, of which {run['timing']['checkpoint_seconds']:.0f} s on checkpoints."
+        f"{run['seconds']:.0f} s, with {run['timing']['checkpoint_seconds']:.0f} s on checkpoints."
     )
 
 

@@ -65,6 +65,11 @@ def budget(steps: int, shape: RolloutShape) -> Budget:
             f"steps = {steps:,} is less than one iteration of num_envs * unroll_length = "
             f"{per_iteration:,}. Raise steps, or lower one of those."
         )
+    if per_iteration > np.iinfo(np.int32).max:
+        raise InputError(
+            f"num_envs * unroll_length makes {per_iteration:,} steps in one iteration, and the "
+            "limit is 2^31 - 1. Lower one of those."
+        )
     if iterations > np.iinfo(np.int32).max:
         raise InputError(
             f"steps = {steps:,} makes {iterations:,} iterations, and the limit is 2^31 - 1. "

@@ -10,10 +10,8 @@ from typing import Any
 
 from absl import flags
 
-from shoal.agents.experiment import tables
+from shoal.agents.bin import flagfiles
 from shoal.blocks.errors import InputError, did_you_mean
-
-_MAX_NESTING = 16
 
 
 def entry(name: str, text: str) -> str:
@@ -23,28 +21,11 @@ def entry(name: str, text: str) -> str:
     return (first + f"\n{'':28}".join(lines)).rstrip()
 
 
-def _with_flagfiles(arguments: Sequence[str], depth: int = 0) -> list[str]:
-    """absl reads flagfiles too, but not those saved with a byte-order mark or in UTF-16."""
-    expanded, remaining = [], iter(arguments)
-    for argument in remaining:
-        name, equals, path = argument.partition("=")
-        if name not in ("--flagfile", "-flagfile"):
-            expanded.append(argument)
-            continue
-        if depth == _MAX_NESTING:
-            raise InputError(f"The flagfile {path} includes itself.")
-        text = tables.read_text(path if equals else next(remaining, ""))
-        lines = [line.strip() for line in text.splitlines()]
-        lines = [line for line in lines if line and not line.startswith(("#", "//"))]
-        expanded += _with_flagfiles(lines, depth + 1)
-    return expanded
-
-
 class Command:
     """A binary's flags. Each binary has its own set, so that one process can import them all."""
 
-    def __init__(self, name: str, usage: str) -> None:
-        self.name, self._usage = name, usage
+    def __init__(self, name: str, usage: str, only_flags: bool = False) -> None:
+        self.name, self._usage, self._only_flags = name, usage, only_flags
         self.flags = flags.FlagValues()
         self.flags.set_gnu_getopt()
         self._help: list[str] = []
@@ -75,8 +56,9 @@ class Command:
         )
 
     def _parse(self, arguments: Sequence[str]) -> list[str]:
+        expanded = flagfiles.expand(arguments, list(self.flags) if self._only_flags else None)
         try:
-            return self.flags([self.name, *_with_flagfiles(arguments)])[1:]
+            others = self.flags([self.name, *expanded])[1:]
         except flags.UnrecognizedFlagError as error:
             otherwise = f"See {self.name} --help."
             hint = did_you_mean(f"--{error.flagname}", [f"--{n}" for n in self.flags], otherwise)
@@ -87,6 +69,11 @@ class Command:
             raise InputError(f"Unknown flag --{error.flagname}. {hint}") from None
         except flags.Error as error:
             raise InputError(f"{error}.") from None
+        if others and self._only_flags:
+            raise InputError(
+                f"Unexpected argument {others[0]!r}. Flags have the form --NAME=VALUE."
+            )
+        return others
 
     def run(
         self,

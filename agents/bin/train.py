@@ -9,7 +9,6 @@ from typing import Any
 from shoal.agents import experiment
 from shoal.agents.bin.command import Command, entry
 from shoal.agents.experiment import outline, parsing, reference, training
-from shoal.blocks.errors import InputError
 
 _USAGE = """
     Trains every configuration with every seed, batched, and writes a run directory.
@@ -52,7 +51,7 @@ _OPTIONS = {
 
 
 def _command() -> Command:
-    command = Command("shoal-train", _USAGE)
+    command = Command("shoal-train", _USAGE, only_flags=True)
     defaults = inspect.signature(experiment.train).parameters
     for name, (form, help) in _OPTIONS.items():
         default = defaults[name].default
@@ -74,9 +73,7 @@ def _settings_help(flags: Any) -> str:
     return "\n".join(lines)
 
 
-def _train(flags: Any, others: list[str]) -> int:
-    if others:
-        raise InputError(f"Unexpected argument {others[0]!r}. Flags have the form --NAME=VALUE.")
+def _train(flags: Any, _: list[str]) -> int:
     named = {name: flags[name].value for name in _OPTIONS if flags[name].present}
     given = {name: text for name, text in named.items() if text or name not in training.REQUIRED}
     given |= {
@@ -84,7 +81,7 @@ def _train(flags: Any, others: list[str]) -> int:
         "sweep": parsing.assignments("sweep", flags.sweep),
         "tensorboard": flags.tensorboard,
     }
-    job = training.prepare(given, flags.out, flags.resume)
+    job = training.prepare(given, flags.out, flags.resume, verbose=True)
     if flags.dry_run:
         outline.warn_of_costs(job)
         print(outline.of_job(job, job.out))

@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ class Menu:
         self.settings = (rule.settings if rule else {}) | {
             ENV + name: Setting(ENV + name, default) for name, default in recipe.defaults().items()
         }
+        self.numeric = [name for name, one in self.settings.items() if one.kind in (int, float)]
 
     def value(self, name: str, raw: Any) -> Any:
         """A checked value of the named setting."""
@@ -56,8 +58,7 @@ def of_env(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _table(menu: Menu, configs: Any) -> list[dict[str, Any]]:
     if isinstance(configs, str | os.PathLike):
-        numeric = [name for name, s in menu.settings.items() if s.kind in (int, float)]
-        rows = tables.read(configs, menu.settings, numeric=numeric, max_rows=MAX_RUNS)
+        rows = tables.read(configs, menu.settings, numeric=menu.numeric, max_rows=MAX_RUNS)
     else:
         records = configs.to_dict("records") if hasattr(configs, "to_dict") else configs
         some = itertools.islice(records, MAX_RUNS + 1)
@@ -74,6 +75,12 @@ def _table(menu: Menu, configs: Any) -> list[dict[str, Any]]:
 
 
 def _axis(menu: Menu, name: str, raw: Any) -> list[Any]:
+    # No value is written 01 or 000, and 0,01 or 1,000 would silently become two values.
+    if isinstance(raw, str) and re.search(r"\d,0\d|\d;", raw) and name in menu.numeric:
+        raise InputError(
+            f"The sweep {name}={raw} seems to have decimal commas, thousands separators or "
+            "semicolons. Write numbers as 0.01 and 1000, with commas between them."
+        )
     items = raw.split(",") if isinstance(raw, str) else raw
     if not isinstance(items, Iterable):
         raise InputError(f"The sweep of {name} needs a list of values, not {raw!r}.")

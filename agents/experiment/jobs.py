@@ -13,7 +13,7 @@ from typing import Any
 from shoal.agents.experiment import callbacks, host_loop, logs, memory, planning, resuming, runtime
 from shoal.agents.experiment.planning import Plan
 from shoal.agents.experiment.programs import Program
-from shoal.agents.experiment.progress import Progress
+from shoal.agents.experiment.progress import Progress, slowly
 from shoal.agents.experiment.storage import claims, files, manifests, tensorboard
 from shoal.agents.experiment.storage.directory import Directory
 from shoal.agents.experiment.storage.stored import Stored
@@ -48,27 +48,28 @@ def can_resume(out: files.PathLike | None) -> bool:
     return (Path(out).expanduser() / manifests.NAME).exists()
 
 
-def _fit(plan: Plan, out: Path | None, saved: Any, manifest: dict[str, Any]) -> Job:
+def _fit(plan: Plan, out: Path | None, saved: Any, manifest: dict[str, Any], verbose: bool) -> Job:
     if plan.tensorboard:
         tensorboard.check()
     start, limit = time.perf_counter(), memory.limit(plan)
-    layouts = [memory.lay_out(Program(plan, group), limit) for group in plan.groups]
+    groups = slowly(plan.groups, "Planning the memory of each group", verbose)
+    layouts = [memory.lay_out(Program(plan, group), limit) for group in groups]
     manifest["timing"]["compile_seconds"] += time.perf_counter() - start
     manifest["memory"] = {"limit": limit, "estimate": max(layout.peak for layout in layouts)}
     return Job(plan, out, saved, manifest, limit, layouts)
 
 
-def new(out: files.PathLike | None, request: Mapping[str, Any]) -> Job:
+def new(out: files.PathLike | None, request: Mapping[str, Any], verbose: bool) -> Job:
     """A job that starts an experiment, from every argument of `planning.plan`."""
     path = None if out is None else files.check_folder(out)
     if path:
         claims.check_idle(path)
         claims.check_free(path)
     plan = planning.plan(**request)
-    return _fit(plan, path, None, manifests.describe(plan))
+    return _fit(plan, path, None, manifests.describe(plan), verbose)
 
 
-def resumed(out: files.PathLike, given: Mapping[str, Any]) -> Job:
+def resumed(out: files.PathLike, given: Mapping[str, Any], verbose: bool) -> Job:
     """A job that goes on with an experiment, from any arguments that were given again."""
     path = Path(out).expanduser()
     claims.check_idle(path)
@@ -77,7 +78,7 @@ def resumed(out: files.PathLike, given: Mapping[str, Any]) -> Job:
     manifest = resuming.manifest(path, saved, plan)
     if manifests.is_finished(manifest):
         return Job(plan, path, saved, saved, 0, [])
-    job = _fit(plan, files.check_folder(path), saved, manifest)
+    job = _fit(plan, files.check_folder(path), saved, manifest, verbose)
     for number, layout in enumerate(job.layouts):
         resuming.verify(path, manifest, number, host_loop.checkpoint_shapes(layout.program))
     return job

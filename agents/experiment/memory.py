@@ -134,6 +134,8 @@ def _refusal(program: Program, footprint: Footprint, allowed: int) -> InputError
             savings[name] = usual - sum(_guess(smaller, weighed))
     best = max(savings.values(), default=0)
     names = [name for name, saved in savings.items() if saved > max(best / 2, usual / 20)]
+    chosen = (*program.plan.choices.fixed, *program.plan.choices.varying)
+    names = [name for name in names if name in chosen] or names
     values = (f"{name} (now {parsing.text(getattr(program.group.config, name))})" for name in names)
     remedy = f"Lower {' or '.join(values)}" if names else "Use a smaller network or env"
     source = "memory_limit is" if program.plan.memory_limit else "the memory that is free allows"

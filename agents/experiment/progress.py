@@ -4,10 +4,19 @@ import math
 import shutil
 import sys
 import time
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 import tqdm
 
+T = TypeVar("T")
+
 _SECONDS_BETWEEN_LINES = 10
+
+
+def slowly(items: Sequence[T], what: str, shown: bool) -> Iterable[T]:
+    """The items, with a bar on a terminal if going through them takes a while."""
+    return tqdm.tqdm(items, what, leave=False, delay=5, disable=None if shown else True)
 
 
 class Progress:

@@ -79,7 +79,7 @@ def train(
       verbose: whether to show the plan, the progress and the results.
     """
     given = {name: value for name, value in locals().items() if name not in _OF_THE_CALL}
-    return execute(prepare(given, out, resume), given, callback, verbose)
+    return execute(prepare(given, out, resume, verbose), given, callback, verbose)
 
 
 def resume(
@@ -116,23 +116,25 @@ def resume(
       verbose: as in `train`.
     """
     given = {name: value for name, value in locals().items() if name not in _OF_THE_CALL}
-    return execute(prepare(given, out, resume=True), given, callback, verbose)
+    return execute(prepare(given, out, resume=True, verbose=verbose), given, callback, verbose)
 
 
-def prepare(given: Mapping[str, Any], out: files.PathLike | None, resume: bool) -> jobs.Job:
+def prepare(
+    given: Mapping[str, Any], out: files.PathLike | None, resume: bool, verbose: bool = False
+) -> jobs.Job:
     """The job for some of `train`'s arguments. The rest are as before, or else the defaults."""
     given = {name: v for name, v in given.items() if v is not None and v is not False}
     missing = ", ".join(f"--{name}" for name in REQUIRED if name not in given)
     if resume and jobs.can_resume(out):
         assert out is not None
-        return jobs.resumed(out, given)
+        return jobs.resumed(out, given, verbose)
     if resume and missing:
         raise InputError(f"There is no run in {out} to resume. To start one there, give {missing}.")
     if missing:
         raise InputError(f"Give {missing}. See shoal-train --help.")
     known = inspect.signature(train).parameters
     defaults = {name: one.default for name, one in known.items() if name not in _OF_THE_CALL}
-    return jobs.new(out, defaults | given)
+    return jobs.new(out, defaults | given, verbose)
 
 
 def execute(

@@ -1,6 +1,7 @@
 """Dataclass fields that know their meaning and their valid range."""
 
 import dataclasses
+import functools
 import math
 import numbers
 from collections.abc import Callable
@@ -134,6 +135,11 @@ def hypers(cls: type[T]) -> type[T]:
 
 def describe(cls: Any) -> dict[str, Setting]:
     """The settings of a `Config` or `Hypers` class, by name. Plain fields have no bounds."""
+    return dict(_described(cls if isinstance(cls, type) else type(cls)))
+
+
+@functools.lru_cache  # A large sweep asks several times for each configuration.
+def _described(cls: Any) -> dict[str, Setting]:
     described = {}
     for field in dataclasses.fields(cls):
         if field.default is dataclasses.MISSING:
