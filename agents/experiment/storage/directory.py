@@ -92,6 +92,7 @@ class Directory:
                         self.outcomes[run]["steps"] = span.step
         if not (self._root / manifests.NAME).exists():
             self._write_manifest(self._manifest)
+        self._prune()
         self.training.roll_back(trained)
         self.evaluations.roll_back(evaluated)
         for group, own in zip(self._plan.groups, self.snapshots, strict=True):
@@ -101,7 +102,6 @@ class Directory:
         # The manifest goes first here: until it has the new budget, the old outcomes are final.
         self._write_manifest(self._manifest | {"rows": self._counts()})
         self._write_outcomes()
-        self._prune()
 
     @contextlib.contextmanager
     def timed(self, *names: str) -> Iterator[None]:
