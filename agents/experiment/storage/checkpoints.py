@@ -12,6 +12,7 @@ import os
 import re
 import shutil
 import sys
+import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -27,6 +28,7 @@ FOLDER = "checkpoint"
 
 # When one of Orbax's writes fails, the others go on, and would put back a folder that is deleted.
 _SECONDS_TO_SETTLE = 1.0
+_PLAIN = re.compile(r"[\w .,=/-]*")
 _CONTENTS = "contents.json"
 _FORM = {
     "arrays": [{"name": str, "shape": [int], "dtype": str}],
@@ -87,10 +89,22 @@ def _quiet() -> Iterator[None]:
         logger.disabled, sys.unraisablehook = was_disabled, hook
 
 
+@contextlib.contextmanager
+def _plainly_named(path: Path) -> Iterator[Path]:
+    """The path, or a link to it. Orbax reads one as a pattern, and under [x] it saves nothing."""
+    if _PLAIN.fullmatch("/".join(path.parts[1:])):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "link").symlink_to(path.parent, target_is_directory=True)
+        yield Path(folder, "link", path.name)
+
+
 @_quiet()
 def _save(path: Path, arrays: Arrays) -> None:
     try:
-        _orbax().PyTreeCheckpointer().save(path, arrays)
+        with _plainly_named(path) as plain:
+            _orbax().PyTreeCheckpointer().save(plain, arrays)
     except (OSError, ValueError) as error:
         time.sleep(_SECONDS_TO_SETTLE)
         # TensorStore, under Orbax, reports what the system refused only in its message.
@@ -103,7 +117,8 @@ def _save(path: Path, arrays: Arrays) -> None:
 @_quiet()
 def _load(path: Path, names: Iterable[str]) -> Arrays:
     as_numpy = dict.fromkeys(names, _orbax().RestoreArgs(restore_type=np.ndarray))
-    return _orbax().PyTreeCheckpointer().restore(path, restore_args=as_numpy)
+    with _plainly_named(path) as plain:
+        return _orbax().PyTreeCheckpointer().restore(plain, restore_args=as_numpy)
 
 
 def write(folder: Path, start: int, states: Iterable[Arrays]) -> str:

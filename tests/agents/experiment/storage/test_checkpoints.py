@@ -26,6 +26,14 @@ def test_any_rows_come_back_from_pieces_of_any_size(piece, folders, tmp_path, mo
     assert [x.dtype for x in got[0].values()] == [x.dtype for x in state(0).values()]
 
 
+@pytest.mark.parametrize("name", ["déjà vu", "lr[1]", "a\\b", "gs:", "50%20 #?*", "\udce9"])
+def test_a_checkpoint_is_whole_under_any_name(name, tmp_path):
+    checkpoints.write(tmp_path / name / "saved", 0, [state(0)])
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+    moved = (tmp_path / name).rename(tmp_path / f"{name} moved")
+    np.testing.assert_equal(list(checkpoints.read(moved / "saved", range(1))), [state(0)])
+
+
 def test_a_checkpoint_of_another_network_is_refused(tmp_path):
     digest = checkpoints.write(tmp_path / "saved", 0, [state(0)])
     (tmp_path / "saved" / ".DS_Store").write_text("left by a file manager")
