@@ -7,11 +7,16 @@ from shoal.agents.experiment import tables
 from shoal.blocks.errors import InputError
 
 _MAX_NESTING = 16
-_COMMENT_OR_BACKSLASH = re.compile(r"^(#|//).*|\s#\s.*|(^|\s)\\$")
-# A value in quotes, or else all up to the next flag: an unquoted path may have spaces in it.
+_COMMENT_OR_BACKSLASH = re.compile(r"^(#|//).*|(^|\s)\\$")
 _FLAG = re.compile(
-    r"""(--?[\w-]+)(?:(?:\s*=\s*|\s+(?!\s|--))("[^"]*"|'[^']*'|.*?))?(?:\s+(?=--)|$)"""
+    r"""(--?[\w-]+)
+    (?: (?: \s*=\s* | \s+(?!\s|--|\#) )
+        ( "[^"]*" | '[^']*' | .*? ) )?      # An unquoted path may have spaces in it.
+    (?: \s+(?=--) | \s+\#(?!\d).* | $ )     # The next flag, a comment, or the end.
+    """,
+    re.VERBOSE,
 )
+_ASSIGNMENT = re.compile(r"""["']?-+\w|[\w.]+\s*=""")
 
 
 def _unquoted(text: str) -> str:
@@ -27,12 +32,17 @@ def _arguments(line: str) -> Iterator[str]:
         yield line[at:]
 
 
+def _is_title(line: str, names: Collection[str]) -> bool:
+    """Whether a line is neither a flag, nor one that lacks its dashes."""
+    first, *others = line.split()
+    return not (_ASSIGNMENT.match(line) or (first.casefold() in names and len(others) < 2))
+
+
 def _read(path: str, names: Collection[str] | None) -> list[str]:
     lines = (line.strip() for line in tables.read_text(path).splitlines())
     found: list[str] = []
     for line in filter(None, (_COMMENT_OR_BACKSLASH.sub("", line).strip() for line in lines)):
-        is_prose = not (_unquoted(line).startswith("-") or "=" in line)
-        if found or names is None or not is_prose or line.split()[0].casefold() in names:
+        if found or names is None or not _is_title(line, names):
             found += _arguments(line)
     return found
 

@@ -79,7 +79,7 @@ def _train(flags: Any, _: list[str]) -> int:
     given |= {
         "settings": parsing.assignments("set", flags.set),
         "sweep": parsing.assignments("sweep", flags.sweep),
-        "tensorboard": flags.tensorboard,
+        "tensorboard": flags.tensorboard if flags["tensorboard"].present else None,
     }
     job = training.prepare(given, flags.out, flags.resume, verbose=True)
     if flags.dry_run:

@@ -36,6 +36,7 @@ AGENTS = {
     "ddpg": BuiltIn("td3", "td3 with one critic, no delay and no noise in its targets."),
 }
 
+_DATA = (int, float, str, tuple, type(None))
 _COLUMNS_OF_RUNS = {
     "run",
     "seed",
@@ -59,7 +60,9 @@ class Rule(NamedTuple):
     @property
     def settings(self) -> dict[str, settings.Setting]:
         """All of its settings: the traced ones, then those of `Config`."""
-        declared = settings.describe(self.Hypers) | settings.describe(self.Config)
+        fields = settings.describe(self.Hypers) | settings.describe(self.Config)
+        # Any other field, such as a function, is code: no flag sets it, and no file holds it.
+        declared = {name: one for name, one in fields.items() if isinstance(one.default, _DATA)}
         return declared | {
             name: dataclasses.replace(declared[name], default=default)
             for name, default in self.defaults.items()

@@ -1,5 +1,6 @@
 """The two kinds of file that hold one policy."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from shoal.agents.experiment import observations
 from shoal.agents.experiment.blueprints import Blueprint
-from shoal.agents.experiment.storage import files, serialization
+from shoal.agents.experiment.storage import files, schema, serialization
 from shoal.blocks import spaces, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import ActorInput, Observation, PyTree
@@ -17,13 +18,23 @@ from shoal.envs import wrappers
 _FORM = {"agent": str, "env": str, "own_parts": [str], "settings": dict, "spec": dict}
 
 
+def _identity(description: Mapping[str, Any]) -> Any:
+    return description["settings"], description["spec"]
+
+
+def to_safetensors(description: Mapping[str, Any], params: PyTree) -> bytes:
+    """One run's policy params, with their description in the file's metadata."""
+    fingerprint = schema.fingerprint(_identity(description))
+    return serialization.to_bytes(params, {**description, "fingerprint": fingerprint})
+
+
 def read_safetensors(path: files.PathLike) -> tuple[Path, dict[str, Any], dict[str, np.ndarray]]:
-    """The path, the description and the arrays of a file that `Policy.save` wrote."""
+    """The path, the description and the arrays of such a file."""
     source = Path(path).expanduser()
     if source.is_dir():
         raise InputError(f"{source} is a directory. Open a run directory with experiment.load.")
-    description, arrays = serialization.read(source, _FORM, "a saved policy")
-    serialization.check_spec(description["spec"], source)
+    description, arrays = serialization.read(source, _FORM | {"fingerprint": str}, "a saved policy")
+    schema.check_fingerprint(_identity(description), description["fingerprint"], source)
     return source, description, arrays
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -115,6 +116,7 @@ class HostLoop:
     def run(self) -> None:
         """Trains and evaluates. A signal, or a callback's error, ends it with a checkpoint."""
         plan, budget, log = self._plan, self._group.budget, self._log
+        self._make_up_for_missing_snapshots()
         with interrupts.held() as self._signals:
             while log.done < budget.iterations:
                 if plan.eval_when == "during":
@@ -124,9 +126,7 @@ class HostLoop:
                 with self._out.timed("train_seconds"):
                     rows = self._train(min(snapshot, checkpoint))
                     if log.done == snapshot:
-                        params = self._wave.policies(log.done)
-                        self._out.add_snapshot(self._group.number, self._rows, self._step, params)
-                        self._unevaluated.append(self._step)
+                        self._snapshot()
                     with self._out.timed("log_seconds"):
                         self._tell(rows)
                     self._pause(checkpoint_is_due=log.done == checkpoint < budget.iterations)
@@ -135,6 +135,25 @@ class HostLoop:
                 self._progress.say(f"Evaluating {len(self._unevaluated):,} snapshots")
             self._evaluate()
             self._commit()
+
+    def _snapshot(self) -> None:
+        params = self._wave.policies(self._log.done)
+        self._out.add_snapshot(self._group.number, self._rows, self._step, params)
+        self._unevaluated.append(self._step)
+
+    def _make_up_for_missing_snapshots(self) -> None:
+        """Of those that were deleted before they were evaluated, only the latest can be remade."""
+        budget, period, present = self._group.budget, self._plan.eval_every, {*self._unevaluated}
+        due, lost = self._evaluated // budget.steps_per_iteration, 0
+        while due < self._log.done and (due := budget.next_due(due, period)) <= self._log.done:
+            if due * budget.steps_per_iteration in present:
+                continue
+            if due == self._log.done:
+                self._snapshot()
+            else:
+                lost += 1
+        if lost:
+            warnings.warn(f"Snapshots that are gone cannot be evaluated: {lost:,}.", stacklevel=2)
 
     def _pause(self, checkpoint_is_due: bool = False) -> None:
         """A point at which training can stop, and go on from later."""

@@ -80,7 +80,7 @@ def resumed(out: files.PathLike, given: Mapping[str, Any], verbose: bool) -> Job
         return Job(plan, path, saved, saved, 0, [])
     job = _fit(plan, files.check_folder(path), saved, manifest, verbose)
     for number, layout in enumerate(job.layouts):
-        resuming.verify(path, manifest, number, host_loop.checkpoint_shapes(layout.program))
+        resuming.verify(path, saved, manifest, number, host_loop.checkpoint_shapes(layout.program))
     return job
 
 

@@ -28,20 +28,21 @@ class Tally(NamedTuple):
       latest_return: its mean return in the last chunk in which an episode ended.
       pending: the sums for its next row.
       tail: its episodes in the last tenth of the budget, and the sum of their returns.
+      tail_starts: the iteration at which that tenth starts.
     """
 
     diverged_at: np.ndarray
     latest_return: np.ndarray
     pending: np.ndarray
     tail: np.ndarray
+    tail_starts: np.ndarray
 
 
 def blank(num_runs: int, metrics: Collection[str]) -> Tally:
     """The tally of runs that have not begun."""
     pending = np.zeros((num_runs, len(_EPISODE_METRICS) + 2 * len(columns(metrics))))
-    return Tally(
-        np.zeros(num_runs, np.int64), np.full(num_runs, np.nan), pending, np.zeros((num_runs, 2))
-    )
+    counts, tail = np.zeros(num_runs, np.int64), np.zeros((num_runs, 2))
+    return Tally(counts, np.full(num_runs, np.nan), pending, tail, counts.copy())
 
 
 class Log:
@@ -57,14 +58,15 @@ class Log:
         self, runs: Sequence[int], budget: Budget, period: int, tally: Tally, done: int = 0
     ) -> None:
         self._runs, self._budget, self._period, self.done = runs, budget, period, done
-        self.diverged_at, self.latest_return, self._pending, self._tail = tally
+        self.diverged_at, self.latest_return, self._pending, tail, tail_starts = tally
         self._tail_starts = budget.iterations * 9 // 10
-        if done <= self._tail_starts:  # Any tail so far is that of a shorter budget.
-            self._tail = np.zeros_like(self._tail)
+        # The tail of another budget counts for nothing in this one.
+        self._tail = np.where(tail_starts[:, None] == self._tail_starts, tail, 0.0)
 
     @property
     def tally(self) -> Tally:
-        return Tally(self.diverged_at, self.latest_return, self._pending, self._tail)
+        starts = np.full(len(self._runs), self._tail_starts, np.int64)
+        return Tally(self.diverged_at, self.latest_return, self._pending, self._tail, starts)
 
     @property
     def final_return(self) -> np.ndarray:

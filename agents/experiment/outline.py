@@ -125,7 +125,7 @@ def _extension(job: Job) -> str:
         (span["step"] / old["steps"], span["step"] / new["steps"])
         for old, new in zip(before, job.manifest["groups"], strict=True)
         for span in new["progress"]
-        if span["step"] and new["steps"] > old["steps"]
+        if span["step"] and new["steps"] != old["steps"]
     ]
     if not (shares and job.saved):
         return ""

@@ -142,7 +142,7 @@ class Policy:
     def save(self, path: files.PathLike) -> None:
         """Writes one run's policy to a new safetensors file, which `load_policy` reads."""
         description = self._blueprint_of_one().describe(*map(int, self._origins[0][0]))
-        files.create(path, serialization.to_bytes(trees.take(self._params[0], 0), description))
+        files.create(path, exporting.to_safetensors(description, trees.take(self._params[0], 0)))
 
     def export(self, path: files.PathLike, *, sampled: bool = False) -> None:
         """Writes one run's policy to a new `jax.export` artifact, which runs without Shoal."""

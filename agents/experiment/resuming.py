@@ -72,15 +72,15 @@ def _differences(saved: Any, fresh: Any) -> Iterator[tuple[str, Any, Any]]:
 
 def plan(path: Path, saved: Mapping[str, Any], given: Mapping[str, Any]) -> Plan:
     """The plan of a stored experiment. Raises `InputError` if `given` would change its results."""
-    if manifests.fingerprint(saved) != saved["fingerprint"]:
-        raise InputError(
-            f"{path / manifests.NAME} is damaged or has been edited: it no longer describes the "
-            "runs that are there."
-        )
+    manifests.check_unchanged(saved, path)
     _check_own_code(path, saved, given)
     runtime.use_devices(given.get("devices"))
     _check_names(path, saved, given)
-    each = [manifests.settings(saved, i) for i in range(len(saved["configurations"]))]
+    each = [saved["settings"] | one["settings"] for one in saved["configurations"]]
+    table = [
+        {name: values[name] for name in saved["varying"] if name not in one["empty"]}
+        for values, one in zip(each, saved["configurations"], strict=True)
+    ]
     request = {name: saved[name] for name in (*manifests.FIXED, *manifests.OPEN)}
     request |= dict.fromkeys(("network", "optimizer", "devices"))
     request |= {name: value for name, value in given.items() if name in request}
@@ -88,7 +88,7 @@ def plan(path: Path, saved: Mapping[str, Any], given: Mapping[str, Any]) -> Plan
         **request,
         settings={name: each[0][name] for name in saved["given"]},
         sweep=None,
-        configs=[{name: values[name] for name in saved["varying"]} for values in each],
+        configs=table,
         earlier=saved,
     )
     fresh = manifests.describe(found)
@@ -96,33 +96,49 @@ def plan(path: Path, saved: Mapping[str, Any], given: Mapping[str, Any]) -> Plan
         if files.plain(before) != files.plain(after):
             raise _changed(path, name, before, after)
     _check_choices(path, found, given)
+    # An extension can be taken back, as far as no run has used it.
+    first = (saved["earlier"] or [saved])[0]["steps"]
     for old, new in zip(saved["groups"], fresh["groups"], strict=True):
         if old["spec"] != new["spec"]:
             raise InputError(f"{saved['env']} has other observations or actions than {path} had.")
-        if new["steps"] < old["steps"]:
+        reached = max(first, *(span["step"] for span in old["progress"]))
+        if old["steps"] > new["steps"] <= reached:
             raise InputError(
                 f"{path} was trained with steps = {saved['steps']:,}, and this has "
-                f"{found.steps:,}. steps can only be raised."
+                f"{found.steps:,}. steps can only be raised above {reached:,}."
             )
     return found
 
 
+def _without_deleted(path: Path, saved: Any, number: int, end: int) -> list[ledger.Span]:
+    """A group's spans, with those unfinished ones that have no checkpoint back at step 0."""
+    spans, present = manifests.spans(saved, number), checkpoints.present(path)
+    for span in list(spans):
+        if not span.step or span.checkpoint in present or span.evaluated == end:
+            continue
+        named = {one["checkpoint"] for group in saved["groups"] for one in group["progress"]}
+        if span.checkpoint and (others := present - named):
+            raise InputError(
+                f"{path / checkpoints.FOLDER} lacks {span.checkpoint}, and has {min(others)}, "
+                "which belongs to another experiment or another time. Nothing was changed."
+            )
+        if span.evaluated == saved["groups"][number]["steps"]:
+            why = "was deleted" if span.checkpoint else "was not kept (checkpoint_every = 0)"
+            raise InputError(f"{path} cannot be extended: its last checkpoint {why}.")
+        warnings.warn(
+            f"The checkpoint {span.checkpoint} is gone. Its runs start again.", stacklevel=2
+        )
+        spans = ledger.mark(spans, span.rows, step=0, evaluated=0, checkpoint=None, sha256=None)
+    return spans
+
+
 def manifest(path: Path, saved: Mapping[str, Any], resumed: Plan) -> dict[str, Any]:
-    """The manifest to go on under. Unfinished runs whose checkpoints were deleted start again."""
+    """The manifest to go on under."""
     fresh, updated = manifests.describe(resumed), copy.deepcopy(dict(saved))
     updated["earlier"].append({name: saved[name] for name in ("steps", "packages", "devices")})
     updated |= {name: fresh[name] for name in (*manifests.OPEN, "packages", "devices")}
-    were_deleted = not (path / checkpoints.FOLDER).exists()
     for number, (group, new) in enumerate(zip(updated["groups"], fresh["groups"], strict=True)):
-        spans = manifests.spans(saved, number)
-        for span in list(spans):
-            is_kept = span.checkpoint and not were_deleted
-            if is_kept or not span.step or span.evaluated == new["steps"]:
-                continue
-            if span.evaluated == group["steps"]:
-                why = "was deleted" if span.checkpoint else "was not kept (checkpoint_every = 0)"
-                raise InputError(f"{path} cannot be extended: its last checkpoint {why}.")
-            spans = ledger.mark(spans, span.rows, step=0, evaluated=0, checkpoint=None, sha256=None)
+        spans = _without_deleted(path, saved, number, new["steps"])
         group |= {"steps": new["steps"], "iterations": new["iterations"]}
         group["progress"] = [span._asdict() for span in spans]
     if not manifests.is_finished(updated) and saved["packages"] != fresh["packages"]:
@@ -135,10 +151,12 @@ def manifest(path: Path, saved: Mapping[str, Any], resumed: Plan) -> dict[str, A
     return updated
 
 
-def verify(path: Path, going_on: Mapping[str, Any], group: int, like: Mapping[str, Any]) -> None:
+def verify(path: Path, saved: Any, going_on: Any, group: int, like: Mapping[str, Any]) -> None:
     """Raises `InputError` unless each checkpoint that a group is to go on from is sound."""
-    end = going_on["groups"][group]["steps"]
+    old_end, end = (one["groups"][group]["steps"] for one in (saved, going_on))
     unfinished = (span for span in manifests.spans(going_on, group) if span.evaluated < end)
-    for name, sha256 in {span.checkpoint: span.sha256 for span in unfinished}.items():
-        if name:
-            checkpoints.verify(path / checkpoints.FOLDER / name, sha256, like)
+    for name, span in {span.checkpoint: span for span in unfinished if span.checkpoint}.items():
+        remedy = "Put back a sound copy, or delete it to train its runs again from step 0."
+        if span.evaluated == old_end:
+            remedy = "Its runs' results are whole, but only a sound copy can extend them."
+        checkpoints.verify(path / checkpoints.FOLDER / name, span.sha256, like, remedy)

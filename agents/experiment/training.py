@@ -93,7 +93,7 @@ def resume(
     checkpoint_every: int | float | str | None = None,
     memory_limit: int | float | str | None = None,
     devices: int | str | None = None,
-    tensorboard: bool = False,
+    tensorboard: bool | None = None,
     callback: callbacks.Callback | None = None,
     verbose: bool = True,
 ) -> Runs:
@@ -111,7 +111,7 @@ def resume(
       checkpoint_every: as in `train`. This and the next default to what was given before.
       memory_limit: as in `train`.
       devices: as in `train`. There need not be as many as before.
-      tensorboard: whether to write live logs from now on, if they were not written before.
+      tensorboard: as in `train`. By default, as before.
       callback: as in `train`. It gets again any records from after the last checkpoint.
       verbose: as in `train`.
     """
@@ -123,7 +123,7 @@ def prepare(
     given: Mapping[str, Any], out: files.PathLike | None, resume: bool, verbose: bool = False
 ) -> jobs.Job:
     """The job for some of `train`'s arguments. The rest are as before, or else the defaults."""
-    given = {name: v for name, v in given.items() if v is not None and v is not False}
+    given = {name: v for name, v in given.items() if v is not None}
     missing = ", ".join(f"--{name}" for name in REQUIRED if name not in given)
     if resume and jobs.can_resume(out):
         assert out is not None

@@ -25,6 +25,7 @@ from shoal.agents.experiment.storage.serialization import Arrays
 from shoal.blocks.errors import InputError
 
 FOLDER = "checkpoint"
+NAME = re.compile(r"group-[0-9]+\.step-[0-9]+\.rows-[0-9]+-[0-9]+")
 
 # When one of Orbax's writes fails, the others go on, and would put back a folder that is deleted.
 _SECONDS_TO_SETTLE = 1.0
@@ -34,6 +35,10 @@ _FORM = {
     "arrays": [{"name": str, "shape": [int], "dtype": str}],
     "stretches": [{"start": int, "stop": int, "pieces": int}],
 }
+
+
+def name_for(group: int, step: int, rows: range) -> str:
+    return f"group-{group}.step-{step}.rows-{rows[0]}-{rows[-1]}"
 
 
 def _orbax() -> Any:
@@ -134,6 +139,9 @@ def write(folder: Path, start: int, states: Iterable[Arrays]) -> str:
         contents = {"arrays": _describe(arrays, 1), "stretches": stretches}
         versioned = {"format_version": schema.FORMAT_VERSION, **contents}
         files.replace(partial / _CONTENTS, files.as_json(versioned))
+        # Orbax writes the absolute path in these marks, and run directories get passed around.
+        for mark in partial.glob("*/commit_success.txt"):
+            mark.write_bytes(b"")
         for path in (*partial.rglob("*"), partial):
             files.to_disk(path)
         partial.rename(folder)
@@ -148,13 +156,12 @@ def _contents(folder: Path) -> dict[str, Any]:
     return schema.read(path.read_bytes(), _FORM, path, "a checkpoint")
 
 
-def verify(folder: Path, sha256: str | None, like: Mapping[str, Any]) -> None:
+def verify(folder: Path, sha256: str | None, like: Mapping[str, Any], remedy: str) -> None:
     """Raises `InputError` unless a folder is as it was written, and holds arrays like a run's."""
     if _digest(folder) != sha256:
-        flaw = "is damaged, or belongs to another experiment" if folder.exists() else "is missing"
         raise InputError(
-            f"The checkpoint {folder} {flaw}. Nothing was changed. Put back a sound copy, or "
-            f"delete {folder.parent} to train the unfinished runs again from step 0."
+            f"The checkpoint {folder} is damaged, or belongs to another experiment. Nothing was "
+            f"changed. {remedy}"
         )
     saved = {one["name"]: (one["shape"], one["dtype"]) for one in _contents(folder)["arrays"]}
     serialization.check_fit(saved, like, (), folder)
@@ -184,9 +191,13 @@ def read(folder: Path, rows: range) -> Iterator[Arrays]:
             yield states.pop()
 
 
+def present(root: Path) -> set[str]:
+    """The names of the checkpoints in a run directory."""
+    return {path.name for path in (root / FOLDER).glob("*") if NAME.fullmatch(path.name)}
+
+
 def prune(root: Path, kept: Iterable[str | None]) -> None:
     """Deletes every checkpoint of a run directory but the named ones, half-written ones too."""
-    folder, names = root / FOLDER, set(kept)
-    for path in folder.glob("*group-*.step-*"):
-        if path.name not in names:
-            shutil.rmtree(path, ignore_errors=True)
+    unwanted = (root / FOLDER / name for name in present(root) - set(kept))
+    for path in (*unwanted, *(root / FOLDER).glob(files.partial(Path("*")).name)):
+        shutil.rmtree(path, ignore_errors=True)

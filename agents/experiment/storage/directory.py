@@ -163,7 +163,7 @@ class Directory:
         if states is None:
             changes |= {"checkpoint": None, "sha256": None}
         elif ledger.within(spans, rows)[0].step < step:
-            name = f"group-{group}.step-{step}.rows-{rows[0]}-{rows[-1]}"
+            name = checkpoints.name_for(group, step, rows)
             digest = checkpoints.write(self._root / checkpoints.FOLDER / name, rows.start, states)
             changes |= {"checkpoint": name, "sha256": digest}
         written = [self.training.path, self.evaluations.path, *self._unsynced]

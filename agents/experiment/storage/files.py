@@ -50,9 +50,9 @@ def plain(value: Any) -> Any:
     return value if isinstance(value, str | int | float | None) else repr(value)
 
 
-def as_json(value: Any, indent: int | None = 1, sort: bool = False) -> bytes:
+def as_json(value: Any, indent: int | None = 1) -> bytes:
     """Strict JSON, in which infinities and NaN are the texts "inf", "-inf" and "nan"."""
-    return f"{json.dumps(plain(value), indent=indent, sort_keys=sort)}\n".encode()
+    return f"{json.dumps(plain(value), indent=indent)}\n".encode()
 
 
 @contextlib.contextmanager

@@ -30,7 +30,7 @@ class LogFile:
     Attributes:
       path: where it is.
       columns: its header.
-      count: its rows, less those of an `append` that is still under way.
+      count: the rows written to it, less those of an `append` that is still under way.
     """
 
     def __init__(self, path: Path, columns: Sequence[str], count: int) -> None:
@@ -79,7 +79,7 @@ class LogFile:
 
         files.replace(self.path, lines(old()))
         warn_if_short(self.path, found, written)
-        self.count = kept
+        self.count = kept + max(written - found, 0)  # Rows that were lost stay counted.
 
 
 def _is_due(line: bytes, last_steps: Sequence[int]) -> bool | None:

@@ -1,14 +1,12 @@
 """manifest.json: what an experiment is, and how far it has got."""
 
-import hashlib
 import platform
-import re
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shoal.agents.experiment.storage import files, ledger, schema, serialization
+from shoal.agents.experiment.storage import checkpoints, files, ledger, schema, serialization
 from shoal.blocks.errors import InputError
 
 if TYPE_CHECKING:
@@ -54,24 +52,27 @@ _FORM = {
     "tuned": dict,
     "given": [str],
     "varying": [str],
-    "configurations": [{"group": int, "settings": dict}],
+    "configurations": [{"group": int, "settings": dict, "empty": [str]}],
     "fingerprint": str,
     "groups": [_GROUP],
     "rows": {"train.csv": int, "eval.csv": int},
     "packages": dict,
     "devices": [str],
-    "earlier": [dict],
+    "earlier": [{"steps": int}],
     "timing": dict.fromkeys(TIMERS, int | float),
 }
 _PACKAGES = ("shoal-rl", "jax", "jaxlib", "dm-haiku", "optax", "rlax", "gymnax", "jumanji", "numpy")
-_CHECKPOINT = re.compile(r"group-[0-9]+\.step-[0-9]+\.rows-[0-9]+-[0-9]+")
 
 
-def fingerprint(manifest: Mapping[str, Any]) -> str:
-    """A digest of which runs an experiment has. Its length and its evaluation play no part."""
-    keys = ("agent", "env", "seeds", "first_seed", "own_parts", "settings", "configurations")
-    described = {key: manifest[key] for key in keys}
-    return hashlib.sha256(files.as_json(described, indent=None, sort=True)).hexdigest()[:16]
+def _identity(manifest: Mapping[str, Any]) -> Any:
+    """Which runs an experiment has. Its length, evaluation and code's names play no part."""
+    keys = ("seeds", "first_seed", "own_parts", "settings", "configurations")
+    return [manifest[key] for key in keys], [group["spec"] for group in manifest["groups"]]
+
+
+def check_unchanged(manifest: Mapping[str, Any], root: Path) -> None:
+    """Raises `InputError` unless agents that are made from a manifest are those that trained."""
+    schema.check_fingerprint(_identity(manifest), manifest["fingerprint"], root / NAME)
 
 
 def describe(plan: "Plan") -> dict[str, Any]:
@@ -105,6 +106,7 @@ def describe(plan: "Plan") -> dict[str, Any]:
             {
                 "group": group_of[index * num_seeds],
                 "settings": {k: v for k, v in configuration.values.items() if k not in shared},
+                "empty": [name for name in choices.varying if name not in choices.rows[index]],
             }
             for index, configuration in enumerate(plan.configurations)
         ],
@@ -125,7 +127,7 @@ def describe(plan: "Plan") -> dict[str, Any]:
         "earlier": [],
         "timing": dict.fromkeys(TIMERS, 0.0),
     }
-    return files.plain(manifest | {"fingerprint": fingerprint(manifest)})
+    return files.plain(manifest | {"fingerprint": schema.fingerprint(_identity(manifest))})
 
 
 def spans(manifest: Mapping[str, Any], group: int) -> list[ledger.Span]:
@@ -164,7 +166,7 @@ def _contradiction(manifest: Mapping[str, Any]) -> str | None:
         if size < 1 or [0, *(span.stop for span in own)] != [*(span.start for span in own), size]:
             return f"group {group} does not have the runs that the seeds and configurations make"
         for span in own:
-            named = span.checkpoint is None or _CHECKPOINT.fullmatch(span.checkpoint)
+            named = span.checkpoint is None or checkpoints.NAME.fullmatch(span.checkpoint)
             if not (named and span.rows and 0 <= span.evaluated <= span.step <= described["steps"]):
                 return f"the progress of group {group} is impossible"
     return None if sizes else "it has no groups"
@@ -179,6 +181,4 @@ def read(root: Path) -> dict[str, Any]:
     manifest = schema.read(source.read_bytes(), _FORM, source, "a manifest")
     if contradiction := _contradiction(manifest):
         raise InputError(f"{source} is damaged: {contradiction}.")
-    for group in manifest["groups"]:
-        serialization.check_spec(group["spec"], source)
     return manifest

@@ -1,9 +1,11 @@
 """Reading the JSON that describes a saved file, which may be damaged or from a later version."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
 
+from shoal.agents.experiment.storage import files
 from shoal.blocks.errors import InputError
 
 FORMAT_VERSION = 1
@@ -23,6 +25,20 @@ def _flaw(value: Any, form: Any, where: str) -> str | None:
             return f"it lacks {', '.join(missing)}"
         flaws = (_flaw(value[key], form[key], paths[key]) for key in form)
     return next(filter(None, flaws), None)
+
+
+def fingerprint(described: Any) -> str:
+    """A digest of some plain data, which is the same however its JSON is laid out."""
+    floats = json.loads(files.as_json(described, indent=None), parse_int=float)
+    return hashlib.sha256(json.dumps(floats, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def check_fingerprint(described: Any, saved: str, source: Path) -> None:
+    """Raises `InputError` unless some data is as it was when `saved` was taken from it."""
+    if fingerprint(described) != saved:
+        raise InputError(
+            f"{source} is damaged or has been edited: its settings are not those that were saved."
+        )
 
 
 def read(text: str | bytes, form: dict[str, Any], source: Path, kind: str) -> dict[str, Any]:

@@ -88,16 +88,6 @@ def spec_from_json(data: Mapping[str, Any]) -> EnvSpec:
     return EnvSpec(observation, _rebuild(data["action"]), data["joint_mask"])
 
 
-def check_spec(data: Mapping[str, Any], source: Path) -> None:
-    """Raises `InputError` unless `spec_from_json` can read this."""
-    try:
-        spec = spec_from_json(data)
-        if not isinstance(spec.action, specs.BoundedArray):
-            raise ValueError("the actions have no bounds")
-    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
-        raise InputError(f"{source} is damaged: its spec cannot be read ({error!r}).") from None
-
-
 def size(tree: PyTree) -> int:
     """The bytes in a tree of arrays, or of their shapes."""
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -2,10 +2,13 @@
 
 import bisect
 import itertools
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from shoal.agents.experiment.storage import files, serialization
 from shoal.blocks import trees
@@ -47,7 +50,8 @@ class Snapshots:
             data = serialization.to_bytes(arrays, self._identity(step, rows))
             written.append(self.path(step, rows))
             files.replace(written[-1], data, sync=False)
-            bisect.insort(self._steps.setdefault(rows, []), step)
+            if step not in self._steps.setdefault(rows, []):
+                bisect.insort(self._steps[rows], step)
         return written
 
     def read(self, step: int, wanted: Iterable[int], template: PyTree) -> Iterator[PyTree]:
@@ -70,8 +74,23 @@ class Snapshots:
         return serialization.fill(template, arrays, (len(rows),), path)
 
     def roll_back(self, last_steps: Sequence[int]) -> None:
-        """Deletes the files from after each row's last step, and any that were half written."""
-        for rows, steps in self._steps.items():
-            while steps and rows.start < len(last_steps) and steps[-1] > last_steps[rows.start]:
-                self.path(steps.pop(), rows).unlink()
+        """Deletes each row's snapshots from after its last step, and any half-written files."""
+        for rows, steps in list(self._steps.items()):
+            earliest = min(last_steps[rows.start : rows.stop], default=math.inf)
+            while steps and steps[-1] > earliest:
+                step = steps.pop()
+                self._keep(
+                    step, rows, [last >= step for last in last_steps[rows.start : rows.stop]]
+                )
         files.remove_partial(self._folder)
+
+    def _keep(self, step: int, rows: range, kept: list[bool]) -> None:
+        """Deletes a file, once those of its rows that are kept have files of their own."""
+        for is_kept, alike in itertools.groupby(range(len(kept)), kept.__getitem__):
+            if is_kept:
+                indices = list(alike)
+                arrays = serialization.read(self.path(step, rows), {}, "a snapshot")[1]
+                own = (trees.take(arrays, np.s_[i, ...]) for i in indices)
+                for path in self.write(step, rows[indices[0]], own):
+                    files.to_disk(path)
+        self.path(step, rows).unlink()

@@ -131,9 +131,14 @@ class Stored:
             filled[group] += 1
         return slots
 
+    @functools.cached_property
+    def _sound_manifest(self) -> dict[str, Any]:
+        manifests.check_unchanged(self.manifest, self.path)
+        return self.manifest
+
     def describe(self, run: int, step: int | None = None) -> dict[str, Any]:
         """The plain data from which a run's agent can be rebuilt, and which run and step it is."""
-        names = {name: self.manifest[name] for name in ("agent", "env", "own_parts")}
+        names = {name: self._sound_manifest[name] for name in ("agent", "env", "own_parts")}
         spec = self.manifest["groups"][self.slots[run][0]]["spec"]
         origin = {"run": run, "seed": int(self.table["seed"][run]), "step": step}
         return names | origin | {"settings": self.settings(run), "spec": spec}

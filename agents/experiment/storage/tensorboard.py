@@ -21,9 +21,13 @@ FOLDER = "tensorboard"
 _LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
 
 
+def _is_installed() -> bool:
+    return importlib.util.find_spec("tensorboardX") is not None
+
+
 def check() -> None:
     """Raises `InputError` unless the extra is installed."""
-    if importlib.util.find_spec("tensorboardX") is None:
+    if not _is_installed():
         raise InputError("TensorBoard logs need the tensorboard extra: pip install tensorboardX")
 
 
@@ -72,7 +76,7 @@ def append(root: Path, records: Sequence[Record]) -> None:
 
 def roll_back(root: Path, trained: Sequence[int], evaluated: Sequence[int]) -> None:
     """Keeps each run's events up to the steps to which it has been trained and evaluated."""
-    for run in range(len(trained)) if (root / FOLDER).exists() else ():
+    for run in range(len(trained)) if (root / FOLDER).exists() and _is_installed() else ():
         if not (path := _path(root, run)).exists():
             continue
         from tensorboardX.proto import event_pb2

@@ -21,11 +21,14 @@ def read(data, names=("seeds",)):
     "data",
     [
         *(CLEAN.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252")),
-        *(CLEAN.replace("\n", end) for end in ("\r\n", "\r", "\n\n\t", " \\\n", "  # why\n", " ")),
+        *(
+            CLEAN.replace("\n", end)
+            for end in ("\r\n", "\r", "\n\n\t", " \\\n", "  # why\n", " #why\n", " ")
+        ),
         *(CLEAN.replace("seeds=", f"seeds{between}") for between in (" ", "\t", " = ")),
         CLEAN.replace("C:", '"C:').replace("#2", '#2"').replace("a=-1", "'a=-1'"),
         "\n".join(f'"{line}"' for line in CLEAN.splitlines()),
-        f"My sweep, second try\n\n// A comment\n{CLEAN}",
+        f"Seeds for the paper, lr = 0.1\n-----\n\n// A comment\n{CLEAN}",
     ],
 )
 def test_a_flagfile_is_read_however_it_was_written(data):

@@ -77,13 +77,17 @@ def test_a_sweep_goes_on_to_the_same_end_on_other_devices_and_says_from_where(
     ]
 
 
-def test_a_wave_is_split_if_there_is_less_memory_on_resuming(stopped, unbroken):
+@pytest.mark.filterwarnings("ignore:The checkpoint .* is gone")
+@pytest.mark.parametrize("then_deleted", [False, True])
+def test_a_wave_is_split_if_there_is_less_memory_on_resuming(stopped, unbroken, then_deleted):
     two_runs = training.prepare(LINEAR | SWEEP | {"sweep": {"counts": [True]}}, None, False)
     with pytest.raises(KeyboardInterrupt):
         limit = 1.1 * two_runs.layouts[0].peak
         resume_linear(stopped, memory_limit=limit, callback=stop_at(32, run=8))
     spans = experiment.load(stopped).manifest["groups"][0]["progress"]
     assert [(one["stop"], one["evaluated"]) for one in spans] == [(2, 32), (4, 32), (6, 16)]
+    if then_deleted:
+        shutil.rmtree(stopped / "checkpoint")
     assert_same(resume_linear(stopped, memory_limit="1GiB"), unbroken)
 
 
@@ -199,7 +203,44 @@ def test_more_steps_extend_a_finished_run_and_stretch_its_schedules(capsys):
 
 def test_with_its_checkpoints_deleted_a_stopped_sweep_starts_again(stopped, unbroken):
     shutil.rmtree(stopped / "checkpoint")
-    assert_same(train_linear(**SWEEP, out=stopped, resume=True), unbroken)
+    with pytest.warns(UserWarning, match="is gone. Its runs start again"):
+        assert_same(train_linear(**SWEEP, out=stopped, resume=True), unbroken)
+
+
+def test_an_extension_can_be_lowered_and_a_small_one_has_a_training_return_of_its_own():
+    options = {"settings": {"growth": 2, "weight": 1e3}, "log_every": 4, "out": "out"}
+    train_linear(steps=80, **options)
+    with pytest.raises(KeyboardInterrupt):
+        resume_linear("out", steps=8000, callback=stop_at(84))
+    with pytest.raises(InputError, match="only be raised above 84"):
+        resume_linear("out", steps=84)
+    resume_linear("out", steps=88)
+    # The last iteration acts with a weight of 1000 * 2^22, and an episode pays 16 times that.
+    assert resume_linear("out", steps=92).table["train_return"][0] == pytest.approx(16e3 * 2**22)
+
+
+def test_deleted_snapshots_are_said_and_the_last_is_made_again():
+    with pytest.raises(KeyboardInterrupt):
+        train_linear(eval_every=4, eval_when="after", out="out", callback=stop_at(16))
+    shutil.rmtree("out/policies")
+    with pytest.warns(UserWarning, match="cannot be evaluated: 3"):
+        assert resume_linear("out")[0].eval_return == 16
+
+
+def test_empty_cells_odd_texts_and_functions_in_a_config_do_not_stand_in_the_way():
+    def call():
+        config = dataclasses.make_dataclass(
+            "Config", [("squash", object, lambda x: x)], bases=(linear_agent.Config,), frozen=True
+        )
+        agent = types.SimpleNamespace(
+            Config=config, Hypers=linear_agent.Hypers, make=linear_agent.make
+        )
+        table = [{"weight": 1, "env.limited": True}, {"weight": 2}]
+        return train_linear(
+            agent=agent, configs=table, settings={"tag": "inf"}, out="out", resume=True
+        )
+
+    assert call().table["eval_return"].tolist() == call().table["eval_return"].tolist() == [16, 32]
 
 
 @pytest.mark.parametrize(
@@ -229,6 +270,7 @@ def test_any_other_change_is_refused_by_name(stopped, flag, message, capsys):
     assert contents(stopped) == before
 
 
+@pytest.mark.filterwarnings("ignore:The checkpoint .* is gone")
 def test_a_changed_default_does_not_reach_a_run_that_has_begun():
     def agent(hypers):
         return types.SimpleNamespace(
@@ -251,6 +293,7 @@ def test_resuming_imports_nothing_on_the_directorys_say_so(stopped, capsys):
     planted = manifest | {"agent": "import:planted", "env": "import:planted.env"}
     (stopped / "manifest.json").write_text(json.dumps(planted))
     assert run("train", f"--out={stopped}", "--resume") == run("evaluate", stopped) == 2
+    assert capsys.readouterr().err.count("Give it again: --") == 2
     assert not Path("ran").exists()
 
 

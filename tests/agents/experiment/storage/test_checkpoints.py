@@ -37,6 +37,6 @@ def test_a_checkpoint_is_whole_under_any_name(name, tmp_path):
 def test_a_checkpoint_of_another_network_is_refused(tmp_path):
     digest = checkpoints.write(tmp_path / "saved", 0, [state(0)])
     (tmp_path / "saved" / ".DS_Store").write_text("left by a file manager")
-    checkpoints.verify(tmp_path / "saved", digest, state(0))
+    checkpoints.verify(tmp_path / "saved", digest, state(0), "")
     with pytest.raises(InputError, match=r"wide is float32\[15, 4\] in the file, and float64\[2\]"):
-        checkpoints.verify(tmp_path / "saved", digest, state(0) | {"wide": np.zeros(2)})
+        checkpoints.verify(tmp_path / "saved", digest, state(0) | {"wide": np.zeros(2)}, "")

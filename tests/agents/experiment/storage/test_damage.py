@@ -75,14 +75,23 @@ def test_another_experiments_checkpoint_and_policies_are_not_taken_for_ours(out,
     assert_refused("belongs to another experiment", capsys)
     with pytest.raises(InputError, match="belongs to another experiment"):
         experiment.load(out, **LINEAR).policy()
-    shutil.rmtree(next(out.glob("checkpoint/*")))
-    assert_refused("is missing", capsys)
+    next(out.glob("checkpoint/*")).rename(out / "checkpoint/group-0.step-8.rows-0-1")
+    assert_refused("has group-0.step-8.rows-0-1, which belongs to another experiment", capsys)
 
 
-def test_a_manifest_that_was_edited_is_not_resumed(out, capsys):
+def test_a_manifest_may_be_laid_out_anew_but_with_other_settings_it_gives_only_tables(out, capsys):
     path = out / "manifest.json"
+    text = json.dumps(json.loads(path.read_text()), sort_keys=True).replace(
+        'ight": 2.0', 'ight": 2'
+    )
+    path.write_text(text, encoding="utf-8-sig")
+    assert experiment.load(out, **LINEAR).policy()([1.0]).tolist() == [[2], [2]]
     path.write_text(path.read_text().replace('"growth": 1.0', '"growth": 2.0'))
     assert_refused("manifest.json is damaged or has been edited", capsys)
+    runs = experiment.load(out, **LINEAR)
+    assert runs.best().eval_return == 32
+    with pytest.raises(InputError, match="has been edited"):
+        runs.policy()
 
 
 @pytest.mark.parametrize(
@@ -114,7 +123,7 @@ def test_a_damaged_file_of_a_directory_is_named(out, name, damage, message):
         (cut, "is damaged, or is not a safetensors file"),
         (flip, "its numbers are not those that were saved"),
         (newer, "Upgrade Shoal"),
-        (lambda data: data.replace(b"float32", b"flout32"), "its spec cannot be read"),
+        (lambda data: data.replace(b"float32", b"float16"), "damaged or has been edited"),
         (lambda data: safetensors.numpy.save({"w": np.ones(2)}), "not a saved policy of Shoal's"),
         (lambda data: b"cos\nmkdir\n(S'ran'\ntR.", "is not a safetensors file"),
     ],
@@ -131,6 +140,10 @@ def test_a_log_that_was_cut_short_is_said_to_be(out):
     (out / "eval.csv").write_text("".join(lines[:-1]))
     with pytest.warns(UserWarning, match="eval.csv has 3 of the 4 rows"):
         assert len(experiment.load(out).evaluations) == 3
+    with pytest.warns(UserWarning, match="eval.csv has . of the . rows"):
+        resume_linear(out, steps=24)
+    with pytest.warns(UserWarning, match="eval.csv has 5 of the 6 rows"):
+        assert len(experiment.load(out).evaluations) == 5
 
 
 def places(node, path=()):

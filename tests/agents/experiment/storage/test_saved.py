@@ -1,0 +1,51 @@
+"""What each format version stored still opens. The files under tests/saved are never made again."""
+
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors.numpy
+
+from shoal.agents import experiment
+from shoal.agents.experiment.storage import schema
+
+pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take", "ignore:The version of")
+
+SAVED = Path(__file__).parents[3] / "saved"
+
+
+def test_every_version_has_its_example():
+    versions = range(1, schema.FORMAT_VERSION + 1)
+    assert {path.name for path in SAVED.iterdir()} == {f"version-{n}" for n in versions}
+
+
+def test_a_policy_of_version_1_acts_as_its_weights_say():
+    saved = safetensors.numpy.load_file(SAVED / "version-1/policy.safetensors")
+    obs = np.random.default_rng(0).normal(0, 0.1, (64, 4)).astype(np.float32)
+    x = np.clip((obs - saved["obs_stats/mean"]) / np.sqrt(saved["obs_stats/variance"]), -10, 10)
+    x = np.maximum(x @ saved["weights/actions_hidden0/w"] + saved["weights/actions_hidden0/b"], 0)
+    best = (x @ saved["weights/actions/w"] + saved["weights/actions/b"]).argmax(axis=1)
+    assert set(best) == {0, 1}
+    from_file = experiment.load_policy(SAVED / "version-1/policy.safetensors")
+    for policy in (from_file, experiment.load(SAVED / "version-1/run")[0].policy()):
+        np.testing.assert_array_equal(jax.vmap(policy)(obs), best)
+
+
+def test_a_directory_of_version_1_is_read_evaluated_resumed_and_extended():
+    """Two groups of two DQN runs. The first has finished, and the second stopped half-way."""
+    runs = experiment.load(shutil.copytree(SAVED / "version-1/run", "run"))
+    assert runs.table[["status", "steps", "hidden_sizes"]].to_numpy().tolist() == [
+        *[["ok", 128, "4"]] * 2,
+        *[["running", 64, "3"]] * 2,
+    ]
+    assert (runs[0].snapshots, runs[2].snapshots, len(runs.training)) == ([64, 128], [64], 12)
+    pd.testing.assert_frame_equal(runs.evaluate(step="all"), runs.evaluations)
+    before = Path("run/train.csv").read_text()
+    longer = experiment.resume("run", steps=160, verbose=False)
+    assert Path("run/train.csv").read_text().startswith(before)
+    assert longer.training["step"].tolist() == [32, 64, 96, 128, 160] * 4
+    # The normaliser has counted every step, so it came from the checkpoints.
+    assert [float(run.policy().params.obs_stats.count) for run in longer] == [160] * 4
