@@ -11,6 +11,9 @@ from shoal.blocks.types import Actor, ActorInput, Array, Env, Key, Observation, 
 
 __all__ = ["Episodes", "Play", "episode", "episode_keys", "evaluate"]
 
+# Where an episode is cut in an env that states no time limit, so that evaluation always ends.
+FALLBACK_MAX_STEPS = 100_000
+
 # Training splits a seed's key, which folds in small numbers. This one keeps clear of those.
 _EVALUATION_STREAM = 2**31 + 1
 

@@ -15,7 +15,7 @@ from shoal.blocks import loops, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Loop, PyTree
 
-__all__ = ["Mapped", "Placement", "Population", "over_runs", "place", "population"]
+__all__ = ["Mapped", "Placement", "Population", "in_slices", "over_runs", "place", "population"]
 
 
 class Placement(NamedTuple):
@@ -81,6 +81,13 @@ class Mapped:
         return self._for(shared).lower(own, shared)
 
 
+def in_slices(fn: Callable[[PyTree], PyTree], runs: PyTree, width: int | None = None) -> PyTree:
+    """Maps `fn` over the runs of one device, `width` at a time. The default is as for `place`."""
+    if width == 1 or (width is None and jax.default_backend() == "cpu"):
+        return jax.lax.map(fn, runs)
+    return jax.vmap(fn)(runs) if width is None else jax.lax.map(fn, runs, batch_size=width)
+
+
 def over_runs(fn: Callable[..., Any], placement: Placement) -> Mapped:
     """Maps `fn(own, shared)` over runs.
 
@@ -94,9 +101,7 @@ def over_runs(fn: Callable[..., Any], placement: Placement) -> Mapped:
     """
 
     def on_one_device(own: PyTree, shared: PyTree) -> PyTree:
-        if placement.width == 1:
-            return jax.lax.map(lambda one: fn(one, shared), own)
-        return jax.lax.map(lambda one: fn(one, shared), own, batch_size=placement.width)
+        return in_slices(lambda one: fn(one, shared), own, placement.width)
 
     return Mapped(on_one_device, placement.devices, donate=False)
 

@@ -45,7 +45,7 @@ def test_the_commands_and_the_code_in_the_manual_run(capsys):
 
 
 # Each example's last printed number, and what it must exceed.
-EXAMPLES = {"fifty_seeds.py": 200, "own_loop.py": 50, "live_logs.py": 0.9}
+EXAMPLES = {"fifty_seeds.py": 200, "own_loop.py": 50, "live_logs.py": 0.9, "evolution.py": 0.7}
 
 
 def test_every_example_is_run_here():

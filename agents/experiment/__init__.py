@@ -11,6 +11,7 @@ from shoal.agents.experiment.callbacks import Record
 from shoal.agents.experiment.policies import Policy, load_policy
 from shoal.agents.experiment.runs import Run, Runs, load
 from shoal.agents.experiment.runtime import use_devices
+from shoal.agents.experiment.searching.objective import Objective, Trial
 from shoal.agents.experiment.training import resume, train
 from shoal.blocks.errors import InputError
 
@@ -19,11 +20,13 @@ if TYPE_CHECKING:
 
 __all__ = [
     "InputError",
+    "Objective",
     "Policy",
     "Record",
     "Report",
     "Run",
     "Runs",
+    "Trial",
     "load",
     "load_policy",
     "report",

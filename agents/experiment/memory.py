@@ -146,9 +146,12 @@ def _refusal(program: Program, footprint: Footprint, allowed: int) -> InputError
     )
 
 
-def lay_out(program: Program, allowed: int) -> Layout:
-    """The fewest waves that fit, of even sizes. Raises `InputError` if one run does not fit."""
-    devices, runs = program.plan.devices, len(program.group.runs)
+def lay_out(program: Program, allowed: int, at_least: int = 1) -> Layout:
+    """The fewest waves that fit, of even sizes, for the group's runs or else for `at_least`.
+
+    Raises `InputError` if one run does not fit.
+    """
+    devices, runs = program.plan.devices, max(len(program.group.runs), at_least)
     footprint = _footprint(program, allowed)
     if _peak(footprint, 1, devices) > allowed:
         raise _refusal(program, footprint, allowed)

@@ -9,9 +9,9 @@ from pathlib import Path
 from shoal.agents.experiment import host_loop, parsing, runtime
 from shoal.agents.experiment.jobs import Job
 from shoal.agents.experiment.planning import Plan
-from shoal.agents.experiment.protocol import FALLBACK_MAX_STEPS
 from shoal.agents.experiment.storage import manifests, serialization
 from shoal.agents.experiment.summary import counted
+from shoal.blocks.evaluation import FALLBACK_MAX_STEPS
 
 
 def _most_evaluation_steps(plan: Plan) -> int | None:

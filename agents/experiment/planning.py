@@ -1,6 +1,8 @@
 """The plan of an experiment: every run, checked, and grouped by the program that it needs."""
 
+import collections
 import dataclasses
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -115,12 +117,24 @@ def program(env: Env) -> Any:
     return env.init, structure, tuple(map(np.shape, leaves)), *bounds
 
 
+def kind(config: Any, env: Env) -> Any:
+    """A key that runs share if one compiled program trains them."""
+    return repr(config), program(env)
+
+
+def resolve(agent: Any, env: Any, devices: int | str | None) -> tuple[Rule, Recipe]:
+    """What the names of an agent and an env stand for."""
+    # First, because a user's module or an env suite may start JAX as it is imported.
+    runtime.use_devices(devices)
+    return catalog.rule(agent), env_catalog.recipe(env)
+
+
 def _configure(
     rule: Rule, recipe: Recipe, menu: Menu, preset: Mapping[str, Any], choices: Choices
 ) -> list[Configuration]:
     """Builds each configuration: the defaults, then the preset, then the user's choices."""
     defaults = {name: setting.default for name, setting in menu.settings.items()}
-    built: dict[str, Configuration] = {}
+    built = []
     common = menu.values(preset) | choices.fixed
     for row in choices.rows:
         chosen = common | row
@@ -128,11 +142,15 @@ def _configure(
         env = recipe.make(**configurations.of_env(chosen))
         actual = {ENV + name: value for name, value in parameters.scalars(env.params).items()}
         values = defaults | actual | chosen
-        label = parsing.label({name: values[name] for name in choices.varying})
-        if label in built:
-            raise InputError(f"The configuration {label} comes twice. Use more seeds to repeat it.")
-        built[label] = Configuration(values, config, hypers, env)
-    return list(built.values())
+        built.append(Configuration(values, config, hypers, env))
+    return built
+
+
+def _check_distinct(built: Sequence[Configuration], varying: Sequence[str]) -> None:
+    labels = (parsing.label({name: one.values[name] for name in varying}) for one in built)
+    label, count = collections.Counter(labels).most_common(1)[0]
+    if count > 1:
+        raise InputError(f"The configuration {label} comes twice. Use more seeds to repeat it.")
 
 
 def _former_defaults(rule: Rule, manifest: Mapping[str, Any]) -> dict[str, Any]:
@@ -146,7 +164,7 @@ def _former_defaults(rule: Rule, manifest: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _check_in_use(
-    rule: Rule, choices: Choices, built: Sequence[Configuration], own_network: bool
+    rule: Rule, choices: Choices, built: Sequence[Configuration], own_network: bool, sampled: bool
 ) -> None:
     """Refuses a setting that the user gave and that no configuration would heed."""
     for name, setting in rule.settings.items():
@@ -155,6 +173,8 @@ def _check_in_use(
         if own_network and name in OF_NETWORK:
             raise InputError(f"{name} shapes the built-in network, and you passed your own.")
         only = setting.only
+        if only and sampled and {*re.findall(r"\w+", only.when)} & {*choices.varying}:
+            continue
         if only and not any(only.test(c.config, c.env.spec) for c in built):
             raise InputError(f"{name} would have no effect here. It needs {only.when}.")
 
@@ -171,7 +191,7 @@ def _group(
     """Puts together the runs that can share a program."""
     members: dict[Any, list[int]] = {}
     for index, one in enumerate(built):
-        members.setdefault((repr(one.config), program(one.env)), []).append(index)
+        members.setdefault(kind(one.config, one.env), []).append(index)
     if len(members) > MAX_GROUPS:
         raise InputError(
             f"That makes {len(members):,} programs to compile, and the limit is {MAX_GROUPS:,}. "
@@ -220,11 +240,15 @@ def plan(
     tensorboard: bool,
     devices: int | str | None,
     earlier: Mapping[str, Any] | None = None,
+    named: tuple[Rule, Recipe] | None = None,
+    sampled: bool = False,
 ) -> Plan:
     """Checks the arguments of `train` and works out the runs. Nothing is compiled or written.
 
     `earlier` is the manifest of the experiment that this goes on with. Its defaults and its preset
-    hold, in place of today's.
+    hold, in place of today's. `named` is from `resolve`, for plans that are to share programs.
+    `sampled` is for a search's batch, which may repeat a configuration, and may by chance have
+    none that turns a setting on.
     """
     steps = parsing.count("steps", steps, 1)
     seeds = parsing.count("seeds", seeds, 1, configurations.MAX_RUNS)
@@ -238,16 +262,16 @@ def plan(
     parsing.check_choice("preset", preset, ("auto", "none"))
     protocol = Protocol(eval_episodes, eval_seed, eval_actions, eval_max_steps)
 
-    # First, because a user's module or an env suite may start JAX as it is imported.
-    chosen_devices = runtime.use_devices(devices)
-    rule, recipe = catalog.rule(agent), env_catalog.recipe(env)
+    rule, recipe = named or resolve(agent, env, devices)
     menu = configurations.Menu(rule, recipe)
     choices = configurations.choose(menu, settings or {}, sweep or {}, configs, seeds)
     tuned = presets.lookup(rule.name, recipe.name) if preset == "auto" else {}
     tuned = {k: v for k, v in tuned.items() if network is None or k not in OF_NETWORK}
     tuned, kept = (earlier["tuned"], _former_defaults(rule, earlier)) if earlier else (tuned, {})
     built = _configure(rule, recipe, menu, tuned | kept, choices)
-    _check_in_use(rule, choices, built, network is not None)
+    if not sampled:
+        _check_distinct(built, choices.varying)
+    _check_in_use(rule, choices, built, network is not None, sampled)
     parts = {"network": network, "optimizer": optimizer}
     groups = _group(rule, recipe.name, built, seeds, steps, log_every, parts)
     if earlier:
@@ -272,5 +296,5 @@ def plan(
         checkpoint_every=checkpoint_every,
         memory_limit=memory_limit,
         tensorboard=bool(tensorboard),
-        devices=chosen_devices,
+        devices=runtime.use_devices(devices),
     )

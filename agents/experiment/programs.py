@@ -1,6 +1,7 @@
 """A group's loop as XLA programs, and the shapes of what they hold."""
 
 import concurrent.futures
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -55,6 +56,12 @@ class Program:
         used = parallel.place(len(group.runs), plan.devices).devices
         self.one_on_each = parallel.place(len(used), used)
         self._compiled: dict[Placement, Compiled] = {}
+
+    def for_runs(self, plan: Plan, group: Group) -> "Program":
+        """This program, as far as it is traced and compiled, for other runs of its kind."""
+        other = copy.copy(self)
+        other.plan, other.group = plan, group
+        return other
 
     def arguments(self, runs: Sequence[int], placement: Placement) -> PyTree:
         """What `init` takes for some runs, which need not fill the placement."""

@@ -4,12 +4,11 @@ import dataclasses
 from typing import Any
 
 from shoal.agents.experiment import parsing
+from shoal.blocks.evaluation import FALLBACK_MAX_STEPS
 from shoal.blocks.types import Actor, Agent, EnvSpec
 
 ACTIONS = ("greedy", "sampled")
 MAX_SEED = 2**32 - 1
-# Where an episode is cut in an env that states no time limit, so that evaluation always ends.
-FALLBACK_MAX_STEPS = 100_000
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,11 +6,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from shoal.agents.experiment import catalog, configurations, parsing, planning, runtime
+from shoal.agents.experiment import configurations, parsing, planning
 from shoal.agents.experiment.planning import Plan
 from shoal.agents.experiment.storage import checkpoints, files, ledger, manifests
 from shoal.blocks.errors import InputError
-from shoal.envs import catalog as env_catalog
 
 _RULE = "Only steps, devices, memory_limit, checkpoint_every and tensorboard can change."
 
@@ -36,8 +35,8 @@ def _check_own_code(path: Path, saved: Mapping[str, Any], given: Mapping[str, An
 
 def _check_names(path: Path, saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
     """Another agent or env is refused before its settings can be found not to suit."""
-    rule = catalog.rule(given.get("agent", saved["agent"]))
-    recipe = env_catalog.recipe(given.get("env", saved["env"]))
+    agent, env = (given.get(name, saved[name]) for name in ("agent", "env"))
+    rule, recipe = planning.resolve(agent, env, given.get("devices"))
     for name, now in (("agent", rule.name), ("env", recipe.name)):
         if now != saved[name]:
             raise _changed(path, name, saved[name], now)
@@ -74,7 +73,6 @@ def plan(path: Path, saved: Mapping[str, Any], given: Mapping[str, Any]) -> Plan
     """The plan of a stored experiment. Raises `InputError` if `given` would change its results."""
     manifests.check_unchanged(saved, path)
     _check_own_code(path, saved, given)
-    runtime.use_devices(given.get("devices"))
     _check_names(path, saved, given)
     each = [saved["settings"] | one["settings"] for one in saved["configurations"]]
     table = [

@@ -119,6 +119,12 @@ def resume(
     return execute(prepare(given, out, resume=True, verbose=verbose), given, callback, verbose)
 
 
+def defaults() -> dict[str, Any]:
+    """Those of `train`'s arguments that describe the runs."""
+    known = inspect.signature(train).parameters
+    return {name: one.default for name, one in known.items() if name not in _OF_THE_CALL}
+
+
 def prepare(
     given: Mapping[str, Any], out: files.PathLike | None, resume: bool, verbose: bool = False
 ) -> jobs.Job:
@@ -132,9 +138,7 @@ def prepare(
         raise InputError(f"There is no run in {out} to resume. To start one there, give {missing}.")
     if missing:
         raise InputError(f"Give {missing}. See shoal-train --help.")
-    known = inspect.signature(train).parameters
-    defaults = {name: one.default for name, one in known.items() if name not in _OF_THE_CALL}
-    return jobs.new(out, defaults | given, verbose)
+    return jobs.new(out, defaults() | given, verbose)
 
 
 def execute(

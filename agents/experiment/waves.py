@@ -42,7 +42,7 @@ def _onto_devices(runs: list[Arrays], name: str, like: Any) -> jax.Array:
     shards = []
     for device in like.sharding.mesh.devices.flat:
         own, arrays = arrays[:per_device], arrays[per_device:]
-        block = np.stack(own) if per_device > 1 else own[0][None]
+        block = np.stack(own) if per_device > 1 else np.asarray(own[0])[None]
         shards.append(jax.device_put(block[None], device, may_alias=False).block_until_ready())
     shape = (like.shape[0], *shards[0].shape[1:])
     leaf = jax.make_array_from_single_device_arrays(shape, like.sharding, shards)

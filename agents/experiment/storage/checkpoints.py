@@ -25,7 +25,7 @@ from shoal.agents.experiment.storage.serialization import Arrays
 from shoal.blocks.errors import InputError
 
 FOLDER = "checkpoint"
-NAME = re.compile(r"group-[0-9]+\.step-[0-9]+\.rows-[0-9]+-[0-9]+")
+NAME = re.compile(r"group-[0-9]+\.step-[0-9]+\.rows-[0-9]+-[0-9]+|paused-[0-9a-f]+")
 
 # When one of Orbax's writes fails, the others go on, and would put back a folder that is deleted.
 _SECONDS_TO_SETTLE = 1.0
@@ -156,13 +156,18 @@ def _contents(folder: Path) -> dict[str, Any]:
     return schema.read(path.read_bytes(), _FORM, path, "a checkpoint")
 
 
-def verify(folder: Path, sha256: str | None, like: Mapping[str, Any], remedy: str) -> None:
-    """Raises `InputError` unless a folder is as it was written, and holds arrays like a run's."""
+def check_digest(folder: Path, sha256: str | None, remedy: str) -> None:
+    """Raises `InputError` unless a folder is as it was written."""
     if _digest(folder) != sha256:
         raise InputError(
             f"The checkpoint {folder} is damaged, or belongs to another experiment. Nothing was "
             f"changed. {remedy}"
         )
+
+
+def verify(folder: Path, sha256: str | None, like: Mapping[str, Any], remedy: str) -> None:
+    """`check_digest`, and that the folder holds arrays like those of one run."""
+    check_digest(folder, sha256, remedy)
     saved = {one["name"]: (one["shape"], one["dtype"]) for one in _contents(folder)["arrays"]}
     serialization.check_fit(saved, like, (), folder)
 

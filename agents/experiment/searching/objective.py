@@ -1,0 +1,259 @@
+"""A search's objective on the host: any settings, any part of the budget, and on from there."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from shoal.agents.experiment import evaluator, memory, parsing, planning, runtime, training
+from shoal.agents.experiment.evaluator import Entry, Evaluator
+from shoal.agents.experiment.planning import Group, Plan
+from shoal.agents.experiment.programs import MAX_CHUNK, Program
+from shoal.agents.experiment.searching import shelves
+from shoal.agents.experiment.storage import serialization
+from shoal.agents.experiment.storage.serialization import Arrays
+from shoal.agents.experiment.waves import Wave
+from shoal.blocks import objectives, parallel, schedules
+from shoal.blocks.errors import InputError
+
+# Beside a paused run's state lies its mean return in each iteration so far.
+_CURVE = "curve"
+
+
+class Paused(NamedTuple):
+    """What a trial goes on from: whose it is, its settings then, and a ticket for each run."""
+
+    objective: "Objective"
+    settings: dict[str, Any]
+    tickets: Sequence[Any]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Trial:
+    """One configuration, trained with each of an objective's seeds.
+
+    Attributes:
+      settings: those that it was given.
+      steps: how many each of its runs has taken.
+      status: `ok` at the end of the budget, `paused` before it, or `diverged` if any run has.
+      scores: each seed's, which is minus infinity if it diverged or has no return.
+    """
+
+    settings: dict[str, Any]
+    steps: int
+    status: str
+    scores: tuple[float, ...]
+    paused: Paused | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def score(self) -> float:
+        """The mean of `scores`."""
+        return float(np.mean(self.scores))
+
+    def with_settings(self, settings: Mapping[str, Any]) -> "Trial":
+        """This trial, to go on under other values of some of the agent's traced settings."""
+        return dataclasses.replace(self, settings=self.settings | dict(settings))
+
+
+class _Batch(NamedTuple):
+    """Trials, by their positions, that share a program and go from one iteration to another."""
+
+    layout: memory.Layout
+    trials: list[int]
+    start: int
+    stop: int
+
+
+class _Outcome(NamedTuple):
+    score: float
+    is_sound: bool
+    iterations: int
+    ticket: Any
+
+
+class Objective:
+    """Trains and scores batches of configurations. It writes no file.
+
+    Each kind of program is compiled once, for all calls. A trial's runs are those that `train`
+    gives for the same settings and seeds, wherever it was paused.
+    """
+
+    def __init__(
+        self,
+        agent: Any,
+        env: Any,
+        *,
+        steps: int | float | str,
+        seeds: int | str = 1,
+        first_seed: int | str = 0,
+        settings: Mapping[str, Any] | None = None,
+        preset: str = "auto",
+        network: Callable[..., Any] | None = None,
+        optimizer: Callable[..., Any] | None = None,
+        measure: str = "final",
+        eval_episodes: int | str = 128,
+        eval_seed: int | str = 0,
+        eval_actions: str = "greedy",
+        eval_max_steps: int | str = 0,
+        memory_limit: int | float | str | None = None,
+        devices: int | str | None = None,
+    ) -> None:
+        """The arguments are those of `train`, and `measure`.
+
+        Args:
+          steps: the whole budget of a run. Schedules span it, also in a trial that is paused.
+          settings: values for all trials.
+          measure: `final` is the mean return of an evaluation where the trial stops. `area` is the
+            mean height of its learning curve so far, and plays no episodes.
+        """
+        request = {name: v for name, v in locals().items() if name not in ("self", "measure")}
+        parsing.check_choice("measure", measure, objectives.MEASURES)
+        parsing.count("eval_episodes", eval_episodes, int(measure == "final"))
+        self._measure, self._request = measure, training.defaults() | request
+        self.named = planning.resolve(agent, env, devices)
+        self.shelf: shelves.Shelf = shelves.InMemory()
+        self._programs: dict[Any, Program] = {}
+        self._evaluators: dict[Any, Evaluator] = {}
+
+    def plan(self, rows: Sequence[Mapping[str, Any]]) -> Plan:
+        """The runs of trials with these settings. Raises `InputError` if any cannot be trained."""
+        request: dict[str, Any] = self._request | {"configs": rows}
+        return planning.plan(**request, named=self.named, sampled=True)
+
+    def __call__(
+        self, trials: Iterable[Mapping[str, Any] | Trial], steps: int | float | str | None = None
+    ) -> list[Trial]:
+        """Trains trials in as few batches as their shapes and the memory allow.
+
+        Args:
+          trials: for each, the settings of a new one, or a `Trial` to go on with. That one is left
+            as it is, so it can be gone on with again. A paused trial holds its state on the host.
+          steps: where to pause them, counted from their start. By default, the end of the budget.
+
+        Returns:
+          A `Trial` for each, in order. One that had diverged or had got there comes back as it is.
+        """
+        if not (given := list(trials)):
+            return []
+        plan = self.plan([one.settings if isinstance(one, Trial) else one for one in given])
+        steps = plan.steps if steps is None else parsing.count("steps", steps, 1, plan.steps)
+        found = {i: one for i, one in enumerate(given) if isinstance(one, Trial)}
+        runtime.use_cache()
+        # Every refusal comes before any training.
+        batches = [batch for one in plan.groups for batch in self._batches(plan, one, found, steps)]
+        seeds = len(plan.seeds)
+        for batch in batches:
+            runs = [i * seeds + seed for i in batch.trials for seed in range(seeds)]
+            paused = (found[i].paused for i in batch.trials if i in found)
+            tickets = [ticket for one in paused if one for ticket in one.tickets]
+            outcomes: list[_Outcome] = []
+            for first in range(0, len(runs), batch.layout.wave):
+                part = slice(first, first + batch.layout.wave)
+                outcomes += self._train(batch, runs[part], tickets[part])
+            for place, i in enumerate(batch.trials):
+                found[i] = self._trial(batch, i, outcomes[place * seeds : (place + 1) * seeds])
+        return [found[i] for i in range(len(given))]
+
+    def _check_can_go_on(self, paused: Paused, plan: Plan, position: int) -> None:
+        if paused.objective is not self:
+            raise InputError("That trial belongs to another objective.")
+        before, now = plan.menu.values(paused.settings), plan.choices.rows[position]
+        for name in (before.keys() | now.keys()) - vars(plan.configurations[0].hypers).keys():
+            if before.get(name) != now.get(name):
+                raise InputError(
+                    f"{name} cannot change while a trial trains. Only the agent's traced "
+                    "settings can."
+                )
+
+    def _batches(
+        self, plan: Plan, group: Group, earlier: Mapping[int, Trial], steps: int
+    ) -> Iterator[_Batch]:
+        per_iteration = group.budget.steps_per_iteration
+        if not (stop := steps // per_iteration):
+            schedules.budget(steps, group.config)
+        by_start: dict[int, list[int]] = {}
+        for i in (run // len(plan.seeds) for run in group.runs[:: len(plan.seeds)]):
+            if i not in earlier:
+                by_start.setdefault(0, []).append(i)
+            elif paused := earlier[i].paused:
+                self._check_can_go_on(paused, plan, i)
+                if (start := earlier[i].steps // per_iteration) < stop:
+                    by_start.setdefault(start, []).append(i)
+        for start, trials in by_start.items():
+            yield _Batch(self.lay_out(plan, group), trials, start, stop)
+
+    def lay_out(self, plan: Plan, group: Group) -> memory.Layout:
+        """How a group's runs are trained. Raises `InputError` if one does not fit in memory."""
+        kind = planning.kind(group.config, group.env)
+        known = self._programs.get(kind)
+        self._programs[kind] = known.for_runs(plan, group) if known else Program(plan, group)
+        layout = memory.lay_out(self._programs[kind], memory.limit(plan), len(plan.devices))
+        if plan.devices[0].platform != "cpu":
+            return layout
+        # One run on each device serves batches of every size, and a call costs little here.
+        devices = plan.devices[: layout.wave]
+        return layout._replace(placement=parallel.place(len(devices), devices))
+
+    def _train(self, batch: _Batch, runs: list[int], tickets: list[Any]) -> list[_Outcome]:
+        program, before = batch.layout.program, []
+
+        def restored() -> Iterator[Arrays]:
+            for run, state in zip(runs, self.shelf.get(tickets), strict=True):
+                before.append(state.pop(_CURVE))
+                hypers = jax.tree.map(np.float32, program.plan.configuration(run).hypers)
+                state.update(serialization.by_name({"hypers": hypers}))
+                yield state
+
+        compiled = program.compile(batch.layout.placement)
+        wave = Wave(program, compiled, runs, restored() if tickets else None)
+        parts = [np.array(before, np.float32).reshape(len(runs), batch.start)]
+        sound = np.ones(len(runs), bool)
+        for start in range(batch.start, batch.stop, MAX_CHUNK):
+            metrics = wave.advance(start, min(start + MAX_CHUNK, batch.stop))
+            parts.append(metrics["return"])
+            sound &= metrics["finite"].all(axis=1)
+            if not sound.any():
+                break
+        curves = np.concatenate(parts, axis=1)
+        if self._measure == "area":
+            scores = np.array([objectives.area(curve.astype(float)) for curve in curves])
+        else:
+            scores = self._evaluate(batch.layout, runs, wave.policies(batch.stop), sound)
+        kept: Sequence[Any] = [None] * len(runs)
+        if sound.any() and batch.stop < program.group.budget.iterations:
+            states = zip(wave.states(), curves, strict=True)
+            kept = self.shelf.put(state | {_CURVE: curve} for state, curve in states)
+        each = zip(objectives.or_last(scores, sound).tolist(), sound, kept, strict=True)
+        return [_Outcome(score, ok, curves.shape[1], ticket) for score, ok, ticket in each]
+
+    def _evaluate(
+        self, layout: memory.Layout, runs: list[int], params: Iterable[Any], sound: np.ndarray
+    ) -> np.ndarray:
+        plan, group = layout.program.plan, layout.program.group
+        key = planning.kind(group.config, group.env), layout.placement
+        if key not in self._evaluators:
+            like, size = Entry(0, 0, layout.program.params, group.env), layout.placement.num_runs
+            self._evaluators[key] = Evaluator(group.agent, like, size, plan.protocol, plan.devices)
+        entries = (
+            Entry(i, 0, own, plan.configuration(runs[i]).env)
+            for i, own in enumerate(params)
+            if sound[i]
+        )
+        scores = np.full(len(runs), np.nan)
+        for entry, episodes in self._evaluators[key].play(entries):
+            scores[entry.run] = evaluator.mean(episodes.returns)
+        return scores
+
+    def _trial(self, batch: _Batch, position: int, runs: list[_Outcome]) -> Trial:
+        program = batch.layout.program
+        settings, budget = dict(program.plan.choices.rows[position]), program.group.budget
+        steps = max(run.iterations for run in runs) * budget.steps_per_iteration
+        scores = tuple(run.score for run in runs)
+        if not all(run.is_sound for run in runs):
+            return Trial(settings, steps, "diverged", scores)
+        if batch.stop == budget.iterations:
+            return Trial(settings, steps, "ok", scores)
+        paused = Paused(self, dict(settings), [run.ticket for run in runs])
+        return Trial(settings, steps, "paused", scores, paused)
