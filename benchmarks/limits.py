@@ -72,7 +72,9 @@ def steps() -> None:
     )
     for agent, count in (("ppo", 100_000), ("dqn", 30_000)):
         flags = f"--agent={agent} {CARTPOLE} --seeds=16"
-        few, many = (measure(f"{flags} --steps={n}")["peak"] / GIB for n in (count, 10 * count))
+        # The compiler's own peak moves by a tenth from one process to the next.
+        peaks = [measure(f"{flags} --steps={n}")["peak"] / GIB for n in (count, 10 * count) * 3]
+        few, many = statistics.median(peaks[::2]), statistics.median(peaks[1::2])
         print(
             f"| {agent} | {count:,} | {few:.2f} | {many:.2f} | {many / few - 1:+.1%} |", flush=True
         )

@@ -45,7 +45,13 @@ def test_the_commands_and_the_code_in_the_manual_run(capsys):
 
 
 # Each example's last printed number, and what it must exceed.
-EXAMPLES = {"fifty_seeds.py": 200, "own_loop.py": 50, "live_logs.py": 0.9, "evolution.py": 0.7}
+EXAMPLES = {
+    "fifty_seeds.py": 200,
+    "own_loop.py": 50,
+    "live_logs.py": 0.9,
+    "evolution.py": 0.7,
+    "own_method.py": 0.8,
+}
 
 
 def test_every_example_is_run_here():
@@ -87,7 +93,7 @@ def test_the_table_of_an_agents_settings_is_current(agent):
     assert text in (ROOT / "docs/settings.md").read_text(encoding="utf-8"), f"It should be:\n{text}"
 
 
-@pytest.mark.parametrize("binary", ["train", "evaluate", "report"])
+@pytest.mark.parametrize("binary", ["train", "evaluate", "report", "search"])
 def test_every_flag_is_in_the_manual(binary, capsys):
     run(binary, "--help")
     flags = set(re.findall(r"^  (--\w+)", capsys.readouterr().out, re.M))

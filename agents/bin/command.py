@@ -1,10 +1,11 @@
 """What the binaries share: parsing flags, help, and showing mistakes with no traceback."""
 
+import inspect
 import io
 import sys
 import textwrap
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
 from typing import Any
 
@@ -37,6 +38,12 @@ class Command:
         """Defines a flag that takes a value. `experiment` reads and checks the text."""
         flags.DEFINE_string(name, None if default is None else str(default), help, self.flags)
         self._describe(f"--{name}={form}", help, default)
+
+    def options(self, options: Mapping[str, tuple[str, str]], of: inspect.Signature) -> None:
+        """Defines a flag for each of a function's arguments, from its form and its help."""
+        for name, (form, help) in options.items():
+            default = of.parameters[name].default
+            self.text(name, form, help, None if default is inspect.Parameter.empty else default)
 
     def repeated(self, name: str, form: str, help: str) -> None:
         """Defines a flag that may be given many times."""

@@ -36,10 +36,7 @@ def _command() -> Command:
     command = Command("shoal-report", _USAGE)
     command.text("out", "DIR", "Where the report is written. Required.")
     command.repeated("scores", "TABLE", "The columns algorithm, task, seed, score and maybe step.")
-    for name, (form, help) in _OPTIONS.items():
-        command.text(
-            name, form, help, inspect.signature(experiment.report).parameters[name].default
-        )
+    command.options(_OPTIONS, inspect.signature(experiment.report))
     return command
 
 

@@ -3,7 +3,7 @@
 import inspect
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from shoal.agents import experiment
@@ -20,7 +20,7 @@ _USAGE = """
 """
 
 # The flags that are arguments of `experiment.train` under the same name, and take its defaults.
-_OPTIONS = {
+OPTIONS = {
     "agent": ("NAME", "A built-in agent, or import:MODULE for your own. Required."),
     "env": (
         "NAME",
@@ -52,13 +52,9 @@ _OPTIONS = {
 
 def _command() -> Command:
     command = Command("shoal-train", _USAGE, only_flags=True)
-    defaults = inspect.signature(experiment.train).parameters
-    for name, (form, help) in _OPTIONS.items():
-        default = defaults[name].default
-        command.text(name, form, help, None if default is inspect.Parameter.empty else default)
-        if name == "first_seed":
-            command.repeated("set", "NAME=VALUE", "A setting of the agent, or env.NAME of the env.")
-            command.repeated("sweep", "NAME=V1,V2", "Values to try. Sweeps form a grid.")
+    command.options(OPTIONS, inspect.signature(experiment.train))
+    command.repeated("set", "NAME=VALUE", "A setting of the agent, or env.NAME of the env.")
+    command.repeated("sweep", "NAME=V1,V2", "Values to try. Sweeps form a grid.")
     command.text("out", "DIR", "The run directory. By default a new one under runs/.")
     command.switch("resume", "Goes on from DIR's last checkpoint. A larger --steps extends it.")
     command.switch("tensorboard", "Writes live logs to DIR/tensorboard. Needs that extra.")
@@ -66,22 +62,24 @@ def _command() -> Command:
     return command
 
 
-def _settings_help(flags: Any) -> str:
+def settings_help(flags: Any) -> str:
+    """The agents, and the settings of any that --agent and --env name."""
     lines = []
     for heading, entries in reference.sections(flags.agent, flags.env).items():
         lines += ["", f"{heading}:", *(entry(name, text) for name, text in entries.items())]
     return "\n".join(lines)
 
 
+def given(flags: Any, options: Iterable[str]) -> dict[str, Any]:
+    """The arguments for the flags that were given, among some options, --set and --tensorboard."""
+    named = {name: flags[name].value for name in (*options, "tensorboard") if flags[name].present}
+    found = {name: text for name, text in named.items() if text or name not in training.REQUIRED}
+    return found | {"settings": parsing.assignments("set", flags.set) or None}
+
+
 def _train(flags: Any, _: list[str]) -> int:
-    named = {name: flags[name].value for name in _OPTIONS if flags[name].present}
-    given = {name: text for name, text in named.items() if text or name not in training.REQUIRED}
-    given |= {
-        "settings": parsing.assignments("set", flags.set),
-        "sweep": parsing.assignments("sweep", flags.sweep),
-        "tensorboard": flags.tensorboard if flags["tensorboard"].present else None,
-    }
-    job = training.prepare(given, flags.out, flags.resume, verbose=True)
+    request = given(flags, OPTIONS) | {"sweep": parsing.assignments("sweep", flags.sweep)}
+    job = training.prepare(request, flags.out, flags.resume, verbose=True)
     if flags.dry_run:
         outline.warn_of_costs(job)
         print(outline.of_job(job, job.out))
@@ -89,7 +87,7 @@ def _train(flags: Any, _: list[str]) -> int:
     # A script starts its background commands with SIGINT ignored, and may well send it to them.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-    runs = training.execute(job, given, None, verbose=True)
+    runs = training.execute(job, request, None, verbose=True)
     if (runs.table["status"] == "diverged").all():
         print("shoal-train: Every run diverged. Try a lower learning_rate.", file=sys.stderr)
         return 1
@@ -98,7 +96,7 @@ def _train(flags: Any, _: list[str]) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the binary, and gives its exit status."""
-    return _command().run(arguments, _train, _settings_help)
+    return _command().run(arguments, _train, settings_help)
 
 
 if __name__ == "__main__":

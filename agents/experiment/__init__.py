@@ -1,7 +1,8 @@
 """Every side effect: planning, the host loop, the run directory, trained policies and reports.
 
 `train`, `resume` and `load` give `Runs`, which give tables and `Policy` objects. `report` turns any
-number of them into statistics and figures. The binaries are thin layers over these.
+number of them into statistics and figures. `search` finds settings. The binaries are thin
+layers over these.
 """
 
 import importlib
@@ -11,7 +12,10 @@ from shoal.agents.experiment.callbacks import Record
 from shoal.agents.experiment.policies import Policy, load_policy
 from shoal.agents.experiment.runs import Run, Runs, load
 from shoal.agents.experiment.runtime import use_devices
+from shoal.agents.experiment.searching.methods import Method, Problem, Proposal, Result
 from shoal.agents.experiment.searching.objective import Objective, Trial
+from shoal.agents.experiment.searching.outcomes import Search
+from shoal.agents.experiment.searching.searches import search
 from shoal.agents.experiment.training import resume, train
 from shoal.blocks.errors import InputError
 
@@ -20,17 +24,23 @@ if TYPE_CHECKING:
 
 __all__ = [
     "InputError",
+    "Method",
     "Objective",
     "Policy",
+    "Problem",
+    "Proposal",
     "Record",
     "Report",
+    "Result",
     "Run",
     "Runs",
+    "Search",
     "Trial",
     "load",
     "load_policy",
     "report",
     "resume",
+    "search",
     "train",
     "use_devices",
 ]

@@ -35,8 +35,8 @@ class Menu:
         }
         self.numeric = [name for name, one in self.settings.items() if one.kind in (int, float)]
 
-    def value(self, name: str, raw: Any) -> Any:
-        """A checked value of the named setting."""
+    def check_name(self, name: str) -> None:
+        """Raises `InputError` unless there is such a setting."""
         if name not in self.settings:
             of_env = str(name).startswith(ENV)
             same_kind = [known for known in self.settings if known.startswith(ENV) == of_env]
@@ -44,6 +44,10 @@ class Menu:
             hint = did_you_mean(str(name), same_kind if of_env else self.settings, otherwise)
             owner = self._env if of_env else self._agent
             raise InputError(f"Unknown setting {name!r} for {owner}. {hint}")
+
+    def value(self, name: str, raw: Any) -> Any:
+        """A checked value of the named setting."""
+        self.check_name(name)
         return parsing.value(self.settings[name], raw)
 
     def values(self, raw: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,7 +78,8 @@ def _table(menu: Menu, configs: Any) -> list[dict[str, Any]]:
     return parsed
 
 
-def _axis(menu: Menu, name: str, raw: Any) -> list[Any]:
+def axis(menu: Menu, name: str, raw: Any) -> list[Any]:
+    """The checked values of one setting, from a list or from text with commas."""
     # No value is written 01 or 000, and 0,01 or 1,000 would silently become two values.
     if isinstance(raw, str) and re.search(r"\d,0\d|\d;", raw) and name in menu.numeric:
         raise InputError(
@@ -97,7 +102,7 @@ def choose(
     fixed = menu.values(settings)
     table = [{}] if configs is None else _table(menu, configs)
     columns = tuple(dict.fromkeys(name for row in table for name in row))
-    axes = {name: _axis(menu, name, raw) for name, raw in sweep.items()}
+    axes = {name: axis(menu, name, raw) for name, raw in sweep.items()}
     sources = {"set": fixed, "swept": axes, "a column of configs": columns}
     for (one, names), (other, more) in itertools.combinations(sources.items(), 2):
         for name in set(names) & set(more):

@@ -171,6 +171,11 @@ def of_job(job: Job, out: Path | None) -> str:
         "devices": devices,
         "out": str(out or ""),
     }
+    return listing(f"Training {plan.rule.name} on {plan.env_name}", lines)
+
+
+def listing(title: str, lines: dict[str, str]) -> str:
+    """A title over named lines, less the empty ones."""
     body = (
         textwrap.fill(
             text,
@@ -183,4 +188,4 @@ def of_job(job: Job, out: Path | None) -> str:
         for name, text in lines.items()
         if text
     )
-    return "\n".join([f"Training {plan.rule.name} on {plan.env_name}", *body])
+    return "\n".join([title, *body])

@@ -109,6 +109,8 @@ def assignments(flag: str, items: Iterable[str]) -> dict[str, str]:
             raise InputError(f"--{flag}={item} must have the form --{flag}=NAME=VALUE.")
         if name in found and flag == "sweep":
             raise InputError(f"{name} is swept twice. Give its values once, joined by commas.")
+        if name in found and flag == "space":
+            raise InputError(f"{name} has two spaces. Give it one.")
         found[name] = rest
     return found
 

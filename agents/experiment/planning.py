@@ -92,6 +92,11 @@ class Plan:
         """The run's values of the settings that are swept or come from a table."""
         return {name: self.configuration(run).values[name] for name in self.choices.varying}
 
+    def uses(self, configuration: int, name: str) -> bool:
+        """Whether a setting has any effect in a configuration."""
+        one, only = self.configurations[configuration], self.menu.settings[name].only
+        return not only or only.test(one.config, one.env.spec)
+
     def num_snapshots(self, group: Group) -> int:
         """How often a group's policies are saved and evaluated, the end included."""
         budget = group.budget

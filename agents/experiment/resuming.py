@@ -19,7 +19,7 @@ def _changed(path: Path, name: str, before: Any, after: Any) -> InputError:
     return InputError(f"{path} was trained with {name} = {was}, and this has {now}. {_RULE}")
 
 
-def _check_own_code(path: Path, saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+def check_own_code(path: Path, saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
     """Code that a manifest names is never imported on its say-so."""
     needed = [name for name in ("agent", "env") if saved[name].startswith(("import:", "python:"))]
     if absent := [name for name in (*needed, *saved["own_parts"]) if name not in given]:
@@ -72,7 +72,7 @@ def _differences(saved: Any, fresh: Any) -> Iterator[tuple[str, Any, Any]]:
 def plan(path: Path, saved: Mapping[str, Any], given: Mapping[str, Any]) -> Plan:
     """The plan of a stored experiment. Raises `InputError` if `given` would change its results."""
     manifests.check_unchanged(saved, path)
-    _check_own_code(path, saved, given)
+    check_own_code(path, saved, given)
     _check_names(path, saved, given)
     each = [saved["settings"] | one["settings"] for one in saved["configurations"]]
     table = [

@@ -73,8 +73,8 @@ def claim(out: Path | None, agent: str, env: str) -> Iterator[Path]:
         try:
             yield path
         finally:
-            if not (path / manifests.NAME).exists():
-                with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):
+                if [one.name for one in path.iterdir()] == [_LOCK]:
                     (path / _LOCK).unlink()
                     if is_new:
                         path.rmdir()

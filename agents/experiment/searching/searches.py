@@ -1,0 +1,220 @@
+"""`search`: asks a method for trials, trains them in batches, and tests the best of them again."""
+
+import inspect
+import math
+import sys
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from shoal.agents.experiment import outline, parsing, summary, training
+from shoal.agents.experiment.searching import journals, methods, outcomes, setups, studies
+from shoal.agents.experiment.searching.journals import Journal
+from shoal.agents.experiment.searching.methods import Method, Proposal, Result
+from shoal.agents.experiment.searching.objective import Trial
+from shoal.agents.experiment.searching.outcomes import Search
+from shoal.agents.experiment.searching.setups import Setup
+from shoal.agents.experiment.storage import claims, files, schema
+from shoal.blocks.errors import InputError
+
+_OF_THE_CALL = ("out", "resume", "verbose")
+
+
+def search(
+    agent: Any,
+    env: Any,
+    *,
+    steps: int | float | str,
+    space: Mapping[str, Any] | None = None,
+    method: Any = "sobol",
+    trials: int | str = 64,
+    trials_at_once: int | str = 16,
+    measure: str = "final",
+    finalists: int | str = 3,
+    retest_seeds: int | str = 8,
+    search_seed: int | str = 0,
+    storage: str | None = None,
+    seeds: int | str = 1,
+    first_seed: int | str = 0,
+    settings: Mapping[str, Any] | None = None,
+    preset: str = "auto",
+    network: Callable[..., Any] | None = None,
+    optimizer: Callable[..., Any] | None = None,
+    log_every: int | float | str | None = None,
+    eval_every: int | float | str = 0,
+    eval_when: str = "during",
+    eval_episodes: int | str = 128,
+    eval_seed: int | str = 0,
+    eval_actions: str = "greedy",
+    eval_max_steps: int | str = 0,
+    checkpoint_every: int | float | str | None = None,
+    memory_limit: int | float | str | None = None,
+    devices: int | str | None = None,
+    out: files.PathLike | None = None,
+    resume: bool = False,
+    tensorboard: bool = False,
+    verbose: bool = True,
+) -> Search:
+    """Searches for the best settings, and trains the best few again on seeds that none has had.
+
+    The arguments that are not listed here are those of `train`. Of them, `log_every`, `eval_every`,
+    `eval_when`, `checkpoint_every` and `tensorboard` are for the re-test.
+
+    Args:
+      space: for each setting, `log:LOW:HIGH`, `uniform:LOW:HIGH`, `int:LOW:HIGH`, `choice:A,B`, or
+        a list of choices. By default, the agent's usual traced settings.
+      method: `random`, `sobol`, `halving` or `tpe`; an Optuna sampler or study; or a class of your
+        own that is made from a `Problem`, and has the `ask` and `tell` of a `Method`.
+      trials: how many configurations are tried, each with `seeds` seeds.
+      trials_at_once: the most that are asked for, trained and saved together.
+      measure: `final` or `area`, as for an `Objective`.
+      finalists: how many of the best are trained again.
+      retest_seeds: with how many new seeds.
+      search_seed: of the method's own randomness.
+      storage: the URL of a database for Optuna, which several processes can share.
+    """
+    given = {name: value for name, value in locals().items() if name not in _OF_THE_CALL}
+    return execute(*prepare(given, out, resume), verbose)
+
+
+def prepare(
+    given: Mapping[str, Any], out: files.PathLike | None, resume: bool
+) -> tuple[Setup, Path | None, dict[str, Any] | None]:
+    """From some of `search`'s arguments: the search, its directory, and what is stored there."""
+    given = {name: value for name, value in given.items() if value is not None}
+    known = inspect.signature(search).parameters
+    defaults = {name: one.default for name, one in known.items() if name not in _OF_THE_CALL}
+    if resume and out is None:
+        raise InputError("To resume, name the search's directory: --out=DIR --resume.")
+    path = None if out is None else files.check_folder(out)
+    if path:
+        claims.check_idle(path)
+        if resume and (path / journals.NAME).exists():
+            saved = journals.read(path)
+            return setups.resumed(path, saved["arguments"], given, defaults), path, saved
+        journals.check_free(path)
+    if missing := ", ".join(f"--{name}" for name in training.REQUIRED if name not in given):
+        nothing = f"There is no search in {out} to resume. " if resume else ""
+        raise InputError(f"{nothing}Give {missing}. See shoal-search --help.")
+    return setups.new(defaults | given), path, None
+
+
+def of_setup(setup: Setup, path: Path | None, saved: dict[str, Any] | None) -> str:
+    """What is about to happen."""
+    own, example = setup.described, setup.example
+    begun = {one["trial"] for batch in (saved or {}).get("batches", ()) for one in batch["trials"]}
+    state = setup.objective.lay_out(example, example.groups[0]).footprint.state
+    lines = {
+        "method": f"{own['method']}, {summary.counted(own['trials'], 'trial')} x "
+        f"{summary.counted(own['seeds'], 'seed')}, {own['trials_at_once']:,} trials at once",
+        "space": ", ".join(f"{name}={one}" for name, one in setup.problem.space.items()),
+        "set": parsing.label(own["settings"]),
+        "steps": f"at most {own['steps']:,} a run",
+        "measure": own["measure"],
+        "re-test": f"the best {own['finalists']:,}, with {own['retest_seeds']:,} new seeds",
+        "memory": f"{parsing.size_text(state)} a run, in a trial drawn from the space",
+        "resuming": f"after {summary.counted(len(begun), 'trial')}" if saved else "",
+        "out": str(path or ""),
+    }
+    return outline.listing(f"Searching {own['agent']} on {own['env']}", lines)
+
+
+def _method(setup: Setup, journal: Journal) -> Method:
+    chosen, storage = setup.arguments["method"], setup.arguments["storage"]
+    if chosen == "tpe" or studies.is_optunas(chosen):
+        names = schema.fingerprint(setup.meaning_of_scores), journal.id
+        return studies.Study(setup.problem, chosen, storage, journal.path, names)
+    return (methods.BUILT_IN[chosen] if isinstance(chosen, str) else chosen)(setup.problem)
+
+
+def _train(setup: Setup, journal: Journal, proposals: Sequence[Proposal]) -> dict[int, Trial]:
+    """Each proposal's trial. Settings that do not go together make it invalid, and stop nothing."""
+    objective, trials, by_steps = setup.objective, {}, dict[int, dict[int, Any]]()
+    if len({proposal.trial for proposal in proposals}) < len(proposals):
+        raise InputError("The method proposed two trials with one number.")
+    for number, raw, steps in proposals:
+        number, settings = int(number), setup.example.menu.values(raw)
+        before = journal.trials.get(number)
+        if before and not before.paused:
+            raise InputError(f"The method proposed trial {number} again, which is {before.status}.")
+        try:
+            plan = objective.plan([settings])
+        except InputError as error:
+            warnings.warn(f"Trial {number} is invalid, and ranks last. {error}", stacklevel=4)
+            trials[number] = Trial(settings, 0, "invalid", (-math.inf,))
+            continue
+        steps = min(max(steps or plan.steps, plan.groups[0].budget.steps_per_iteration), plan.steps)
+        trial = before.with_settings(settings) if before else settings
+        by_steps.setdefault(steps, {})[number] = trial
+    for steps, some in by_steps.items():
+        trials |= zip(some, objective(some.values(), steps), strict=True)
+    return dict(sorted(trials.items()))
+
+
+def _explore(setup: Setup, journal: Journal, verbose: bool) -> list[Result]:
+    """Runs the method to its end. Gives the trials that reached the end of the budget."""
+    method, complete = _method(setup, journal), list[Result]()
+
+    def tell(results: list[Result]) -> None:
+        complete.extend(one for one in results if one.status == "ok" and math.isfinite(one.score))
+        journal.prune(method.tell(results) or ())
+
+    for results in journal.replay():
+        tell(results)
+    journal.tidy()
+    start = time.perf_counter()
+    while proposals := list(method.ask(setup.described["trials_at_once"])):
+        results = journal.add(_train(setup, journal, proposals), time.perf_counter() - start)
+        start = time.perf_counter()
+        tell(results)
+        journal.tidy()
+        if verbose:
+            best = max(results, key=lambda one: one.score)
+            print(
+                f"{len(journal.trials):,} of {setup.problem.trials:,} trials begun. The best of "
+                f"this batch has {best.score:.5g} at step {best.steps:,}.",
+                file=sys.stderr,
+            )
+    journal.prune(list(journal.trials))
+    journal.tidy()
+    return method.finished() if isinstance(method, studies.Study) else complete
+
+
+def execute(setup: Setup, out: Path | None, saved: dict[str, Any] | None, verbose: bool) -> Search:
+    """Runs whatever is left of a search."""
+    import pandas as pd
+
+    with claims.claim(out, setup.described["agent"], setup.described["env"]) as path:
+        if saved is None:
+            journals.check_free(path)
+        elif journals.read(path) != saved:
+            raise InputError(f"Another process has just searched in {path}. Resume again.")
+        if verbose:
+            print(of_setup(setup, path, saved), end="\n\n", flush=True)
+        journal, is_over = Journal(path, setup, saved), (path / journals.BEST).exists()
+        if not is_over:
+            journal.save()
+        finalists = journal.finalists([] if is_over else _explore(setup, journal, verbose))
+        if not finalists:
+            raise InputError(
+                f"No trial finished with a finite score. See {path / journals.TRIALS}."
+            )
+        if verbose and not is_over:
+            print(f"Training the best {len(finalists):,} again", file=sys.stderr)
+        request = setup.retest([one.settings for one in finalists])
+        retest = training.train(**request, out=path / journals.RETEST, resume=True, verbose=False)
+        table = outcomes.compare(finalists, retest, setup.described["measure"])
+        winner = table.index[0]
+        if not is_over:
+            files.replace(path / journals.FINALISTS, files.table_as_csv(table))
+            journal.write_best(request["configs"][winner])
+    runs, tried = (
+        retest[retest.table["configuration"] == winner],
+        pd.read_csv(path / journals.TRIALS),
+    )
+    found = Search(path, request["configs"][winner], runs, table.reset_index(drop=True), tried)
+    if verbose:
+        print(found, flush=True)
+    return found

@@ -1,0 +1,150 @@
+"""From the arguments of `search`, and any that were stored, to a search that has been checked."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shoal.agents.experiment import configurations, parsing, planning, resuming, training
+from shoal.agents.experiment.planning import Plan
+from shoal.agents.experiment.searching import methods, spaces, studies
+from shoal.agents.experiment.searching.objective import Objective
+from shoal.agents.experiment.storage import files
+from shoal.blocks.errors import InputError
+
+# These are arguments of the objective and of the re-test; and the next are of the re-test alone.
+_OF_RUNS = (
+    *("agent", "env", "steps", "seeds", "first_seed", "settings", "preset", "network", "optimizer"),
+    *("eval_episodes", "eval_seed", "eval_actions", "eval_max_steps", "memory_limit", "devices"),
+)
+_OF_RETEST = ("log_every", "eval_every", "eval_when", "checkpoint_every", "tensorboard")
+# What decides whether two scores can be compared.
+_OF_SCORES = (
+    *("agent", "env", "own_parts", "steps", "seeds", "first_seed", "settings", "preset", "measure"),
+    *("eval_episodes", "eval_seed", "eval_actions", "eval_max_steps", "space"),
+)
+_MAY_CHANGE = ("memory_limit", "checkpoint_every", "tensorboard", "trials_at_once")
+_POINTS_TRIED = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """A search that is ready to run.
+
+    Attributes:
+      objective: what trains its trials.
+      problem: what its method is made from.
+      arguments: all those of `search`.
+      described: those that are plain data, checked, as they are stored.
+      example: the plan of one trial.
+    """
+
+    objective: Objective
+    problem: methods.Problem
+    arguments: dict[str, Any]
+    described: dict[str, Any]
+    example: Plan
+
+    @property
+    def meaning_of_scores(self) -> Any:
+        return {name: self.described[name] for name in _OF_SCORES}
+
+    def in_use(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """What is set for all trials and some searched settings, less those with no effect."""
+        plan = self.objective.plan([settings])
+        chosen = plan.choices.fixed | plan.choices.rows[0]
+        return {name: value for name, value in chosen.items() if plan.uses(0, name)}
+
+    def retest(self, finalists: list[Mapping[str, Any]]) -> dict[str, Any]:
+        """The arguments of `train` for some trials, on seeds and episodes that none has had."""
+        own = self.described
+        return {name: self.arguments[name] for name in (*_OF_RUNS, *_OF_RETEST)} | {
+            "settings": None,
+            "configs": [self.in_use(settings) for settings in finalists],
+            "seeds": own["retest_seeds"],
+            "first_seed": own["first_seed"] + own["seeds"],
+            "eval_seed": (own["eval_seed"] + 1) % 2**32,
+        }
+
+
+def _example(objective: Objective, space: spaces.Space) -> Plan:
+    """The plan of some point of the space. Not every point need have settings that go together."""
+    errors = []
+    for shares in np.random.default_rng(0).random((_POINTS_TRIED, len(space))):
+        try:
+            return objective.plan([spaces.point(space, shares)])
+        except InputError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _method_name(method: Any, storage: str | None) -> str:
+    if isinstance(method, str):
+        parsing.check_choice("method", method, (*methods.BUILT_IN, "tpe"))
+    elif not (callable(method) or studies.is_optunas(method)):
+        raise InputError(
+            "method must be a name, an Optuna sampler or study, or a class that is made from a "
+            f"Problem and has ask and tell. It is {method!r}."
+        )
+    if method == "tpe":
+        studies.check()
+    elif storage and not studies.is_optunas(method):
+        raise InputError("storage is Optuna's. It needs the method tpe, or an Optuna sampler.")
+    own = getattr(method, "__name__", type(method).__name__)
+    return method if isinstance(method, str) else f"python:{own}"
+
+
+def new(arguments: dict[str, Any]) -> Setup:
+    """Checks every argument of `search`. Nothing is trained or written."""
+    method = _method_name(arguments["method"], arguments["storage"])
+    counts = {
+        name: parsing.count(name, arguments[name], at_least, configurations.MAX_RUNS)
+        for name, at_least in {
+            "trials": 1,
+            "trials_at_once": 1,
+            "finalists": 1,
+            "retest_seeds": 2,
+        }.items()
+    }
+    seed = parsing.count("search_seed", arguments["search_seed"])
+    objective = Objective(**{name: arguments[name] for name in (*_OF_RUNS, "measure")})
+    if arguments["space"]:
+        menu = configurations.Menu(*objective.named)
+        space = spaces.read(menu, arguments["space"], arguments["settings"] or ())
+    else:
+        space = spaces.default(objective.plan([{}]))
+    example = _example(objective, space)
+    described = {
+        **{"agent": example.rule.name, "env": example.env_name, "own_parts": [*example.parts]},
+        **{"steps": example.steps, "seeds": len(example.seeds), "first_seed": example.seeds.start},
+        **{"preset": example.preset, "settings": example.choices.fixed, **vars(example.protocol)},
+        **{"measure": arguments["measure"], "method": method, "search_seed": seed, **counts},
+        "space": {n: one.values if one.kind == "choice" else str(one) for n, one in space.items()},
+        # A database's URL may hold a password.
+        "own_storage": bool(arguments["storage"]),
+    }
+    problem = methods.Problem(space, counts["trials"], example.steps, seed)
+    setup = Setup(objective, problem, arguments, described, example)
+    retest = planning.plan(**training.defaults() | setup.retest([example.choices.rows[0]]))
+    described |= {name: getattr(retest, name) for name in (*_OF_RETEST, "memory_limit")}
+    objective.lay_out(example, example.groups[0])
+    return setup
+
+
+def resumed(path: Path, saved: Mapping[str, Any], given: Mapping[str, Any], defaults: Any) -> Setup:
+    """The stored search. Raises `InputError` if `given` would make it another."""
+    resuming.check_own_code(path, saved, given)
+    if saved["method"].startswith("python:") and "method" not in given:
+        raise InputError(f"{path} was searched by your own method. Give it again, from Python.")
+    if saved["own_storage"] and "storage" not in given:
+        raise InputError(f"{path} was searched with a storage of your own. Give it again.")
+    setup = new(defaults | {name: v for name, v in saved.items() if name in defaults} | given)
+    for name, now in files.plain(setup.described).items():
+        if name not in _MAY_CHANGE and now != saved[name]:
+            raise InputError(
+                f"{path} was searched with {name} = {saved[name]}, and this has {now}. Only "
+                f"devices, {', '.join(_MAY_CHANGE)} can change."
+            )
+    return setup

@@ -1,0 +1,205 @@
+import concurrent.futures
+import json
+import math
+import shutil
+from pathlib import Path
+
+import numpy as np
+import optuna
+import pandas as pd
+import pytest
+from commands import LINEAR, LINEAR_FLAGS, contents, run
+
+from shoal.agents import experiment
+from shoal.agents.experiment import InputError, Objective, Proposal
+from shoal.agents.experiment.searching import journals, outcomes
+
+pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
+
+# An episode pays 16 times the weight, which 9 iterations of this growth multiply by 512.
+COMMON = {"steps": 36, "eval_episodes": 1, "settings": {"growth": 2}, "verbose": False}
+COMMON |= {"space": {"weight": "uniform:0:1"}, "retest_seeds": 2, "finalists": 2, "out": "out"}
+
+
+def search(**options):
+    return experiment.search(**LINEAR | COMMON | options)
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """The steps that each call of the objective adds, and a way to act before it."""
+    calls, hooks, call = [], [], Objective.__call__
+
+    def counting(self, trials, steps=None):
+        for hook in hooks:
+            hook()
+        trials = list(trials)
+        after = call(self, trials, steps)
+        calls.append(sum(t.steps for t in after) - sum(getattr(t, "steps", 0) for t in trials))
+        return after
+
+    monkeypatch.setattr(Objective, "__call__", counting)
+    return calls, hooks
+
+
+def test_the_command_writes_trials_and_flags_that_train_the_winner(capsys):
+    flags = "--steps=8 --trials=8 --eval_episodes=1 --retest_seeds=2 --seeds=2 --set=growth=2"
+    space = ["--space=weight=uniform:0:8", "--space=tag=choice:=a b"]
+    assert run("search", *LINEAR_FLAGS, *flags.split(), *space, "--out=my search") == 0
+    trials = pd.read_csv("my search/trials.csv")
+    assert list(trials) == ["trial", "status", "steps", "score", "weight", "tag"]
+    assert set(trials["tag"]) == {"'=a b"}
+    # Sobol's first eight points have one in each eighth.
+    assert sorted(trials["weight"] // 1) == list(range(8))
+    np.testing.assert_allclose(trials["score"], 64 * trials["weight"], rtol=1e-6)
+    assert f"Trial {trials['score'].idxmax()} wins" in capsys.readouterr().out
+    retest = experiment.load("my search/retest")
+    assert (retest.table["seed"].tolist(), retest.manifest["eval_seed"]) == ([2, 3] * 3, 1)
+    assert run("train", "--flagfile=my search/best.flags", "--eval_episodes=1", "--out=best") == 0
+    best = experiment.load("best")[0]
+    assert (best.eval_return, best.settings["tag"]) == (
+        pytest.approx(trials["score"].max()),
+        "=a b",
+    )
+
+
+def test_the_winner_is_chosen_on_new_episodes_and_the_searchs_own_score_stands_beside():
+    def luck(eval_seed):
+        objective = Objective(**LINEAR, steps=4, eval_episodes=1, eval_seed=eval_seed)
+        return objective([{"weight": 0, "env.noise": 1}])[0].score
+
+    first = next(seed for seed in range(20) if luck(seed) > 0 > luck(seed + 1))
+    space = {"env.noise": [1, 2]}
+    found = search(space=space, settings={"weight": 0}, trials=4, eval_seed=first)
+    assert found.settings == {"weight": 0, "env.noise": 1}
+    np.testing.assert_allclose(
+        found.finalists[["score", "retest"]], np.outer([1, 2], [luck(first), luck(first + 1)])
+    )
+    assert found.runs.table["seed"].tolist() == [1, 2]
+
+
+def test_an_interval_is_students():
+    # The standard error is 1 / sqrt(3), and t with 2 degrees of freedom is 4.3027.
+    assert outcomes.interval(np.array([1.0, 2, 3])) == pytest.approx((2, -0.4841, 4.4841), abs=1e-4)
+
+
+def test_halving_goes_on_from_where_survivors_stopped(trained):
+    found = search(method="halving", trials=9, trials_at_once=5)
+    assert trained[0] == [5 * 4, 4 * 4, 3 * 8, 1 * 24]
+    ranked = found.trials.sort_values("weight")
+    assert ranked["steps"].tolist() == [4] * 6 + [12, 12, 36]
+    assert ranked["status"].tolist() == ["pruned"] * 8 + ["ok"]
+    expected = 16 * ranked["weight"] * 2 ** (ranked["steps"] / 4)
+    np.testing.assert_allclose(ranked["score"], expected, rtol=1e-6)
+    assert not list(Path("out/checkpoint").iterdir())
+
+
+@pytest.mark.parametrize("method", ["halving", "tpe"])
+def test_whatever_a_kill_leaves_goes_on_to_the_same_end_and_repeats_no_batch(method, trained):
+    (calls, hooks), copies = trained, []
+    hooks.append(lambda: copies.append(shutil.copytree("out", f"copy {len(copies)}")))
+    search(method=method, trials=12, trials_at_once=7)
+    hooks.clear()
+    whole = list(calls)
+    for batch, copy in list(enumerate(copies))[-2:]:
+        calls.clear()
+        assert run("search", *LINEAR_FLAGS, f"--out={copy}", "--resume") == 0
+        assert calls == whole[batch:]
+        for name in (journals.TRIALS, journals.FINALISTS, journals.BEST):
+            assert contents(copy)[name] == contents("out")[name]
+    before = contents("out")
+    assert search(method=method, trials=12, resume=True).settings["growth"] == 2
+    with pytest.raises(InputError, match="searched with trials = 12, and this has 13"):
+        search(method=method, trials=13, resume=True)
+    with pytest.raises(InputError, match="Add --resume"):
+        search()
+    assert contents("out") == before
+    Path("out/search.json").write_text(json.dumps(json.loads(before["search.json"]) | {"id": "x"}))
+    with pytest.raises(InputError, match=r"search\.json is damaged"):
+        search(resume=True)
+
+
+def test_diverged_and_invalid_trials_rank_last_and_stop_nothing():
+    space = {"growth": [1, 1e30], "num_envs": [1, 100]}
+    with pytest.warns(UserWarning, match="is invalid, and ranks last. steps = 36 is less than"):
+        found = search(space=space, settings=None, trials=4)
+    assert sorted(zip(found.trials["status"], found.trials["score"], strict=True)) == [
+        ("diverged", -math.inf),
+        *[("invalid", -math.inf)] * 2,
+        ("ok", 16),
+    ]
+    assert found.settings == {"growth": 1, "num_envs": 1}
+    with pytest.raises(InputError, match="No trial finished"):
+        search(space={"growth": [1e30]}, settings=None, trials=1, out="lost")
+
+
+def test_tpe_learns_from_its_batches_and_optuna_opens_the_study():
+    found = search(method="tpe", trials=32, trials_at_once=8)
+    study = optuna.load_study(study_name="shoal", storage="sqlite:///out/optuna.db")
+    assert study.best_params == {"weight": found.settings["weight"]}
+    assert [trial.value for trial in study.trials] == pytest.approx(found.trials["score"].tolist())
+    assert found.trials["weight"][16:].median() > 0.75
+
+
+def test_a_sampler_or_a_study_of_your_own():
+    study = optuna.create_study(direction="maximize", sampler=optuna.samplers.RandomSampler(0))
+    study.enqueue_trial({"weight": 1.0})
+    assert search(method=study, trials=3).finalists["score"][0] == study.best_value == 16 * 512
+    with pytest.raises(InputError, match="trials of another agent, env, budget or space"):
+        search(method=study, trials=5, steps=8, out="other")
+    with pytest.raises(InputError, match="maximize"):
+        search(method=optuna.create_study(), out="minimising")
+    grid = optuna.samplers.QMCSampler()
+    assert len(search(method=grid, trials=3, out="sampled").trials) == 3
+
+
+def test_two_searches_share_the_trials_of_one_storage():
+    url = "sqlite:///shared.db"
+    optuna.create_study(storage=url, study_name="shoal", direction="maximize")
+    options = {"method": "tpe", "storage": url, "trials": 12, "trials_at_once": 2}
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        both = list(pool.map(lambda out: search(**options, out=out), ("one", "other")))
+    study = optuna.load_study(study_name="shoal", storage=url)
+    numbers = sorted(number for found in both for number in found.trials["trial"])
+    assert numbers == list(range(len(study.trials)))
+    assert 12 <= len(numbers) <= 14
+    assert max(found.finalists["score"].max() for found in both) == study.best_value
+    assert url not in Path("one/search.json").read_text()
+
+
+def test_a_method_that_repeats_a_finished_trial_is_told_so():
+    class Stuck:
+        def __init__(self, problem):
+            self.ask = lambda count: [Proposal(0, problem.point([0.5]))]
+            self.tell = lambda results: None
+
+    with pytest.raises(InputError, match="trial 0 again, which is ok"):
+        search(method=Stuck)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--space=discount=uniform:0.5:0.5", "discount=uniform:0.5:0.5 is refused. It is empty"),
+        ("--space=discount=uniform:1:0", "It is reversed"),
+        ("--space=learning_rate=log:0:1", "A log range must lie above 0"),
+        ("--space=discount=uniform:0:2", "discount = 2.0 is out of range"),
+        ("--space=discount=choice:", "has no values"),
+        ("--space=discount=unifrom:0:1", "Did you mean 'uniform'"),
+        ("--space=activation=int:0:1", "activation is not a number"),
+        ("--space=discuont=uniform:0:1", "Did you mean 'discount'"),
+        ("--space=discount=uniform:0:1 --set=discount=1", "discount is both set and searched"),
+        ("--space=initial_std=log:0.1:1", "would have no effect"),
+        ("--space=num_minibatches=choice:3,5", "does not divide"),
+        ("--method=halve", "Did you mean 'halving'"),
+        ("--storage=sqlite:///x.db", "It needs the method tpe"),
+        ("--retest_seeds=1", "at least 2"),
+        ("--trials=1e12", "at most 100,000"),
+        ("--eval_when=later", "Did you mean 'after'"),
+        ("--memory_limit=1KiB", "One run needs about"),
+    ],
+)
+def test_a_mistake_is_refused_by_name_before_anything_is_written(flags, message, capsys, tmp_path):
+    assert run("search", "--agent=ppo", "--env=toy:match", "--steps=1e4", *flags.split()) == 2
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
