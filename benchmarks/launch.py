@@ -1,10 +1,12 @@
 """Starting each side of a benchmark in a process of its own."""
 
+import argparse
 import json
 import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,16 @@ HERE = Path(__file__).resolve().parent
 PEER = HERE.parent / ".venv-rejax"
 # Every compilation is timed from nothing.
 UNCACHED = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+
+
+def parts(usage: str | None, *functions: Callable[[], None]) -> None:
+    """Runs those of a benchmark's parts that the command line names, or else all."""
+    known = {function.__name__: function for function in functions}
+    parser = argparse.ArgumentParser(description=usage)
+    parser.add_argument("parts", nargs="*", default=list(known))
+    for name in parser.parse_args().parts:
+        print(f"\n{name}\n", flush=True)
+        known[name]()
 
 
 def _install_peer() -> Path:
@@ -36,9 +48,9 @@ def rejax(task: str, devices: int, **arguments: Any) -> dict[str, float]:
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def shoal_train(out: Path, *flags: str) -> int:
-    """Runs the binary, and gives its peak resident memory in bytes."""
-    command = [sys.executable, "-m", "shoal.agents.bin.train", f"--out={out}", *flags]
+def shoal_train(out: Path, *flags: str, binary: str = "train") -> int:
+    """Runs `shoal-train`, or another binary, and gives its peak resident memory in bytes."""
+    command = [sys.executable, "-m", f"shoal.agents.bin.{binary}", f"--out={out}", *flags]
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, env=UNCACHED)
         _, status, usage = os.wait4(process.pid, 0)

@@ -3,7 +3,6 @@
 python benchmarks/limits.py [estimate] [thousand] [steps] [runs]
 """
 
-import argparse
 import json
 import statistics
 import tempfile
@@ -94,9 +93,4 @@ def runs() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (estimate, thousand, steps, runs)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(parts))
-    for name in parser.parse_args().parts:
-        print(f"\n{name}\n", flush=True)
-        parts[name]()
+    launch.parts(__doc__, estimate, thousand, steps, runs)

@@ -44,12 +44,12 @@ def select(key: Key, scores: Array, fraction: Scalar = 0.25) -> Array:
 
 
 def perturb(key: Key, hypers: Any, ranges: Mapping[str, Range], strength: Scalar = 0.2) -> Any:
-    """One run's `Hypers`, with each named one moved up or down at random, within its range.
+    """One run's `Hypers`, or a dict, with each named value moved up or down within its range.
 
     On a log range it is multiplied or divided by 1 + `strength`. On another it moves by `strength`
     times the range's width, since a product could never leave 0.
     """
-    known, changes = vars(hypers), {}
+    known, changes = hypers if isinstance(hypers, dict) else vars(hypers), {}
     for name in ranges.keys() - known.keys():
         hint = did_you_mean(name, known)
         raise InputError(f"{name!r} is no traced setting, and so cannot be perturbed. {hint}")
@@ -59,14 +59,14 @@ def perturb(key: Key, hypers: Any, ranges: Mapping[str, Range], strength: Scalar
         value = known[name]
         moved = value * (1 + strength) ** sign if log else value + sign * strength * (high - low)
         changes[name] = jnp.clip(moved, low, high)
-    return dataclasses.replace(hypers, **changes)
+    return known | changes if known is hypers else dataclasses.replace(hypers, **changes)
 
 
 def inherit(own: RunState, parent: RunState, actor: Actor) -> RunState:
     """One run with a parent's agent and hypers. It keeps its key and envs, and not its memory."""
     lanes = own.collector.lanes
-    blank = jax.vmap(actor.init, axis_size=len(lanes.episode_length))()
-    collector = own.collector._replace(lanes=lanes._replace(memory=trees.as_arrays(blank)))
+    blank = jax.tree.map(jnp.full_like, lanes.memory, actor.init())
+    collector = own.collector._replace(lanes=lanes._replace(memory=blank))
     return own._replace(agent=parent.agent, hypers=parent.hypers, collector=collector)
 
 

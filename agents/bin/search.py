@@ -21,12 +21,13 @@ _USAGE = """
 """
 
 _OPTIONS = {
-    "method": ("NAME", "random, sobol, halving, or tpe, which needs the optuna extra."),
+    "method": ("NAME", "random, sobol, halving, pbt, or tpe, which needs the optuna extra."),
     "trials": ("N", "How many configurations are tried, each with --seeds seeds."),
     "trials_at_once": ("N", "The most that are asked for, trained and saved together."),
     "measure": ("final|area", "A run's score: its last evaluation, or its learning curve's area."),
     "finalists": ("N", "How many of the best trials are trained again."),
     "retest_seeds": ("N", "With how many new seeds."),
+    "pbt_rounds": ("N", "How many stretches pbt trains in, with a mutation between each two."),
     "search_seed": ("N", "Of the method's own randomness."),
     "storage": ("URL", "A database for tpe, which several processes can share."),
 } | {name: about for name, about in train.OPTIONS.items() if name != "configs"}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-import shlex
+import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,9 +17,13 @@ from shoal.agents.experiment.storage import checkpoints, files, manifests, schem
 from shoal.blocks.errors import InputError
 
 NAME, TRIALS, FINALISTS, BEST = "search.json", "trials.csv", "finalists.csv", "best.flags"
-RETEST = "retest"
+RETEST, POLICY, SCHEDULE, LINEAGE = "retest", "best.safetensors", "schedule.csv", "lineage.csv"
 
-_CONTENTS = (TRIALS, FINALISTS, BEST, RETEST, studies.FILE, checkpoints.FOLDER, manifests.NAME)
+_CONTENTS = (
+    *(TRIALS, FINALISTS, BEST, RETEST, POLICY, SCHEDULE, LINEAGE),
+    *(studies.FILE, checkpoints.FOLDER, manifests.NAME),
+)
+_TRIAL_COLUMNS = ("trial", "status", "steps", "score")
 _FORM = {"id": str, "arguments": dict, "batches": list, "finalists": list, "fingerprint": str}
 
 
@@ -46,6 +50,8 @@ class Journal:
     Attributes:
       path: its directory, which this process has claimed.
       id: a name that no other search has.
+      batches: the results of each.
+      shelf: where paused states are.
       trials: the latest of each, by its number. Pruned and invalid ones have those statuses.
     """
 
@@ -53,9 +59,11 @@ class Journal:
         blank = {"format_version": schema.FORMAT_VERSION, "id": uuid.uuid4().hex}
         self._saved: dict[str, Any] = saved or blank | {"batches": [], "finalists": []}
         self._saved["arguments"] = setup.described
-        self.path, self.id, self._setup = path, self._saved["id"], setup
+        self.path, self._setup = path, setup
+        self.id = str(self._saved["id"])
+        self.batches: list[list[Result]] = []
         self.trials: dict[int, Trial] = {}
-        setup.objective.shelf = self._shelf = shelves.OnDisk(path)
+        setup.objective.shelf = self.shelf = shelves.OnDisk(path)
 
     def _take(self, batch: Mapping[str, Any]) -> list[Result]:
         results = []
@@ -66,18 +74,29 @@ class Journal:
             self.trials[one["trial"]] = trial = Trial(
                 settings, one["steps"], one["status"], scores, paused
             )
-            results.append(Result(one["trial"], settings, trial.steps, trial.status, trial.score))
+            results.append(
+                Result(
+                    one["trial"], settings, trial.steps, trial.status, trial.score, one["parent"]
+                )
+            )
+        self.batches.append(results)
         return results
 
     def replay(self) -> Iterator[list[Result]]:
         """The results of each batch so far."""
         return map(self._take, self._saved["batches"])
 
-    def add(self, trials: Mapping[int, Trial], seconds: float) -> list[Result]:
+    def add(
+        self, trials: Mapping[int, Trial], parents: Mapping[int, int | None], seconds: float
+    ) -> list[Result]:
         """Makes a batch's results last, and gives them as `replay` would."""
         stored = [
             {"trial": number, "settings": one.settings, "steps": one.steps, "status": one.status}
-            | {"scores": one.scores, "paused": one.paused and one.paused.tickets}
+            | {
+                "scores": one.scores,
+                "paused": one.paused and one.paused.tickets,
+                "parent": parents[number],
+            }
             for number, one in trials.items()
         ]
         self._saved["batches"].append(files.plain({"seconds": seconds, "trials": stored}))
@@ -91,21 +110,29 @@ class Journal:
     def prune(self, numbers: Iterable[int]) -> None:
         """Marks those of some trials that are paused."""
         for number in numbers:
-            if number in self.trials and self.trials[number].paused:
+            if number in self.trials and self.trials[number].status == "paused":
                 pruned = dataclasses.replace(self.trials[number], status="pruned", paused=None)
                 self.trials[number] = pruned
 
-    def tidy(self) -> None:
-        """Brings trials.csv up to date, and deletes the states that no trial can go on from."""
-        names = list(self._setup.problem.space)
-        rows = [
-            [number, one.status, one.steps, one.score, *(one.settings.get(name) for name in names)]
-            for number, one in sorted(self.trials.items())
-        ]
-        header = ["trial", "status", "steps", "score", *names]
-        files.replace(self.path / TRIALS, files.as_csv([header, *rows]))
-        paused = (one.paused for one in self.trials.values())
-        self._shelf.keep_only(ticket for one in paused if one for ticket in one.tickets)
+    def write_table(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Writes rows that have some columns of their own, and then the searched settings."""
+        listed, names = list(rows), list(self._setup.problem.space)
+        header = dict.fromkeys([*(listed[0] if listed else _TRIAL_COLUMNS), *names])
+        files.replace(
+            self.path / name,
+            files.as_csv([[*header], *([*map(row.get, header)] for row in listed)]),
+        )
+
+    def tidy(self, also: Iterable[Trial] = ()) -> None:
+        """Brings trials.csv up to date, and deletes the states of all but these and `trials`."""
+        rows = (
+            dict(zip(_TRIAL_COLUMNS, (n, one.status, one.steps, one.score), strict=True))
+            | one.settings
+            for n, one in sorted(self.trials.items())
+        )
+        self.write_table(TRIALS, rows)
+        paused = (one.paused for one in (*self.trials.values(), *also))
+        self.shelf.keep_only(ticket for one in paused if one for ticket in one.tickets)
 
     def finalists(self, candidates: Sequence[Result]) -> list[Result]:
         """The best few that differ, chosen once: other processes may add to a study later."""
@@ -121,11 +148,22 @@ class Journal:
             Result(**one | {"settings": parse(one["settings"])}) for one in self._saved["finalists"]
         ]
 
+    @property
+    def winner(self) -> int:
+        """The winner's place among `finalists`. Setting it saves."""
+        return self._saved["winner"]
+
+    @winner.setter
+    def winner(self, place: int) -> None:
+        self._saved["winner"] = place
+        self.save()
+
     def write_best(self, settings: Mapping[str, Any]) -> None:
         """Writes the flagfile for `shoal-train`. It is the last file, so it marks the end."""
         flags = [
             (name, self._setup.described[name]) for name in ("agent", "env", "steps", "preset")
         ]
         flags += [("set", f"{name}={parsing.text(value)}") for name, value in settings.items()]
-        lines = (f"--{name}={shlex.quote(str(value))}\n" for name, value in flags)
+        texts = ((name, str(value)) for name, value in flags)
+        lines = (f'--{n}="{v}"\n' if re.search(r"\s", v) else f"--{n}={v}\n" for n, v in texts)
         files.replace(self.path / BEST, "".join(lines).encode())

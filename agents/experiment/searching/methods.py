@@ -33,11 +33,13 @@ class Proposal(NamedTuple):
       trial: its number. That of a paused trial makes it go on from where it stopped.
       settings: those that are searched.
       steps: where to pause it, counted from its start; or None for the whole budget.
+      parent: a paused trial whose agent this one takes first, as `Trial.with_agent_of`.
     """
 
     trial: int
     settings: dict[str, Any]
     steps: int | None = None
+    parent: int | None = None
 
 
 class Result(NamedTuple):
@@ -49,6 +51,7 @@ class Result(NamedTuple):
       steps: how many each of its runs has taken.
       status: `ok`, `paused`, `diverged`, or `invalid` if its settings do not go together.
       score: higher is better. It is minus infinity for the last two statuses.
+      parent: that of the proposal.
     """
 
     trial: int
@@ -56,6 +59,7 @@ class Result(NamedTuple):
     steps: int
     status: str
     score: float
+    parent: int | None = None
 
 
 class Method(Protocol):
@@ -74,7 +78,8 @@ def _random(problem: Problem) -> np.ndarray:
     return np.random.default_rng(problem.seed).random((problem.trials, len(problem.space)))
 
 
-def _sobol(problem: Problem) -> np.ndarray:
+def sobol(problem: Problem) -> np.ndarray:
+    """A point of the unit cube for each trial, evenly spread."""
     from scipy.stats import qmc
 
     # The first 2^k points are the most even, but any number of them beats independent draws.
@@ -116,6 +121,6 @@ class Rungs:
 
 BUILT_IN: dict[str, Callable[[Problem], Method]] = {
     "random": lambda problem: Rungs(problem, _random(problem), 1),
-    "sobol": lambda problem: Rungs(problem, _sobol(problem), 1),
+    "sobol": lambda problem: Rungs(problem, sobol(problem), 1),
     "halving": lambda problem: Rungs(problem, _random(problem), _RUNGS),
 }

@@ -1,6 +1,7 @@
 """A search's objective on the host: any settings, any part of the budget, and on from there."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,19 +16,25 @@ from shoal.agents.experiment.searching import shelves
 from shoal.agents.experiment.storage import serialization
 from shoal.agents.experiment.storage.serialization import Arrays
 from shoal.agents.experiment.waves import Wave
-from shoal.blocks import objectives, parallel, schedules
+from shoal.blocks import objectives, parallel, pbt, schedules, trees
 from shoal.blocks.errors import InputError
+from shoal.blocks.loops import RunState
+from shoal.blocks.types import PyTree
 
 # Beside a paused run's state lies its mean return in each iteration so far.
 _CURVE = "curve"
 
 
 class Paused(NamedTuple):
-    """What a trial goes on from: whose it is, its settings then, and a ticket for each run."""
+    """What a trial goes on from: whose it is, its settings then, and a ticket for each run.
+
+    `donors` has a ticket for each run whose agent it is to take, or else is empty.
+    """
 
     objective: "Objective"
     settings: dict[str, Any]
     tickets: Sequence[Any]
+    donors: Sequence[Any] = ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,6 +63,25 @@ class Trial:
         """This trial, to go on under other values of some of the agent's traced settings."""
         return dataclasses.replace(self, settings=self.settings | dict(settings))
 
+    def with_agent_of(self, parent: "Trial") -> "Trial":
+        """This trial, to go on with the agents and settings of one that has paused where it has.
+
+        Each run keeps its own key and envs, unless it has diverged and so has none worth keeping.
+        """
+        if parent.status != "paused" or (self.status == "paused" and self.steps != parent.steps):
+            raise InputError("A parent must be paused, and at the same step as its child.")
+        assert parent.paused
+        if self.status != "paused" or not self.paused:
+            return parent
+        _check_same(self.paused.objective, parent.paused.objective)
+        donors = parent.paused.donors or parent.paused.tickets
+        return dataclasses.replace(parent, paused=self.paused._replace(donors=donors))
+
+
+def _check_same(one: "Objective", other: "Objective") -> None:
+    if one is not other:
+        raise InputError("That trial belongs to another objective.")
+
 
 class _Batch(NamedTuple):
     """Trials, by their positions, that share a program and go from one iteration to another."""
@@ -78,6 +104,11 @@ class Objective:
 
     Each kind of program is compiled once, for all calls. A trial's runs are those that `train`
     gives for the same settings and seeds, wherever it was paused.
+
+    Attributes:
+      named: the agent's rule and the env's recipe.
+      shelf: where the states of paused trials wait.
+      keeps_ends: whether a trial keeps its state at the end of the budget too, for `params`.
     """
 
     def __init__(
@@ -114,6 +145,7 @@ class Objective:
         self._measure, self._request = measure, training.defaults() | request
         self.named = planning.resolve(agent, env, devices)
         self.shelf: shelves.Shelf = shelves.InMemory()
+        self.keeps_ends = False
         self._programs: dict[Any, Program] = {}
         self._evaluators: dict[Any, Evaluator] = {}
 
@@ -146,8 +178,10 @@ class Objective:
         seeds = len(plan.seeds)
         for batch in batches:
             runs = [i * seeds + seed for i in batch.trials for seed in range(seeds)]
-            paused = (found[i].paused for i in batch.trials if i in found)
-            tickets = [ticket for one in paused if one for ticket in one.tickets]
+            paused = filter(None, (found[i].paused for i in batch.trials if i in found))
+            tickets = [
+                pair for one in paused for pair in itertools.zip_longest(one.tickets, one.donors)
+            ]
             outcomes: list[_Outcome] = []
             for first in range(0, len(runs), batch.layout.wave):
                 part = slice(first, first + batch.layout.wave)
@@ -157,8 +191,7 @@ class Objective:
         return [found[i] for i in range(len(given))]
 
     def _check_can_go_on(self, paused: Paused, plan: Plan, position: int) -> None:
-        if paused.objective is not self:
-            raise InputError("That trial belongs to another objective.")
+        _check_same(paused.objective, self)
         before, now = plan.menu.values(paused.settings), plan.choices.rows[position]
         for name in (before.keys() | now.keys()) - vars(plan.configurations[0].hypers).keys():
             if before.get(name) != now.get(name):
@@ -200,7 +233,11 @@ class Objective:
         program, before = batch.layout.program, []
 
         def restored() -> Iterator[Arrays]:
-            for run, state in zip(runs, self.shelf.get(tickets), strict=True):
+            owns = self.shelf.get(own for own, _ in tickets)
+            donors = self.shelf.get(donor for _, donor in tickets if donor)
+            for run, state, (_, donor) in zip(runs, owns, tickets, strict=True):
+                if donor:
+                    state = _inherit(program, state, next(donors))
                 before.append(state.pop(_CURVE))
                 hypers = jax.tree.map(np.float32, program.plan.configuration(run).hypers)
                 state.update(serialization.by_name({"hypers": hypers}))
@@ -222,7 +259,7 @@ class Objective:
         else:
             scores = self._evaluate(batch.layout, runs, wave.policies(batch.stop), sound)
         kept: Sequence[Any] = [None] * len(runs)
-        if sound.any() and batch.stop < program.group.budget.iterations:
+        if sound.any() and (self.keeps_ends or batch.stop < program.group.budget.iterations):
             states = zip(wave.states(), curves, strict=True)
             kept = self.shelf.put(state | {_CURVE: curve} for state, curve in states)
         each = zip(objectives.or_last(scores, sound).tolist(), sound, kept, strict=True)
@@ -253,7 +290,37 @@ class Objective:
         scores = tuple(run.score for run in runs)
         if not all(run.is_sound for run in runs):
             return Trial(settings, steps, "diverged", scores)
-        if batch.stop == budget.iterations:
-            return Trial(settings, steps, "ok", scores)
         paused = Paused(self, dict(settings), [run.ticket for run in runs])
-        return Trial(settings, steps, "paused", scores, paused)
+        status = "ok" if batch.stop == budget.iterations else "paused"
+        return Trial(settings, steps, status, scores, paused if runs[0].ticket else None)
+
+    def params(self, trial: Trial, seed: int) -> PyTree:
+        """The policy params of one run, by its place among the seeds, of a trial with its state."""
+        if not trial.paused:
+            raise InputError(f"A trial that is {trial.status} keeps no state.")
+        plan = self.plan([trial.settings])
+        program, budget = self.lay_out(plan, plan.groups[0]).program, plan.groups[0].budget
+        (arrays,) = self.shelf.get([(trial.paused.donors or trial.paused.tickets)[seed]])
+        state, clock = (
+            _state(program, arrays),
+            budget.clock(trial.steps // budget.steps_per_iteration),
+        )
+
+        def policy(state: RunState) -> PyTree:
+            return program.group.agent.policy(state.agent, state.hypers, clock)
+
+        def typed(like: Any, x: Any) -> Any:
+            return jax.random.wrap_key_data(x, dtype=like.dtype) if trees.is_key(like) else x
+
+        return jax.device_get(jax.jit(policy)(jax.tree.map(typed, program.state, state)))
+
+
+def _state(program: Program, arrays: Arrays) -> RunState:
+    """A run's state from its arrays, with the plain integers of each key."""
+    leaves = [arrays[name] for name in serialization.by_name(program.state)]
+    return jax.tree.unflatten(jax.tree.structure(program.state), leaves)
+
+
+def _inherit(program: Program, own: Arrays, parent: Arrays) -> Arrays:
+    child = pbt.inherit(_state(program, own), _state(program, parent), program.group.agent.actor)
+    return serialization.by_name(jax.device_get(child)) | {_CURVE: parent[_CURVE]}

@@ -10,7 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from shoal.agents.experiment import outline, parsing, summary, training
-from shoal.agents.experiment.searching import journals, methods, outcomes, setups, studies
+from shoal.agents.experiment.searching import (
+    journals,
+    methods,
+    populations,
+    retests,
+    setups,
+    studies,
+)
 from shoal.agents.experiment.searching.journals import Journal
 from shoal.agents.experiment.searching.methods import Method, Proposal, Result
 from shoal.agents.experiment.searching.objective import Trial
@@ -34,6 +41,7 @@ def search(
     measure: str = "final",
     finalists: int | str = 3,
     retest_seeds: int | str = 8,
+    pbt_rounds: int | str = 10,
     search_seed: int | str = 0,
     storage: str | None = None,
     seeds: int | str = 1,
@@ -65,13 +73,14 @@ def search(
     Args:
       space: for each setting, `log:LOW:HIGH`, `uniform:LOW:HIGH`, `int:LOW:HIGH`, `choice:A,B`, or
         a list of choices. By default, the agent's usual traced settings.
-      method: `random`, `sobol`, `halving` or `tpe`; an Optuna sampler or study; or a class of your
-        own that is made from a `Problem`, and has the `ask` and `tell` of a `Method`.
+      method: `random`, `sobol`, `halving`, `tpe` or `pbt`; an Optuna sampler or study; or a class
+        of your own that is made from a `Problem`, and has the `ask` and `tell` of a `Method`.
       trials: how many configurations are tried, each with `seeds` seeds.
       trials_at_once: the most that are asked for, trained and saved together.
       measure: `final` or `area`, as for an `Objective`.
       finalists: how many of the best are trained again.
       retest_seeds: with how many new seeds.
+      pbt_rounds: how many stretches `pbt` trains in, with a mutation between each two.
       search_seed: of the method's own randomness.
       storage: the URL of a database for Optuna, which several processes can share.
     """
@@ -126,6 +135,9 @@ def _method(setup: Setup, journal: Journal) -> Method:
     if chosen == "tpe" or studies.is_optunas(chosen):
         names = schema.fingerprint(setup.meaning_of_scores), journal.id
         return studies.Study(setup.problem, chosen, storage, journal.path, names)
+    if chosen == "pbt":
+        budget = setup.example.groups[0].budget
+        return populations.Population(setup.problem, budget, setup.described["pbt_rounds"])
     return (methods.BUILT_IN[chosen] if isinstance(chosen, str) else chosen)(setup.problem)
 
 
@@ -134,10 +146,14 @@ def _train(setup: Setup, journal: Journal, proposals: Sequence[Proposal]) -> dic
     objective, trials, by_steps = setup.objective, {}, dict[int, dict[int, Any]]()
     if len({proposal.trial for proposal in proposals}) < len(proposals):
         raise InputError("The method proposed two trials with one number.")
-    for number, raw, steps in proposals:
+    for number, raw, steps, parent in proposals:
         number, settings = int(number), setup.example.menu.values(raw)
         before = journal.trials.get(number)
-        if before and not before.paused:
+        if parent is not None:
+            if parent not in journal.trials:
+                raise InputError(f"The method gave trial {number} the unknown parent {parent}.")
+            before = (before or journal.trials[parent]).with_agent_of(journal.trials[parent])
+        if before and before.status != "paused":
             raise InputError(f"The method proposed trial {number} again, which is {before.status}.")
         try:
             plan = objective.plan([settings])
@@ -145,7 +161,8 @@ def _train(setup: Setup, journal: Journal, proposals: Sequence[Proposal]) -> dic
             warnings.warn(f"Trial {number} is invalid, and ranks last. {error}", stacklevel=4)
             trials[number] = Trial(settings, 0, "invalid", (-math.inf,))
             continue
-        steps = min(max(steps or plan.steps, plan.groups[0].budget.steps_per_iteration), plan.steps)
+        least = (before.steps if before else 0) + plan.groups[0].budget.steps_per_iteration
+        steps = min(max(steps or plan.steps, least), plan.steps)
         trial = before.with_settings(settings) if before else settings
         by_steps.setdefault(steps, {})[number] = trial
     for steps, some in by_steps.items():
@@ -166,7 +183,10 @@ def _explore(setup: Setup, journal: Journal, verbose: bool) -> list[Result]:
     journal.tidy()
     start = time.perf_counter()
     while proposals := list(method.ask(setup.described["trials_at_once"])):
-        results = journal.add(_train(setup, journal, proposals), time.perf_counter() - start)
+        parents = {int(one.trial): one.parent for one in proposals}
+        results = journal.add(
+            _train(setup, journal, proposals), parents, time.perf_counter() - start
+        )
         start = time.perf_counter()
         tell(results)
         journal.tidy()
@@ -182,10 +202,26 @@ def _explore(setup: Setup, journal: Journal, verbose: bool) -> list[Result]:
     return method.finished() if isinstance(method, studies.Study) else complete
 
 
+def _finish(setup: Setup, journal: Journal, verbose: bool) -> None:
+    journal.save()
+    if not (finalists := journal.finalists(_explore(setup, journal, verbose))):
+        raise InputError(
+            f"No trial ended with a finite score. See {journal.path / journals.TRIALS}."
+        )
+    if verbose:
+        print(f"Training the best {len(finalists):,} again", file=sys.stderr)
+    if setup.described["method"] == "pbt":
+        rows = retests.of_schedules(setup, journal, finalists)
+    else:
+        rows = retests.of_settings(setup, journal.path, finalists)
+    journal.write_table(journals.FINALISTS, rows)
+    journal.winner = [one.trial for one in finalists].index(rows[0]["trial"])
+    journal.write_best(setup.in_use(finalists[journal.winner].settings))
+    journal.shelf.keep_only(())
+
+
 def execute(setup: Setup, out: Path | None, saved: dict[str, Any] | None, verbose: bool) -> Search:
     """Runs whatever is left of a search."""
-    import pandas as pd
-
     with claims.claim(out, setup.described["agent"], setup.described["env"]) as path:
         if saved is None:
             journals.check_free(path)
@@ -193,28 +229,12 @@ def execute(setup: Setup, out: Path | None, saved: dict[str, Any] | None, verbos
             raise InputError(f"Another process has just searched in {path}. Resume again.")
         if verbose:
             print(of_setup(setup, path, saved), end="\n\n", flush=True)
-        journal, is_over = Journal(path, setup, saved), (path / journals.BEST).exists()
-        if not is_over:
-            journal.save()
-        finalists = journal.finalists([] if is_over else _explore(setup, journal, verbose))
-        if not finalists:
-            raise InputError(
-                f"No trial finished with a finite score. See {path / journals.TRIALS}."
-            )
-        if verbose and not is_over:
-            print(f"Training the best {len(finalists):,} again", file=sys.stderr)
-        request = setup.retest([one.settings for one in finalists])
-        retest = training.train(**request, out=path / journals.RETEST, resume=True, verbose=False)
-        table = outcomes.compare(finalists, retest, setup.described["measure"])
-        winner = table.index[0]
-        if not is_over:
-            files.replace(path / journals.FINALISTS, files.table_as_csv(table))
-            journal.write_best(request["configs"][winner])
-    runs, tried = (
-        retest[retest.table["configuration"] == winner],
-        pd.read_csv(path / journals.TRIALS),
-    )
-    found = Search(path, request["configs"][winner], runs, table.reset_index(drop=True), tried)
+        journal = Journal(path, setup, saved)
+        if not (path / journals.BEST).exists():
+            _finish(setup, journal, verbose)
+    settings = setup.in_use(journal.finalists(())[journal.winner].settings)
+    own = {name: setup.arguments[name] for name in ("agent", "env", "network")}
+    found = Search(path, settings, journal.winner, own)
     if verbose:
         print(found, flush=True)
     return found

@@ -9,13 +9,14 @@ import numpy as np
 
 from shoal.agents.experiment import configurations, parsing, planning, resuming, training
 from shoal.agents.experiment.planning import Plan
+from shoal.agents.experiment.protocol import MAX_SEED
 from shoal.agents.experiment.searching import methods, spaces, studies
 from shoal.agents.experiment.searching.objective import Objective
 from shoal.agents.experiment.storage import files
 from shoal.blocks.errors import InputError
 
 # These are arguments of the objective and of the re-test; and the next are of the re-test alone.
-_OF_RUNS = (
+OF_RUNS = (
     *("agent", "env", "steps", "seeds", "first_seed", "settings", "preset", "network", "optimizer"),
     *("eval_episodes", "eval_seed", "eval_actions", "eval_max_steps", "memory_limit", "devices"),
 )
@@ -60,7 +61,7 @@ class Setup:
     def retest(self, finalists: list[Mapping[str, Any]]) -> dict[str, Any]:
         """The arguments of `train` for some trials, on seeds and episodes that none has had."""
         own = self.described
-        return {name: self.arguments[name] for name in (*_OF_RUNS, *_OF_RETEST)} | {
+        return {name: self.arguments[name] for name in (*OF_RUNS, *_OF_RETEST)} | {
             "settings": None,
             "configs": [self.in_use(settings) for settings in finalists],
             "seeds": own["retest_seeds"],
@@ -82,7 +83,7 @@ def _example(objective: Objective, space: spaces.Space) -> Plan:
 
 def _method_name(method: Any, storage: str | None) -> str:
     if isinstance(method, str):
-        parsing.check_choice("method", method, (*methods.BUILT_IN, "tpe"))
+        parsing.check_choice("method", method, (*methods.BUILT_IN, "tpe", "pbt"))
     elif not (callable(method) or studies.is_optunas(method)):
         raise InputError(
             "method must be a name, an Optuna sampler or study, or a class that is made from a "
@@ -106,16 +107,24 @@ def new(arguments: dict[str, Any]) -> Setup:
             "trials_at_once": 1,
             "finalists": 1,
             "retest_seeds": 2,
+            "pbt_rounds": 1,
         }.items()
     }
-    seed = parsing.count("search_seed", arguments["search_seed"])
-    objective = Objective(**{name: arguments[name] for name in (*_OF_RUNS, "measure")})
+    seed = parsing.count("search_seed", arguments["search_seed"], 0, MAX_SEED)
+    objective = Objective(**{name: arguments[name] for name in (*OF_RUNS, "measure")})
     if arguments["space"]:
         menu = configurations.Menu(*objective.named)
         space = spaces.read(menu, arguments["space"], arguments["settings"] or ())
     else:
         space = spaces.default(objective.plan([{}]))
     example = _example(objective, space)
+    traced = vars(example.configurations[0].hypers)
+    for name in space.keys() - traced.keys() if method == "pbt" else ():
+        raise InputError(
+            f"pbt changes settings while runs train, and {name} cannot change then. Set it, or "
+            f"use another method. pbt can search {', '.join(traced)}."
+        )
+    objective.keeps_ends = method == "pbt"
     described = {
         **{"agent": example.rule.name, "env": example.env_name, "own_parts": [*example.parts]},
         **{"steps": example.steps, "seeds": len(example.seeds), "first_seed": example.seeds.start},

@@ -33,7 +33,7 @@ class OnDisk:
     """A ticket is plain data: a `checkpoint`, its `sha256`, and a `row` in it."""
 
     def __init__(self, root: Path) -> None:
-        self._root = root.absolute()
+        self._root, self._checked = root.absolute(), set[str]()
 
     def put(self, states: Iterable[Arrays]) -> Sequence[Any]:
         name, rows = f"paused-{uuid.uuid4().hex[:12]}", itertools.count()
@@ -51,7 +51,9 @@ class OnDisk:
             passes[-1].append(ticket)
         for first, *others in passes:
             folder = self._root / checkpoints.FOLDER / first["checkpoint"]
-            checkpoints.check_digest(folder, first["sha256"], "Put back a sound copy.")
+            if folder.name not in self._checked:
+                checkpoints.check_digest(folder, first["sha256"], "Put back a sound copy.")
+                self._checked.add(folder.name)
             wanted = {ticket["row"] for ticket in (first, *others)}
             rows = range(min(wanted), max(wanted) + 1)
             found = zip(rows, checkpoints.read(folder, rows), strict=True)

@@ -49,7 +49,12 @@ class Dimension(NamedTuple):
             value = math.exp(math.log(start) + share * (math.log(stop) - math.log(start)))
         else:
             value = start + share * (stop - start)
-        return min(max(round(value) if margin else value, low), high)
+        return self.nearest(value)
+
+    def nearest(self, value: float) -> float:
+        """The nearest value of a range."""
+        low, high = self.values
+        return min(max(round(value) if isinstance(low, int) else value, low), high)
 
     def __str__(self) -> str:
         between = "," if self.kind == "choice" else ":"

@@ -13,6 +13,7 @@ import re
 import shutil
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -29,6 +30,7 @@ NAME = re.compile(r"group-[0-9]+\.step-[0-9]+\.rows-[0-9]+-[0-9]+|paused-[0-9a-f
 
 # When one of Orbax's writes fails, the others go on, and would put back a folder that is deleted.
 _SECONDS_TO_SETTLE = 1.0
+_ONE_AT_A_TIME = threading.Lock()
 _PLAIN = re.compile(r"[\w .,=/-]*")
 _CONTENTS = "contents.json"
 _FORM = {
@@ -83,15 +85,16 @@ def _digest(folder: Path) -> str:
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """Orbax logs each step, and each failure from several threads. Errors are still raised."""
-    logger, sink, hook = logging.getLogger("absl"), logging.NullHandler(), sys.unraisablehook
-    was_disabled, logger.disabled, sys.unraisablehook = logger.disabled, True, lambda _: None
-    # Finding no handler, absl would set the program's logging up for it.
-    logging.root.addHandler(sink)
-    try:
-        yield
-    finally:
-        logging.root.removeHandler(sink)
-        logger.disabled, sys.unraisablehook = was_disabled, hook
+    with _ONE_AT_A_TIME:
+        logger, sink, hook = logging.getLogger("absl"), logging.NullHandler(), sys.unraisablehook
+        was_disabled, logger.disabled, sys.unraisablehook = logger.disabled, True, lambda _: None
+        # Finding no handler, absl would set the program's logging up for it.
+        logging.root.addHandler(sink)
+        try:
+            yield
+        finally:
+            logging.root.removeHandler(sink)
+            logger.disabled, sys.unraisablehook = was_disabled, hook
 
 
 @contextlib.contextmanager

@@ -54,6 +54,8 @@ def test_trials_go_on_from_where_each_stopped_and_nothing_more_is_compiled(compi
     ]
     trials = objective([later, early.with_settings({"growth": 3}), {"growth": 2}, lost, early])
     assert [trial.score for trial in trials] == [256, 16 * 2 * 27, 256, -math.inf, 256]
+    (slow,) = objective([{"growth": 0.5}], steps=4)
+    assert objective([slow.with_agent_of(early), lost.with_agent_of(early)], 8)[0].score == 64
     assert objective([trials[0], later], steps=8) == [trials[0], later]
     assert not compilations
 

@@ -1,7 +1,8 @@
-import concurrent.futures
 import json
 import math
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from commands import LINEAR, LINEAR_FLAGS, contents, run
 
 from shoal.agents import experiment
 from shoal.agents.experiment import InputError, Objective, Proposal
-from shoal.agents.experiment.searching import journals, outcomes
+from shoal.agents.experiment.searching import journals, retests
 
 pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
 
@@ -75,12 +76,13 @@ def test_the_winner_is_chosen_on_new_episodes_and_the_searchs_own_score_stands_b
     np.testing.assert_allclose(
         found.finalists[["score", "retest"]], np.outer([1, 2], [luck(first), luck(first + 1)])
     )
-    assert found.runs.table["seed"].tolist() == [1, 2]
+    assert found.policy()([1.0]).tolist() == [[0], [0]]
 
 
 def test_an_interval_is_students():
     # The standard error is 1 / sqrt(3), and t with 2 degrees of freedom is 4.3027.
-    assert outcomes.interval(np.array([1.0, 2, 3])) == pytest.approx((2, -0.4841, 4.4841), abs=1e-4)
+    expected = {"retest": 2, "low": -0.4841, "high": 4.4841}
+    assert retests.interval(np.array([1.0, 2, 3])) == pytest.approx(expected, abs=1e-4)
 
 
 def test_halving_goes_on_from_where_survivors_stopped(trained):
@@ -94,17 +96,18 @@ def test_halving_goes_on_from_where_survivors_stopped(trained):
     assert not list(Path("out/checkpoint").iterdir())
 
 
-@pytest.mark.parametrize("method", ["halving", "tpe"])
+@pytest.mark.parametrize("method", ["halving", "tpe", "pbt"])
 def test_whatever_a_kill_leaves_goes_on_to_the_same_end_and_repeats_no_batch(method, trained):
     (calls, hooks), copies = trained, []
     hooks.append(lambda: copies.append(shutil.copytree("out", f"copy {len(copies)}")))
     search(method=method, trials=12, trials_at_once=7)
     hooks.clear()
     whole = list(calls)
-    for batch, copy in list(enumerate(copies))[-2:]:
+    for batch, copy in {1: copies[1], len(copies) - 1: copies[-1]}.items():
         calls.clear()
         assert run("search", *LINEAR_FLAGS, f"--out={copy}", "--resume") == 0
-        assert calls == whole[batch:]
+        # The re-test of a schedule, which takes pbt's last nine calls, starts again.
+        assert calls == whole[min(batch, 9) :]
         for name in (journals.TRIALS, journals.FINALISTS, journals.BEST):
             assert contents(copy)[name] == contents("out")[name]
     before = contents("out")
@@ -119,6 +122,29 @@ def test_whatever_a_kill_leaves_goes_on_to_the_same_end_and_repeats_no_batch(met
         search(resume=True)
 
 
+def test_pbt_gives_a_policy_and_the_schedule_that_made_it(capsys):
+    options = {"space": {"growth": "log:0.5:2"}, "settings": None, "seeds": 2, "verbose": True}
+    found = search(method="pbt", trials=4, steps=64, pbt_rounds=8, **options)
+    assert "that policy and that schedule" in capsys.readouterr().out
+    schedule, lineage = found.schedule, pd.read_csv("out/lineage.csv")
+    assert schedule["start"].tolist() == list(range(0, 64, 8))
+    assert (len(lineage), lineage["parent"].count()) == (32, 7)
+    assert schedule["trial"].nunique() > 1
+    # Each round has two iterations, and each multiplies the weight by that round's growth.
+    weight = (schedule["growth"] ** 2).prod()
+    assert found.policy()([1.0]).tolist() == pytest.approx([weight], rel=1e-5)
+    winner = found.finalists.loc[0, ["score", "policy", "retest"]]
+    assert winner.tolist() == pytest.approx([16 * weight] * 3, rel=1e-5)
+    assert found.settings == {"growth": pytest.approx(schedule["growth"].iloc[-1])}
+    assert not list(Path("out/checkpoint").iterdir())
+
+
+def test_pbt_replaces_trials_that_diverge():
+    found = search(method="pbt", trials=4, space={"growth": [1, 1e38]}, settings={"weight": 9})
+    assert pd.read_csv("out/lineage.csv")["score"][:4].tolist().count(-math.inf) == 2
+    assert found.trials["score"].tolist() == [144] * 4
+
+
 def test_diverged_and_invalid_trials_rank_last_and_stop_nothing():
     space = {"growth": [1, 1e30], "num_envs": [1, 100]}
     with pytest.warns(UserWarning, match="is invalid, and ranks last. steps = 36 is less than"):
@@ -129,7 +155,7 @@ def test_diverged_and_invalid_trials_rank_last_and_stop_nothing():
         ("ok", 16),
     ]
     assert found.settings == {"growth": 1, "num_envs": 1}
-    with pytest.raises(InputError, match="No trial finished"):
+    with pytest.raises(InputError, match="No trial ended"):
         search(space={"growth": [1e30]}, settings=None, trials=1, out="lost")
 
 
@@ -149,22 +175,30 @@ def test_a_sampler_or_a_study_of_your_own():
         search(method=study, trials=5, steps=8, out="other")
     with pytest.raises(InputError, match="maximize"):
         search(method=optuna.create_study(), out="minimising")
-    grid = optuna.samplers.QMCSampler()
-    assert len(search(method=grid, trials=3, out="sampled").trials) == 3
+    sampler = optuna.samplers.RandomSampler()
+    assert len(search(method=sampler, trials=3, out="sampled").trials) == 3
 
 
-def test_two_searches_share_the_trials_of_one_storage():
+def test_two_processes_share_the_trials_of_one_storage(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3] / "support"))
     url = "sqlite:///shared.db"
-    optuna.create_study(storage=url, study_name="shoal", direction="maximize")
-    options = {"method": "tpe", "storage": url, "trials": 12, "trials_at_once": 2}
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        both = list(pool.map(lambda out: search(**options, out=out), ("one", "other")))
-    study = optuna.load_study(study_name="shoal", storage=url)
-    numbers = sorted(number for found in both for number in found.trials["trial"])
+    study = optuna.create_study(storage=url, study_name="shoal", direction="maximize")
+    command = [sys.executable, "-m", "shoal.agents.bin.search", *LINEAR_FLAGS, f"--storage={url}"]
+    command += [
+        "--steps=8",
+        "--method=tpe",
+        "--trials=12",
+        "--trials_at_once=2",
+        "--eval_episodes=1",
+    ]
+    both = [subprocess.Popen([*command, "--space=weight=log:1:9", f"--out={n}"]) for n in "ab"]
+    assert [process.wait(300) for process in both] == [0, 0]
+    numbers = sorted(n for out in "ab" for n in pd.read_csv(f"{out}/trials.csv")["trial"])
     assert numbers == list(range(len(study.trials)))
     assert 12 <= len(numbers) <= 14
-    assert max(found.finalists["score"].max() for found in both) == study.best_value
-    assert url not in Path("one/search.json").read_text()
+    best = max(pd.read_csv(f"{out}/finalists.csv")["score"].max() for out in "ab")
+    assert best == pytest.approx(study.best_value)
+    assert url not in Path("a/search.json").read_text()
 
 
 def test_a_method_that_repeats_a_finished_trial_is_told_so():
@@ -191,6 +225,7 @@ def test_a_method_that_repeats_a_finished_trial_is_told_so():
         ("--space=discount=uniform:0:1 --set=discount=1", "discount is both set and searched"),
         ("--space=initial_std=log:0.1:1", "would have no effect"),
         ("--space=num_minibatches=choice:3,5", "does not divide"),
+        ("--method=pbt --space=num_envs=int:4:8", "num_envs cannot change then"),
         ("--method=halve", "Did you mean 'halving'"),
         ("--storage=sqlite:///x.db", "It needs the method tpe"),
         ("--retest_seeds=1", "at least 2"),
