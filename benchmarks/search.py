@@ -25,7 +25,7 @@ def _search(env: str, **options: Any) -> tuple[dict[str, float], int]:
 
 
 def throughput() -> None:
-    """64 learning rates x 2 seeds of ppo-cartpole. Both sides' times include their compilation."""
+    """64 learning rates x 2 seeds of ppo-cartpole. Times include compiling and evaluating."""
     work = [
         flag for flag in speed.CARTPOLE if "seeds=" not in flag and "learning_rate=" not in flag
     ]
@@ -70,8 +70,8 @@ def halving() -> None:
         found = [_search("gymnax:Acrobot-v1", search_seed=n, **options) for n in range(5)]
         scores, steps = [best["retest"] for best, _ in found], [taken for _, taken in found]
         each = ", ".join(f"{score:.1f}" for score in scores)
-        row = f"| {method} | {each} | {statistics.median(scores):.1f} | {statistics.median(steps):,} |"
-        print(row, flush=True)
+        score, taken = statistics.median(scores), statistics.median(steps)
+        print(f"| {method} | {each} | {score:.1f} | {taken:,} |", flush=True)
 
 
 if __name__ == "__main__":
