@@ -126,6 +126,7 @@ def run(job: Job, path: Path, callback: callbacks.Callback | None, verbose: bool
         if not (is_mistake and directory.discard_if_unused()):
             with suppress(OSError):
                 directory.save()
-            print(f"Stopped early. To go on: {_how_to_go_on(job, path)}", file=sys.stderr)
+            if verbose:
+                print(f"Stopped early. To go on: {_how_to_go_on(job, path)}", file=sys.stderr)
         raise
     progress.close()

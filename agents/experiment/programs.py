@@ -48,12 +48,13 @@ class Program:
     number of runs on the same devices.
     """
 
-    def __init__(self, plan: Plan, group: Group) -> None:
+    def __init__(self, plan: Plan, group: Group, at_least: int = 1) -> None:
+        """`at_least` is how many runs to expect later, if the group has fewer."""
         self.plan, self.group = plan, group
         loop = loops.on_device(group.agent, group.env, group.config)
         seeded = jax.jit(lambda seed, *rest: loop.init(jax.random.key(seed), *rest))
         self._loop = loop._replace(init=seeded)
-        used = parallel.place(len(group.runs), plan.devices).devices
+        used = parallel.place(max(len(group.runs), at_least), plan.devices).devices
         self.one_on_each = parallel.place(len(used), used)
         self._compiled: dict[Placement, Compiled] = {}
 

@@ -107,6 +107,11 @@ class Journal:
         fingerprint = schema.fingerprint(self._saved)
         files.replace(self.path / NAME, files.as_json(self._saved | {"fingerprint": fingerprint}))
 
+    def discard_if_unused(self) -> None:
+        """Removes what was written if no trial has trained, so that the path can be used again."""
+        for name in () if self._saved["batches"] else (TRIALS, studies.FILE, NAME):
+            (self.path / name).unlink(missing_ok=True)
+
     def prune(self, numbers: Iterable[int]) -> None:
         """Marks those of some trials that are paused."""
         for number in numbers:

@@ -14,11 +14,20 @@ _FACTOR, _RUNGS = 3, 3
 
 
 class Problem(NamedTuple):
-    """What a method is made from: the space, how many trials, each one's budget, and a seed."""
+    """What a method is made from.
+
+    Attributes:
+      space: each searched setting's `Dimension`.
+      trials: how many to try.
+      steps: the budget of each.
+      warmup_steps: how many of those pass before the agent learns anything.
+      seed: for the method's own randomness.
+    """
 
     space: spaces.Space
     trials: int
     steps: int
+    warmup_steps: int
     seed: int
 
     def point(self, shares: Iterable[float]) -> dict[str, Any]:
@@ -49,7 +58,7 @@ class Result(NamedTuple):
       trial: its number.
       settings: those that were searched.
       steps: how many each of its runs has taken.
-      status: `ok`, `paused`, `diverged`, or `invalid` if its settings do not go together.
+      status: `ok`, `paused`, `diverged`, or `invalid` if it could not be trained.
       score: higher is better. It is minus infinity for the last two statuses.
       parent: that of the proposal.
     """
@@ -96,7 +105,8 @@ class Rungs:
 
     def __init__(self, problem: Problem, points: np.ndarray, rungs: int) -> None:
         self._problem, self._points = problem, points
-        self._budgets = collections.deque(problem.steps // _FACTOR**n for n in range(rungs)[::-1])
+        shares = ((problem.steps - problem.warmup_steps) // _FACTOR**n for n in range(rungs)[::-1])
+        self._budgets = collections.deque(problem.warmup_steps + share for share in shares)
         self._waiting = dict.fromkeys(range(len(points)))
         self._paused: list[Result] = []
 

@@ -220,8 +220,8 @@ class Objective:
     def lay_out(self, plan: Plan, group: Group) -> memory.Layout:
         """How a group's runs are trained. Raises `InputError` if one does not fit in memory."""
         kind = planning.kind(group.config, group.env)
-        known = self._programs.get(kind)
-        self._programs[kind] = known.for_runs(plan, group) if known else Program(plan, group)
+        known = self._programs.get(kind) or Program(plan, group, len(plan.devices))
+        self._programs[kind] = known.for_runs(plan, group)
         layout = memory.lay_out(self._programs[kind], memory.limit(plan), len(plan.devices))
         if plan.devices[0].platform != "cpu":
             return layout

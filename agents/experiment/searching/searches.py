@@ -115,9 +115,10 @@ def of_setup(setup: Setup, path: Path | None, saved: dict[str, Any] | None) -> s
     own, example = setup.described, setup.example
     begun = {one["trial"] for batch in (saved or {}).get("batches", ()) for one in batch["trials"]}
     state = setup.objective.lay_out(example, example.groups[0]).footprint.state
+    at_once = own["trials" if own["method"] == "pbt" else "trials_at_once"]
     lines = {
         "method": f"{own['method']}, {summary.counted(own['trials'], 'trial')} x "
-        f"{summary.counted(own['seeds'], 'seed')}, {own['trials_at_once']:,} trials at once",
+        f"{summary.counted(own['seeds'], 'seed')}, {at_once:,} trials at once",
         "space": ", ".join(f"{name}={one}" for name, one in setup.problem.space.items()),
         "set": parsing.label(own["settings"]),
         "steps": f"at most {own['steps']:,} a run",
@@ -142,7 +143,7 @@ def _method(setup: Setup, journal: Journal) -> Method:
 
 
 def _train(setup: Setup, journal: Journal, proposals: Sequence[Proposal]) -> dict[int, Trial]:
-    """Each proposal's trial. Settings that do not go together make it invalid, and stop nothing."""
+    """Each proposal's trial. One that cannot be trained is invalid, and stops nothing."""
     objective, trials, by_steps = setup.objective, {}, dict[int, dict[int, Any]]()
     if len({proposal.trial for proposal in proposals}) < len(proposals):
         raise InputError("The method proposed two trials with one number.")
@@ -157,6 +158,7 @@ def _train(setup: Setup, journal: Journal, proposals: Sequence[Proposal]) -> dic
             raise InputError(f"The method proposed trial {number} again, which is {before.status}.")
         try:
             plan = objective.plan([settings])
+            objective.lay_out(plan, plan.groups[0])
         except InputError as error:
             warnings.warn(f"Trial {number} is invalid, and ranks last. {error}", stacklevel=4)
             trials[number] = Trial(settings, 0, "invalid", (-math.inf,))
@@ -204,7 +206,10 @@ def _explore(setup: Setup, journal: Journal, verbose: bool) -> list[Result]:
 
 def _finish(setup: Setup, journal: Journal, verbose: bool) -> None:
     journal.save()
-    if not (finalists := journal.finalists(_explore(setup, journal, verbose))):
+    finalists = journal.finalists(_explore(setup, journal, verbose))
+    if not (finalists or journal.trials):
+        raise InputError("There was no trial left to train: other processes may hold them all.")
+    if not finalists:
         raise InputError(
             f"No trial ended with a finite score. See {journal.path / journals.TRIALS}."
         )
@@ -217,7 +222,6 @@ def _finish(setup: Setup, journal: Journal, verbose: bool) -> None:
     journal.write_table(journals.FINALISTS, rows)
     journal.winner = [one.trial for one in finalists].index(rows[0]["trial"])
     journal.write_best(setup.in_use(finalists[journal.winner].settings))
-    journal.shelf.keep_only(())
 
 
 def execute(setup: Setup, out: Path | None, saved: dict[str, Any] | None, verbose: bool) -> Search:
@@ -231,7 +235,16 @@ def execute(setup: Setup, out: Path | None, saved: dict[str, Any] | None, verbos
             print(of_setup(setup, path, saved), end="\n\n", flush=True)
         journal = Journal(path, setup, saved)
         if not (path / journals.BEST).exists():
-            _finish(setup, journal, verbose)
+            try:
+                _finish(setup, journal, verbose)
+            except BaseException as error:
+                is_mistake = isinstance(error, InputError)
+                if is_mistake and saved is None:
+                    journal.discard_if_unused()
+                elif verbose and not is_mistake:
+                    print(f"Stopped early. To go on, add --out={path} --resume.", file=sys.stderr)
+                raise
+        journal.shelf.keep_only(())
     settings = setup.in_use(journal.finalists(())[journal.winner].settings)
     own = {name: setup.arguments[name] for name in ("agent", "env", "network")}
     found = Search(path, settings, journal.winner, own)

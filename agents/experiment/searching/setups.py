@@ -24,7 +24,7 @@ _OF_RETEST = ("log_every", "eval_every", "eval_when", "checkpoint_every", "tenso
 # What decides whether two scores can be compared.
 _OF_SCORES = (
     *("agent", "env", "own_parts", "steps", "seeds", "first_seed", "settings", "preset", "measure"),
-    *("eval_episodes", "eval_seed", "eval_actions", "eval_max_steps", "space"),
+    *("eval_episodes", "eval_seed", "eval_actions", "eval_max_steps", "space", "tuned"),
 )
 _MAY_CHANGE = ("memory_limit", "checkpoint_every", "tensorboard", "trials_at_once")
 _POINTS_TRIED = 64
@@ -131,10 +131,12 @@ def new(arguments: dict[str, Any]) -> Setup:
         **{"preset": example.preset, "settings": example.choices.fixed, **vars(example.protocol)},
         **{"measure": arguments["measure"], "method": method, "search_seed": seed, **counts},
         "space": {n: one.values if one.kind == "choice" else str(one) for n, one in space.items()},
+        "tuned": example.tuned,
         # A database's URL may hold a password.
         "own_storage": bool(arguments["storage"]),
     }
-    problem = methods.Problem(space, counts["trials"], example.steps, seed)
+    warmup = getattr(example.groups[0].config, "warmup_steps", 0)
+    problem = methods.Problem(space, counts["trials"], example.steps, warmup, seed)
     setup = Setup(objective, problem, arguments, described, example)
     retest = planning.plan(**training.defaults() | setup.retest([example.choices.rows[0]]))
     described |= {name: getattr(retest, name) for name in (*_OF_RETEST, "memory_limit")}
@@ -149,6 +151,11 @@ def resumed(path: Path, saved: Mapping[str, Any], given: Mapping[str, Any], defa
         raise InputError(f"{path} was searched by your own method. Give it again, from Python.")
     if saved["own_storage"] and "storage" not in given:
         raise InputError(f"{path} was searched with a storage of your own. Give it again.")
+    if space := given.get("space"):  # Its order says which axis of the unit cube is whose.
+        given = {
+            **given,
+            "space": {name: space[name] for name in saved["space"] if name in space} | space,
+        }
     setup = new(defaults | {name: v for name, v in saved.items() if name in defaults} | given)
     for name, now in files.plain(setup.described).items():
         if name not in _MAY_CHANGE and now != saved[name]:

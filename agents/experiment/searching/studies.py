@@ -14,9 +14,7 @@ from shoal.blocks.errors import InputError
 
 FILE, STUDY = "optuna.db", "shoal"
 
-_OBJECTIVE, _WORKER, _STATUS, _STEPS = (
-    f"shoal_{n}" for n in ("objective", "worker", "status", "steps")
-)
+_OBJECTIVE, _WORKER = "shoal_objective", "shoal_worker"
 
 
 def check() -> None:
@@ -99,6 +97,19 @@ class Study:
                 "be compared with these. Use another."
             )
         self._study.set_user_attr(_OBJECTIVE, objective)
+        self._is_exhausted = False
+        if self._ours() and not self._is_seeded:
+            self._study.sampler.reseed_rng()  # Or a seeded one would give its first trials again.
+        if self._study is not method and storage is None:
+            for one in self._study.get_trials(deepcopy=False):
+                # It was being asked for when the search was killed.
+                if one.state.name == "RUNNING" and _WORKER not in one.user_attrs:
+                    self._study.tell(one.number, state=type(one.state).FAIL)
+
+    def _ours(self) -> list[Any]:
+        """The trials that this or another of Shoal's searches has begun."""
+        trials = self._study.get_trials(deepcopy=False)
+        return [one for one in trials if _WORKER in one.user_attrs and one.state.name != "FAIL"]
 
     def _settings(self, params: dict[str, Any]) -> dict[str, Any]:
         space = self._problem.space
@@ -112,7 +123,7 @@ class Study:
     def ask(self, count: int) -> list[Proposal]:
         import optuna
 
-        trials = self._study.get_trials(deepcopy=False)
+        trials = self._ours()
         running = [one for one in trials if one.state.name == "RUNNING"]
         # Any of this search's own were being trained when it was killed.
         if own := [one for one in running if one.user_attrs.get(_WORKER) == self._worker]:
@@ -120,10 +131,9 @@ class Study:
         if self._is_seeded:
             seed = np.random.SeedSequence([self._problem.seed, len(trials)]).generate_state(1)[0]
             self._study.sampler = optuna.samplers.TPESampler(seed=int(seed), constant_liar=True)
-        begun = sum(one.state.name in ("RUNNING", "COMPLETE") for one in trials)
         distributions = {name: _distribution(one) for name, one in self._problem.space.items()}
         proposals = []
-        for _ in range(min(count, self._problem.trials - begun)):
+        for _ in range(0 if self._is_exhausted else min(count, self._problem.trials - len(trials))):
             trial = self._study.ask(distributions)
             trial.set_user_attr(_WORKER, self._worker)
             proposals.append(Proposal(trial.number, self._settings(trial.params)))
@@ -141,7 +151,13 @@ class Study:
                 known = trials[result.trial] if result.trial < len(trials) else None
                 if not known or known.user_attrs.get(_WORKER) != self._worker:
                     raise InputError(f"The study lacks this search's trial {result.trial}.")
-                self._study.tell(result.trial, result.score, skip_if_finished=True)
+                try:
+                    self._study.tell(result.trial, result.score, skip_if_finished=True)
+                except RuntimeError as error:
+                    # A sampler that has used up its grid says so thus, once the trial is stored.
+                    if "Study.stop" not in str(error):
+                        raise
+                    self._is_exhausted = True
         finally:
             optuna.logging.set_verbosity(verbosity)
 
@@ -149,6 +165,6 @@ class Study:
         """The sound trials of every process that has worked on the study."""
         return [
             Result(one.number, self._settings(one.params), self._problem.steps, "ok", one.value)
-            for one in self._study.get_trials(deepcopy=False)
-            if _WORKER in one.user_attrs and one.state.name == "COMPLETE" and np.isfinite(one.value)
+            for one in self._ours()
+            if one.state.name == "COMPLETE" and np.isfinite(one.value)
         ]

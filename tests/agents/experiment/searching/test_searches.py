@@ -12,8 +12,8 @@ import pytest
 from commands import LINEAR, LINEAR_FLAGS, contents, run
 
 from shoal.agents import experiment
-from shoal.agents.experiment import InputError, Objective, Proposal
-from shoal.agents.experiment.searching import journals, retests
+from shoal.agents.experiment import InputError, Objective, Problem, Proposal
+from shoal.agents.experiment.searching import journals, methods, retests
 
 pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
 
@@ -175,8 +175,45 @@ def test_a_sampler_or_a_study_of_your_own():
         search(method=study, trials=5, steps=8, out="other")
     with pytest.raises(InputError, match="maximize"):
         search(method=optuna.create_study(), out="minimising")
-    sampler = optuna.samplers.RandomSampler()
-    assert len(search(method=sampler, trials=3, out="sampled").trials) == 3
+    assert not Path("minimising").exists()
+    grid = optuna.samplers.GridSampler({"weight": [0.25, 0.5]})
+    found = search(method=grid, trials=9, trials_at_once=2, out="grid")
+    assert sorted(found.trials["weight"]) == [0.25, 0.5]
+
+
+def test_a_seeded_sampler_repeats_nothing_after_a_kill_in_the_middle_of_asking(trained):
+    calls, hooks = trained
+    hooks.append(lambda: calls and sys.exit())
+    options = {"trials": 6, "trials_at_once": 2, "resume": True}
+    with pytest.raises(SystemExit):
+        search(method=optuna.samplers.RandomSampler(0), **options)
+    hooks.clear()
+    optuna.load_study(study_name="shoal", storage="sqlite:///out/optuna.db").ask()
+    assert (
+        search(method=optuna.samplers.RandomSampler(0), **options).trials["weight"].nunique() == 6
+    )
+
+
+def test_a_space_may_be_given_again_in_another_order(trained):
+    (calls, hooks), space = trained, {"weight": "uniform:0:1", "growth": "uniform:1:2"}
+    options = {"method": "halving", "trials": 3, "settings": None, "resume": True}
+    hooks.append(lambda: calls and sys.exit())
+    with pytest.raises(SystemExit):
+        search(space=space, **options)
+    hooks.clear()
+    before = pd.read_csv("out/trials.csv")[[*space]]
+    assert search(space=dict(reversed(space.items())), **options).trials[[*space]].equals(before)
+
+
+def test_halving_counts_its_shares_from_the_end_of_a_warm_up():
+    assert methods.BUILT_IN["halving"](Problem({}, 9, 1000, 100, 0)).ask(1)[0].steps == 200
+
+
+def test_a_trial_that_does_not_fit_in_memory_is_invalid():
+    options = {"steps": 800_000, "settings": None, "memory_limit": "2MiB", "trials": 2}
+    with pytest.warns(UserWarning, match="is invalid, and ranks last. One run needs"):
+        found = search(space={"num_envs": [200_000, 1000]}, **options)
+    assert sorted(found.trials["status"]) == ["invalid", "ok"]
 
 
 def test_two_processes_share_the_trials_of_one_storage(monkeypatch):
