@@ -13,9 +13,10 @@ from shoal.agents.experiment.policies import Policy, load_policy
 from shoal.agents.experiment.runs import Run, Runs, load
 from shoal.agents.experiment.runtime import use_devices
 from shoal.agents.experiment.searching.methods import Method, Problem, Proposal, Result
-from shoal.agents.experiment.searching.objective import Objective, Trial
+from shoal.agents.experiment.searching.objective import Objective
 from shoal.agents.experiment.searching.outcomes import Search
 from shoal.agents.experiment.searching.searches import search
+from shoal.agents.experiment.searching.trials import Trial
 from shoal.agents.experiment.training import resume, train
 from shoal.blocks.errors import InputError
 

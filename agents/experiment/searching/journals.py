@@ -11,8 +11,8 @@ from typing import Any
 from shoal.agents.experiment import parsing
 from shoal.agents.experiment.searching import shelves, studies
 from shoal.agents.experiment.searching.methods import Result
-from shoal.agents.experiment.searching.objective import Paused, Trial
 from shoal.agents.experiment.searching.setups import Setup
+from shoal.agents.experiment.searching.trials import Paused, Trial
 from shoal.agents.experiment.storage import checkpoints, files, manifests, schema
 from shoal.blocks.errors import InputError
 

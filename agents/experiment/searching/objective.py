@@ -1,6 +1,5 @@
 """A search's objective on the host: any settings, any part of the budget, and on from there."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from shoal.agents.experiment.evaluator import Entry, Evaluator
 from shoal.agents.experiment.planning import Group, Plan
 from shoal.agents.experiment.programs import MAX_CHUNK, Program
 from shoal.agents.experiment.searching import shelves
+from shoal.agents.experiment.searching.trials import Paused, Trial, check_same
 from shoal.agents.experiment.storage import serialization
 from shoal.agents.experiment.storage.serialization import Arrays
 from shoal.agents.experiment.waves import Wave
@@ -23,64 +23,6 @@ from shoal.blocks.types import PyTree
 
 # Beside a paused run's state lies its mean return in each iteration so far.
 _CURVE = "curve"
-
-
-class Paused(NamedTuple):
-    """What a trial goes on from: whose it is, its settings then, and a ticket for each run.
-
-    `donors` has a ticket for each run whose agent it is to take, or else is empty.
-    """
-
-    objective: "Objective"
-    settings: dict[str, Any]
-    tickets: Sequence[Any]
-    donors: Sequence[Any] = ()
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Trial:
-    """One configuration, trained with each of an objective's seeds.
-
-    Attributes:
-      settings: those that it was given.
-      steps: how many each of its runs has taken.
-      status: `ok` at the end of the budget, `paused` before it, or `diverged` if any run has.
-      scores: each seed's, which is minus infinity if it diverged or has no return.
-    """
-
-    settings: dict[str, Any]
-    steps: int
-    status: str
-    scores: tuple[float, ...]
-    paused: Paused | None = dataclasses.field(default=None, repr=False)
-
-    @property
-    def score(self) -> float:
-        """The mean of `scores`."""
-        return float(np.mean(self.scores))
-
-    def with_settings(self, settings: Mapping[str, Any]) -> "Trial":
-        """This trial, to go on under other values of some of the agent's traced settings."""
-        return dataclasses.replace(self, settings=self.settings | dict(settings))
-
-    def with_agent_of(self, parent: "Trial") -> "Trial":
-        """This trial, to go on with the agents and settings of one that has paused where it has.
-
-        Each run keeps its own key and envs, unless it has diverged and so has none worth keeping.
-        """
-        if parent.status != "paused" or (self.status == "paused" and self.steps != parent.steps):
-            raise InputError("A parent must be paused, and at the same step as its child.")
-        assert parent.paused
-        if self.status != "paused" or not self.paused:
-            return parent
-        _check_same(self.paused.objective, parent.paused.objective)
-        donors = parent.paused.donors or parent.paused.tickets
-        return dataclasses.replace(parent, paused=self.paused._replace(donors=donors))
-
-
-def _check_same(one: "Objective", other: "Objective") -> None:
-    if one is not other:
-        raise InputError("That trial belongs to another objective.")
 
 
 class _Batch(NamedTuple):
@@ -191,7 +133,7 @@ class Objective:
         return [found[i] for i in range(len(given))]
 
     def _check_can_go_on(self, paused: Paused, plan: Plan, position: int) -> None:
-        _check_same(paused.objective, self)
+        check_same(paused.objective, self)
         before, now = plan.menu.values(paused.settings), plan.choices.rows[position]
         for name in (before.keys() | now.keys()) - vars(plan.configurations[0].hypers).keys():
             if before.get(name) != now.get(name):

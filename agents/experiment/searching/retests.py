@@ -13,8 +13,9 @@ from shoal.agents.experiment.evaluator import Entry, Evaluator
 from shoal.agents.experiment.searching import journals, populations
 from shoal.agents.experiment.searching.journals import Journal
 from shoal.agents.experiment.searching.methods import Result
-from shoal.agents.experiment.searching.objective import Objective, Trial
+from shoal.agents.experiment.searching.objective import Objective
 from shoal.agents.experiment.searching.setups import OF_RUNS, Setup
+from shoal.agents.experiment.searching.trials import Trial
 from shoal.agents.experiment.storage import files, serialization
 from shoal.blocks import objectives
 

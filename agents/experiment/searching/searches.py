@@ -1,29 +1,22 @@
-"""`search`: asks a method for trials, trains them in batches, and tests the best of them again."""
+"""`search`: from a user's arguments to a finished search."""
 
 import inspect
-import math
 import sys
-import time
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from shoal.agents.experiment import outline, parsing, summary, training
 from shoal.agents.experiment.searching import (
+    exploring,
     journals,
-    methods,
-    populations,
     retests,
     setups,
-    studies,
 )
 from shoal.agents.experiment.searching.journals import Journal
-from shoal.agents.experiment.searching.methods import Method, Proposal, Result
-from shoal.agents.experiment.searching.objective import Trial
 from shoal.agents.experiment.searching.outcomes import Search
 from shoal.agents.experiment.searching.setups import Setup
-from shoal.agents.experiment.storage import claims, files, schema
+from shoal.agents.experiment.storage import claims, files
 from shoal.blocks.errors import InputError
 
 _OF_THE_CALL = ("out", "resume", "verbose")
@@ -131,82 +124,9 @@ def of_setup(setup: Setup, path: Path | None, saved: dict[str, Any] | None) -> s
     return outline.listing(f"Searching {own['agent']} on {own['env']}", lines)
 
 
-def _method(setup: Setup, journal: Journal) -> Method:
-    chosen, storage = setup.arguments["method"], setup.arguments["storage"]
-    if chosen == "tpe" or studies.is_optunas(chosen):
-        names = schema.fingerprint(setup.meaning_of_scores), journal.id
-        return studies.Study(setup.problem, chosen, storage, journal.path, names)
-    if chosen == "pbt":
-        budget = setup.example.groups[0].budget
-        return populations.Population(setup.problem, budget, setup.described["pbt_rounds"])
-    return (methods.BUILT_IN[chosen] if isinstance(chosen, str) else chosen)(setup.problem)
-
-
-def _train(setup: Setup, journal: Journal, proposals: Sequence[Proposal]) -> dict[int, Trial]:
-    """Each proposal's trial. One that cannot be trained is invalid, and stops nothing."""
-    objective, trials, by_steps = setup.objective, {}, dict[int, dict[int, Any]]()
-    if len({proposal.trial for proposal in proposals}) < len(proposals):
-        raise InputError("The method proposed two trials with one number.")
-    for number, raw, steps, parent in proposals:
-        number, settings = int(number), setup.example.menu.values(raw)
-        before = journal.trials.get(number)
-        if parent is not None:
-            if parent not in journal.trials:
-                raise InputError(f"The method gave trial {number} the unknown parent {parent}.")
-            before = (before or journal.trials[parent]).with_agent_of(journal.trials[parent])
-        if before and before.status != "paused":
-            raise InputError(f"The method proposed trial {number} again, which is {before.status}.")
-        try:
-            plan = objective.plan([settings])
-            objective.lay_out(plan, plan.groups[0])
-        except InputError as error:
-            warnings.warn(f"Trial {number} is invalid, and ranks last. {error}", stacklevel=4)
-            trials[number] = Trial(settings, 0, "invalid", (-math.inf,))
-            continue
-        least = (before.steps if before else 0) + plan.groups[0].budget.steps_per_iteration
-        steps = min(max(steps or plan.steps, least), plan.steps)
-        trial = before.with_settings(settings) if before else settings
-        by_steps.setdefault(steps, {})[number] = trial
-    for steps, some in by_steps.items():
-        trials |= zip(some, objective(some.values(), steps), strict=True)
-    return dict(sorted(trials.items()))
-
-
-def _explore(setup: Setup, journal: Journal, verbose: bool) -> list[Result]:
-    """Runs the method to its end. Gives the trials that reached the end of the budget."""
-    method, complete = _method(setup, journal), list[Result]()
-
-    def tell(results: list[Result]) -> None:
-        complete.extend(one for one in results if one.status == "ok" and math.isfinite(one.score))
-        journal.prune(method.tell(results) or ())
-
-    for results in journal.replay():
-        tell(results)
-    journal.tidy()
-    start = time.perf_counter()
-    while proposals := list(method.ask(setup.described["trials_at_once"])):
-        parents = {int(one.trial): one.parent for one in proposals}
-        results = journal.add(
-            _train(setup, journal, proposals), parents, time.perf_counter() - start
-        )
-        start = time.perf_counter()
-        tell(results)
-        journal.tidy()
-        if verbose:
-            best = max(results, key=lambda one: one.score)
-            print(
-                f"{len(journal.trials):,} of {setup.problem.trials:,} trials begun. The best of "
-                f"this batch has {best.score:.5g} at step {best.steps:,}.",
-                file=sys.stderr,
-            )
-    journal.prune(list(journal.trials))
-    journal.tidy()
-    return method.finished() if isinstance(method, studies.Study) else complete
-
-
 def _finish(setup: Setup, journal: Journal, verbose: bool) -> None:
     journal.save()
-    finalists = journal.finalists(_explore(setup, journal, verbose))
+    finalists = journal.finalists(exploring.explore(setup, journal, verbose))
     if not (finalists or journal.trials):
         raise InputError("There was no trial left to train: other processes may hold them all.")
     if not finalists:
