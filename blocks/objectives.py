@@ -82,7 +82,7 @@ def objective(
         return or_last(played.returns.mean(), metrics["finite"].all())
 
     def scores(keys: Key, hypers: Any) -> Array:
-        keys = keys if trees.is_key(keys) else jax.random.wrap_key_data(keys)
+        keys = trees.as_key(keys)
         hypers = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), hypers, is_leaf=_is_list)
         shapes = {leaf.shape for leaf in jax.tree.leaves(hypers)} - {()}
         if keys.ndim != 1 or len(shapes) > 1 or any(len(shape) > 1 for shape in shapes):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from shoal.blocks.types import Array, PyTree
 
-__all__ = ["all_finite", "as_arrays", "is_key", "merge_leading", "select", "take"]
+__all__ = ["all_finite", "as_arrays", "as_key", "is_key", "merge_leading", "select", "take"]
 
 
 def select(condition: Array, if_true: PyTree, if_false: PyTree) -> PyTree:
@@ -33,6 +33,11 @@ def as_arrays(tree: PyTree) -> PyTree:
 def is_key(leaf: object) -> bool:
     """Whether a leaf is a typed random key, or the shape of one."""
     return jax.dtypes.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key)
+
+
+def as_key(key: Array) -> Array:
+    """A typed random key, from one or from its plain integers."""
+    return key if is_key(key) else jax.random.wrap_key_data(key)
 
 
 def all_finite(tree: PyTree) -> Array:

@@ -22,7 +22,7 @@ def _suite(name: str) -> ModuleType:
     return importlib.import_module(f"shoal.envs.{SUITES[name]}")
 
 
-def _comes_from(package: str, thing: Any) -> bool:
+def comes_from(package: str, thing: Any) -> bool:
     """Like isinstance for a suite's classes, without importing the suite."""
     return any(cls.__module__.split(".")[0] == package for cls in type(thing).__mro__)
 
@@ -32,12 +32,12 @@ def adapt(env: Any) -> Env:
     if isinstance(env, Env):
         return wrappers.conform(env)
     pair = env if isinstance(env, tuple) and len(env) == 2 else (env, None)
-    if _comes_from("gymnax", pair[0]):
+    if comes_from("gymnax", pair[0]):
         return _suite("gymnax").adapt(*pair)
     for suite in ("jumanji", "brax"):
-        if _comes_from(suite, env):
+        if comes_from(suite, env):
             return _suite(suite).adapt(env)
-    if _comes_from("gymnasium", env) or _comes_from("dm_env", env):
+    if comes_from("gymnasium", env) or comes_from("dm_env", env):
         raise InputError(
             f"{type(env).__name__} steps on the host, and Shoal trains on envs written in JAX: a "
             "Shoal Env, a gymnax (env, params), or a Jumanji or Brax env."

@@ -108,10 +108,6 @@ def _with_key(state: PyTree, key: Key) -> PyTree:
     return dataclasses.replace(state, key=key)
 
 
-def _typed(key: Key) -> Key:
-    return key if trees.is_key(key) else jax.random.wrap_key_data(key)
-
-
 def _without_limit(env: Any) -> Any:
     """A copy of a built-in env whose time limit comes a step too late to fire, or None.
 
@@ -141,12 +137,12 @@ def adapt(env: Any) -> Env:
     unlimited = _without_limit(env)
 
     def init(key: Key, params: PyTree) -> tuple[PyTree, dm_env.TimeStep]:
-        state, timestep = env.reset(_typed(key))
+        state, timestep = env.reset(trees.as_key(key))
         return state, timesteps.restart(wrappers.observe(timestep.observation))
 
     def step(key: Key, state: PyTree, action: Array) -> tuple[PyTree, dm_env.TimeStep]:
         state, timestep = (unlimited or env).step(
-            _with_key(state, _typed(key)), action.astype(env.action_spec.dtype)
+            _with_key(state, trees.as_key(key)), action.astype(env.action_spec.dtype)
         )
         terminated = timestep.last() & (timestep.discount == 0)
         ended = timestep.last() | (state.step_count >= env.time_limit if unlimited else False)

@@ -167,8 +167,9 @@ class HostLoop:
             self._commit()
 
     def _commit(self) -> None:
+        tally = self._log.tally
         states: Iterable[Arrays] | None = (
-            state | serialization.by_name({_LOG: trees.take(self._log.tally, np.s_[i, ...])})
+            state | serialization.by_name({_LOG: trees.take(tally, np.s_[i, ...])})
             for i, state in enumerate(self._wave.states())
         )
         if self._evaluated == self._group.budget.steps and self._plan.checkpoint_every == 0:

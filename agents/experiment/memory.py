@@ -16,7 +16,7 @@ from shoal.agents.experiment import parsing, runtime
 from shoal.agents.experiment.planning import Plan
 from shoal.agents.experiment.programs import Program
 from shoal.agents.experiment.storage import serialization
-from shoal.blocks import parallel, schedules
+from shoal.blocks import parallel
 from shoal.blocks.errors import InputError
 from shoal.blocks.parallel import Placement
 
@@ -121,8 +121,7 @@ def _halved(program: Program) -> Iterator[tuple[str, Program]]:
         with contextlib.suppress(InputError):
             config = dataclasses.replace(group.config, **{name: half})
             agent = plan.rule.build(group.env.spec, config, **plan.parts)
-            budget = schedules.Budget(group.budget.iterations, 1)
-            yield name, Program(plan, group._replace(config=config, agent=agent, budget=budget))
+            yield name, Program(plan, group._replace(config=config, agent=agent))
 
 
 def _refusal(program: Program, footprint: Footprint, allowed: int) -> InputError:

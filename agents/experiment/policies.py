@@ -157,9 +157,7 @@ def _shapes(spec: EnvSpec) -> Any:
 
 
 def _keys(key: Key | None, num_runs: int | None) -> Key:
-    key = jax.random.key(0) if key is None else key
-    if not trees.is_key(key):
-        key = jax.random.wrap_key_data(key)
+    key = jax.random.key(0) if key is None else trees.as_key(key)
     if key.shape == ():
         return key[None] if num_runs is None else jax.random.split(key, num_runs)
     if key.shape != (num_runs,):

@@ -119,9 +119,9 @@ def resume(
     return execute(prepare(given, out, resume=True, verbose=verbose), given, callback, verbose)
 
 
-def defaults() -> dict[str, Any]:
-    """Those of `train`'s arguments that describe the runs."""
-    known = inspect.signature(train).parameters
+def defaults(function: Callable[..., Any] = train) -> dict[str, Any]:
+    """Those of `train`'s arguments, or of `search`'s, that describe the runs."""
+    known = inspect.signature(function).parameters
     return {name: one.default for name, one in known.items() if name not in _OF_THE_CALL}
 
 

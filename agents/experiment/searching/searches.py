@@ -1,6 +1,5 @@
 """`search`: from a user's arguments to a finished search."""
 
-import inspect
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -86,8 +85,7 @@ def prepare(
 ) -> tuple[Setup, Path | None, dict[str, Any] | None]:
     """From some of `search`'s arguments: the search, its directory, and what is stored there."""
     given = {name: value for name, value in given.items() if value is not None}
-    known = inspect.signature(search).parameters
-    defaults = {name: one.default for name, one in known.items() if name not in _OF_THE_CALL}
+    defaults = training.defaults(search)
     if resume and out is None:
         raise InputError("To resume, name the search's directory: --out=DIR --resume.")
     path = None if out is None else files.check_folder(out)

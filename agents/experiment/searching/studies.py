@@ -1,7 +1,8 @@
 """Optuna as a search method, asked for a batch at a time."""
 
+import contextlib
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from shoal.agents.experiment import parsing
 from shoal.agents.experiment.searching.methods import Problem, Proposal, Result
 from shoal.agents.experiment.searching.spaces import Dimension
 from shoal.blocks.errors import InputError
+from shoal.envs.catalog import comes_from
 
 FILE, STUDY = "optuna.db", "shoal"
 
@@ -25,7 +27,7 @@ def check() -> None:
 
 def is_optunas(method: Any) -> bool:
     """Whether this is a sampler or a study, without importing Optuna."""
-    return any(cls.__module__.split(".")[0] == "optuna" for cls in type(method).__mro__)
+    return comes_from("optuna", method)
 
 
 def _stored(value: Any) -> Any:
@@ -45,6 +47,19 @@ def _distribution(dimension: Dimension) -> Any:
     return kind(low, high, log=dimension.kind == "log")
 
 
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    import optuna
+
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    try:
+        yield
+    finally:
+        optuna.logging.set_verbosity(verbosity)
+
+
+@_quiet()
 def _open(method: Any, storage: str | None, root: Path) -> Any:
     import optuna
     import sqlalchemy
@@ -52,8 +67,7 @@ def _open(method: Any, storage: str | None, root: Path) -> Any:
     if isinstance(method, optuna.Study):
         return method
     own = sqlalchemy.URL.create("sqlite", database=str(root.absolute() / FILE))
-    sampler, verbosity = None if method == "tpe" else method, optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    sampler = None if method == "tpe" else method
     try:
         url = storage or own.render_as_string()
         return optuna.create_study(
@@ -66,8 +80,6 @@ def _open(method: Any, storage: str | None, root: Path) -> Any:
     except (ImportError, sqlalchemy.exc.SQLAlchemyError) as error:
         cause = str(error).splitlines()[0].rstrip(".")
         raise InputError(f"Optuna's storage cannot be opened: {cause}.") from None
-    finally:
-        optuna.logging.set_verbosity(verbosity)
 
 
 class Study:
@@ -141,12 +153,8 @@ class Study:
 
     def tell(self, results: Sequence[Result]) -> None:
         """A diverged trial is complete, with the worst score, so that samplers learn from it."""
-        import optuna
-
         trials = self._study.get_trials(deepcopy=False)
-        verbosity = optuna.logging.get_verbosity()
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        try:
+        with _quiet():
             for result in results:
                 known = trials[result.trial] if result.trial < len(trials) else None
                 if not known or known.user_attrs.get(_WORKER) != self._worker:
@@ -158,8 +166,6 @@ class Study:
                     if "Study.stop" not in str(error):
                         raise
                     self._is_exhausted = True
-        finally:
-            optuna.logging.set_verbosity(verbosity)
 
     def finished(self) -> list[Result]:
         """The sound trials of every process that has worked on the study."""

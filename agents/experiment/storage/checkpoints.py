@@ -65,9 +65,9 @@ def _cut(arrays: Arrays, number: int, pieces: int) -> Arrays:
     return views
 
 
-def _describe(arrays: Mapping[str, Any], leading: int) -> list[dict[str, Any]]:
+def _describe(arrays: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [
-        {"name": name, "shape": list(array.shape[leading:]), "dtype": str(array.dtype)}
+        {"name": name, "shape": list(array.shape[1:]), "dtype": str(array.dtype)}
         for name, array in arrays.items()
     ]
 
@@ -139,7 +139,7 @@ def write(folder: Path, start: int, states: Iterable[Arrays]) -> str:
             for number in range(pieces):
                 _save(_piece(partial, rows, number), _cut(arrays, number, pieces))
             stretches.append({"start": rows.start, "stop": rows.stop, "pieces": pieces})
-        contents = {"arrays": _describe(arrays, 1), "stretches": stretches}
+        contents = {"arrays": _describe(arrays), "stretches": stretches}
         versioned = {"format_version": schema.FORMAT_VERSION, **contents}
         files.replace(partial / _CONTENTS, files.as_json(versioned))
         # Orbax writes the absolute path in these marks, and run directories get passed around.

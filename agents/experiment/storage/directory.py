@@ -43,7 +43,6 @@ class Directory:
     """A run directory while it is being written.
 
     Attributes:
-      path: where it is.
       outcomes: each run's entries of `UNFINISHED`, until `save`.
       training: train.csv.
       evaluations: eval.csv.
@@ -61,7 +60,7 @@ class Directory:
           manifest: its description, with the progress to go on from.
           metrics: the agent's columns of train.csv.
         """
-        self.path, self._root, self._plan, self._manifest = path, path.absolute(), plan, manifest
+        self._root, self._plan, self._manifest = path.absolute(), plan, manifest
         self.outcomes: list[dict[str, Any]] = [dict(UNFINISHED) for _ in range(plan.num_runs)]
         counts = manifest["rows"]
         self.training = LogFile(self._root / TRAIN, (*TRAIN_COLUMNS, *metrics), counts[TRAIN])
@@ -104,14 +103,13 @@ class Directory:
         self._write_outcomes()
 
     @contextlib.contextmanager
-    def timed(self, *names: str) -> Iterator[None]:
-        """Adds the time that a block takes to some of the manifest's timers."""
+    def timed(self, name: str) -> Iterator[None]:
+        """Adds the time that a block takes to one of the manifest's timers."""
         start = time.perf_counter()
         try:
             yield
         finally:
-            for name in names:
-                self._manifest["timing"][name] += time.perf_counter() - start
+            self._manifest["timing"][name] += time.perf_counter() - start
 
     def _counts(self) -> dict[str, int]:
         return {TRAIN: self.training.count, EVAL: self.evaluations.count}
