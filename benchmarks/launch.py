@@ -27,7 +27,8 @@ def parts(usage: str | None, *functions: Callable[[], None]) -> None:
         known[name]()
 
 
-def _install_peer() -> Path:
+def install_peer() -> Path:
+    """Makes Rejax's environment, if it is out of date, and gives its Python."""
     python, ready = PEER / "bin" / "python", PEER / ".ready"
     installed = {package.name.replace("_", "-") for package in metadata.distributions()}
     extra = next((f"[cuda{n}]" for n in (13, 12) if f"jax-cuda{n}-plugin" in installed), "")
@@ -43,7 +44,7 @@ def _install_peer() -> Path:
 
 def rejax(task: str, devices: int, **arguments: Any) -> dict[str, float]:
     """What peer.py measured."""
-    command = [_install_peer(), HERE / "peer.py", task, str(devices), json.dumps(arguments)]
+    command = [install_peer(), HERE / "peer.py", task, str(devices), json.dumps(arguments)]
     done = subprocess.run(command, check=True, stdout=subprocess.PIPE, env=UNCACHED)
     return json.loads(done.stdout.splitlines()[-1])
 

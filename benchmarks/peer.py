@@ -1,9 +1,10 @@
 """Rejax's side of each workload. It runs in Rejax's environment, and prints one line of JSON.
 
-Usage: peer.py train|evaluate DEVICES JSON_ARGUMENTS. With one device the runs are under
+Usage: peer.py train|evaluate|study DEVICES JSON_ARGUMENTS. With one device the runs are under
 `jit(vmap(...))`, as Rejax documents; with more they are split by hand, under `pmap(vmap(...))`.
 """
 
+import functools
 import json
 import sys
 import time
@@ -123,7 +124,35 @@ def evaluate(devices: int, path: str) -> dict[str, float]:
     return seconds | {"steps": int(lengths.sum()), "return": float(returns.mean())}
 
 
+def study(_: int, steps: int, trials: int, space: dict[str, str], once: bool) -> dict[str, float]:
+    """A sequential Optuna study, with two seeds a trial, that compiles each trial or only once."""
+    import optuna
+
+    names = {"clip_epsilon": "clip_eps", "entropy_cost": "ent_coef"}
+
+    def score(algorithm: Any, settings: dict[str, float]) -> jax.Array:
+        _, (_, returns) = jax.vmap(algorithm.replace(**settings).train)(keys()[:2])
+        return returns.mean()
+
+    compiled_once = jax.jit(functools.partial(score, ppo(steps, 0)))
+
+    def objective(trial: optuna.Trial) -> float:
+        settings = {}
+        for name, text in space.items():
+            kind, low, high = text.split(":")
+            value = trial.suggest_float(name, float(low), float(high), log=kind == "log")
+            settings[names.get(name, name)] = value
+        if once:
+            return float(compiled_once(settings))
+        return float(jax.jit(functools.partial(score, ppo(steps, 0), settings))())
+
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    found = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=0))
+    found.optimize(objective, n_trials=trials)
+    return {"finished_at": time.time(), "score": found.best_value}
+
+
 if __name__ == "__main__":
     task, count, given = sys.argv[1], int(sys.argv[2]), json.loads(sys.argv[3])
     jax.config.update("jax_num_cpu_devices", count)
-    print(json.dumps({"train": train, "evaluate": evaluate}[task](count, **given)))
+    print(json.dumps({"train": train, "evaluate": evaluate, "study": study}[task](count, **given)))

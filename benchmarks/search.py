@@ -1,20 +1,28 @@
-"""Measures search: its speed beside a sweep's, and what each method finds.
+"""Measures search: its speed beside a sweep's and Optuna's, and what each method finds.
 
-python benchmarks/search.py [throughput] [finds] [halving]
+python benchmarks/search.py [throughput] [sequential] [finds] [halving] [methods]
 """
 
 import json
 import statistics
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
 import launch
+import numpy as np
 import speed
 
 from shoal.agents import experiment
+from shoal.agents.experiment.searching import retests
 
 METHODS = ("random", "sobol", "tpe", "halving", "pbt")
+# A trial of ppo-cartpole, with two seeds.
+TRIAL = (
+    *(flag for flag in speed.CARTPOLE if "seeds=" not in flag and "learning_rate=" not in flag),
+    *("--seeds=2", f"--steps={speed.STEPS}"),
+)
 
 
 def _search(env: str, **options: Any) -> tuple[dict[str, float], int]:
@@ -26,27 +34,56 @@ def _search(env: str, **options: Any) -> tuple[dict[str, float], int]:
 
 def throughput() -> None:
     """64 learning rates x 2 seeds of ppo-cartpole. Times include compiling and evaluating."""
-    work = [
-        flag for flag in speed.CARTPOLE if "seeds=" not in flag and "learning_rate=" not in flag
-    ]
-    work += ["--seeds=2", f"--steps={speed.STEPS}"]
     rates = ",".join(str(1e-4 * 1.06**n) for n in range(64))
     search = "--trials=64 --space=learning_rate=log:1e-4:4e-3 --finalists=1 --retest_seeds=2"
     seconds: dict[str, list[float]] = {"sweep": [], "search": []}
     for _ in range(3):
         with tempfile.TemporaryDirectory() as folder:
-            launch.shoal_train(Path(folder), *work, f"--sweep=learning_rate={rates}")
+            launch.shoal_train(Path(folder), *TRIAL, f"--sweep=learning_rate={rates}")
             timing = json.loads(Path(folder, "manifest.json").read_text())["timing"]
             seconds["sweep"].append(
                 sum(timing[f"{n}_seconds"] for n in ("compile", "train", "eval"))
             )
         with tempfile.TemporaryDirectory() as folder:
-            launch.shoal_train(Path(folder), *work, *search.split(), binary="search")
+            launch.shoal_train(Path(folder), *TRIAL, *search.split(), binary="search")
             batches = json.loads(Path(folder, "search.json").read_text())["batches"]
             seconds["search"].append(sum(batch["seconds"] for batch in batches))
     print("| | seconds | range |\n|---|--:|--:|")
     for name, each in seconds.items():
         print(f"| {name} | {statistics.median(each):.1f} | {min(each):.1f} to {max(each):.1f} |")
+
+
+def sequential() -> None:
+    """64 trials of TPE. Seconds are from a process's start to the end of its last trial."""
+    space = {
+        "learning_rate": "log:1e-5:1e-2",
+        "gae_lambda": "uniform:0.8:1",
+        "clip_epsilon": "uniform:0.1:0.4",
+        "entropy_cost": "log:1e-4:0.1",
+    }
+    flags = [*TRIAL, "--method=tpe", "--trials=64", "--trials_at_once=16"]
+    flags += [f"--space={name}={text}" for name, text in space.items()]
+
+    def shoal() -> tuple[float, float, float]:
+        with tempfile.TemporaryDirectory() as folder:
+            start, trials = time.time(), Path(folder, "trials.csv")
+            launch.shoal_train(Path(folder), *flags, binary="search")
+            best = np.genfromtxt(trials, delimiter=",", names=True)["score"].max()
+            return trials.stat().st_mtime - start, best, time.time() - start
+
+    def rejax(once: bool) -> tuple[float, float]:
+        start = time.time()
+        found = launch.rejax("study", 1, steps=speed.STEPS, trials=64, space=space, once=once)
+        return found["finished_at"] - start, found["score"]
+
+    launch.install_peer()
+    first, each, second, once, third = shoal(), rejax(False), shoal(), rejax(True), shoal()
+    batched = sorted([first, second, third])
+    rows = {"Rejax, compiling each trial": each, "Rejax, compiling once": once, "Shoal": batched[1]}
+    print("| | seconds | times Shoal's | best score |\n|---|--:|--:|--:|")
+    for name, (seconds, score, *_) in rows.items():
+        print(f"| {name} | {seconds:.0f} | {seconds / batched[1][0]:.1f} | {score:.0f} |")
+    print(f"\nShoal: {batched[0][0]:.0f} to {batched[2][0]:.0f} s; {batched[1][2]:.0f} s to exit.")
 
 
 def finds() -> None:
@@ -74,5 +111,28 @@ def halving() -> None:
         print(f"| {method} | {each} | {score:.1f} | {taken:,} |", flush=True)
 
 
+def methods() -> None:
+    """The winners' re-tests, over eight searches with the steps of 21 whole trials each."""
+    sides: dict[str, dict[str, Any]] = {method: {"method": method} for method in METHODS}
+    sides["halving"] |= {"trials": 81, "trials_at_once": 27}
+    sides["tpe, one at a time"] = {"method": "tpe", "trials_at_once": 1}
+    print("| task | method | steps | re-test | 95% interval | score in the search |")
+    print("|---|---|--:|--:|--:|--:|")
+    for task, steps in {"CartPole-v1": 18_432, "Acrobot-v1": 36_864}.items():
+        for name, own in sides.items():
+            options = {"trials": 21, "trials_at_once": 7, "finalists": 1, "pbt_rounds": 9} | own
+            found = [
+                _search(f"gymnax:{task}", steps=steps, search_seed=n, first_seed=9 * n, **options)
+                for n in range(8)
+            ]
+            cells = [task, name, f"{max(taken for _, taken in found):,}"]
+            for column in ("retest", "policy") if name == "pbt" else ("retest",):
+                mean, low, high = retests.interval(np.array([b[column] for b, _ in found])).values()
+                score = statistics.mean(best["score"] for best, _ in found)
+                row = [*cells, f"{mean:.0f}", f"{low:.0f} to {high:.0f}", f"{score:.0f}"]
+                print(f"| {' | '.join(row)} |", flush=True)
+                cells[1] = "pbt's policy"
+
+
 if __name__ == "__main__":
-    launch.parts(__doc__, throughput, finds, halving)
+    launch.parts(__doc__, throughput, sequential, finds, halving, methods)

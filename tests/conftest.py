@@ -29,3 +29,16 @@ def _bounded_memory():
     """Each compiled program holds memory maps, and a process may have only so many."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def compilations():
+    seen = []
+
+    def listen(event, *_, **__):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -9,7 +9,7 @@ from typing import Any
 from shoal.agents import experiment
 from shoal.agents.bin.command import Command
 from shoal.agents.experiment import summary
-from shoal.agents.experiment.reporting import figures, page
+from shoal.agents.experiment.reporting import figures, page, searches
 from shoal.blocks.errors import InputError
 
 _USAGE = """
@@ -18,6 +18,7 @@ _USAGE = """
       shoal-report runs/cartpole runs/acrobot --reference=bounds.csv --out=report
 
     Each configuration of a sweep is an algorithm of its own. Write NAME=DIR to name one yourself.
+    Given the directories of searches, it shows how each went.
 """
 
 _OPTIONS = {
@@ -45,17 +46,37 @@ def _source(argument: str) -> Any:
     return {name: path} if name and equals and not Path(argument).exists() else argument
 
 
-def _report(flags: Any, others: list[str]) -> int:
-    if not flags.out:
-        raise InputError("Give --out=DIR. See shoal-report --help.")
+def _is_search(source: Any) -> bool:
+    return searches.is_search(*source.values() if isinstance(source, dict) else [source])
+
+
+def _of_searches(flags: Any, sources: list[Any]) -> tuple[str, list[str]]:
+    for name in ("scores", *_OPTIONS):
+        if flags[name].present:
+            raise InputError(f"--{name} is for run directories, and these are searches.")
+    report = experiment.report_searches(*sources, out=flags.out)
+    shown = report.winners.drop(columns=["name", "settings"]).to_dict("split")
+    return summary.columns(shown["columns"], shown["data"]), report.notes
+
+
+def _of_runs(flags: Any, sources: list[Any]) -> tuple[str, list[str]]:
     options = {name: flags[name].value for name in _OPTIONS}
-    report = experiment.report(*map(_source, others), scores=flags.scores, out=flags.out, **options)
+    report = experiment.report(*sources, scores=flags.scores, out=flags.out, **options)
     rows = [
         [algorithm, *(" ".join(filter(None, cell)) for cell in cells)]
         for algorithm, cells in page.aggregates(report).items()
     ]
-    print(summary.columns(["Algorithm", *figures.METRIC_TITLES.values()], rows), end="\n\n")
-    for note in report.notes:
+    return summary.columns(["Algorithm", *figures.METRIC_TITLES.values()], rows), report.notes
+
+
+def _report(flags: Any, others: list[str]) -> int:
+    if not flags.out:
+        raise InputError("Give --out=DIR. See shoal-report --help.")
+    sources = [*map(_source, others)]
+    make = _of_searches if sources and all(map(_is_search, sources)) else _of_runs
+    table, notes = make(flags, sources)
+    print(table, end="\n\n")
+    for note in notes:
         print(f"Note: {note}")
     print(f"Wrote {Path(flags.out, 'report.html')}, with its figures and tables beside it.")
     return 0

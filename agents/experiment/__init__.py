@@ -1,8 +1,8 @@
 """Every side effect: planning, the host loop, the run directory, trained policies and reports.
 
 `train`, `resume` and `load` give `Runs`, which give tables and `Policy` objects. `report` turns any
-number of them into statistics and figures. `search` finds settings. The binaries are thin
-layers over these.
+number of them into statistics and figures. `search` finds settings, and `report_searches` shows
+how. The binaries are thin layers over these.
 """
 
 import importlib
@@ -22,6 +22,7 @@ from shoal.blocks.errors import InputError
 
 if TYPE_CHECKING:
     from shoal.agents.experiment.reporting.reports import Report, report
+    from shoal.agents.experiment.reporting.searches import SearchReport, report_searches
 
 __all__ = [
     "InputError",
@@ -36,10 +37,12 @@ __all__ = [
     "Run",
     "Runs",
     "Search",
+    "SearchReport",
     "Trial",
     "load",
     "load_policy",
     "report",
+    "report_searches",
     "resume",
     "search",
     "train",
@@ -51,4 +54,6 @@ def __getattr__(name: str) -> Any:
     # Reports need pandas, scipy and matplotlib, which `--help` and refusals should not wait for.
     if name in ("Report", "report"):
         return getattr(importlib.import_module(f"{__name__}.reporting.reports"), name)
+    if name in ("SearchReport", "report_searches"):
+        return getattr(importlib.import_module(f"{__name__}.reporting.searches"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,6 +1,8 @@
 """Writing a report's files."""
 
+import functools
 import io
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +10,7 @@ import numpy as np
 
 from shoal.agents.experiment import style
 from shoal.agents.experiment.reporting import figures, page, samples
+from shoal.agents.experiment.reporting.layouts import Plate
 from shoal.agents.experiment.storage import files
 
 if TYPE_CHECKING:
@@ -54,20 +57,30 @@ def _marl_eval(report: "Report") -> bytes:
     return files.as_json({"shoal": tasks})
 
 
-def write(report: "Report", out: files.PathLike) -> Path:
-    """Writes all of the files, or none."""
-    folder, contents, pictures = check_free(out), {}, []
+def publish(
+    out: files.PathLike,
+    plates: Iterable[Plate],
+    tables: Mapping[str, bytes],
+    render: Callable[[list[page.Picture]], bytes],
+) -> Path:
+    """Writes figures, tables and the page, all or none. Gives the page's path."""
+    folder, contents, pictures = check_free(out), dict(tables), []
     with style.context():
-        for plate in figures.plates(report):
+        for plate in plates:
             for kind in ("png", "pdf"):
                 contents[f"{plate.name}.{kind}"] = style.encode(plate.figure, kind)
             pictures.append(page.Picture(plate.title, plate.caption, contents[f"{plate.name}.png"]))
-    contents |= {
+    contents[PAGE] = render(pictures)
+    files.create_all({folder / name: data for name, data in contents.items()})
+    return folder / PAGE
+
+
+def write(report: "Report", out: files.PathLike) -> Path:
+    """Publishes a report on runs."""
+    tables = {
         "summary.csv": files.table_as_csv(report.summary),
         "improvement.csv": files.table_as_csv(report.improvement),
         "scores.npz": _npz(report),
         "marl_eval.json": _marl_eval(report),
-        PAGE: page.render(report, pictures),
     }
-    files.create_all({folder / name: data for name, data in contents.items()})
-    return folder / PAGE
+    return publish(out, figures.plates(report), tables, functools.partial(page.of_runs, report))

@@ -1,9 +1,7 @@
 """A report's figures. Draw and save them inside `style.context()`."""
 
-import math
-import numbers
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -11,7 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from shoal.agents.experiment import parsing, style
+from shoal.agents.experiment import style
+from shoal.agents.experiment.reporting import layouts
+from shoal.agents.experiment.reporting.layouts import Plate
 
 if TYPE_CHECKING:
     from shoal.agents.experiment.reporting.reports import Report
@@ -22,47 +22,14 @@ METRIC_TITLES = {
     "median": "Median",
     "optimality_gap": "Optimality gap",
 }
-# The width of a two-column page, in inches.
-_PAGE = 7.2
 _ALL_PAIRS_UP_TO = 5
 
 
-class Plate(NamedTuple):
-    """A figure, with the stem of its files' names and its text for the page."""
-
-    name: str
-    title: str
-    caption: str
-    figure: Figure
-
-
-def _bars(axes: Any, rows: pd.DataFrame, colors: Sequence[str]) -> None:
-    for y, (row, color) in enumerate(zip(rows.itertuples(), colors, strict=True)):
-        if not math.isnan(row.low):
-            axes.barh(y, row.high - row.low, 0.6, row.low, color=color, alpha=0.7)
-        axes.plot([row.estimate] * 2, [y - 0.3, y + 0.3], color="black", linewidth=1.2)
-    axes.use_sticky_edges = False
-    axes.margins(x=0.08)
-    axes.set_ylim(len(rows) - 0.4, -0.6)
-    axes.grid(axis="y", visible=False)
-    axes.tick_params(axis="y", length=0)
-    axes.spines["left"].set_visible(False)
-
-
-def _with_rows(labels: Sequence[str], panels: int) -> tuple[Figure, Any]:
-    """A figure of panels side by side that share labelled rows."""
-    tallest = max(label.count("\n") + 1 for label in labels)
-    fig = style.figure(_PAGE, 0.9 + len(labels) * (0.14 + 0.15 * tallest))
-    all_axes = fig.subplots(1, panels, sharey=True, squeeze=False, gridspec_kw={"wspace": 0.08})[0]
-    all_axes[0].set_yticks(range(len(labels)), labels)
-    return fig, all_axes
-
-
 def _aggregates(report: "Report", unit: str) -> Figure:
-    fig, all_axes = _with_rows([style.wrap(name, 30) for name in report.shown], len(METRIC_TITLES))
+    fig, all_axes = layouts.with_rows([style.wrap(name, 30) for name in report.shown], len(METRIC_TITLES))
     for axes, (metric, title) in zip(all_axes, METRIC_TITLES.items(), strict=True):
         rows = report.summary[report.summary["metric"] == metric].set_index("algorithm")
-        _bars(axes, rows.loc[report.shown], [*map(style.color, range(len(report.shown)))])
+        layouts.bars(axes, rows.loc[report.shown], [*map(style.color, range(len(report.shown)))])
         axes.set_title(title)
         axes.xaxis.set_major_locator(MaxNLocator(3))
         axes.ticklabel_format(axis="x", useOffset=False)
@@ -75,8 +42,8 @@ def _improvement(report: "Report") -> Figure:
     if len(report.shown) > _ALL_PAIRS_UP_TO:
         rows = rows[rows["algorithm"] == rows["algorithm"].iloc[0]]
     left, right = ([style.wrap(name, 30) for name in rows[side]] for side in ("algorithm", "other"))
-    fig, (axes,) = _with_rows(left, 1)
-    _bars(axes, rows, [style.color(report.shown.index(name)) for name in rows["algorithm"]])
+    fig, (axes,) = layouts.with_rows(left, 1)
+    layouts.bars(axes, rows, [style.color(report.shown.index(name)) for name in rows["algorithm"]])
     others = axes.secondary_yaxis("right")
     others.set_yticks(range(len(right)), right)
     others.tick_params(length=0)
@@ -100,7 +67,7 @@ def _legend(fig: Figure, rows: pd.DataFrame, shown: Sequence[str]) -> None:
 
 
 def _profiles(report: "Report", unit: str) -> Figure:
-    fig = style.figure(_PAGE, 3.2)
+    fig = style.figure(layouts.PAGE, 3.2)
     axes = fig.subplots()
     _lines(axes, report.profiles, "threshold", report.shown)
     axes.set(xlabel=f"{unit} \u03c4", ylabel="Share of runs above \u03c4", ylim=(-0.02, 1.02))
@@ -108,16 +75,9 @@ def _profiles(report: "Report", unit: str) -> Figure:
     return fig
 
 
-def _panels(count: int) -> tuple[Figure, list[Any]]:
-    across = count if count <= 3 else 2 if count == 4 else 3
-    down = -(-count // across)
-    fig = style.figure(_PAGE, 3.2 if count == 1 else 0.4 + 2.2 * down)
-    return fig, [fig.add_subplot(down, across, i + 1) for i in range(count)]
-
-
 def _curves(rows: pd.DataFrame, shown: Sequence[str], unit: str) -> Figure:
     by_task = list(rows.groupby("task", sort=False))
-    fig, all_axes = _panels(len(by_task))
+    fig, all_axes = layouts.panels(len(by_task))
     for axes, (task, own) in zip(all_axes, by_task, strict=True):
         _lines(axes, own, "step", shown)
         axes.set_title(style.wrap(task or "All tasks", 70 // min(len(by_task), 3)))
@@ -128,32 +88,15 @@ def _curves(rows: pd.DataFrame, shown: Sequence[str], unit: str) -> Figure:
     return fig
 
 
-def _positions(axes: Any, values: Sequence[Any]) -> dict[Any, float]:
-    """Where each value of a setting goes: on a linear, a logarithmic or a labelled axis."""
-    distinct = list(dict.fromkeys(values))
-    numeric = all(isinstance(v, numbers.Real) and math.isfinite(v) for v in distinct)
-    if numeric and len(distinct) > 8:
-        if min(distinct) > 0 and max(distinct) >= 10 * min(distinct):
-            axes.set_xscale("log")
-            axes.xaxis.set_major_formatter("{x:g}")
-            axes.xaxis.set_minor_formatter("")
-        return {value: float(value) for value in distinct}
-    distinct = sorted(distinct) if numeric else distinct
-    axes.set_xticks(range(len(distinct)), map(parsing.text, distinct))
-    axes.tick_params(axis="x", labelrotation=45 if len(distinct) > 4 else 0)
-    axes.set_xlim(-0.5, len(distinct) - 0.5)
-    return {value: float(i) for i, value in enumerate(distinct)}
-
-
 def _sweep(rows: pd.DataFrame) -> Figure:
     values = rows.drop_duplicates(["algorithm", "setting"]).pivot(
         index="algorithm", columns="setting", values="value"
     )
     means, names = rows.groupby("algorithm")["raw"].mean(), list(rows["setting"].unique())
-    fig, all_axes = _panels(len(names))
+    fig, all_axes = layouts.panels(len(names))
     for axes, name in zip(all_axes, names, strict=True):
         own = rows[rows["setting"] == name]
-        place = _positions(axes, list(own["value"]))
+        place = layouts.positions(axes, list(own["value"]))
         axes.plot([place[v] for v in own["value"]], own["raw"], ".", color="#999999", alpha=0.6)
         lines: dict[str, list[tuple[float, float]]] = {}
         for algorithm, settings in values.iterrows():

@@ -4,7 +4,7 @@ import base64
 import math
 from collections.abc import Sequence
 from importlib import resources
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2
 
@@ -43,22 +43,31 @@ def aggregates(report: "Report") -> dict[str, list[tuple[str, str]]]:
     return cells
 
 
-def render(report: "Report", pictures: Sequence[Picture]) -> bytes:
-    """The page. Every label in it is escaped."""
-    text = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+def render(template: str, pictures: Sequence[Picture], **values: Any) -> bytes:
+    """A page, from one of this package's templates. Every label in it is escaped."""
+    folder = resources.files(__package__)
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(lambda name: (folder / name).read_text(encoding="utf-8")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
     environment.filters |= {
         "number": number,
         "base64": lambda data: base64.b64encode(data).decode(),
     }
+    return environment.get_template(template).render(pictures=pictures, **values).encode()
+
+
+def of_runs(report: "Report", pictures: Sequence[Picture]) -> bytes:
+    """The page that compares algorithms."""
     by_task = report.scores.groupby(["task", "algorithm"], sort=False)["raw"]
     spread = by_task.agg(["size", "mean", "std", "min", "max"]).reset_index()
-    html = environment.from_string(text).render(
+    return render(
+        "runs.html",
+        pictures,
         report=report,
         metrics=METRIC_TITLES.values(),
         aggregates=aggregates(report),
-        pictures=pictures,
         by_task=spread.sort_values(["task", "mean"], ascending=[True, False]).to_dict("records"),
         tasks=report.scores["task"].nunique(),
     )
-    return html.encode()

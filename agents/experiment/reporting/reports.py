@@ -12,6 +12,7 @@ import pandas as pd
 from shoal.agents.experiment import parsing
 from shoal.agents.experiment.reporting import exports, naming, samples, sources
 from shoal.agents.experiment.reporting.analysis import Analysis
+from shoal.agents.experiment.reporting.searches import is_search
 from shoal.agents.experiment.runs import Runs, load
 from shoal.agents.experiment.storage import files
 from shoal.blocks.errors import InputError
@@ -65,6 +66,12 @@ def _directories(given: Iterable[Any], evaluations: Any) -> list[tuple[str | Non
             found.append((None, item))
         elif isinstance(item, Runs):
             found.append((None, load(item.path, evaluations=evaluations)[item.table["run"]]))
+        elif is_search(item):
+            raise InputError(
+                f"{getattr(item, 'path', item)} is a search, and searches have a report of their "
+                "own: give shoal-report only searches, or call report_searches. To compare its "
+                "finalists with runs, give its folder retest."
+            )
         elif isinstance(item, str | os.PathLike):
             found.append((None, load(item, evaluations=evaluations)))
         elif isinstance(item, Mapping):

@@ -22,7 +22,7 @@ OF_RUNS = (
 )
 _OF_RETEST = ("log_every", "eval_every", "eval_when", "checkpoint_every", "tensorboard")
 # What decides whether two scores can be compared.
-_OF_SCORES = (
+OF_SCORES = (
     *("agent", "env", "own_parts", "steps", "seeds", "first_seed", "settings", "preset", "measure"),
     *("eval_episodes", "eval_seed", "eval_actions", "eval_max_steps", "space", "tuned"),
 )
@@ -50,7 +50,7 @@ class Setup:
 
     @property
     def meaning_of_scores(self) -> Any:
-        return {name: self.described[name] for name in _OF_SCORES}
+        return {name: self.described[name] for name in OF_SCORES}
 
     def in_use(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """What is set for all trials and some searched settings, less those with no effect."""

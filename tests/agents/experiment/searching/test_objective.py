@@ -21,19 +21,6 @@ def objective():
     return linear(settings={"env.scale": 2})
 
 
-@pytest.fixture
-def compilations():
-    seen = []
-
-    def listen(event, *_, **__):
-        if event.endswith("backend_compile_duration"):
-            seen.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield seen
-    jax.monitoring.unregister_event_duration_listener(listen)
-
-
 def test_any_settings_mix_and_repeat_and_a_diverged_trial_ranks_last(objective):
     trials = objective([{"weight": "2"}, {"counts": True}, {"growth": 1e30}, {"weight": 2}, {}])
     # An episode pays twice 16 times the weight, and the count adds 1 + 2 + 3 + 4 to its actions.

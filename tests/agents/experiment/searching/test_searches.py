@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import shutil
 import subprocess
 import sys
@@ -120,6 +121,39 @@ def test_whatever_a_kill_leaves_goes_on_to_the_same_end_and_repeats_no_batch(met
     Path("out/search.json").write_text(json.dumps(json.loads(before["search.json"]) | {"id": "x"}))
     with pytest.raises(InputError, match=r"search\.json is damaged"):
         search(resume=True)
+
+
+@pytest.mark.parametrize("method", ["sobol", "halving", "tpe", "pbt"])
+def test_nothing_is_compiled_after_the_first_batch(method, compilations, monkeypatch):
+    counts, add = [], journals.Journal.add
+
+    def counting(*arguments):
+        counts.append(len(compilations))
+        return add(*arguments)
+
+    monkeypatch.setattr(journals.Journal, "add", counting)
+    search(method=method, trials=9, trials_at_once=4, settings={"growth": 2, "counts": True})
+    assert len(counts) >= 3
+    assert counts[0] == counts[-1] > 0
+
+
+def test_a_search_that_is_really_killed_loses_no_finished_trial():
+    flags = [*LINEAR_FLAGS, "--steps=36", "--eval_episodes=1", "--space=weight=uniform:0:1"]
+    flags += ["--method=halving", "--trials=27", "--trials_at_once=2", "--retest_seeds=2"]
+    command = [sys.executable, "-m", "shoal.agents.bin.search", *flags, "--out=killed"]
+    support = Path(__file__).parents[3] / "support"
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, env=os.environ | {"PYTHONPATH": str(support)}
+    ) as process:
+        assert any(line.startswith("6 of 27") for line in process.stderr)
+        process.kill()
+    before = journals.read(Path("killed"))["batches"]
+    assert 3 <= len(before) < 21
+    assert run("search", *LINEAR_FLAGS, "--out=killed", "--resume") == 0
+    assert journals.read(Path("killed"))["batches"][: len(before)] == before
+    assert run("search", *flags, "--out=whole") == 0
+    for name in ("trials.csv", "finalists.csv", "best.flags"):
+        assert Path("killed", name).read_text() == Path("whole", name).read_text()
 
 
 def test_pbt_gives_a_policy_and_the_schedule_that_made_it(capsys):
