@@ -107,6 +107,7 @@ class Config:
     network: str = shared("network", "auto")
     hidden_sizes: tuple[int, ...] = shared("hidden_sizes", (64, 64))
     conv_channels: tuple[int, ...] = shared("conv_channels", (16,))
+    conv_scale: float = shared("conv_scale", 1.0)
     activation: str = shared("activation", "relu")
     normalize_observations: bool = shared("normalize_observations", False)
 
@@ -240,7 +241,11 @@ def _model(spec: EnvSpec, config: Config, size: int, network: Network | None) ->
     """A model of (observation, key for noise, key for levels). A key of None draws nothing."""
     # The last hidden layer is the head's, so that dueling and noise have it, as in the papers.
     trunk, hidden_sizes = config.hidden_sizes[:-1], () if network else config.hidden_sizes[-1:]
-    if config.head == "implicit" and not (trunk or networks.convolves(config.network, spec)):
+    if (
+        config.head == "implicit"
+        and not trunk
+        and networks.torso_kind(config.network, spec) == "mlp"
+    ):
         trunk = config.hidden_sizes  # Levels multiply an embedding, and raw features may be 0.
     torso = dataclasses.replace(networks.Torso.of(spec, config), hidden_sizes=trunk)
     embed = networks.embedder(torso, network, "obs")
@@ -279,6 +284,7 @@ def make(
     *,
     network: Network | None = None,
     optimizer: optimizers.OptimizerFn = optimizers.adam,
+    axis_name: str | None = None,
 ) -> Agent:
     """Builds DQN, or one of its descendants, for an environment with discrete actions.
 
@@ -287,10 +293,11 @@ def make(
       config: the settings that shape the program.
       network: your own torso, in place of all the hidden layers that `config` describes.
       optimizer: a function from the learning rate to an optax optimiser, such as `optax.rmsprop`.
+      axis_name: of the devices that one run's data is split over, if it is.
     """
     choices = actions.Choices(spec)
     model = _model(spec, config, choices.size, network)
-    trainer = off_policy.trainer(spec, config, config.prioritized)
+    trainer = off_policy.trainer(spec, config, config.prioritized, axis_name)
 
     def make_actor(greedy: bool) -> Actor:
         def act(
@@ -316,14 +323,16 @@ def make(
     def step(
         key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
     ) -> tuple[State, Metrics]:
-        stats = normalization.update_observations(state.obs_stats, rollout.steps.obs.features)
+        stats = normalization.update_observations(
+            state.obs_stats, rollout.steps.obs.features, axis_name
+        )
         rate = schedules.DECAYS[config.learning_rate_schedule](clock.progress, hypers.learning_rate)
-        chain = optimizers.clipped(optimizer, rate, hypers.max_grad_norm)
+        chain = optimizers.clipped(optimizer, rate, hypers.max_grad_norm, axis_name)
         correction = schedules.linear(clock.progress, hypers.importance_exponent, 1.0)
 
         def update(key: Key, learner: Learner, sample: replay.Sample, _: Array) -> Any:
             # A batch shares each network's noise, and each of its steps has levels of its own.
-            keys = jax.random.split(key, (1 + config.batch_size, 2))
+            keys = jax.random.split(key, (1 + len(sample.slots), 2))
 
             def bind(weights: hk.Params, noise: Key) -> Predict:
                 return lambda obs, levels: model.apply(weights, stats, obs, noise, levels)
@@ -333,7 +342,9 @@ def make(
                 one = jax.vmap(lambda own, step: loss(own, *both, step, choices, config, hypers))
                 each = one(keys[1:], sample.items)
                 if config.prioritized:
-                    each["loss"] *= replay.importance_weights(sample.probabilities, correction)
+                    each["loss"] *= replay.importance_weights(
+                        sample.probabilities, correction, axis_name
+                    )
                 return each["loss"].mean(), each
 
             grads, each = jax.grad(batch_loss, has_aux=True)(learner.weights)

@@ -6,8 +6,7 @@ each rollout and the plain policy gradient, it is the advantage actor-critic, `A
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import haiku as hk
 import jax
@@ -15,23 +14,22 @@ import jax.numpy as jnp
 import optax
 
 from shoal.blocks import (
+    actor_critic,
     losses,
     minibatches,
-    networks,
     normalization,
     optimizers,
+    replicas,
     returns,
     schedules,
     settings,
-    spaces,
     trees,
 )
+from shoal.blocks.actor_critic import Network, PolicyParams
 from shoal.blocks.distributions import Distribution
 from shoal.blocks.errors import InputError
 from shoal.blocks.settings import setting, shared, when
 from shoal.blocks.types import (
-    Actor,
-    ActorInput,
     Agent,
     Array,
     Clock,
@@ -45,11 +43,6 @@ from shoal.blocks.types import (
 )
 
 __all__ = ["A2C", "Config", "Hypers", "Network", "PolicyParams", "Sample", "State", "loss", "make"]
-
-Network: TypeAlias = Callable[[Observation, int], tuple[Array, Array]]
-"""A Haiku function from (one observation, the number of policy outputs) to (outputs, value)."""
-
-_CONTINUOUS = settings.Only("continuous actions", lambda _, spec: spaces.is_continuous(spec))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,15 +62,14 @@ class Config:
     network: str = shared("network", "auto")
     hidden_sizes: tuple[int, ...] = shared("hidden_sizes", (64, 64))
     conv_channels: tuple[int, ...] = shared("conv_channels", (16,))
+    conv_scale: float = shared("conv_scale", 1.0)
     activation: str = shared("activation", "tanh")
     shared_torso: bool = shared("shared_torso", False)
     normalize_observations: bool = shared("normalize_observations", True)
     normalize_returns: bool = shared("normalize_returns", True)
     normalize_advantages: bool = setting(True, "Standardise advantages in each minibatch.")
-    squash_actions: bool = setting(False, "Bound actions by tanh, not clipping.", only=_CONTINUOUS)
-    initial_std: float = setting(
-        1.0, "The first action noise, as a share of half the range.", above=0, only=_CONTINUOUS
-    )
+    squash_actions: bool = shared("squash_actions", False)
+    initial_std: float = shared("initial_std", 1.0)
 
     def __post_init__(self) -> None:
         settings.check(self)
@@ -118,15 +110,8 @@ class Hypers:
         0.6, "DPO's bound where they are negative.", above=0, only=when("objective", "dpo")
     )
     entropy_cost: float = shared("entropy_cost", 0.01)
-    value_cost: float = setting(0.5, "The weight of the value loss.", at_least=0)
+    value_cost: float = shared("value_cost", 0.5)
     max_grad_norm: float = shared("max_grad_norm", 0.5)
-
-
-class PolicyParams(NamedTuple):
-    """All that acting needs. `obs_stats` is None unless observations are normalised."""
-
-    weights: hk.Params
-    obs_stats: PyTree
 
 
 class State(NamedTuple):
@@ -174,6 +159,7 @@ def make(
     *,
     network: Network | None = None,
     optimizer: optimizers.OptimizerFn = optimizers.adam,
+    axis_name: str | None = None,
 ) -> Agent:
     """Builds PPO for an environment.
 
@@ -183,35 +169,12 @@ def make(
       network: your own network, in place of the one that `config` describes. It gives logits or
         means; the mask and the action noise are applied to them here.
       optimizer: a function from the learning rate to an optax optimiser, such as `optax.sgd`.
+      axis_name: of the devices that one run's data is split over, if it is.
     """
-    spaces.check(spec)
-    body = network or networks.actor_critic(networks.Torso.of(spec, config), config.shared_torso)
-
-    def policy_and_value(obs: Observation) -> tuple[Distribution, Array]:
-        outputs, value = body(obs, spaces.num_outputs(spec))
-        policy = networks.policy_head(
-            spec,
-            outputs,
-            obs.action_mask,
-            squash=config.squash_actions,
-            initial_std=config.initial_std,
-        )
-        return policy, value.reshape(())
-
-    model = networks.model(spec, policy_and_value)
+    model = actor_critic.model(spec, config, network)
 
     def forward(params: PolicyParams, obs: Observation) -> tuple[Distribution, Array]:
-        return model.apply(params.weights, params.obs_stats, obs)
-
-    def make_actor(greedy: bool) -> Actor:
-        def act(
-            key: Key, params: PolicyParams, memory: PyTree, seen: ActorInput
-        ) -> tuple[PyTree, Array, PyTree]:
-            policy, _ = forward(params, seen.obs)
-            draw = policy.mode() if greedy else policy.sample(key)
-            return memory, policy.action(draw), (draw, policy.log_prob(draw))
-
-        return Actor(tuple, act)
+        return model.apply(*params, obs)
 
     def init(key: Key, hypers: Hypers) -> State:
         stats = None
@@ -219,7 +182,9 @@ def make(
             stats = normalization.init_observations(spec.observation.features)
         weights = model.init(key, stats)
         chain = optimizers.clipped(optimizer, hypers.learning_rate, hypers.max_grad_norm)
-        return_stats = normalization.init_returns(config.num_envs)
+        return_stats = normalization.init_returns(
+            replicas.share("num_envs", config.num_envs, axis_name)
+        )
         return State(PolicyParams(weights, stats), chain.init(weights), return_stats)
 
     def assess(params: PolicyParams, steps: Transition, hypers: Hypers) -> Sample:
@@ -240,7 +205,7 @@ def make(
         scale = jnp.ones(())
         if config.normalize_returns:
             return_stats = normalization.update_returns(
-                return_stats, steps.reward, steps.last, hypers.discount
+                return_stats, steps.reward, steps.last, hypers.discount, axis_name
             )
             scale = normalization.return_scale(return_stats)
         steps = steps._replace(reward=steps.reward / scale)
@@ -248,12 +213,14 @@ def make(
         data = trees.merge_leading((steps.obs, samples))
 
         rate = schedules.DECAYS[config.learning_rate_schedule](clock.progress, hypers.learning_rate)
-        chain = optimizers.clipped(optimizer, rate, hypers.max_grad_norm)
+        chain = optimizers.clipped(optimizer, rate, hypers.max_grad_norm, axis_name)
 
         def batch_loss(weights: hk.Params, rows: Array) -> tuple[Array, Metrics]:
             obs, batch = trees.take(data, rows)
             if config.normalize_advantages:
-                batch = batch._replace(advantage=normalization.standardize(batch.advantage))
+                batch = batch._replace(
+                    advantage=normalization.standardize(batch.advantage, axis_name)
+                )
             outputs = jax.vmap(forward, (None, 0))(params._replace(weights=weights), obs)
             each = jax.vmap(functools.partial(loss, hypers=hypers, objective=config.objective))
             metrics = jax.tree.map(jnp.mean, each(*outputs, batch))
@@ -265,13 +232,15 @@ def make(
             return optimizers.descend(chain, grads, weights, opt_state), metrics
 
         order = minibatches.indices(
-            key, steps.reward.size, config.num_minibatches, config.num_epochs
+            key, steps.reward.size, config.num_minibatches, config.num_epochs, axis_name
         )
         (weights, opt_state), history = jax.lax.scan(
             update, (params.weights, state.opt_state), order
         )
         # Only now: the ratios above must see observations as the actor saw them.
-        obs_stats = normalization.update_observations(params.obs_stats, steps.obs.features)
+        obs_stats = normalization.update_observations(
+            params.obs_stats, steps.obs.features, axis_name
+        )
         metrics = jax.tree.map(jnp.mean, history)
         metrics["value"] = scale * jnp.mean(samples.target - samples.advantage)
         return State(PolicyParams(weights, obs_stats), opt_state, return_stats), metrics
@@ -279,4 +248,4 @@ def make(
     def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
         return state.params
 
-    return Agent(init, step, policy, make_actor(greedy=False), make_actor(greedy=True))
+    return Agent(init, step, policy, *(actor_critic.actor(model, g) for g in (False, True)))

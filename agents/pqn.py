@@ -61,6 +61,7 @@ class Config:
     network: str = shared("network", "auto")
     hidden_sizes: tuple[int, ...] = shared("hidden_sizes", (64, 64))
     conv_channels: tuple[int, ...] = shared("conv_channels", (16,))
+    conv_scale: float = shared("conv_scale", 1.0)
     activation: str = shared("activation", "relu")
     layer_norm: bool = shared("layer_norm", True)
     normalize_observations: bool = shared("normalize_observations", True)
@@ -111,6 +112,7 @@ def make(
     *,
     network: Network | None = None,
     optimizer: optimizers.OptimizerFn = optimizers.adam,
+    axis_name: str | None = None,
 ) -> Agent:
     """Builds PQN for an environment with discrete actions.
 
@@ -119,6 +121,7 @@ def make(
       config: the settings that shape the program.
       network: your own torso, in place of the one that `config` describes.
       optimizer: a function from the learning rate to an optax optimiser, such as `optax.radam`.
+      axis_name: of the devices that one run's data is split over, if it is.
     """
     choices, torso = actions.Choices(spec), networks.Torso.of(spec, config)
     embed = networks.embedder(torso, network, "obs")
@@ -160,7 +163,7 @@ def make(
         data = trees.merge_leading((steps.obs, steps.action, target))
 
         rate = schedules.DECAYS[config.learning_rate_schedule](clock.progress, hypers.learning_rate)
-        chain = optimizers.clipped(optimizer, rate, hypers.max_grad_norm)
+        chain = optimizers.clipped(optimizer, rate, hypers.max_grad_norm, axis_name)
 
         def batch_loss(weights: hk.Params, rows: Array) -> tuple[Array, Metrics]:
             obs, action, target = trees.take(data, rows)
@@ -173,11 +176,13 @@ def make(
             grads, metrics = jax.grad(batch_loss, has_aux=True)(weights, rows)
             return optimizers.descend(chain, grads, weights, opt_state), metrics
 
-        order = minibatches.indices(key, target.size, config.num_minibatches, config.num_epochs)
+        order = minibatches.indices(
+            key, target.size, config.num_minibatches, config.num_epochs, axis_name
+        )
         (weights, opt_state), history = jax.lax.scan(
             update, (state.weights, state.opt_state), order
         )
-        stats = normalization.update_observations(stats, steps.obs.features)
+        stats = normalization.update_observations(stats, steps.obs.features, axis_name)
         return State(weights, stats, opt_state), jax.tree.map(jnp.mean, history)
 
     def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:

@@ -89,6 +89,7 @@ class Config:
     network: str = shared("network", "auto")
     hidden_sizes: tuple[int, ...] = shared("hidden_sizes", (64, 64))
     conv_channels: tuple[int, ...] = shared("conv_channels", (16,))
+    conv_scale: float = shared("conv_scale", 1.0)
     activation: str = shared("activation", "relu")
     layer_norm: bool = shared("layer_norm", False)
     normalize_observations: bool = shared("normalize_observations", True)
@@ -202,6 +203,7 @@ def make(
     *,
     network: Network | None = None,
     optimizer: optimizers.OptimizerFn = optimizers.adam,
+    axis_name: str | None = None,
 ) -> Agent:
     """Builds SAC for an environment with discrete or bounded continuous actions.
 
@@ -210,11 +212,12 @@ def make(
       config: the settings that shape the program.
       network: your own torso. The actor and each critic get a copy with weights of its own.
       optimizer: a function from the learning rate to an optax optimiser, such as `optax.adamw`.
+      axis_name: of the devices that one run's data is split over, if it is.
     """
     continuous, torso = spaces.is_continuous(spec), networks.Torso.of(spec, config)
     space: Any = actions.UnitBox(spec) if continuous else actions.Choices(spec)
     embed = networks.embedder(torso, network, "obs", "action")
-    trainer = off_policy.trainer(spec, config)
+    trainer = off_policy.trainer(spec, config, axis_name=axis_name)
 
     def distribution(obs: Observation) -> Any:
         outputs = networks.dense(embed(obs, None), space.size * (1 + continuous), 0.01, "policy")
@@ -258,9 +261,11 @@ def make(
     def step(
         key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
     ) -> tuple[State, Metrics]:
-        stats = normalization.update_observations(state.obs_stats, rollout.steps.obs.features)
+        stats = normalization.update_observations(
+            state.obs_stats, rollout.steps.obs.features, axis_name
+        )
         rate = schedules.DECAYS[config.learning_rate_schedule](clock.progress, hypers.learning_rate)
-        chain = optimizers.clipped(optimizer, rate, hypers.max_grad_norm)
+        chain = optimizers.clipped(optimizer, rate, hypers.max_grad_norm, axis_name)
 
         def outlook(key: Key, own: hk.Params, judges: hk.Params, obs: Observation) -> Outlook:
             policy, judges = actor.apply(own, stats, obs), jax.lax.stop_gradient(judges)
@@ -292,7 +297,7 @@ def make(
             return loss(q, now, following, step, jnp.log(hypers.temperature) + log_scale, wanted)
 
         def update(key: Key, learner: Learner, sample: replay.Sample, _: Array) -> Any:
-            keys = jax.random.split(key, (config.batch_size, 2))
+            keys = jax.random.split(key, (len(sample.slots), 2))
 
             def batch_loss(weights: Weights) -> tuple[Array, Metrics]:
                 each = jax.vmap(step_loss, (0, None, None, 0))(

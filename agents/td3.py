@@ -83,6 +83,7 @@ class Config:
     network: str = shared("network", "auto")
     hidden_sizes: tuple[int, ...] = shared("hidden_sizes", (64, 64))
     conv_channels: tuple[int, ...] = shared("conv_channels", (16,))
+    conv_scale: float = shared("conv_scale", 1.0)
     activation: str = shared("activation", "relu")
     layer_norm: bool = shared("layer_norm", False)
     normalize_observations: bool = shared("normalize_observations", True)
@@ -158,6 +159,7 @@ def make(
     *,
     network: Network | None = None,
     optimizer: optimizers.OptimizerFn = optimizers.adam,
+    axis_name: str | None = None,
 ) -> Agent:
     """Builds TD3, or DDPG, for an environment with bounded continuous actions.
 
@@ -166,6 +168,7 @@ def make(
       config: the settings that shape the program.
       network: your own torso. The actor and each critic get a copy with weights of its own.
       optimizer: a function from the learning rate to an optax optimiser, such as `optax.adamw`.
+      axis_name: of the devices that one run's data is split over, if it is.
     """
     box, torso = actions.UnitBox(spec), networks.Torso.of(spec, config)
     embed = networks.embedder(torso, network, "obs", "action")
@@ -176,7 +179,7 @@ def make(
         spec, lambda *inputs: networks.dense(embed(*inputs), 1, 0.1, "value")[0]
     )
     critics = networks.ensemble(critic, config.num_critics)
-    trainer = off_policy.trainer(spec, config)
+    trainer = off_policy.trainer(spec, config, axis_name=axis_name)
 
     def make_actor(greedy: bool) -> Actor:
         def act(
@@ -204,9 +207,11 @@ def make(
     def step(
         key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
     ) -> tuple[State, Metrics]:
-        stats = normalization.update_observations(state.obs_stats, rollout.steps.obs.features)
+        stats = normalization.update_observations(
+            state.obs_stats, rollout.steps.obs.features, axis_name
+        )
         rate = schedules.DECAYS[config.learning_rate_schedule](clock.progress, hypers.learning_rate)
-        chain = optimizers.clipped(optimizer, rate, hypers.max_grad_norm)
+        chain = optimizers.clipped(optimizer, rate, hypers.max_grad_norm, axis_name)
 
         def descend(part: Part, grads: hk.Params) -> Part:
             weights, opt_state = optimizers.descend(chain, grads, part.weights, part.opt_state)
@@ -232,7 +237,7 @@ def make(
                 )
 
             def batch_loss(weights: hk.Params) -> tuple[Array, Metrics]:
-                keys = jax.random.split(key, config.batch_size)
+                keys = jax.random.split(key, len(batch.reward))
                 metrics = jax.tree.map(
                     jnp.mean, jax.vmap(step_loss, (0, None, 0))(keys, weights, batch)
                 )

@@ -7,6 +7,7 @@ import json
 import statistics
 import tempfile
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -135,4 +136,5 @@ def methods() -> None:
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "Evaluation may take")
     launch.parts(__doc__, throughput, sequential, finds, halving, methods)

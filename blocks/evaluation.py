@@ -44,6 +44,11 @@ def episode_keys(seed: int | Array, episodes: Array) -> Key:
     return jax.vmap(lambda number: jax.random.fold_in(root, number))(episodes)
 
 
+def step_keys(key: Key, length: Array) -> tuple[Key, Key]:
+    """The actor's and the env's key for a step. They form no chain, so unused ones are free."""
+    return jax.random.fold_in(key, 2 * length), jax.random.fold_in(key, 2 * length + 1)
+
+
 def episode(
     env: Env, actor: Actor
 ) -> tuple[Callable[[Key, PyTree], Play], Callable[[Play, PyTree], Play]]:
@@ -57,8 +62,7 @@ def episode(
         )
 
     def advance(now: Play, params: PyTree) -> Play:
-        # Keys come from the step count, not a chain, so those that go unused cost nothing.
-        act_key, step_key = (jax.random.fold_in(now.key, 2 * now.length + i) for i in (0, 1))
+        act_key, step_key = step_keys(now.key, now.length)
         seen = ActorInput(now.obs, now.length == 0)
         memory, action, _ = actor.step(act_key, params, now.memory, seen)
         env_state, timestep = env.step(step_key, now.env_state, action)

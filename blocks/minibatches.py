@@ -5,6 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
+from shoal.blocks import replicas
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Array, Key
 
@@ -50,10 +51,19 @@ def size(num_samples: int, num_minibatches: int) -> int:
     )
 
 
-def indices(key: Key, num_samples: int, num_minibatches: int, num_epochs: int = 1) -> Array:
+def indices(
+    key: Key,
+    num_samples: int,
+    num_minibatches: int,
+    num_epochs: int = 1,
+    axis_name: str | None = None,
+) -> Array:
     """The samples of each gradient step, [num_epochs * num_minibatches, minibatch size].
 
-    Each epoch takes every sample once, in an order of its own.
+    Each epoch takes every sample once, in an order of its own. With an `axis_name`, the samples
+    are this replica's, and so is its share of each minibatch.
     """
+    whole = size(num_samples * replicas.count(axis_name), num_minibatches)
+    own = replicas.share("num_envs * unroll_length / num_minibatches", whole, axis_name)
     orders = jax.vmap(lambda k: permutation(k, num_samples))(jax.random.split(key, num_epochs))
-    return orders.reshape(-1, size(num_samples, num_minibatches))
+    return orders.reshape(-1, own)

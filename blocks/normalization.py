@@ -1,4 +1,7 @@
-"""Running statistics for observations and returns. Only the `update_` functions change them."""
+"""Running statistics for observations and returns. Only the `update_` functions change them.
+
+With an `axis_name`, a batch is those of all the `replicas` together.
+"""
 
 import math
 from typing import NamedTuple
@@ -9,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from dm_env import specs
 
-from shoal.blocks import spaces
+from shoal.blocks import replicas, spaces
 from shoal.blocks.types import Array, PyTree, Scalar
 
 __all__ = [
@@ -43,15 +46,16 @@ def init_moments(shape: tuple[int, ...] = ()) -> Moments:
     return Moments(jnp.zeros(()), jnp.zeros(shape), jnp.ones(shape))
 
 
-def update_moments(moments: Moments, batch: Array) -> Moments:
+def update_moments(moments: Moments, batch: Array, axis_name: str | None = None) -> Moments:
     """Adds a batch with any number of leading axes, by Chan et al.'s pairwise formula."""
     leading = batch.shape[: batch.ndim - moments.mean.ndim]
     chex.assert_shape(batch, leading + moments.mean.shape)
     batch = batch.reshape(-1, *moments.mean.shape).astype(jnp.float32)
-    count = moments.count + float(math.prod(leading))
-    share = float(math.prod(leading)) / count
-    shift = batch.mean(axis=0) - moments.mean
-    variance = (1 - share) * (moments.variance + share * shift**2) + share * batch.var(axis=0)
+    size = float(math.prod(leading) * replicas.count(axis_name))
+    mean, spread = replicas.moments(batch, axis_name)
+    count = moments.count + size
+    share, shift = size / count, mean - moments.mean
+    variance = (1 - share) * (moments.variance + share * shift**2) + share * spread
     return Moments(count, moments.mean + share * shift, variance)
 
 
@@ -61,9 +65,10 @@ def normalize(moments: Moments, x: Array, clip: Scalar = 10.0) -> Array:
     return jnp.clip((x - moments.mean) * jax.lax.rsqrt(moments.variance + _EPSILON), -clip, clip)
 
 
-def standardize(batch: Array) -> Array:
+def standardize(batch: Array, axis_name: str | None = None) -> Array:
     """A batch shifted and scaled by its own mean and standard deviation."""
-    return (batch - batch.mean()) / (batch.std() + _EPSILON)
+    mean, variance = replicas.moments(batch.ravel(), axis_name)
+    return (batch - mean) / (jnp.sqrt(variance) + _EPSILON)
 
 
 def init_observations(features: PyTree) -> PyTree:
@@ -76,11 +81,13 @@ def init_observations(features: PyTree) -> PyTree:
     return jax.tree.map(init, features)
 
 
-def update_observations(stats: PyTree, features: PyTree) -> PyTree:
+def update_observations(stats: PyTree, features: PyTree, axis_name: str | None = None) -> PyTree:
     """Adds a batch of features. `stats` may be None, for normalisation that is off."""
     if stats is None:
         return None
-    return jax.tree.map(lambda x, m: None if m is None else update_moments(m, x), features, stats)
+    return jax.tree.map(
+        lambda x, m: None if m is None else update_moments(m, x, axis_name), features, stats
+    )
 
 
 def normalize_observations(stats: PyTree, features: PyTree) -> PyTree:
@@ -102,7 +109,9 @@ def init_returns(num_envs: int) -> ReturnStats:
     return ReturnStats(jnp.zeros(num_envs), init_moments())
 
 
-def update_returns(stats: ReturnStats, r_t: Array, last_t: Array, discount: Scalar) -> ReturnStats:
+def update_returns(
+    stats: ReturnStats, r_t: Array, last_t: Array, discount: Scalar, axis_name: str | None = None
+) -> ReturnStats:
     """Adds rewards and episode ends, both [T, B]."""
     chex.assert_shape([r_t, last_t], (None, len(stats.running)))
 
@@ -112,7 +121,7 @@ def update_returns(stats: ReturnStats, r_t: Array, last_t: Array, discount: Scal
         return jnp.where(last, 0.0, running), running
 
     running, sums = jax.lax.scan(accumulate, stats.running, (r_t, last_t))
-    return ReturnStats(running, update_moments(stats.moments, sums))
+    return ReturnStats(running, update_moments(stats.moments, sums, axis_name))
 
 
 def return_scale(stats: ReturnStats) -> Array:

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from shoal.blocks import replay, schedules, spaces
+from shoal.blocks import replay, replicas, schedules, spaces
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import (
     Array,
@@ -80,16 +80,21 @@ def warming_up(config: ReplayShape, clock: Clock) -> Array:
     return jnp.asarray(clock.iteration < schedules.warmup_iterations(config))
 
 
-def trainer(spec: EnvSpec, config: ReplayShape, prioritized: bool = False) -> Trainer:
-    """A trainer over an n-step buffer. It stores before it samples, so never from an empty one."""
+def trainer(
+    spec: EnvSpec, config: ReplayShape, prioritized: bool = False, axis_name: str | None = None
+) -> Trainer:
+    """A trainer over an n-step buffer. It stores before it samples, so never from an empty one.
+
+    With an `axis_name`, each replica keeps its own envs' steps, and draws its share of a batch.
+    """
     check(config)
-    buffer = replay.n_step(
-        spaces.transition(spec),
-        config.replay_capacity,
-        config.num_envs,
-        n=config.n_step,
-        prioritized=prioritized,
-    )
+
+    def own_buffer() -> replay.Replay:
+        num_envs = replicas.share("num_envs", config.num_envs, axis_name)
+        capacity = config.replay_capacity // config.num_envs * num_envs
+        return replay.n_step(
+            spaces.transition(spec), capacity, num_envs, n=config.n_step, prioritized=prioritized
+        )
 
     def step(
         key: Key,
@@ -100,6 +105,7 @@ def trainer(spec: EnvSpec, config: ReplayShape, prioritized: bool = False) -> Tr
         gamma: Scalar,
         clock: Clock,
     ) -> tuple[replay.State, PyTree, Metrics]:
+        buffer, size = own_buffer(), replicas.share("batch_size", config.batch_size, axis_name)
         held = buffer.add(held, rollout.steps)
         keys = jax.random.split(key, (config.num_updates, 2))
         before = (clock.iteration - schedules.warmup_iterations(config)) * config.num_updates
@@ -107,7 +113,7 @@ def trainer(spec: EnvSpec, config: ReplayShape, prioritized: bool = False) -> Tr
         @jax.jit  # So that finding the metrics' shapes and building the loop share one trace.
         def learn(i: Array, held: replay.State, learner: PyTree) -> tuple[PyTree, ...]:
             sample_key, update_key = keys[i]
-            sample = buffer.sample(sample_key, held, config.batch_size, gamma)
+            sample = buffer.sample(sample_key, held, size, gamma)
             learner, metrics, priorities = update(update_key, learner, sample, before + i)
             if prioritized and priorities is None:
                 raise InputError("With prioritized replay, an update must give new priorities.")
@@ -127,4 +133,4 @@ def trainer(spec: EnvSpec, config: ReplayShape, prioritized: bool = False) -> Tr
         held, learner, sums = jax.lax.fori_loop(jnp.int32(0), count, body, (held, learner, zeros))
         return held, learner, {name: x / count for name, x in sums.items()} | {"updates": count}
 
-    return Trainer(buffer.init, step)
+    return Trainer(lambda: own_buffer().init(), step)

@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import optax
 
+from shoal.blocks import replicas
 from shoal.blocks.types import PyTree, Scalar
 
 __all__ = ["OptimizerFn", "adam", "clipped", "descend"]
@@ -23,10 +24,21 @@ def adam(learning_rate: Scalar) -> optax.GradientTransformation:
 
 
 def clipped(
-    optimizer: OptimizerFn, learning_rate: Scalar, max_grad_norm: Scalar
+    optimizer: OptimizerFn,
+    learning_rate: Scalar,
+    max_grad_norm: Scalar,
+    axis_name: str | None = None,
 ) -> optax.GradientTransformation:
-    """`optimizer`, fed gradients whose global norm is at most `max_grad_norm`."""
-    return optax.chain(optax.clip_by_global_norm(max_grad_norm), optimizer(learning_rate))
+    """`optimizer`, fed gradients whose global norm is at most `max_grad_norm`.
+
+    With an `axis_name`, they are first averaged over those replicas. The state is the same.
+    """
+    chain = optax.chain(optax.clip_by_global_norm(max_grad_norm), optimizer(learning_rate))
+
+    def update(grads: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
+        return chain.update(replicas.mean(grads, axis_name), state, params)
+
+    return optax.GradientTransformation(chain.init, update)
 
 
 def descend(

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from shoal.blocks import objectives, trees
 from shoal.blocks.errors import InputError, did_you_mean
 from shoal.blocks.loops import RunState
+from shoal.blocks.rollout import CollectorState
 from shoal.blocks.types import Actor, Array, Key, Scalar
 
 __all__ = ["Range", "inherit", "perturb", "select", "step"]
@@ -64,9 +65,10 @@ def perturb(key: Key, hypers: Any, ranges: Mapping[str, Range], strength: Scalar
 
 def inherit(own: RunState, parent: RunState, actor: Actor) -> RunState:
     """One run with a parent's agent and hypers. It keeps its key and envs, and not its memory."""
-    lanes = own.collector.lanes
-    blank = jax.tree.map(jnp.full_like, lanes.memory, actor.init())
-    collector = own.collector._replace(lanes=lanes._replace(memory=blank))
+    collector = own.collector
+    if isinstance(collector, CollectorState):  # In a fed loop, memory is no part of the state.
+        blank = jax.tree.map(jnp.full_like, collector.lanes.memory, actor.init())
+        collector = collector._replace(lanes=collector.lanes._replace(memory=blank))
     return own._replace(agent=parent.agent, hypers=parent.hypers, collector=collector)
 
 

@@ -11,7 +11,7 @@ import rlax
 
 from shoal.blocks.types import Array, Scalar
 
-__all__ = ["advantages", "lambda_returns", "n_step"]
+__all__ = ["advantages", "lambda_returns", "n_step", "vtrace"]
 
 
 def lambda_returns(
@@ -62,6 +62,46 @@ def advantages(
     """
     chex.assert_equal_shape([v_tm1, v_t])
     return lambda_returns(r_t, discount_t, last_t, v_t, lambda_) - jax.lax.stop_gradient(v_tm1)
+
+
+def vtrace(
+    r_t: Array,
+    discount_t: Array,
+    last_t: Array,
+    v_tm1: Array,
+    v_t: Array,
+    rho_tm1: Array,
+    lambda_: Scalar = 1.0,
+    max_rho: Scalar = 1.0,
+) -> tuple[Array, Array]:
+    """V-trace's value targets and policy-gradient advantages, from another policy's actions.
+
+    See "IMPALA" (Espeholt et al., 2018), equation 1 and section 4.2. rlax's advantage bootstraps
+    from the next row's `v_tm1`, which after a time limit belongs to another episode.
+
+    Args:
+      r_t: rewards, [T].
+      discount_t: gamma, or 0 where the episode terminated, [T].
+      last_t: whether the episode ended, by termination or by a time limit, [T].
+      v_tm1: values of the observations acted on, [T].
+      v_t: values of the next observations, from before any reset, [T].
+      rho_tm1: each action's probability now, over that when it was taken, [T].
+      lambda_: the trace decay; may be traced.
+      max_rho: where ratios are clipped; may be traced. Those in the trace are clipped at 1 too.
+
+    Returns:
+      The targets and the advantages, each [T], with gradients stopped.
+    """
+    chex.assert_rank([r_t, discount_t, last_t, v_tm1, v_t, rho_tm1], 1)
+    chex.assert_equal_shape([r_t, discount_t, last_t, v_tm1, v_t, rho_tm1])
+    r_t, discount_t, v_tm1, v_t, rho_tm1, trace_t = (
+        jax.lax.stop_gradient(jnp.asarray(x, float))
+        for x in (r_t, discount_t, v_tm1, v_t, rho_tm1, jnp.where(last_t, 0.0, lambda_))
+    )
+    rho_tm1 = jnp.minimum(rho_tm1, max_rho)
+    errors = rlax.vtrace(v_tm1, v_t, r_t, discount_t, rho_tm1, trace_t, max_rho)
+    following = v_t + trace_t * jnp.append(errors[1:], 0.0)
+    return v_tm1 + errors, rho_tm1 * (r_t + discount_t * following - v_tm1)
 
 
 def n_step(r_t: Array, discount_t: Array, last_t: Array) -> tuple[Array, Array, Array]:

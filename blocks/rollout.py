@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from shoal.blocks import trees
+from shoal.blocks import replicas, trees
 from shoal.blocks.types import (
     Actor,
     ActorInput,
@@ -21,7 +21,7 @@ from shoal.blocks.types import (
     Transition,
 )
 
-__all__ = ["Collector", "CollectorState", "collector", "episode_metrics"]
+__all__ = ["Collector", "CollectorState", "collector", "episode_metrics", "step_keys"]
 
 
 class Lane(NamedTuple):
@@ -53,21 +53,31 @@ class Collector(NamedTuple):
     step: Callable[[Key, CollectorState, PyTree], tuple[CollectorState, Rollout, Metrics]]
 
 
-def episode_metrics(last: Array, returns: Array, lengths: Array) -> Metrics:
+def episode_metrics(
+    last: Array, returns: Array, lengths: Array, axis_name: str | None = None
+) -> Metrics:
     """How many `episodes` ended where `last` is set, and their mean `return` and `length`.
 
-    The means are NaN when none ended: that is missing data, not a return of zero.
+    The means are NaN when none ended: that is missing data, not a return of zero. With an
+    `axis_name`, they are over the episodes of all those replicas.
     """
-    episodes = last.sum()
-    return {
-        "episodes": episodes,
-        "return": jnp.where(last, returns, 0.0).sum() / episodes,
-        "length": jnp.where(last, lengths, 0.0).sum() / episodes,
-    }
+    sums = jnp.stack([jnp.where(last, x, 0.0).sum() for x in (returns, lengths)])
+    episodes, (total, length) = replicas.total((last.sum(), sums), axis_name)
+    return {"episodes": episodes, "return": total / episodes, "length": length / episodes}
 
 
-def collector(env: Env, actor: Actor, num_envs: int, unroll_length: int) -> Collector:
-    """Steps `num_envs` copies of an env `unroll_length` times, starting each episode afresh."""
+def step_keys(key: Key, unroll_length: int, num_envs: int) -> Key:
+    """A rollout's keys, [T, B, 3]: for the actor, for the env's step, and for any reset."""
+    return jax.random.split(key, (unroll_length, num_envs, 3))
+
+
+def collector(
+    env: Env, actor: Actor, num_envs: int, unroll_length: int, axis_name: str | None = None
+) -> Collector:
+    """Steps `num_envs` copies of an env `unroll_length` times, starting each episode afresh.
+
+    With an `axis_name`, each replica steps its share of them, and needs keys of its own.
+    """
 
     def start(key: Key, env_params: PyTree, memory: PyTree) -> Lane:
         env_state, timestep = env.init(key, env_params)
@@ -93,9 +103,8 @@ def collector(env: Env, actor: Actor, num_envs: int, unroll_length: int) -> Coll
         return trees.select(last, start(keys[2], env_params, lane.memory), lane)
 
     def init(key: Key, env_params: PyTree) -> CollectorState:
-        lanes = jax.vmap(lambda k: start(k, env_params, actor.init()))(
-            jax.random.split(key, num_envs)
-        )
+        keys = jax.random.split(key, replicas.share("num_envs", num_envs, axis_name))
+        lanes = jax.vmap(lambda k: start(k, env_params, actor.init()))(keys)
         return CollectorState(lanes, trees.as_arrays(env_params))
 
     def step(
@@ -110,9 +119,10 @@ def collector(env: Env, actor: Actor, num_envs: int, unroll_length: int) -> Coll
             )
             return going_on, (steps, lanes.episode_return, lanes.episode_length)
 
-        keys = jax.random.split(key, (unroll_length, num_envs, 3))
+        keys = step_keys(key, unroll_length, len(state.lanes.episode_length))
         lanes, (steps, returns, lengths) = jax.lax.scan(tick, state.lanes, keys)
         rollout = Rollout(steps, state.lanes.memory)
-        return state._replace(lanes=lanes), rollout, episode_metrics(steps.last, returns, lengths)
+        metrics = episode_metrics(steps.last, returns, lengths, axis_name)
+        return state._replace(lanes=lanes), rollout, metrics
 
     return Collector(init, step)

@@ -16,10 +16,13 @@ __all__ = [
     "Env",
     "EnvSpec",
     "Film",
+    "HostEnv",
     "Key",
     "Loop",
     "Metrics",
     "Observation",
+    "Pool",
+    "PoolStep",
     "PyTree",
     "Rollout",
     "RolloutShape",
@@ -90,6 +93,62 @@ class Env(NamedTuple):
     step: Callable[[Key, PyTree, Array], tuple[PyTree, dm_env.TimeStep]]
     spec_for: Callable[[PyTree], EnvSpec] | None = None
     render: Callable[[Sequence[PyTree]], Film] | None = None
+
+
+class PoolStep(NamedTuple):
+    """What came of one step of a `Pool`, as NumPy arrays with a first axis over its envs.
+
+    Attributes:
+      obs: what to act on next: after an episode's last step, the start of the next episode.
+      reward: what is learned from.
+      discount: as in a `Transition`.
+      last: as in a `Transition`.
+      next_obs: as in a `Transition`.
+      score: the reward that is reported, from before any clipping.
+      over: whether the episode that is reported ended. A lost life may be `last` and not this.
+    """
+
+    obs: Observation
+    reward: Any
+    discount: Any
+    last: Any
+    next_obs: Observation
+    score: Any
+    over: Any
+
+
+class Pool(NamedTuple):
+    """N simulators on the host, each of which starts a new episode as soon as one ends.
+
+    Attributes:
+      obs: their first observations.
+      step: (keys, actions, live) -> `PoolStep`. The keys are uint32 [N, 2, 2], for each env's step
+        and for any reset; simulators with generators of their own ignore them. `live` is None, or
+        flags: an env with False is never needed again, and its rows may hold anything.
+      close: frees them.
+    """
+
+    obs: Observation
+    step: Callable[[Any, Any, Any], PoolStep]
+    close: Callable[[], None]
+
+
+class HostEnv(NamedTuple):
+    """An environment that JAX cannot trace, such as one of EnvPool's or Gymnasium's.
+
+    Attributes:
+      spec: its shapes.
+      open: (keys, threads) -> `Pool`, with an env for each of the uint32 keys [N, 2], which seeds
+        it. They may use that many threads.
+    """
+
+    spec: EnvSpec
+    open: Callable[[Any, int], Pool]
+
+    @property
+    def params(self) -> tuple[()]:
+        """It has none that could be traced."""
+        return ()
 
 
 class ActorInput(NamedTuple):

@@ -1,13 +1,17 @@
-"""From a name, or an object of some suite, to an `Env`."""
+"""From a name, or an object of some suite, to an `Env` or a `HostEnv`."""
 
+import copy
+import functools
 import importlib
 import inspect
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from shoal.blocks import spaces
 from shoal.blocks.errors import InputError, did_you_mean
-from shoal.blocks.types import Env
-from shoal.envs import imports, recipes, wrappers
+from shoal.blocks.types import Env, HostEnv
+from shoal.envs import dm_env_adapter, imports, recipes, wrappers
 
 # Each module has `ids()` and `recipe(id)`.
 SUITES = {
@@ -15,7 +19,11 @@ SUITES = {
     "jumanji": "jumanji_adapter",
     "brax": "brax_adapter",
     "toy": "toy",
+    "envpool": "envpool_adapter",
+    "gymnasium": "gymnasium_adapter",
 }
+# A bare id is looked for in these. The others step on the host, and have the same names.
+_ON_DEVICE = ("gymnax", "jumanji", "brax", "toy")
 
 
 def _suite(name: str) -> ModuleType:
@@ -27,24 +35,54 @@ def comes_from(package: str, thing: Any) -> bool:
     return any(cls.__module__.split(".")[0] == package for cls in type(thing).__mro__)
 
 
-def adapt(env: Any) -> Env:
-    """A Shoal, gymnax, Jumanji or Brax env, or a gymnax `(env, params)`, as a checked `Env`."""
+def _adapt_simulator(env: Any, make: Callable[..., Any] | None) -> HostEnv:
+    kind = type(env).__name__
+    if comes_from("envpool", env):
+        raise InputError(
+            f"Shoal sizes and seeds EnvPool's pools itself, so it cannot take this {kind}. Name "
+            "the task as envpool:ID, and give its options as env.NAME."
+        )
+    if make is None and (comes_from("dm_env", env) or hasattr(env, "num_envs")):
+        raise InputError(
+            f"Training needs many envs, each seeded apart, and this {kind} cannot be copied for "
+            "that. Give a function that makes one."
+        )
+    for name in {"seed", "num_envs"} & getattr(make, "keywords", {}).keys():
+        raise InputError(f"env.{name} cannot be set: Shoal gives the factory its {name} itself.")
+    if comes_from("dm_env", env):
+        assert make
+        return dm_env_adapter.adapt(env, make)
+    again = make or functools.partial(copy.deepcopy, env)
+    return _suite("gymnasium").adapt(env if make else again(), again)
+
+
+def _adapt(env: Any, make: Callable[..., Any] | None) -> Env | HostEnv:
     if isinstance(env, Env):
         return wrappers.conform(env)
+    if isinstance(env, HostEnv):
+        spaces.check(env.spec)
+        return env
     pair = env if isinstance(env, tuple) and len(env) == 2 else (env, None)
     if comes_from("gymnax", pair[0]):
         return _suite("gymnax").adapt(*pair)
     for suite in ("jumanji", "brax"):
         if comes_from(suite, env):
             return _suite(suite).adapt(env)
-    if comes_from("gymnasium", env) or comes_from("dm_env", env):
-        raise InputError(
-            f"{type(env).__name__} steps on the host, and Shoal trains on envs written in JAX: a "
-            "Shoal Env, a gymnax (env, params), or a Jumanji or Brax env."
-        )
+    if any(comes_from(package, env) for package in ("gymnasium", "dm_env", "envpool")):
+        return _adapt_simulator(env, make)
     raise InputError(
-        f"An env must be a Shoal Env, a gymnax (env, params), a Jumanji or a Brax env, not {env!r}."
+        "An env must be a Shoal Env or HostEnv, a gymnax (env, params), or an env of Jumanji, "
+        f"Brax, Gymnasium or dm_env, not {env!r}."
     )
+
+
+def adapt(env: Any) -> Any:
+    """An env of any suite, or a function that makes one, as a checked `Env` or `HostEnv`.
+
+    A gymnax env may come as `(env, params)`. A Gymnasium vector env or a `dm_env.Environment` must
+    come as a function, which is given `num_envs` or `seed` if it takes that.
+    """
+    return _adapt(env(), env) if callable(env) else _adapt(env, None)
 
 
 def _from_object(name: str, source: Any) -> recipes.Recipe:
@@ -55,7 +93,9 @@ def _from_object(name: str, source: Any) -> recipes.Recipe:
     except TypeError as error:
         raise InputError(f"Every argument of {name} needs a default: {error}.") from None
     return recipes.Recipe(
-        name, lambda **arguments: adapt(source(**arguments)), recipes.simple_arguments(source)
+        name,
+        lambda **arguments: adapt(functools.partial(source, **arguments)),
+        recipes.simple_arguments(source),
     )
 
 
@@ -72,26 +112,31 @@ def recipe(env: Any) -> recipes.Recipe:
     if suite and suite not in SUITES:
         hint = did_you_mean(suite, [*SUITES, "import"])
         raise InputError(f"Unknown env suite {suite!r} in {env!r}. {hint}")
-    having = [name for name in ([suite] if suite else SUITES) if env_id in _suite(name).ids()]
+    searched = [suite] if suite else _ON_DEVICE
+    having = [name for name in searched if env_id in _suite(name).ids()]
     if len(having) == 1:
         return _suite(having[0]).recipe(env_id)
     if having:
         options = " or ".join(f"{name}:{env_id}" for name in having)
         raise InputError(f"More than one suite has {env_id!r}. Say {options}.")
-    full_names = {known: f"{name}:{known}" for name in SUITES for known in _suite(name).ids()}
+    is_hosted = bool(suite) and suite not in _ON_DEVICE
+    near = searched if is_hosted else _ON_DEVICE
+    full_names = {known: f"{name}:{known}" for name in near for known in _suite(name).ids()}
     listed = ", ".join(_suite(suite).ids() if suite else full_names.values())
-    hint = did_you_mean(env_id, full_names, f"Choose from: {listed}.")
+    otherwise = f"See {suite}'s own list." if is_hosted else f"Choose from: {listed}."
+    hint = did_you_mean(env_id, full_names, otherwise)
     for known, full_name in full_names.items():
         hint = hint.replace(repr(known), repr(full_name))
-    raise InputError(f"Unknown env {env!r}. {hint}")
+    hosts = "" if suite else " A simulator needs its suite, as in envpool:ID or gymnasium:ID."
+    raise InputError(f"Unknown env {env!r}. {hint}{hosts}")
 
 
-def make(name: str, **settings: Any) -> Env:
-    """Makes an environment.
+def make(name: str, **settings: Any) -> Any:
+    """Makes an environment: an `Env`, or for a simulator on the host a `HostEnv`.
 
     Args:
       name: `gymnax:ID`, `jumanji:ID`, `brax:ID`, `toy:ID`, a bare id that only one of those has,
-        or `import:MODULE.FACTORY` for a function that returns something that `adapt` takes.
+        `envpool:ID`, `gymnasium:ID`, or `import:MODULE.FACTORY` for a function that `adapt` takes.
       **settings: the env's parameters, and simple arguments of its constructor.
     """
     return recipe(name).make(**settings)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from shoal.blocks.errors import InputError, did_you_mean
-from shoal.blocks.types import Env
+from shoal.blocks.types import Env, HostEnv
 from shoal.envs import parameters
 
 
@@ -37,21 +37,23 @@ class Recipe:
     def __init__(
         self,
         name: str,
-        build: Callable[..., Env],
+        build: Callable[..., Env | HostEnv],
         arguments: Mapping[str, Any],
         derive: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
+        family: str = "",
     ) -> None:
         """Args:
         name: the env's full name.
         build: makes the env from constructor arguments.
         arguments: those that may be set, with their defaults.
         derive: from all parameters, those that follow from the others.
+        family: a name that it shares with the envs that the same presets suit.
         """
-        self.name = name
+        self.name, self.family = name, family
         self._build, self._arguments, self._derive = build, dict(arguments), derive
-        self._built: dict[str, Env] = {}
+        self._built: dict[str, Env | HostEnv] = {}
 
-    def _base(self, arguments: Mapping[str, Any]) -> Env:
+    def _base(self, arguments: Mapping[str, Any]) -> Env | HostEnv:
         key = repr(sorted(arguments.items()))
         if key not in self._built:
             try:
@@ -75,7 +77,7 @@ class Recipe:
         """Every setting that a flag can give, with its default."""
         return self._arguments | parameters.scalars(self._base({}).params)
 
-    def make(self, **settings: Any) -> Env:
+    def make(self, **settings: Any) -> Env | HostEnv:
         """The env under these settings."""
         traced = parameters.fields(self._base({}).params) if settings else {}
         known = self._arguments | traced
@@ -86,4 +88,4 @@ class Recipe:
         values = {name: settings[name] for name in settings.keys() & traced.keys()}
         if values and self._derive:
             values = self._derive(parameters.fields(env.params) | values) | values
-        return parameters.with_params(env, **values)
+        return env if isinstance(env, HostEnv) else parameters.with_params(env, **values)

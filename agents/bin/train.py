@@ -8,7 +8,8 @@ from typing import Any
 
 from shoal.agents import experiment
 from shoal.agents.bin.command import Command, entry
-from shoal.agents.experiment import outline, parsing, reference, training
+from shoal.agents.experiment import outline, parsing, reference, scaling, training
+from shoal.agents.experiment.machines import following, leading
 
 _USAGE = """
     Trains every configuration with every seed, batched, and writes a run directory.
@@ -24,7 +25,8 @@ OPTIONS = {
     "agent": ("NAME", "A built-in agent, or import:MODULE for your own. Required."),
     "env": (
         "NAME",
-        "gymnax:ID, jumanji:ID, brax:ID, toy:ID, a bare id, or import:MODULE.FACTORY. Required.",
+        "gymnax:ID, jumanji:ID, brax:ID, toy:ID, a bare id of those, envpool:ID, gymnasium:ID, or "
+        "import:MODULE.FACTORY. Required.",
     ),
     "steps": ("N", "Environment steps for each run, rounded down to whole iterations. Required."),
     "seeds": ("N", "How many seeds each configuration gets."),
@@ -48,11 +50,26 @@ OPTIONS = {
     ),
     "devices": ("N", "How many to use. By default every accelerator, or one for each CPU core."),
 }
+_SCALING = {
+    "split": ("runs|data", "Whether each device gets runs of its own, or a share of every run."),
+    "loop": (
+        "synchronous|pipelined",
+        "For a simulator: pipelined collects while it learns, with the weights of one update ago.",
+    ),
+    "learner_devices": ("I,J", "The numbers of the devices that learn, in place of --devices."),
+    "actor_devices": ("I,J", "For a simulator: those that act, each with a thread of its own."),
+}
+_MACHINES = {
+    "coordinator": ("HOST:PORT", "For several processes: where process 0 listens."),
+    "num_processes": ("N", "How many run this command together. By default 1, or SLURM's tasks."),
+    "process_id": ("N", "This one's number, from 0."),
+}
 
 
 def _command() -> Command:
     command = Command("shoal-train", _USAGE, only_flags=True)
-    command.options(OPTIONS, inspect.signature(experiment.train))
+    command.options(OPTIONS | _SCALING, inspect.signature(experiment.train))
+    command.options(_MACHINES, inspect.signature(experiment.use_machines))
     command.repeated("set", "NAME=VALUE", "A setting of the agent, or env.NAME of the env.")
     command.repeated("sweep", "NAME=V1,V2", "Values to try. Sweeps form a grid.")
     command.text("out", "DIR", "The run directory. By default a new one under runs/.")
@@ -78,16 +95,23 @@ def given(flags: Any, options: Iterable[str]) -> dict[str, Any]:
 
 
 def _train(flags: Any, _: list[str]) -> int:
-    request = given(flags, OPTIONS) | {"sweep": parsing.assignments("sweep", flags.sweep)}
-    job = training.prepare(request, flags.out, flags.resume, verbose=True)
-    if flags.dry_run:
-        outline.warn_of_costs(job)
-        print(outline.of_job(job, job.out))
-        return 0
+    request = given(flags, OPTIONS | _SCALING) | {
+        "sweep": parsing.assignments("sweep", flags.sweep)
+    }
     # A script starts its background commands with SIGINT ignored, and may well send it to them.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-    runs = training.execute(job, request, None, verbose=True)
+    needed = scaling.devices_needed(flags.devices, flags.learner_devices, flags.actor_devices)
+    if experiment.use_machines(**{name: flags[name].value for name in _MACHINES}, devices=needed):
+        following.serve(request)
+        return 0
+    if flags.dry_run:
+        with leading.dismissing():
+            job = training.prepare(request, flags.out, flags.resume, verbose=True)
+        outline.warn_of_costs(job)
+        print(outline.of_job(job, job.out))
+        return 0
+    runs = training.lead(request, flags.out, flags.resume, None, verbose=True)
     if (runs.table["status"] == "diverged").all():
         print("shoal-train: Every run diverged. Try a lower learning_rate.", file=sys.stderr)
         return 1

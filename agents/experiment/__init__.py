@@ -1,4 +1,4 @@
-"""Every side effect: planning, the host loop, the run directory, trained policies and reports.
+"""Every side effect: planning, simulators, the run directory, trained policies and reports.
 
 `train`, `resume` and `load` give `Runs`, which give tables and `Policy` objects. `report` turns any
 number of them into statistics and figures. `search` finds settings, and `report_searches` shows
@@ -9,6 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from shoal.agents.experiment.callbacks import Record
+from shoal.agents.experiment.machines.joining import use_machines
 from shoal.agents.experiment.policies import Policy, load_policy
 from shoal.agents.experiment.runs import Run, Runs, load
 from shoal.agents.experiment.runtime import use_devices
@@ -47,6 +48,7 @@ __all__ = [
     "search",
     "train",
     "use_devices",
+    "use_machines",
 ]
 
 

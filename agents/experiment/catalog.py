@@ -23,6 +23,7 @@ class BuiltIn(NamedTuple):
 AGENTS = {
     "ppo": BuiltIn("ppo", "Proximal policy optimisation. Any actions."),
     "a2c": BuiltIn("ppo", "Advantage actor-critic. Any actions."),
+    "impala": BuiltIn("impala", "Actor-critic with V-trace, for rollouts that lag. Any actions."),
     "dqn": BuiltIn("dqn", "Deep Q-learning from replay. Discrete actions."),
     "c51": BuiltIn("dqn", "dqn with a categorical distribution of returns."),
     "qrdqn": BuiltIn("dqn", "dqn with fixed quantiles of returns."),
@@ -78,13 +79,16 @@ class Rule(NamedTuple):
         return config, hypers
 
     def build(self, spec: EnvSpec, config: Any, **parts: Any) -> Agent:
-        """The agent, with those of a user's `network` and `optimizer` that are not None."""
+        """The agent, with those of `network`, `optimizer` and `axis_name` that are not None."""
         given = {name: part for name, part in parts.items() if part is not None}
         try:
             inspect.signature(self.make).bind(spec, config, **given)
         except TypeError as error:
             wanted = ", ".join(["spec", "config", *given])
-            raise InputError(f"{self.name} must have make({wanted}), but it {error}.") from None
+            why = " split=data needs axis_name." if "axis_name" in str(error) else ""
+            raise InputError(
+                f"{self.name} must have make({wanted}), but it {error}.{why}"
+            ) from None
         return self.make(spec, config, **given)
 
 

@@ -1,7 +1,8 @@
 """Evaluating many policies, in tiles of a fixed size so that memory stays bounded."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import typing
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,7 @@ from shoal.agents.experiment.protocol import Protocol
 from shoal.agents.experiment.storage import serialization
 from shoal.blocks import evaluation, parallel, trees
 from shoal.blocks.evaluation import Episodes
-from shoal.blocks.types import Agent, Env, PyTree
+from shoal.blocks.types import Agent, Env, HostEnv, PyTree
 
 _TILE_BYTES = 32 * 2**20
 _TILE_EPISODES = 1024
@@ -26,7 +27,7 @@ class Entry(NamedTuple):
     run: int
     step: int
     params: PyTree
-    env: Env
+    env: Env | HostEnv
 
 
 def rows(entry: Entry, episodes: Episodes) -> Iterator[tuple[Any, ...]]:
@@ -41,8 +42,20 @@ def mean(values: Any) -> float:
     return float(np.mean(values, dtype=np.float64))
 
 
-class Evaluator:
+class Evaluator(typing.Protocol):
     """Plays the episodes of a protocol, for entries that share an agent and an env's program."""
+
+    def compile(self) -> None:
+        """Compiles what it can ahead of time."""
+
+    def play(
+        self, entries: Iterable[Entry], pause: Callable[[], Any] = tuple
+    ) -> Iterator[tuple[Entry, Episodes]]:
+        """Each entry with its episodes, in order. `pause` is called wherever it could stop."""
+
+
+class DeviceEvaluator:
+    """An `Evaluator` for an env that is written in JAX."""
 
     def __init__(
         self, agent: Agent, like: Entry, at_once: int, protocol: Protocol, devices: Sequence[Any]
@@ -57,7 +70,8 @@ class Evaluator:
           devices: where to play them.
         """
         self._protocol = protocol
-        actor = protocol.actor(agent)
+        actor, env = protocol.actor(agent), like.env
+        assert isinstance(env, Env)
         tiles = -(-protocol.eval_episodes // _TILE_EPISODES)
         self._episodes = size = -(-protocol.eval_episodes // tiles)
         weight = serialization.size(like.params)
@@ -68,7 +82,7 @@ class Evaluator:
         def play(own: PyTree, shared: PyTree) -> Episodes:
             (params, env_params, max_steps), (seed, first) = own, shared
             keys = evaluation.episode_keys(seed, first + jnp.arange(size))
-            return evaluation.evaluate(keys, like.env, actor, params, env_params, max_steps)
+            return evaluation.evaluate(keys, env, actor, params, env_params, max_steps)
 
         blank = like._replace(
             params=jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like.params)
@@ -90,8 +104,10 @@ class Evaluator:
         own = [(e.params, e.env.params, self._protocol.max_steps(e.env.spec)) for e in padded]
         return self._placement.split(planning.stack(own))
 
-    def play(self, entries: Iterable[Entry]) -> Iterator[tuple[Entry, Episodes]]:
-        """Each entry with its episodes, in order. Only one tile of entries is held at a time."""
+    def play(
+        self, entries: Iterable[Entry], pause: Callable[[], Any] = tuple
+    ) -> Iterator[tuple[Entry, Episodes]]:
+        """Only one tile of entries is held at a time."""
         self.compile()
         remaining, total = iter(entries), self._protocol.eval_episodes
         while tile := list(itertools.islice(remaining, self._placement.num_runs)):
@@ -101,4 +117,6 @@ class Evaluator:
                 for first in range(0, total, self._episodes)
             ]
             played = jax.tree.map(lambda *xs: np.concatenate(xs, axis=1)[:, :total], *parts)
-            yield from ((entry, trees.take(played, i)) for i, entry in enumerate(tile))
+            for i, entry in enumerate(tile):
+                pause()
+                yield entry, trees.take(played, i)

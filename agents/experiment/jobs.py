@@ -10,7 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from shoal.agents.experiment import callbacks, host_loop, logs, memory, planning, resuming, runtime
+from shoal.agents.experiment import callbacks, driver, logs, memory, planning, resuming, runtime
+from shoal.agents.experiment.machines import leading
 from shoal.agents.experiment.planning import Plan
 from shoal.agents.experiment.programs import Program
 from shoal.agents.experiment.progress import Progress, slowly
@@ -80,7 +81,7 @@ def resumed(out: files.PathLike, given: Mapping[str, Any], verbose: bool) -> Job
         return Job(plan, path, saved, saved, 0, [])
     job = _fit(plan, files.check_folder(path), saved, manifest, verbose)
     for number, layout in enumerate(job.layouts):
-        resuming.verify(path, saved, manifest, number, host_loop.checkpoint_shapes(layout.program))
+        resuming.verify(path, saved, manifest, number, driver.checkpoint_shapes(layout.program))
     return job
 
 
@@ -108,7 +109,8 @@ def _how_to_go_on(job: Job, path: Path) -> str:
 
 def run(job: Job, path: Path, callback: callbacks.Callback | None, verbose: bool) -> None:
     """Trains every unfinished run, in a directory that this process has claimed."""
-    runtime.use_cache()
+    with leading.together("plan", manifest=job.manifest):
+        runtime.use_cache()
     directory, plan = _open(job, path), job.plan
     listeners: list[callbacks.Callback] = [] if callback is None else [callback]
     if plan.tensorboard:
@@ -118,8 +120,8 @@ def run(job: Job, path: Path, callback: callbacks.Callback | None, verbose: bool
     progress.skip(sum(span.step * len(span.rows) for span in spans))
     try:
         while job.layouts:  # Each group's programs are let go of when it is done.
-            outlets = host_loop.Outlets(directory, progress, listeners)
-            host_loop.train_group(job.layouts.pop(0), outlets)
+            outlets = driver.Outlets(directory, progress, listeners)
+            driver.train_group(job.layouts.pop(0), outlets)
     except BaseException as error:
         progress.close()
         is_mistake = isinstance(error, Exception) and job.saved is None

@@ -7,6 +7,7 @@ stepped by one call of the compiled program.
 import bisect
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,8 +16,8 @@ import jax
 from shoal.agents.experiment import parsing, runtime
 from shoal.agents.experiment.planning import Plan
 from shoal.agents.experiment.programs import Program
+from shoal.agents.experiment.scaling import Scaling
 from shoal.agents.experiment.storage import serialization
-from shoal.blocks import parallel
 from shoal.blocks.errors import InputError
 from shoal.blocks.parallel import Placement
 
@@ -30,6 +31,8 @@ _COPIES_WHILE_SAVING = 4
 # small ones do, for which a call of their own would cost more.
 _SHARED_BATCH_BYTES = 2 * 2**20
 _MOST_PADDING = 1.02
+# From a host env: the one being collected, the one before it, and that as the learner has it.
+_COPIES_OF_A_ROLLOUT = 3
 
 
 class Footprint(NamedTuple):
@@ -45,9 +48,9 @@ class Layout(NamedTuple):
     Attributes:
       program: its loop.
       footprint: that of each of its runs.
-      wave: the most runs that train at once.
+      wave: the most runs that train at once, over all processes.
       placement: of each batch.
-      peak: the bytes that a wave adds to what the process holds anyway.
+      peak: the bytes that a wave adds to what each process holds anyway.
     """
 
     program: Program
@@ -66,23 +69,22 @@ def _round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
-def _peak(footprint: Footprint, runs: int, devices: Any) -> int:
-    placement = parallel.place(runs, devices)
-    used = len(placement.devices)
+def _peak(footprint: Footprint, runs: int, scaling: Scaling) -> int:
+    placement = scaling.place(runs)
+    used = len(placement.local_devices)
     held = used * placement.per_device * footprint.state
     saving = _COPIES_WHILE_SAVING * min(held, serialization.PIECE_BYTES)
     return held + used * placement.width * footprint.work + saving
 
 
-def _batch(footprint: Footprint, runs: int, devices: Any) -> Placement:
-    """On an accelerator, the whole wave. On a CPU, the most that stay small and pad little."""
-    whole = parallel.place(runs, devices)
+def _batch(footprint: Footprint, whole: Placement) -> int:
+    """On an accelerator, the whole wave. On a CPU, the most runs that stay small and pad little."""
     if whole.devices[0].platform != "cpu":
-        return whole
+        return whole.num_runs
     most, needed = max(_SHARED_BATCH_BYTES // footprint.state, 1), whole.per_device
     sizes = range(min(most, needed), 0, -1)
     size = next(size for size in sizes if _round_up(needed, size) <= _MOST_PADDING * needed)
-    return parallel.place(size * len(whole.devices), whole.devices)
+    return size if whole.axis_name else size * len(whole.devices)
 
 
 def _guess(program: Program, allowed: int) -> Footprint:
@@ -91,17 +93,21 @@ def _guess(program: Program, allowed: int) -> Footprint:
     if state > allowed:
         return Footprint(state, 0)
     state += serialization.size(program.metrics)
+    if program.is_hosted:
+        state += _COPIES_OF_A_ROLLOUT * math.prod(program.wiring.shape) * program.wiring.row_bytes
     return Footprint(state, _ARRAYS_AT_ONCE * program.largest_array)
 
 
 def _footprint(program: Program, allowed: int) -> Footprint:
     guess = _guess(program, allowed)
-    at_once = parallel.place(len(program.group.runs), program.plan.devices).width
+    at_once = program.plan.scaling.place(len(program.group.runs)).width
     is_small = guess.work * at_once <= _ARRAYS_AT_ONCE * _GUESS_UP_TO
-    if (is_small and _peak(guess, 1, program.plan.devices) <= allowed) or (
+    if (is_small and _peak(guess, 1, program.plan.scaling) <= allowed) or (
         guess.state > allowed or guess.work > 1000 * max(allowed, _GUESS_UP_TO)
     ):
         return guess
+    if program.one_on_each.devices != program.one_on_each.local_devices:
+        return guess  # On GPUs, a program that spans processes is compiled by all of them at once.
     runtime.use_cache()
     compiled = program.compile(program.one_on_each)
     needs = (one.memory_analysis().temp_size_in_bytes for one in (compiled.init, compiled.step))
@@ -120,7 +126,9 @@ def _halved(program: Program) -> Iterator[tuple[str, Program]]:
             continue
         with contextlib.suppress(InputError):
             config = dataclasses.replace(group.config, **{name: half})
-            agent = plan.rule.build(group.env.spec, config, **plan.parts)
+            agent = plan.rule.build(
+                group.env.spec, config, **plan.parts, axis_name=plan.scaling.axis_name
+            )
             yield name, Program(plan, group._replace(config=config, agent=agent))
 
 
@@ -138,7 +146,7 @@ def _refusal(program: Program, footprint: Footprint, allowed: int) -> InputError
     values = (f"{name} (now {parsing.text(getattr(program.group.config, name))})" for name in names)
     remedy = f"Lower {' or '.join(values)}" if names else "Use a smaller network or env"
     source = "memory_limit is" if program.plan.memory_limit else "the memory that is free allows"
-    needs = parsing.size_text(_peak(footprint, 1, program.plan.devices))
+    needs = parsing.size_text(_peak(footprint, 1, program.plan.scaling))
     return InputError(
         f"One run needs about {needs}, and {source} {parsing.size_text(allowed)}. {remedy}, or "
         "give a higher memory_limit."
@@ -150,13 +158,16 @@ def lay_out(program: Program, allowed: int, at_least: int = 1) -> Layout:
 
     Raises `InputError` if one run does not fit.
     """
-    devices, runs = program.plan.devices, max(len(program.group.runs), at_least)
+    scaling = program.plan.scaling
+    runs = -(-max(len(program.group.runs), at_least) // scaling.teams)
     footprint = _footprint(program, allowed)
-    if _peak(footprint, 1, devices) > allowed:
+    if _peak(footprint, 1, scaling) > allowed:
         raise _refusal(program, footprint, allowed)
     # Room is left for resuming, which holds one of a run's arrays twice for a moment.
     room = allowed - max(map(serialization.size, jax.tree.leaves(program.state)))
-    most = bisect.bisect(range(2, runs + 1), room, key=lambda n: _peak(footprint, n, devices)) + 1
-    wave = min(_round_up(-(-runs // -(-runs // most)), len(devices)), most)
-    peak = _peak(footprint, wave, devices)
-    return Layout(program, footprint, wave, _batch(footprint, wave, devices), peak)
+    most = bisect.bisect(range(2, runs + 1), room, key=lambda n: _peak(footprint, n, scaling)) + 1
+    side_by_side = 1 if scaling.replicas else len(scaling.learners)
+    wave = min(_round_up(-(-runs // -(-runs // most)), side_by_side), most)
+    batch = wave if program.is_hosted else _batch(footprint, scaling.place(wave))
+    peak = _peak(footprint, wave, scaling)
+    return Layout(program, footprint, wave * scaling.teams, scaling.place(batch), peak)

@@ -6,7 +6,9 @@ import textwrap
 import warnings
 from pathlib import Path
 
-from shoal.agents.experiment import host_loop, parsing, runtime
+import jax
+
+from shoal.agents.experiment import driver, parsing, runtime
 from shoal.agents.experiment.jobs import Job
 from shoal.agents.experiment.planning import Plan
 from shoal.agents.experiment.storage import manifests, serialization
@@ -34,7 +36,8 @@ def _episodes(plan: Plan) -> int:
 
 def _checkpoint_bytes(job: Job) -> int:
     programs = (layout.program for layout in job.layouts)
-    return sum(serialization.size(one.state) * len(one.group.runs) for one in programs)
+    copies = len(job.plan.scaling.replicas) or 1
+    return copies * sum(serialization.size(one.state) * len(one.group.runs) for one in programs)
 
 
 def warn_of_costs(job: Job) -> None:
@@ -97,9 +100,7 @@ def _checkpoints(job: Job) -> str:
     period = job.plan.checkpoint_every
     if period == 0:
         return "only on SIGINT or SIGTERM"
-    every = (
-        f"{period:,} steps" if period else f"{host_loop.SECONDS_BETWEEN_CHECKPOINTS // 60} minutes"
-    )
+    every = f"{period:,} steps" if period else f"{driver.SECONDS_BETWEEN_CHECKPOINTS // 60} minutes"
     return (
         f"every {every} and at the end; up to {parsing.size_text(_checkpoint_bytes(job))} on disk"
     )
@@ -112,10 +113,12 @@ def _starts(job: Job) -> str:
         for span in manifests.spans(job.manifest, group.number):
             runs[-1 if span.evaluated == group.budget.steps else span.step] += len(span.rows)
     words = {-1: "finished already", 0: "from step 0, having no checkpoint"}
-    return "; ".join(
+    again = ["the simulator's episodes start again"] if job.layouts[0].program.is_hosted else []
+    starts = (
         f"{counted(count, 'run')} {words.get(step, f'from step {step:,}')}"
         for step, count in runs.items()
     )
+    return "; ".join([*starts, *again])
 
 
 def _extension(job: Job) -> str:
@@ -153,6 +156,14 @@ def of_job(job: Job, out: Path | None) -> str:
             f" for {runtime.cores()} cores, because JAX had already started. To use them all, call "
             "experiment.use_devices() at the top of your script"
         )
+    if runtime.processes() > 1:
+        devices += f" in each of {runtime.processes()} processes"
+    if plan.scaling.replicas:
+        devices += f"; each run's data is split over all {len(plan.scaling.replicas)}"
+    if job.layouts[0].program.is_hosted:
+        actors = plan.scaling.actors_beside(job.layouts[0].placement)
+        numbers = ",".join(str(jax.local_devices().index(one)) for one in actors)
+        devices += f"; the {plan.scaling.loop} loop, acting on device {numbers}"
     seeds = plan.seeds
     overridden = {*plan.choices.fixed, *set.intersection(*map(set, plan.choices.rows))}
     lines = {

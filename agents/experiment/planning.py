@@ -10,15 +10,16 @@ import jax
 import numpy as np
 
 from shoal.agents import presets
-from shoal.agents.experiment import catalog, configurations, parsing, runtime
+from shoal.agents.experiment import catalog, configurations, parsing, runtime, scaling
 from shoal.agents.experiment.catalog import Rule
 from shoal.agents.experiment.configurations import ENV, Choices, Menu
 from shoal.agents.experiment.protocol import MAX_SEED, Protocol
+from shoal.agents.experiment.scaling import Scaling
 from shoal.agents.experiment.storage import files
 from shoal.blocks import schedules
 from shoal.blocks.errors import ActionSpaceError, InputError
 from shoal.blocks.settings import OF_NETWORK
-from shoal.blocks.types import Agent, Env, PyTree
+from shoal.blocks.types import Agent, Env, HostEnv, PyTree
 from shoal.envs import catalog as env_catalog
 from shoal.envs import parameters
 from shoal.envs.recipes import Recipe
@@ -34,7 +35,7 @@ class Configuration(NamedTuple):
     values: dict[str, Any]
     config: Any
     hypers: Any
-    env: Env
+    env: Env | HostEnv
 
 
 class Group(NamedTuple):
@@ -43,7 +44,7 @@ class Group(NamedTuple):
     number: int
     runs: tuple[int, ...]
     config: Any
-    env: Env
+    env: Env | HostEnv
     agent: Agent
     budget: schedules.Budget
     log_period: int
@@ -71,7 +72,12 @@ class Plan:
     checkpoint_every: int | None
     memory_limit: int | None
     tensorboard: bool
-    devices: Sequence[Any]
+    scaling: Scaling
+
+    @property
+    def devices(self) -> Sequence[Any]:
+        """This process's devices that learn and evaluate."""
+        return self.scaling.learners
 
     @property
     def num_runs(self) -> int:
@@ -115,14 +121,16 @@ def stack(trees: Sequence[PyTree]) -> PyTree:
     return jax.tree.map(stack_leaves, *trees)
 
 
-def program(env: Env) -> Any:
+def program(env: Env | HostEnv) -> Any:
     """A key that envs share if one compiled program serves them, given their parameters."""
+    if isinstance(env, HostEnv):
+        return env.open
     leaves, structure = jax.tree.flatten(env.params)
     bounds = (np.asarray(x).tobytes() for x in (env.spec.action.minimum, env.spec.action.maximum))
     return env.init, structure, tuple(map(np.shape, leaves)), *bounds
 
 
-def kind(config: Any, env: Env) -> Any:
+def kind(config: Any, env: Env | HostEnv) -> Any:
     """A key that runs share if one compiled program trains them."""
     return repr(config), program(env)
 
@@ -244,6 +252,10 @@ def plan(
     memory_limit: int | float | str | None,
     tensorboard: bool,
     devices: int | str | None,
+    split: str,
+    loop: str,
+    learner_devices: Any,
+    actor_devices: Any,
     earlier: Mapping[str, Any] | None = None,
     named: tuple[Rule, Recipe] | None = None,
     sampled: bool = False,
@@ -267,10 +279,11 @@ def plan(
     parsing.check_choice("preset", preset, ("auto", "none"))
     protocol = Protocol(eval_episodes, eval_seed, eval_actions, eval_max_steps)
 
+    spread = scaling.choose(split, loop, devices, learner_devices, actor_devices)
     rule, recipe = named or resolve(agent, env, devices)
     menu = configurations.Menu(rule, recipe)
     choices = configurations.choose(menu, settings or {}, sweep or {}, configs, seeds)
-    tuned = presets.lookup(rule.name, recipe.name) if preset == "auto" else {}
+    tuned = presets.lookup(rule.name, recipe.name, recipe.family) if preset == "auto" else {}
     tuned = {k: v for k, v in tuned.items() if network is None or k not in OF_NETWORK}
     tuned, kept = (earlier["tuned"], _former_defaults(rule, earlier)) if earlier else (tuned, {})
     built = _configure(rule, recipe, menu, tuned | kept, choices)
@@ -278,7 +291,14 @@ def plan(
         _check_distinct(built, choices.varying)
     _check_in_use(rule, choices, built, network is not None, sampled)
     parts = {"network": network, "optimizer": optimizer}
-    groups = _group(rule, recipe.name, built, seeds, steps, log_every, parts)
+    for name, chosen in {
+        "loop=pipelined": loop == "pipelined",
+        "actor_devices": spread.actors,
+    }.items():
+        if chosen and not isinstance(built[0].env, HostEnv):
+            raise InputError(f"{name} is for a simulator on the host, and {recipe.name} is in JAX.")
+    arguments = parts | {"axis_name": spread.axis_name}
+    groups = _group(rule, recipe.name, built, seeds, steps, log_every, arguments)
     if earlier:
         periods = (group["log_every"] for group in earlier["groups"])
         groups = [one._replace(log_period=next(periods, 0)) for one in groups]
@@ -301,5 +321,5 @@ def plan(
         checkpoint_every=checkpoint_every,
         memory_limit=memory_limit,
         tensorboard=bool(tensorboard),
-        devices=runtime.use_devices(devices),
+        scaling=spread,
     )

@@ -10,24 +10,31 @@ import jax
 import jax.extend
 import numpy as np
 
-from shoal.agents.experiment import planning
+from shoal.agents.experiment import planning, runtime
+from shoal.agents.experiment.hosting.wiring import Acting, Wiring
 from shoal.agents.experiment.planning import Group, Plan
 from shoal.agents.experiment.storage import serialization
 from shoal.blocks import loops, parallel
 from shoal.blocks.parallel import Placement
-from shoal.blocks.types import Clock, PyTree
+from shoal.blocks.types import Clock, HostEnv, PyTree
 
 # A chunk's metrics wait on the device in a buffer of this many iterations.
 MAX_CHUNK = 256
 
 
 class Compiled(NamedTuple):
-    """The `init` and `step` of a `parallel.Population`, and (states, clock) -> policy params."""
+    """The `init` and `step` of a `parallel.Population`, and (states, clock) -> policy params.
+
+    For a host env, `step` is (states, clock, feed) -> (states, metrics), for one iteration. The
+    feed comes from `actors`, which `brief` gives their weights: (states, (clock, ahead)) -> briefs.
+    """
 
     placement: Placement
     init: Any
     step: Any
     policy: Any
+    brief: Any = None
+    actors: Sequence[Acting] = ()
 
 
 def _largest_array(jaxpr: Any) -> int:
@@ -51,11 +58,16 @@ class Program:
     def __init__(self, plan: Plan, group: Group, at_least: int = 1) -> None:
         """`at_least` is how many runs to expect later, if the group has fewer."""
         self.plan, self.group = plan, group
-        loop = loops.on_device(group.agent, group.env, group.config)
-        seeded = jax.jit(lambda seed, *rest: loop.init(jax.random.key(seed), *rest))
-        self._loop = loop._replace(init=seeded)
-        used = parallel.place(max(len(group.runs), at_least), plan.devices).devices
-        self.one_on_each = parallel.place(len(used), used)
+        self.is_hosted, axis_name = isinstance(group.env, HostEnv), plan.scaling.axis_name
+        self._loop: Any
+        if isinstance(group.env, HostEnv):
+            self._loop = fed = loops.fed(group.agent, group.config, axis_name)
+            self._seeded = jax.jit(lambda seed, hypers, _: fed.init(jax.random.key(seed), hypers))
+        else:
+            self._loop = loop = loops.on_device(group.agent, group.env, group.config, axis_name)
+            self._seeded = jax.jit(lambda seed, *rest: loop.init(jax.random.key(seed), *rest))
+        used = plan.scaling.place(max(len(group.runs), at_least)).devices
+        self.one_on_each = plan.scaling.place(1 if axis_name else len(used))
         self._compiled: dict[Placement, Compiled] = {}
 
     def for_runs(self, plan: Plan, group: Group) -> "Program":
@@ -79,20 +91,40 @@ class Program:
         policy = self.group.agent.policy
         return parallel.over_runs(lambda s, clock: policy(s.agent, s.hypers, clock), placement)
 
+    def _init(self, placement: Placement) -> parallel.Mapped:
+        return parallel.over_runs(lambda own, _: self._seeded(*own), placement)
+
+    def _step(self, placement: Placement) -> tuple[parallel.Mapped, tuple[PyTree, ...]]:
+        """The step, and an example of what it takes after the states."""
+        if not self.is_hosted:
+            return parallel.population(self._loop, placement).step, (self.span(0, 1),)
+        given = self.group.budget.clock(0), self.wiring.feed(placement)
+        return parallel.stepping(self._learn, placement), given
+
+    @functools.cached_property
+    def _learn(self) -> Any:
+        return jax.jit(self.wiring.learn)
+
+    @functools.cached_property
+    def wiring(self) -> Wiring:
+        """For a host env, what passes between its actors and the learner."""
+        shape = self.group.config.unroll_length, len(self.state.collector)
+        return Wiring(self._loop, self.group.agent.actor, self.group.env.spec, self.params, shape)
+
     @functools.cached_property
     def _init_trace(self) -> tuple[Any, PyTree]:
-        init = parallel.population(self._loop, self.one_on_each).init
+        init = self._init(self.one_on_each)
         arguments = self.arguments(self.group.runs[:1], self.one_on_each)
         return jax.make_jaxpr(init, return_shape=True)(arguments, ())
 
     @functools.cached_property
     def _step_trace(self) -> tuple[Any, PyTree]:
-        step = parallel.population(self._loop, self.one_on_each).step
-        return jax.make_jaxpr(step, return_shape=True)(self._init_trace[1], self.span(0, 1))
+        step, given = self._step(self.one_on_each)
+        return jax.make_jaxpr(step, return_shape=True)(self._init_trace[1], *given)
 
     @functools.cached_property
     def state(self) -> PyTree:
-        """The shapes of one run's state."""
+        """The shapes of one run's state, or of each of its replicas'."""
         return _of_one_run(self._init_trace[1])
 
     @functools.cached_property
@@ -118,13 +150,22 @@ class Program:
         if placement in self._compiled:
             meanwhile()
             return self._compiled[placement]
-        population = parallel.population(self._loop, placement)
+        runtime.make_room_for_programs()
+        (step, given), clock = self._step(placement), self.group.budget.clock(0)
+        actors: Sequence[Acting] = ()
         with concurrent.futures.ThreadPoolExecutor() as pool:
-            init = population.init.lower(self.arguments(self.group.runs[:1], placement), ())
-            jobs = [pool.submit(init.compile)]
-            jobs.append(pool.submit(population.step.lower(init.out_info, self.span(0, 1)).compile))
-            policy = self._policy(placement).lower(init.out_info, self.group.budget.clock(0))
-            jobs.append(pool.submit(policy.compile))
+            init = self._init(placement).lower(self.arguments(self.group.runs[:1], placement), ())
+            states, jobs = init.out_info, [pool.submit(init.compile)]
+            jobs.append(pool.submit(step.lower(states, *given).compile))
+            jobs.append(pool.submit(self._policy(placement).lower(states, clock).compile))
+            if self.is_hosted:
+                brief = parallel.over_runs(self.wiring.give_brief, placement)
+                jobs.append(pool.submit(brief.lower(states, (clock, np.bool_(False))).compile))
+                copies = len(placement.local_devices) if placement.axis_name else 1
+                devices = self.plan.scaling.actors_beside(placement)
+                actors = self.wiring.compile_actors(placement.num_runs * copies, devices)
             meanwhile()
-            self._compiled[placement] = Compiled(placement, *(job.result() for job in jobs))
-        return self._compiled[placement]
+            programs: list[Any] = [job.result() for job in jobs]
+        compiled = Compiled(placement, *programs)._replace(actors=actors)
+        self._compiled[placement] = compiled
+        return compiled

@@ -4,15 +4,15 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from shoal.agents.experiment import configurations, planning, runtime
-from shoal.agents.experiment.evaluator import Entry, Evaluator
+from shoal.agents.experiment import configurations, engines, planning, runtime
+from shoal.agents.experiment.evaluator import Entry
 from shoal.agents.experiment.protocol import Protocol
 from shoal.agents.experiment.storage import serialization
 from shoal.agents.experiment.storage.stored import Stored
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
 from shoal.blocks.evaluation import Episodes
-from shoal.blocks.types import Agent, Env, EnvSpec
+from shoal.blocks.types import Agent, Env, EnvSpec, HostEnv
 from shoal.envs import catalog as env_catalog
 
 _DEFAULT_EPISODES = 128
@@ -34,7 +34,7 @@ def _shapes(spec: EnvSpec) -> dict[str, Any]:
     return shapes | {kind: spec.action.shape if kind != "choices" else spaces.num_values(spec)}
 
 
-def _envs(stored: Stored, runs: Sequence[int], settings: Mapping[str, Any]) -> list[Env]:
+def _envs(stored: Stored, runs: Sequence[int], settings: Mapping[str, Any]) -> list[Env | HostEnv]:
     """Each run's env: as it was in training, and then with `settings`."""
     trained_on = stored.manifest["env"]
     own = trained_on.startswith(("import:", "python:"))
@@ -79,18 +79,18 @@ def batches(
     stored: Stored, runs: Sequence[int], step: Any, settings: Mapping[str, Any]
 ) -> Iterator[tuple[Agent, int, Iterator[Entry]]]:
     """For each set of runs that share a program: the agent, how many entries, and the entries."""
-    members: dict[Any, list[tuple[int, Env]]] = {}
+    members: dict[Any, list[tuple[int, Env | HostEnv]]] = {}
     for run, env in zip(runs, _envs(stored, runs, settings), strict=True):
         members.setdefault((stored.slots[run][0], planning.program(env)), []).append((run, env))
 
-    def entries(template: Any, due: dict[int, dict[int, Env]]) -> Iterator[Entry]:
+    def entries(template: Any, due: dict[int, dict[int, Env | HostEnv]]) -> Iterator[Entry]:
         for at, alive in sorted(due.items()):
             in_order = sorted(alive)
             for run, params in zip(in_order, stored.params(in_order, at, template), strict=True):
                 yield Entry(run, at, params, alive[run])
 
     for batch in members.values():
-        due: dict[int, dict[int, Env]] = {}
+        due: dict[int, dict[int, Env | HostEnv]] = {}
         for run, env in batch:
             for at in _steps(stored, run, step):
                 due.setdefault(at, {})[run] = env
@@ -114,6 +114,7 @@ def play(
     devices = runtime.use_devices(devices)
     for agent, count, entries in batches(stored, runs, step, settings):
         runtime.use_cache()
+        runtime.make_room_for_programs()
         first = next(entries)
-        evaluator = Evaluator(agent, first, count, chosen, devices)
+        evaluator = engines.evaluator(agent, first, count, chosen, devices)
         yield from evaluator.play(itertools.chain([first], entries))

@@ -13,7 +13,7 @@ def sections(agent: Any, env: Any) -> dict[str, dict[str, str]]:
     recipe = env_catalog.recipe(env) if env else None
     if agent:
         rule = catalog.rule(agent)
-        tuned = presets.lookup(rule.name, recipe.name) if recipe else {}
+        tuned = presets.lookup(rule.name, recipe.name, recipe.family) if recipe else {}
         entries = found[f"Settings of {rule.name} (a sweep of those marked * compiles once)"] = {}
         for name, setting in rule.settings.items():
             traced = "*" if name in rule.Hypers.__dataclass_fields__ else ""

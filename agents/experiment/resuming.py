@@ -6,12 +6,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from shoal.agents.experiment import configurations, parsing, planning
+from shoal.agents.experiment import configurations, parsing, planning, runtime, scaling
 from shoal.agents.experiment.planning import Plan
 from shoal.agents.experiment.storage import checkpoints, files, ledger, manifests
 from shoal.blocks.errors import InputError
 
 _RULE = "Only steps, devices, memory_limit, checkpoint_every and tensorboard can change."
+_DEVICES = ("devices", "learner_devices", "actor_devices")
 
 
 def _changed(path: Path, name: str, before: Any, after: Any) -> InputError:
@@ -73,15 +74,18 @@ def plan(path: Path, saved: Mapping[str, Any], given: Mapping[str, Any]) -> Plan
     """The plan of a stored experiment. Raises `InputError` if `given` would change its results."""
     manifests.check_unchanged(saved, path)
     check_own_code(path, saved, given)
-    _check_names(path, saved, given)
     each = [saved["settings"] | one["settings"] for one in saved["configurations"]]
     table = [
         {name: values[name] for name in saved["varying"] if name not in one["empty"]}
         for values, one in zip(each, saved["configurations"], strict=True)
     ]
     request = {name: saved[name] for name in (*manifests.FIXED, *manifests.OPEN)}
-    request |= dict.fromkeys(("network", "optimizer", "devices"))
+    request |= dict.fromkeys(("network", "optimizer", *_DEVICES))
     request |= {name: value for name, value in given.items() if name in request}
+    if saved["split"] == "data" and not given.keys() & {"devices", "learner_devices"}:
+        request["devices"] = max(saved["replicas"] // runtime.processes(), 1)
+    scaling.choose(*(request[name] for name in ("split", "loop", *_DEVICES)))
+    _check_names(path, saved, given)
     found = planning.plan(
         **request,
         settings={name: each[0][name] for name in saved["given"]},
@@ -93,6 +97,11 @@ def plan(path: Path, saved: Mapping[str, Any], given: Mapping[str, Any]) -> Plan
     for name, before, after in _differences(saved, fresh):
         if files.plain(before) != files.plain(after):
             raise _changed(path, name, before, after)
+    if saved["replicas"] != fresh["replicas"]:
+        raise InputError(
+            f"{path} has each run's data split over {saved['replicas']} devices in all, and this "
+            f"has {fresh['replicas']}. With split=data their number cannot change."
+        )
     _check_choices(path, found, given)
     # An extension can be taken back, as far as no run has used it.
     first = (saved["earlier"] or [saved])[0]["steps"]

@@ -1,6 +1,7 @@
 """What experiments want of the process and its machine: devices, memory, a compilation cache."""
 
 import contextlib
+import gc
 import hashlib
 import math
 import os
@@ -93,6 +94,11 @@ def use_devices(count: int | str | None = None) -> list[Any]:
     return devices[:count]
 
 
+def processes() -> int:
+    """How many train together. Asking does not start JAX."""
+    return jax.process_count() if jax.distributed.is_initialized() else 1
+
+
 def _processor() -> str:
     """A name for this kind of CPU. Code compiled for one can crash another that shares the disk."""
     features = platform.machine() + platform.processor()
@@ -100,6 +106,18 @@ def _processor() -> str:
         lines = re.findall(r"^(?:flags|Features).*", Path("/proc/cpuinfo").read_text(), re.M)
         features += "".join(lines[:1])
     return hashlib.sha256(features.encode()).hexdigest()[:12]
+
+
+def make_room_for_programs(limit: Path = Path("/proc/sys/vm/max_map_count")) -> None:
+    """Empties JAX's caches, if the process has used half of the memory maps that Linux allows.
+
+    On a CPU each compiled program holds hundreds, JAX keeps those that are no longer used, and XLA
+    crashes when there are no more. Programs that are still held go on working.
+    """
+    with contextlib.suppress(OSError, ValueError):
+        if 2 * Path("/proc/self/maps").read_bytes().count(b"\n") > int(limit.read_text()):
+            jax.clear_caches()
+            gc.collect()
 
 
 def use_cache() -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from shoal.agents.experiment import callbacks, jobs, outline, summary
+from shoal.agents.experiment.machines import following, leading
 from shoal.agents.experiment.runs import Runs, load
 from shoal.agents.experiment.storage import claims, directory, files
 from shoal.blocks.errors import InputError
@@ -37,6 +38,10 @@ def train(
     checkpoint_every: int | float | str | None = None,
     memory_limit: int | float | str | None = None,
     devices: int | str | None = None,
+    split: str = "runs",
+    loop: str = "synchronous",
+    learner_devices: Iterable[int] | str | None = None,
+    actor_devices: Iterable[int] | str | None = None,
     out: files.PathLike | None = None,
     resume: bool = False,
     tensorboard: bool = False,
@@ -45,7 +50,8 @@ def train(
 ) -> Runs:
     """Trains every configuration with every seed, batched, and writes a run directory.
 
-    Bad input raises `InputError` before anything is allocated or written.
+    Bad input raises `InputError` before anything is allocated or written. After `use_machines`,
+    every process calls this alike, and must be able to read the directory that process 0 writes.
 
     Args:
       agent: a built-in name, `import:MODULE`, or anything that has `Config`, `Hypers` and `make`.
@@ -72,6 +78,11 @@ def train(
       memory_limit: what the runs may take over all devices, such as "4GiB". Those that do not fit
         together train in waves. By default, most of what is free.
       devices: how many to use. By default every accelerator, or one for each CPU core.
+      split: `runs` gives each device runs of its own, and `data` gives it a share of every run.
+      loop: for a host env, `synchronous`; or `pipelined`, which collects each rollout while the one
+        before is learned from, and so with the weights of one update ago.
+      learner_devices: the numbers of those that learn, in place of `devices`.
+      actor_devices: for a host env, the numbers of those that act, each with a thread of its own.
       out: the run directory. By default a new one under `runs/`.
       resume: if `out` holds this experiment already, go on with it, as `experiment.resume` does.
       tensorboard: whether to write live logs to `out/tensorboard`, which needs that extra.
@@ -79,7 +90,7 @@ def train(
       verbose: whether to show the plan, the progress and the results.
     """
     given = {name: value for name, value in locals().items() if name not in _OF_THE_CALL}
-    return execute(prepare(given, out, resume, verbose), given, callback, verbose)
+    return _runs(given, out, resume, callback, verbose)
 
 
 def resume(
@@ -93,6 +104,8 @@ def resume(
     checkpoint_every: int | float | str | None = None,
     memory_limit: int | float | str | None = None,
     devices: int | str | None = None,
+    learner_devices: Iterable[int] | str | None = None,
+    actor_devices: Iterable[int] | str | None = None,
     tensorboard: bool | None = None,
     callback: callbacks.Callback | None = None,
     verbose: bool = True,
@@ -110,13 +123,39 @@ def resume(
       optimizer: your own optimiser, likewise.
       checkpoint_every: as in `train`. This and the next default to what was given before.
       memory_limit: as in `train`.
-      devices: as in `train`. There need not be as many as before.
+      devices: as in `train`. There need not be as many as before, unless data is split.
+      learner_devices: as in `train`.
+      actor_devices: as in `train`.
       tensorboard: as in `train`. By default, as before.
       callback: as in `train`. It gets again any records from after the last checkpoint.
       verbose: as in `train`.
     """
     given = {name: value for name, value in locals().items() if name not in _OF_THE_CALL}
-    return execute(prepare(given, out, resume=True, verbose=verbose), given, callback, verbose)
+    return _runs(given, out, True, callback, verbose)
+
+
+def _own_code(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: given.get(name) for name in ("agent", "env", "network")}
+
+
+def _runs(given: Mapping[str, Any], out: Any, resume: bool, callback: Any, verbose: bool) -> Runs:
+    if following.is_follower():
+        return load(following.serve(given), **_own_code(given))
+    return lead(given, out, resume, callback, verbose)
+
+
+def lead(
+    given: Mapping[str, Any],
+    out: files.PathLike | None,
+    resume: bool,
+    callback: callbacks.Callback | None,
+    verbose: bool,
+) -> Runs:
+    """`prepare` and then `execute`, in the only process or in the first of several."""
+    with leading.dismissing() as news:
+        runs = execute(prepare(given, out, resume, verbose), given, callback, verbose)
+        news["path"] = str(runs.path.absolute())
+    return runs
 
 
 def defaults(function: Callable[..., Any] = train) -> dict[str, Any]:
@@ -145,7 +184,7 @@ def execute(
     job: jobs.Job, given: Mapping[str, Any], callback: callbacks.Callback | None, verbose: bool
 ) -> Runs:
     """Trains whatever is left of a job, and gives its runs."""
-    own = {name: given.get(name) for name in ("agent", "env", "network")}
+    own = _own_code(given)
     outline.warn_of_costs(job)
     # A job that was killed just before its end lacks only its picture.
     if job.out and not job.layouts and (job.out / directory.CURVES).exists():

@@ -13,7 +13,7 @@ from shoal.agents.experiment.protocol import Protocol
 from shoal.agents.experiment.storage import files
 from shoal.blocks import evaluation, trees
 from shoal.blocks.errors import InputError
-from shoal.blocks.types import Agent
+from shoal.blocks.types import Agent, HostEnv
 
 MAX_FRAMES = 500
 
@@ -28,10 +28,10 @@ def check_path(path: files.PathLike) -> Path:
 def gif(agent: Agent, entry: Entry, protocol: Protocol) -> bytes:
     """The protocol's episode 0, up to `MAX_FRAMES` steps of it."""
     env = entry.env
-    if env.render is None:
+    if isinstance(env, HostEnv) or env.render is None:
         raise InputError(
-            "This env cannot be drawn. Jumanji's envs, MinAtar and classic control can, and so can "
-            "an Env of your own that has `render`."
+            "This env cannot be drawn. Jumanji's envs and gymnax's MinAtar and classic control "
+            "can, and so can an Env of your own that has `render`."
         )
     start, advance = evaluation.episode(env, protocol.actor(agent))
     key = evaluation.episode_keys(jnp.uint32(protocol.eval_seed), jnp.arange(1))[0]

@@ -1,8 +1,9 @@
 """The states of runs that train together: on the devices, and on their way to and from the host."""
 
+import collections
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from shoal.agents.experiment.programs import Compiled, Program
 from shoal.agents.experiment.storage import serialization
 from shoal.agents.experiment.storage.serialization import Arrays
 from shoal.blocks import trees
+from shoal.blocks.parallel import Placement
 from shoal.blocks.types import PyTree
 
 
@@ -19,29 +21,42 @@ def without_keys(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jax.random.key_data(x) if trees.is_key(x) else x, tree)
 
 
-def _each_run(batch: PyTree, count: int) -> Iterator[PyTree]:
-    """The first runs of a batch, on the host. On a CPU these are views, and nothing is copied."""
-    leaves, structure = jax.tree.flatten(without_keys(batch))
-    per_device = leaves[0].shape[1] if leaves else count
-    for run in range(count):
-        device, slot = divmod(run, per_device)
-        if slot == 0:
-            shards = [_on_host(leaf, device) for leaf in leaves]
-        yield jax.tree.unflatten(structure, [shard[slot, ...] for shard in shards])
-
-
-def _on_host(leaf: jax.Array, device: int) -> np.ndarray:
-    (shard,) = (one for one in leaf.addressable_shards if (one.index[0].start or 0) == device)
+def _on_host(leaf: jax.Array, device: Any) -> np.ndarray:
+    (shard,) = (one for one in leaf.addressable_shards if one.device == device)
     return np.asarray(shard.data)[0]
 
 
-def _onto_devices(runs: list[Arrays], name: str, like: Any) -> jax.Array:
+def _each_slot(batch: PyTree, placement: Placement, device: Any) -> Iterator[PyTree]:
+    """What one device holds of a batch. On a CPU these are views, and nothing is copied."""
+    own = jax.tree.map(lambda leaf: _on_host(leaf, device), batch)
+    return (trees.take(own, np.s_[slot, ...]) for slot in range(placement.per_device))
+
+
+def _each_run(batch: PyTree, placement: Placement, count: int) -> Iterator[PyTree]:
+    """The first runs of a batch, on the host; of replicas, those of the first device."""
+    batch = without_keys(batch)
+    slots = (_each_slot(batch, placement, device) for device in placement.local_devices)
+    return itertools.islice(itertools.chain.from_iterable(slots), count)
+
+
+def _each_replicated_run(batch: PyTree, placement: Placement, count: int) -> Iterator[PyTree]:
+    """As `_each_run`, with a first axis over this process's replicas."""
+    batch = without_keys(batch)
+    slots = [_each_slot(batch, placement, device) for device in placement.local_devices]
+    for replicas in itertools.islice(zip(*slots, strict=True), count):
+        yield jax.tree.map(lambda *each: np.stack(each), *replicas)
+
+
+def _onto_devices(runs: list[Arrays], placement: Placement, name: str, like: Any) -> jax.Array:
     """One leaf of a batch. It is taken out of `runs`, so that the host's copy is freed at once."""
-    per_device, arrays = like.shape[1], [run.pop(name) for run in runs]
-    arrays += arrays[-1:] * (like.shape[0] * per_device - len(arrays))
+    per_device, arrays = placement.per_device, [run.pop(name) for run in runs]
+    arrays += arrays[-1:] * (per_device * (1 if placement.axis_name else like.shape[0]) - len(runs))
     shards = []
-    for device in like.sharding.mesh.devices.flat:
-        own, arrays = arrays[:per_device], arrays[per_device:]
+    for i, device in enumerate(placement.local_devices):
+        if placement.axis_name:
+            own = [replicas[i] for replicas in arrays]
+        else:
+            own, arrays = arrays[:per_device], arrays[per_device:]
         block = np.stack(own) if per_device > 1 else np.asarray(own[0])[None]
         shards.append(jax.device_put(block[None], device, may_alias=False).block_until_ready())
     shape = (like.shape[0], *shards[0].shape[1:])
@@ -49,8 +64,44 @@ def _onto_devices(runs: list[Arrays], name: str, like: Any) -> jax.Array:
     return jax.random.wrap_key_data(leaf, dtype=like.dtype) if trees.is_key(like) else leaf
 
 
-class Wave:
-    """Some of a group's runs, all at the same iteration, in batches of the compiled size."""
+class Wave(Protocol):
+    """Some of a group's runs, all at the same iteration."""
+
+    @property
+    def num_batches(self) -> int:
+        """How many calls of the compiled program an iteration takes."""
+
+    @property
+    def seconds(self) -> collections.Counter[str]:
+        """Where the time has gone, by the manifest's names, as far as that is known."""
+
+    def advance(
+        self, start: int, stop: int, should_stop: Callable[[], bool] = bool
+    ) -> dict[str, np.ndarray]:
+        """Trains through these iterations. Gives their metrics, each [run, iteration].
+
+        It may end early once `should_stop` is true, and gives no metrics if it did nothing.
+        """
+
+    def policies(self, iteration: int) -> Iterator[PyTree]:
+        """Each run's policy params."""
+
+    def states(self) -> Iterator[Arrays]:
+        """Each run's whole state, by name, with a first axis over its replicas if it has any.
+
+        Let go of them before the next `advance`.
+        """
+
+    def close(self) -> None:
+        """Stops any threads and simulators."""
+
+
+class DeviceWave:
+    """A `Wave` in batches of the compiled size.
+
+    Attributes:
+      batches: the states of each, on the devices.
+    """
 
     def __init__(
         self,
@@ -60,41 +111,41 @@ class Wave:
         saved: Iterator[Arrays] | None,
     ) -> None:
         """Starts the runs; or, given what `states` gave for each, puts them back as they were."""
-        self._program, self._compiled = program, compiled
+        self._program, self._compiled, self.num_runs = program, compiled, len(runs)
         size = compiled.placement.num_runs
-        self._batches = [runs[i : i + size] for i in range(0, len(runs), size)]
-        self._states = [self._begin(batch, saved) for batch in self._batches]
+        self._runs = [runs[i : i + size] for i in range(0, len(runs), size)]
+        self.batches = [self._begin(batch, saved) for batch in self._runs]
+        self.num_batches, self.seconds = len(self.batches), collections.Counter[str]()
 
     def _begin(self, runs: Sequence[int], saved: Iterator[Arrays] | None) -> PyTree:
-        init = self._compiled.init
+        init, placement = self._compiled.init, self._compiled.placement
         if saved is None:
-            arguments = self._program.arguments(runs, self._compiled.placement)
-            return jax.block_until_ready(init(arguments, ()))
+            return jax.block_until_ready(init(self._program.arguments(runs, placement), ()))
         own, shapes = list(itertools.islice(saved, len(runs))), init.out_info
-        leaves = [_onto_devices(own, *leaf) for leaf in serialization.by_name(shapes).items()]
+        named = serialization.by_name(shapes).items()
+        leaves = [_onto_devices(own, placement, *leaf) for leaf in named]
         return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
-    @property
-    def num_batches(self) -> int:
-        return len(self._batches)
-
-    def advance(self, start: int, stop: int) -> dict[str, np.ndarray]:
-        """Trains through these iterations. Gives their metrics, each [run, iteration]."""
-        span, results = self._program.span(start, stop), []
-        for i, state in enumerate(self._states):
-            self._states[i], metrics = self._compiled.step(state, span)
+    def advance(
+        self, start: int, stop: int, should_stop: Callable[[], bool] = bool
+    ) -> dict[str, np.ndarray]:
+        span, results, placement = self._program.span(start, stop), [], self._compiled.placement
+        for i, state in enumerate(self.batches):
+            self.batches[i], metrics = self._compiled.step(state, span)
             results.append(metrics)
-        placement, num_runs = self._compiled.placement, sum(map(len, self._batches))
         parts = [trees.take(placement.merge(one), np.s_[:, : stop - start]) for one in results]
-        return jax.tree.map(lambda *columns: np.concatenate(columns)[:num_runs], *parts)
+        return jax.tree.map(lambda *columns: np.concatenate(columns)[: self.num_runs], *parts)
 
     def policies(self, iteration: int) -> Iterator[PyTree]:
-        """Each run's policy params."""
-        clock = self._program.group.budget.clock(iteration)
-        for state, runs in zip(self._states, self._batches, strict=True):
-            yield from _each_run(self._compiled.policy(state, clock), len(runs))
+        clock, placement = self._program.group.budget.clock(iteration), self._compiled.placement
+        for state, runs in zip(self.batches, self._runs, strict=True):
+            yield from _each_run(self._compiled.policy(state, clock), placement, len(runs))
 
     def states(self) -> Iterator[Arrays]:
-        """Each run's whole state, by name. Let go of them before the next `advance`."""
-        for state, runs in zip(self._states, self._batches, strict=True):
-            yield from map(serialization.by_name, _each_run(state, len(runs)))
+        placement = self._compiled.placement
+        each = _each_replicated_run if placement.axis_name else _each_run
+        for state, runs in zip(self.batches, self._runs, strict=True):
+            yield from map(serialization.by_name, each(state, placement, len(runs)))
+
+    def close(self) -> None:
+        """It has nothing to stop."""

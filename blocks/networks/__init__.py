@@ -9,11 +9,12 @@ from shoal.blocks.networks.torsos import (
     ACTIVATIONS,
     Torso,
     actor_critic,
-    convolves,
     embedder,
     encode,
     mlp,
+    torso_kind,
 )
+from shoal.blocks.networks.vision import nature, resnet
 
 __all__ = [
     "ACTIVATIONS",
@@ -21,17 +22,19 @@ __all__ = [
     "Model",
     "Torso",
     "actor_critic",
-    "convolves",
     "dense",
     "embedder",
     "encode",
     "ensemble",
     "mlp",
     "model",
+    "nature",
     "noisy_dense",
     "noisy_layers",
     "orthogonal",
     "policy_head",
     "q_head",
+    "resnet",
+    "torso_kind",
     "with_levels",
 ]

@@ -10,12 +10,22 @@ import jax.numpy as jnp
 from shoal.blocks.networks.initializers import orthogonal
 from shoal.blocks.types import Array
 
+# With this many channels, a product for each slice beats copying them side by side for one.
+_WIDE = 32
+
+
+def _space_to_depth(x: Array, side: int) -> Array:
+    """[H, W, C, ...] with each whole square of side x side cells as one cell of more channels."""
+    rows, columns, channels, rest = len(x) // side, x.shape[1] // side, x.shape[2], x.shape[3:]
+    x = x[: rows * side, : columns * side].reshape(rows, side, columns, side * channels, *rest)
+    return x.swapaxes(1, 2).reshape(rows, columns, side * side * channels, *rest)
+
 
 class Conv(hk.Module):
     """An unpadded 2-D convolution of one image, [H, W, C], with `hk.Conv2D`'s parameters.
 
     On a CPU, XLA's convolution gradient is many times slower inside `lax.scan` than outside it, so
-    there this is one matrix product over shifted slices. Both forms give the same result from the
+    there this is matrix products over shifted slices. Both forms give the same result from the
     same parameters, so a policy trained with one loads with the other.
     """
 
@@ -25,19 +35,20 @@ class Conv(hk.Module):
         kernel: int = 3,
         stride: int = 1,
         *,
+        gain: float = math.sqrt(2),
         as_product: bool | None = None,
         name: str | None = None,
     ) -> None:
-        """`as_product` picks the form; by default the backend does, at trace time."""
+        """`gain` scales the first weights. `as_product` picks the form, or the backend does."""
         super().__init__(name=name)
-        self._channels, self._kernel, self._stride = channels, kernel, stride
+        self._channels, self._kernel, self._stride, self._gain = channels, kernel, stride, gain
         self._as_product = jax.default_backend() == "cpu" if as_product is None else as_product
 
     def __call__(self, image: Array) -> Array:
         chex.assert_rank(image, 3)
         kernel, stride = self._kernel, self._stride
         shape = (kernel, kernel, image.shape[-1], self._channels)
-        w = hk.get_parameter("w", shape, init=orthogonal(math.sqrt(2)))
+        w = hk.get_parameter("w", shape, init=orthogonal(self._gain))
         b = hk.get_parameter("b", (self._channels,), init=jnp.zeros)
         if not self._as_product:
             layout = ("NHWC", "HWIO", "NHWC")
@@ -45,10 +56,17 @@ class Conv(hk.Module):
                 image[None], w, (stride, stride), "VALID", dimension_numbers=layout
             )
             return out[0] + b[None, None]
+        if stride > 1 and kernel % stride == 0:
+            image, w = _space_to_depth(image, stride), _space_to_depth(w, stride)
+            kernel, stride = kernel // stride, 1
         rows, columns = (size - kernel + 1 for size in image.shape[:2])
+        depth = image.shape[2]
         shifted = [
-            jax.lax.slice(image, (i, j, 0), (i + rows, j + columns, shape[2]), (stride, stride, 1))
+            jax.lax.slice(image, (i, j, 0), (i + rows, j + columns, depth), (stride, stride, 1))
             for i in range(kernel)
             for j in range(kernel)
         ]
+        if depth >= _WIDE:
+            each = zip(shifted, w.reshape(-1, depth, self._channels), strict=True)
+            return sum((x @ own for x, own in each), b[None, None])
         return jnp.concatenate(shifted, axis=-1) @ w.reshape(-1, self._channels) + b[None, None]

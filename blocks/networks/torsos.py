@@ -1,6 +1,7 @@
 """From any pytree of features to one embedding."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -12,6 +13,7 @@ from dm_env import specs
 
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
+from shoal.blocks.networks import vision
 from shoal.blocks.networks.convolution import Conv
 from shoal.blocks.networks.heads import dense
 from shoal.blocks.types import Array, EnvSpec, Observation, PyTree
@@ -56,11 +58,14 @@ def mlp(
     return x
 
 
-def convolves(network: str, spec: EnvSpec) -> bool:
-    """Whether `network` (auto, mlp or cnn) means convolutions for this env."""
-    shapes = [leaf.shape for leaf in jax.tree.leaves(spec.observation.features)]
-    has_image = any(len(shape) == 3 and min(shape[:2]) >= 8 for shape in shapes)
-    return network == "cnn" or (network == "auto" and has_image)
+def torso_kind(network: str, spec: EnvSpec) -> str:
+    """What `network` means for this env: itself, or for `auto` one of mlp, cnn and nature."""
+    if network != "auto":
+        return network
+    images = [leaf for leaf in jax.tree.leaves(spec.observation.features) if len(leaf.shape) == 3]
+    if any(spaces.is_pixels(leaf) and min(leaf.shape[:2]) >= 64 for leaf in images):
+        return "nature"
+    return "cnn" if any(min(leaf.shape[:2]) >= 8 for leaf in images) else "mlp"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +81,7 @@ class Torso:
     conv_channels: Sequence[int] = (16,)
     activation: str = "tanh"
     layer_norm: bool = False
+    conv_scale: float = 1.0
 
     @classmethod
     def of(cls, spec: EnvSpec, config: Any) -> Self:
@@ -85,31 +91,43 @@ class Torso:
 
     def __post_init__(self) -> None:
         shapes = [leaf.shape for leaf in jax.tree.leaves(self.spec.observation.features)]
-        if convolves(self.network, self.spec) and not any(map(self._is_grid, shapes)):
+        if self._kind != "mlp" and not any(map(self._is_grid, shapes)):
             raise InputError(
-                f"network=cnn needs a grid of at least {self._side}x{self._side}, but the features "
-                f"have shapes {', '.join(map(str, shapes))}. Use network=mlp."
+                f"network={self._kind} needs a grid of at least {self._side}x{self._side}, but the "
+                f"features have shapes {', '.join(map(str, shapes))}. Use network=mlp."
             )
 
     @property
+    def _kind(self) -> str:
+        return torso_kind(self.network, self.spec)
+
+    @property
     def _side(self) -> int:
-        return 2 * len(self.conv_channels) + 1
+        sides = {"nature": vision.NATURE_SIDE, "resnet": 3}
+        return sides.get(self._kind, 2 * len(self.conv_channels) + 1)
 
     def _is_grid(self, shape: tuple[int, ...]) -> bool:
         return len(shape) in (2, 3) and min(shape[:2]) >= self._side
 
     def _convolve(self, x: Array) -> Array:
-        if self._is_grid(x.shape):
-            x = jnp.atleast_3d(x)
-            for channels in self.conv_channels:
-                x = _activate(Conv(channels)(x), self.activation, self.layer_norm)
+        if not self._is_grid(x.shape):
+            return x
+        x = jnp.atleast_3d(x)
+        activate = functools.partial(
+            _activate, activation=self.activation, layer_norm=self.layer_norm
+        )
+        if self._kind != "cnn":
+            standard = {"nature": vision.nature, "resnet": vision.resnet}
+            return standard[self._kind](x, activate, self.conv_scale)
+        for channels in self.conv_channels:
+            x = activate(Conv(channels)(x))
         return x
 
     def __call__(self, features: PyTree, name: str = "torso", action: Array | None = None) -> Array:
         """The embedding, from parameters kept under `name`. A critic's `action` joins the `mlp`."""
         with hk.name_scope(name):
             features = encode(self.spec, features)
-            if convolves(self.network, self.spec):
+            if self._kind != "mlp":
                 features = jax.tree.map(self._convolve, features)
             return mlp((features, action), self.hidden_sizes, self.activation, self.layer_norm)
 

@@ -8,7 +8,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from shoal.blocks import returns
+from shoal.blocks import replicas, returns
 from shoal.blocks.errors import InputError
 from shoal.blocks.replay import sum_tree
 from shoal.blocks.replay.ring import Contents, Ring
@@ -183,15 +183,31 @@ def n_step(
         return NStep(start.obs, start.action, reward, discount, end.next_obs)
 
     buffer = _buffer(ring, read, 1, prioritized)
-    return buffer._replace(add=lambda state, steps: buffer.add(state, kept(steps)))
+
+    def add(state: State, steps: Transition) -> State:
+        ring.steps_in(items := kept(steps))
+        if n > 1:
+            # A simulator that was started again cut its episodes short, with no step to say so.
+            contents = state.contents
+            last = contents.arrays.last
+            newest = (contents.head - 1) % ring.rows
+            last = last.at[newest].set(last[newest] | Transition(*steps).first[0])
+            arrays = contents.arrays._replace(last=last)
+            state = state._replace(contents=contents._replace(arrays=arrays))
+        return buffer.add(state, items)
+
+    return buffer._replace(add=add)
 
 
-def importance_weights(probabilities: Array, exponent: Scalar) -> Array:
+def importance_weights(
+    probabilities: Array, exponent: Scalar, axis_name: str | None = None
+) -> Array:
     """Weights [N] that undo uneven sampling: (1 / probability)^exponent, over the batch's largest.
 
-    A draw of probability 0, which an empty buffer gives, gets the weight 0.
+    A draw of probability 0, which an empty buffer gives, gets the weight 0. With an `axis_name`,
+    the batch is that of all the replicas, whose buffers are of one size.
     """
     chex.assert_rank(probabilities, 1)
     drawn = probabilities > 0
-    rarest = jnp.where(drawn, probabilities, 1.0).min()
+    rarest = replicas.least(jnp.where(drawn, probabilities, 1.0).min(), axis_name)
     return jnp.where(drawn, (rarest / jnp.where(drawn, probabilities, 1.0)) ** exponent, 0.0)

@@ -3,7 +3,7 @@
 import math
 from typing import Any, TypeVar
 
-from shoal.blocks import networks, schedules
+from shoal.blocks import networks, schedules, spaces
 from shoal.blocks.settings.fields import Only, setting
 
 T = TypeVar("T")
@@ -12,13 +12,22 @@ OF_NETWORK = (
     "network",
     "hidden_sizes",
     "conv_channels",
+    "conv_scale",
     "activation",
     "layer_norm",
     "shared_torso",
 )
 """The settings that describe the built-in network, and so go unused beside a user's own."""
 
-_CONVOLVES = Only("network=cnn", lambda config, spec: networks.convolves(config.network, spec))
+_CONTINUOUS = Only("continuous actions", lambda _, spec: spaces.is_continuous(spec))
+
+
+def _with_torso(*kinds: str) -> Only:
+    return Only(
+        f"network={' or '.join(kinds)}",
+        lambda config, spec: networks.torso_kind(config.network, spec) in kinds,
+    )
+
 
 _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
     "learning_rate": ("The optimiser's step size, before its schedule.", {"at_least": 0}),
@@ -28,6 +37,12 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
         {"above": 0, "at_most": math.inf},
     ),
     "entropy_cost": ("The weight of the entropy bonus.", {"at_least": 0}),
+    "value_cost": ("The weight of the value loss.", {"at_least": 0}),
+    "squash_actions": ("Bound actions by tanh, not clipping.", {"only": _CONTINUOUS}),
+    "initial_std": (
+        "The first action noise, as a share of half the range.",
+        {"above": 0, "only": _CONTINUOUS},
+    ),
     "num_envs": ("Environments that each run steps together.", {"at_least": 1}),
     "unroll_length": ("Steps of each environment in an iteration.", {"at_least": 1}),
     "num_epochs": ("Passes over each iteration's data.", {"at_least": 1}),
@@ -53,11 +68,19 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
         {"choices": tuple(schedules.DECAYS)},
     ),
     "network": (
-        "The torso. auto is cnn for images of 8x8 or more, and mlp otherwise.",
-        {"choices": ("auto", "mlp", "cnn")},
+        "The torso. auto is nature for pixels of 64x64 or more, cnn for other images of 8x8 or "
+        "more, and mlp otherwise.",
+        {"choices": ("auto", "mlp", "cnn", "nature", "resnet")},
     ),
     "hidden_sizes": ("Widths of the dense layers.", {"at_least": 1}),
-    "conv_channels": ("Channels of the 3x3 convolutions.", {"at_least": 1, "only": _CONVOLVES}),
+    "conv_channels": (
+        "Channels of the 3x3 convolutions.",
+        {"at_least": 1, "only": _with_torso("cnn")},
+    ),
+    "conv_scale": (
+        "Multiplies the convolutions' channels.",
+        {"above": 0, "only": _with_torso("nature", "resnet")},
+    ),
     "activation": ("The hidden layers' non-linearity.", {"choices": tuple(networks.ACTIVATIONS)}),
     "layer_norm": ("Whether each hidden layer is normalised before its activation.", {}),
     "shared_torso": ("Whether the policy and the value share one torso.", {}),

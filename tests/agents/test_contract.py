@@ -7,12 +7,14 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from jax.flatten_util import ravel_pytree
 
 from shoal.agents.experiment import catalog, training
 from shoal.agents.experiment.storage import checkpoints
-from shoal.agents.experiment.waves import Wave
-from shoal.blocks import evaluation, loops, parallel, schedules, settings, spaces, trees
+from shoal.agents.experiment.waves import DeviceWave
+from shoal.blocks import evaluation, loops, parallel, rollout, schedules, settings, spaces, trees
 from shoal.blocks.types import ActorInput
 from shoal.envs import toy
 
@@ -43,6 +45,7 @@ SUBJECTS = {
     ),
     "ppo-kl": Subject("ppo", EPOCHS | {"objective": "kl"}),
     "a2c": Subject("a2c", SMALL | {"learning_rate": 0.03}, ("discrete", "continuous")),
+    "impala": Subject("impala", SMALL | {"learning_rate": 0.03}, ("discrete", "continuous")),
     "dqn": Subject("dqn", REPLAY | {"huber_delta": 1.0}, DISCRETE),
     "dqn-extras": Subject("dqn", REPLAY | EXTRAS | {"huber_delta": 1.0}),
     "c51": Subject("c51", ATOMS),
@@ -203,12 +206,57 @@ def test_it_goes_on_from_a_checkpoint_as_if_it_had_never_stopped(subject, tmp_pa
     request = {"agent": subject.agent, "env": env, "steps": 512, "seeds": 2, "settings": chosen}
     (layout,) = training.prepare(request, None, resume=False).layouts
     compiled = layout.program.compile(layout.placement)
-    unbroken = Wave(layout.program, compiled, (0, 1), None)
+    unbroken = DeviceWave(layout.program, compiled, (0, 1), None)
     unbroken.advance(0, 2)
     checkpoints.write(tmp_path / "saved", 0, unbroken.states())
-    resumed = Wave(layout.program, compiled, (0, 1), checkpoints.read(tmp_path / "saved", range(2)))
+    resumed = DeviceWave(
+        layout.program, compiled, (0, 1), checkpoints.read(tmp_path / "saved", range(2))
+    )
     np.testing.assert_equal(resumed.advance(2, 4), unbroken.advance(2, 4))
     np.testing.assert_equal(list(resumed.states()), list(unbroken.states()))
+
+
+@pytest.mark.parametrize("name", ["ppo", "impala", "pqn", "rainbow", "sac", "sac-discrete", "td3"])
+def test_split_over_devices_it_learns_from_different_data_and_replicas_stay_identical(name):
+    subject = SUBJECTS[name]
+    env, rule = toy.match(subject.actions[0]), catalog.rule(subject.agent)
+    config, hypers = rule.split(subject.settings | {"normalize_observations": True})
+    agent = rule.build(env.spec, config, axis_name="data")
+    train = loops.whole_run(agent, env, config, subject.steps, "data")
+    trained = jax.pmap(lambda _: train(jax.random.key(0), hypers), "data")(jnp.arange(2))
+    own = ("buffer", "return_stats")
+    learned = {k: v for k, v in trained.state.agent._asdict().items() if k not in own}
+    for first, second in jax.tree.leaves(jax.device_get((learned, trained.metrics))):
+        np.testing.assert_array_equal(first, second)
+    draws = trained.state.collector.lanes.env_state.draw
+    assert len(np.unique(draws)) == draws.size == config.num_envs
+    assert (trained.metrics["episodes"] == config.num_envs * config.unroll_length).all()
+    assert trained.metrics["return"][0, -10:].mean() > 0.7
+
+
+@pytest.mark.parametrize("name", ["dqn", "sac", "td3"])
+def test_with_replay_a_split_update_is_the_mean_of_those_on_each_share(name):
+    subject = SUBJECTS[name]
+    env, rule, key = toy.counter(subject.actions[0]), catalog.rule(subject.agent), jax.random.key(0)
+    plain = {"warmup_steps": 0, "num_updates": 1, "max_grad_norm": np.inf, "policy_delay": 2}
+    config, hypers = rule.split(subject.settings | plain | {"normalize_observations": False})
+    half = dataclasses.replace(config, num_envs=8, batch_size=16, replay_capacity=512)
+    clock = schedules.Budget(1, 1).clock(0)
+
+    def change(agent, own):
+        state, collector = agent.init(key, hypers), rollout.collector(env, agent.actor, 8, 8)
+        params = agent.policy(state, hypers, clock)
+        _, steps, _ = collector.step(own, collector.init(own, env.params), params)
+        after, _ = agent.step(own, state, steps, hypers, clock)
+        return ravel_pytree(after.learner)[0] - ravel_pytree(state.learner)[0]
+
+    alone = rule.build(env.spec, half, optimizer=optax.sgd)
+    split = rule.build(env.spec, config, optimizer=optax.sgd, axis_name="data")
+    keys = jax.random.split(key)
+    each = jax.jit(jax.vmap(lambda own: change(alone, own)))(keys)
+    together = jax.pmap(lambda own: change(split, own), "data")(keys)
+    assert abs(each[0] - each[1]).max() > 1e-4
+    np.testing.assert_allclose(together, [each.mean(axis=0)] * 2, atol=1e-6)
 
 
 @each

@@ -8,6 +8,7 @@ from dm_env import specs
 
 from shoal.blocks import networks, spaces
 from shoal.blocks.errors import InputError
+from shoal.blocks.networks import vision
 from shoal.blocks.types import EnvSpec, Observation
 
 KEY = jax.random.key(0)
@@ -55,15 +56,32 @@ def test_convolutions_need_a_grid():
 
 
 @pytest.mark.parametrize("as_product", [True, False])
-@pytest.mark.parametrize("stride", [1, 2])
-def test_both_forms_of_convolution_agree_with_scipy(as_product, stride):
-    image = np.random.default_rng(0).normal(size=(7, 6, 2)).astype(np.float32)
-    net = transformed(lambda x: networks.Conv(3, 3, stride, as_product=as_product)(x))
+@pytest.mark.parametrize(
+    ("side", "stride", "depth"), [(3, 1, 2), (3, 2, 2), (4, 2, 2), (8, 4, 2), (3, 1, 32)]
+)
+def test_both_forms_of_convolution_agree_with_scipy(as_product, side, stride, depth):
+    image = np.random.default_rng(0).normal(size=(17, 14, depth)).astype(np.float32)
+    net = transformed(lambda x: networks.Conv(3, side, stride, as_product=as_product)(x))
     params = {"conv": net.init(KEY, image)["conv"] | {"b": jnp.arange(3.0)}}
     kernel = np.asarray(params["conv"]["w"])
     expected = [scipy.signal.correlate(image, kernel[..., c], "valid") + c for c in range(3)]
     expected = np.concatenate(expected, axis=-1)[::stride, ::stride]
     np.testing.assert_allclose(net.apply(params, image), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("network", "size"), [("auto", 1_684_128), ("resnet", 2_080_720)])
+def test_the_standard_torsos_have_their_papers_numbers_of_weights(network, size):
+    # 8,224 + 32,832 + 36,928 + 3,137 x 512; and 9,872 + 41,632 + 46,240 + 3,873 x 512.
+    frames = specs.BoundedArray((84, 84, 4), np.uint8, 0, 255)
+    torso = networks.Torso(MIXED._replace(observation=Observation(frames)), network, (512,))
+    weights = jax.eval_shape(transformed(lambda x: torso(x)).init, KEY, spaces.zeros(frames))
+    assert sum(leaf.size for leaf in jax.tree.leaves(weights)) == size
+
+
+def test_pooling_agrees_with_xlas():
+    image = jax.random.normal(KEY, (7, 6, 2))
+    expected = jax.lax.reduce_window(image, -np.inf, jax.lax.max, (3, 3, 1), (2, 2, 1), "SAME")
+    np.testing.assert_array_equal(vision.max_pool(image), expected)
 
 
 def test_orthogonal_weights_can_be_drawn_on_every_core_at_once():

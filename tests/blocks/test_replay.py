@@ -267,3 +267,16 @@ def test_items_that_would_not_be_kept_whole_are_refused(items, message):
 def test_a_capacity_under_one_window_is_refused():
     with pytest.raises(InputError, match=r"cannot hold 3 steps of 4 envs\. Raise it to 12"):
         replay.n_step(STEP, 11, 4, n=3)
+
+
+def test_an_n_step_window_stops_where_a_simulator_was_started_again():
+    def steps(rewards, first):
+        ones, obs = jnp.ones((len(rewards), 1)), jnp.array(rewards)[:, None]
+        return Transition(obs, jnp.array(first)[:, None], ones, obs, ones, ones < 0, obs + 100, ())
+
+    buffer = replay.n_step(jax.tree.map(lambda x: x[0, 0], steps([0.0], [True])), 4, n=3)
+    state = buffer.add(buffer.init(), steps([1.0, 2.0], [True, False]))
+    state = buffer.add(state, steps([4.0, 8.0], [True, False]))
+    drawn = buffer.sample(jax.random.key(0), state, 64, 0.5).items
+    found = set(zip(*(x.tolist() for x in (drawn.obs, drawn.reward, drawn.next_obs)), strict=True))
+    assert found == {(1, 2, 102), (2, 2, 102), (4, 8, 108), (8, 8, 108)}

@@ -67,3 +67,16 @@ def test_q_lambda_bootstraps_from_each_steps_own_next_observation():
         jnp.ones(3), jnp.full(3, 0.5), jnp.zeros(3, bool), jnp.array([2.0, 4, 8]), 0.5
     )
     np.testing.assert_allclose(got, [2.3125, 3.25, 5])
+
+
+def test_vtrace_does_not_read_the_next_episode():
+    targets, advantages = returns.vtrace(**G, discount_t=jnp.full(3, 0.5), rho_tm1=jnp.ones(3))
+    np.testing.assert_allclose([targets, advantages], [[4, 6, 7], [3, 4, 4]])
+
+
+def test_vtrace_clips_its_ratios_and_those_of_its_trace_at_one():
+    steps = G | {"last_t": jnp.zeros(3, bool), "v_t": jnp.array([2.0, 3.0, 4.0])}
+    vtrace = jax.jit(returns.vtrace)
+    got = vtrace(**steps, discount_t=jnp.full(3, 0.5), rho_tm1=jnp.array([0.5, 4, 3]), max_rho=2.0)
+    # The errors are 1, 0.5 and 4. Backward, corrections are 8, 1 + 4 = 5 and 0.5 + 1.25 = 1.75.
+    np.testing.assert_allclose(got, [[2.75, 7, 11], [1.75, 9, 8]])

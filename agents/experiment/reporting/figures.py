@@ -26,7 +26,9 @@ _ALL_PAIRS_UP_TO = 5
 
 
 def _aggregates(report: "Report", unit: str) -> Figure:
-    fig, all_axes = layouts.with_rows([style.wrap(name, 30) for name in report.shown], len(METRIC_TITLES))
+    fig, all_axes = layouts.with_rows(
+        [style.wrap(name, 30) for name in report.shown], len(METRIC_TITLES)
+    )
     for axes, (metric, title) in zip(all_axes, METRIC_TITLES.items(), strict=True):
         rows = report.summary[report.summary["metric"] == metric].set_index("algorithm")
         layouts.bars(axes, rows.loc[report.shown], [*map(style.color, range(len(report.shown)))])

@@ -156,8 +156,8 @@ def _winner(one: _Found) -> dict[str, Any]:
     if one.winner:
         source = one.path / journals.FINALISTS
         try:
-            table = pd.read_csv(source, index_col="trial", float_precision="round_trip")
-            row |= table.loc[one.winner.trial, [*_OF_A_WINNER]].astype(float).to_dict()
+            table = pd.read_csv(source, dtype=str).set_index("trial")
+            row |= {name: float(table.loc[str(one.winner.trial), name]) for name in _OF_A_WINNER}
         except (OSError, LookupError, ValueError):
             raise InputError(f"{source} is missing or damaged.") from None
         row["settings"] = parsing.label(one.winner.settings)

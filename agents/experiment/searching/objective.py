@@ -1,5 +1,6 @@
 """A search's objective on the host: any settings, any part of the budget, and on from there."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from shoal.agents.experiment import evaluator, memory, parsing, planning, runtime, training
+from shoal.agents.experiment import engines, evaluator, memory, parsing, planning, runtime, training
 from shoal.agents.experiment.evaluator import Entry, Evaluator
 from shoal.agents.experiment.planning import Group, Plan
 from shoal.agents.experiment.programs import MAX_CHUNK, Program
@@ -15,7 +16,6 @@ from shoal.agents.experiment.searching import shelves
 from shoal.agents.experiment.searching.trials import Paused, Trial, check_same
 from shoal.agents.experiment.storage import serialization
 from shoal.agents.experiment.storage.serialization import Arrays
-from shoal.agents.experiment.waves import Wave
 from shoal.blocks import objectives, parallel, pbt, schedules, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.loops import RunState
@@ -85,6 +85,8 @@ class Objective:
         parsing.check_choice("measure", measure, objectives.MEASURES)
         parsing.count("eval_episodes", eval_episodes, int(measure == "final"))
         self._measure, self._request = measure, training.defaults() | request
+        if runtime.processes() > 1:
+            raise InputError("A search trains in one process. Several can share an Optuna storage.")
         self.named = planning.resolve(agent, env, devices)
         self.shelf: shelves.Shelf = shelves.InMemory()
         self.keeps_ends = False
@@ -165,7 +167,7 @@ class Objective:
         known = self._programs.get(kind) or Program(plan, group, len(plan.devices))
         self._programs[kind] = known.for_runs(plan, group)
         layout = memory.lay_out(self._programs[kind], memory.limit(plan), len(plan.devices))
-        if plan.devices[0].platform != "cpu":
+        if plan.devices[0].platform != "cpu" or known.is_hosted:
             return layout
         # One run on each device serves batches of every size, and a call costs little here.
         devices = plan.devices[: layout.wave]
@@ -186,15 +188,16 @@ class Objective:
                 yield state
 
         compiled = program.compile(batch.layout.placement)
-        wave = Wave(program, compiled, runs, restored() if tickets else None)
+        wave = engines.wave(program, compiled, runs, restored() if tickets else None)
         parts = [np.array(before, np.float32).reshape(len(runs), batch.start)]
         sound = np.ones(len(runs), bool)
-        for start in range(batch.start, batch.stop, MAX_CHUNK):
-            metrics = wave.advance(start, min(start + MAX_CHUNK, batch.stop))
-            parts.append(metrics["return"])
-            sound &= metrics["finite"].all(axis=1)
-            if not sound.any():
-                break
+        with contextlib.closing(wave):
+            for start in range(batch.start, batch.stop, MAX_CHUNK):
+                metrics = wave.advance(start, min(start + MAX_CHUNK, batch.stop))
+                parts.append(metrics["return"])
+                sound &= metrics["finite"].all(axis=1)
+                if not sound.any():
+                    break
         curves = np.concatenate(parts, axis=1)
         if self._measure == "area":
             scores = np.array([objectives.area(curve.astype(float)) for curve in curves])
@@ -214,7 +217,9 @@ class Objective:
         key = planning.kind(group.config, group.env), layout.placement
         if key not in self._evaluators:
             like, size = Entry(0, 0, layout.program.params, group.env), layout.placement.num_runs
-            self._evaluators[key] = Evaluator(group.agent, like, size, plan.protocol, plan.devices)
+            self._evaluators[key] = engines.evaluator(
+                group.agent, like, size, plan.protocol, plan.devices
+            )
         entries = (
             Entry(i, 0, own, plan.configuration(runs[i]).env)
             for i, own in enumerate(params)

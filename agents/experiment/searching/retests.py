@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from shoal.agents.experiment import evaluator, exporting, training
-from shoal.agents.experiment.evaluator import Entry, Evaluator
+from shoal.agents.experiment import engines, evaluator, exporting, training
+from shoal.agents.experiment.evaluator import Entry
 from shoal.agents.experiment.searching import journals, populations
 from shoal.agents.experiment.searching.journals import Journal
 from shoal.agents.experiment.searching.methods import Result
@@ -58,7 +58,9 @@ def _best_policy(setup: Setup, finalist: Result, trial: Trial, fresh: Any) -> tu
         eval_episodes=plan.protocol.eval_episodes or 128,
     )
     entry = Entry(0, trial.steps, params, group.env)
-    ((_, episodes),) = Evaluator(group.agent, entry, 1, protocol, plan.devices).play([entry])
+    ((_, episodes),) = engines.evaluator(group.agent, entry, 1, protocol, plan.devices).play(
+        [entry]
+    )
     description = {name: setup.described[name] for name in ("agent", "env", "own_parts")} | {
         **{"run": finalist.trial, "seed": plan.seed(seed), "step": trial.steps},
         "settings": plan.configurations[0].values,

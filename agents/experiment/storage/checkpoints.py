@@ -50,6 +50,13 @@ def _orbax() -> Any:
     return orbax.checkpoint
 
 
+def _checkpointer() -> Any:
+    """One that does not wait for other processes, since only the first saves anything."""
+    orbax = _orbax()
+    alone = {"multiprocessing_options": orbax.options.MultiprocessingOptions(active_processes={0})}
+    return orbax.Checkpointer(orbax.PyTreeCheckpointHandler(use_ocdbt=True, **alone), **alone)
+
+
 def _piece(folder: Path, rows: range, number: int) -> Path:
     return folder.resolve() / f"rows-{rows[0]}-{rows[-1]}.piece-{number}"
 
@@ -112,7 +119,7 @@ def _plainly_named(path: Path) -> Iterator[Path]:
 def _save(path: Path, arrays: Arrays) -> None:
     try:
         with _plainly_named(path) as plain:
-            _orbax().PyTreeCheckpointer().save(plain, arrays)
+            _checkpointer().save(plain, arrays)
     except (OSError, ValueError) as error:
         time.sleep(_SECONDS_TO_SETTLE)
         # TensorStore, under Orbax, reports what the system refused only in its message.
@@ -126,7 +133,7 @@ def _save(path: Path, arrays: Arrays) -> None:
 def _load(path: Path, names: Iterable[str]) -> Arrays:
     as_numpy = dict.fromkeys(names, _orbax().RestoreArgs(restore_type=np.ndarray))
     with _plainly_named(path) as plain:
-        return _orbax().PyTreeCheckpointer().restore(plain, restore_args=as_numpy)
+        return _checkpointer().restore(plain, restore_args=as_numpy)
 
 
 def write(folder: Path, start: int, states: Iterable[Arrays]) -> str:

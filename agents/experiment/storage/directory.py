@@ -8,7 +8,7 @@ import contextlib
 import math
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -110,6 +110,11 @@ class Directory:
             yield
         finally:
             self._manifest["timing"][name] += time.perf_counter() - start
+
+    def add_seconds(self, seconds: Mapping[str, float]) -> None:
+        """Adds to timers that only some experiments have."""
+        timing = self._manifest["timing"]
+        timing.update({name: timing.get(name, 0.0) + more for name, more in seconds.items()})
 
     def _counts(self) -> dict[str, int]:
         return {TRAIN: self.training.count, EVAL: self.evaluations.count}

@@ -6,6 +6,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import jax
+
 from shoal.agents.experiment.storage import checkpoints, files, ledger, schema, serialization
 from shoal.blocks.errors import InputError
 
@@ -28,6 +30,8 @@ FIXED = {
     "eval_seed": int,
     "eval_actions": str,
     "eval_max_steps": int,
+    "split": str,
+    "loop": str,
 }
 # Those that may change when an experiment is resumed.
 OPEN = {
@@ -47,6 +51,7 @@ _GROUP = {
 _FORM = {
     **FIXED,
     **OPEN,
+    "replicas": int,
     "own_parts": [str],
     "settings": dict,
     "tuned": dict,
@@ -82,6 +87,7 @@ def describe(plan: "Plan") -> dict[str, Any]:
     first = plan.configurations[0].values
     same = [n for n in first if all(c.values[n] == first[n] for c in plan.configurations)]
     shared = {name: first[name] for name in same if name not in choices.varying}
+    simulator = {"envpool", "gymnasium"} & {plan.env_name.partition(":")[0]}
     manifest = {
         "format_version": schema.FORMAT_VERSION,
         "agent": plan.rule.name,
@@ -90,6 +96,9 @@ def describe(plan: "Plan") -> dict[str, Any]:
         "seeds": num_seeds,
         "first_seed": plan.seeds.start,
         "preset": plan.preset,
+        "split": plan.scaling.split,
+        "loop": plan.scaling.loop,
+        "replicas": len(plan.scaling.replicas) or 1,
         "own_parts": [*plan.parts],
         "log_every": plan.log_every,
         "eval_every": plan.eval_every,
@@ -122,8 +131,9 @@ def describe(plan: "Plan") -> dict[str, Any]:
         ],
         "rows": {"train.csv": 0, "eval.csv": 0},
         "packages": {"python": platform.python_version()}
-        | {name: metadata.version(name) for name in _PACKAGES},
-        "devices": [f"{device.platform}: {device.device_kind}" for device in plan.devices],
+        | {name: metadata.version(name) for name in (*_PACKAGES, *simulator)},
+        "devices": [f"{device.platform}: {device.device_kind}" for device in plan.devices]
+        * jax.process_count(),
         "earlier": [],
         "timing": dict.fromkeys(TIMERS, 0.0),
     }

@@ -1,5 +1,7 @@
 import re
+from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +9,7 @@ from commands import LINEAR, LINEAR_FLAGS, run, train_linear
 
 from shoal.agents.experiment import InputError, memory, parsing, runtime, training
 from shoal.agents.experiment.storage import ledger
+from shoal.blocks import parallel
 
 pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
 
@@ -92,8 +95,7 @@ def test_a_schedulers_limit_is_found_at_any_level_of_either_kind_of_cgroup(tmp_p
 @pytest.mark.parametrize("runs", [1, 5, 16, 997])
 @pytest.mark.parametrize("state", [10**4, 10**6, 10**7])
 def test_batches_stay_small_and_hardly_pad_a_wave(runs, state):
-    devices = runtime.use_devices()
-    placement = memory._batch(memory.Footprint(state, 0), runs, devices)
+    placement = parallel.place(memory._batch(memory.Footprint(state, 0), parallel.place(runs)))
     rounds = -(-runs // placement.num_runs) * placement.per_device
     assert rounds <= 1.02 * np.ceil(runs / 2)
     assert placement.per_device == 1 or placement.per_device * state <= 2**21
@@ -123,3 +125,12 @@ def test_too_many_programs_or_rows_of_a_table_are_refused(capsys, tmp_path):
 )
 def test_a_size_may_be_written_in_many_ways(text, size):
     assert parsing.size("memory_limit", text) == size
+
+
+def test_programs_that_are_no_longer_used_are_let_go_before_the_memory_maps_run_out(compilations):
+    double = jax.jit(lambda x: 2 * x)
+    for limit, compiled in ((10**9, 1), (10**9, 1), (2, 2)):
+        Path("limit").write_text(f"{limit}\n")
+        runtime.make_room_for_programs(Path("limit"))
+        double(np.float32(1))
+        assert len(compilations) == compiled

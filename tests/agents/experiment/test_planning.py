@@ -11,8 +11,13 @@ from shoal.agents import experiment, presets
 from shoal.agents.experiment import parsing, ranking
 from shoal.blocks.settings import Setting
 
+EXAMPLES = {
+    "gymnax:*-MinAtar": "gymnax:Breakout-MinAtar",
+    "envpool:HalfCheetah-*": "envpool:HalfCheetah-v5",
+    "atari": "envpool:Pong-v5",
+}
 TUNED = [
-    (file.name.removesuffix(".toml"), env.replace("*", "Breakout"))
+    (file.name.removesuffix(".toml"), EXAMPLES.get(env, env))
     for file in sorted(resources.files(presets).iterdir(), key=str)
     if file.name.endswith(".toml")
     for env in tomllib.loads(file.read_text())
@@ -46,7 +51,7 @@ def test_values_may_come_from_numpy_jax_and_pandas():
 @pytest.mark.parametrize(("agent", "env"), TUNED)
 def test_every_preset_is_valid_for_its_env(agent, env, capsys):
     # Given as flags too, a setting that would have no effect is refused.
-    tuned = presets.lookup(agent, env)
+    tuned = presets.lookup(agent, env, "atari" * ("Pong" in env))
     again = [
         f"--set={name}={parsing.text(tuple(v) if isinstance(v, list) else v)}"
         for name, v in tuned.items()

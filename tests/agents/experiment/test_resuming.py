@@ -17,7 +17,7 @@ from commands import LINEAR, LINEAR_FLAGS, contents, resume_linear, run, stop_at
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from shoal.agents import experiment
-from shoal.agents.experiment import InputError, evaluator, host_loop, training
+from shoal.agents.experiment import InputError, driver, evaluator, training
 
 pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
 
@@ -165,7 +165,7 @@ def test_a_programs_own_handler_runs_after_the_checkpoint_and_may_let_training_g
 
 def test_by_default_checkpoints_go_by_the_clock(monkeypatch):
     found = []
-    monkeypatch.setattr(host_loop, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(driver, "SECONDS_BETWEEN_CHECKPOINTS", 0)
     train_linear(out="out", callback=lambda _: found.extend(Path("out").glob("checkpoint/*")))
     assert found[0].name == "group-0.step-4.rows-0-0"
 

@@ -1,5 +1,6 @@
-"""The host's loop over a wave: compiled chunks, logs, snapshots, evaluation and checkpoints."""
+"""Driving a wave to its end: compiled chunks, logs, snapshots, evaluation and checkpoints."""
 
+import contextlib
 import itertools
 import time
 import warnings
@@ -9,8 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from shoal.agents.experiment import callbacks, evaluator, interrupts, logs, waves
+from shoal.agents.experiment import callbacks, engines, evaluator, interrupts, logs, waves
 from shoal.agents.experiment.evaluator import Entry, Evaluator
+from shoal.agents.experiment.machines import leading
 from shoal.agents.experiment.memory import Layout
 from shoal.agents.experiment.programs import MAX_CHUNK, Compiled, Program
 from shoal.agents.experiment.progress import Progress
@@ -42,6 +44,8 @@ def checkpoint_shapes(program: Program) -> dict[str, Any]:
     """What a checkpoint holds for one run."""
     tally = trees.take(logs.blank(1, program.metrics), 0)
     state = jax.eval_shape(waves.without_keys, program.state)
+    if count := len(program.plan.scaling.replicas):
+        state = jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape), x.dtype), state)
     return serialization.by_name(state) | serialization.by_name({_LOG: tally})
 
 
@@ -59,17 +63,18 @@ def train_group(layout: Layout, outlets: Outlets) -> None:
         if plan.protocol.eval_episodes:
             snapshots = plan.num_snapshots(group) if plan.eval_when == "after" else 1
             like, at_once = Entry(0, 0, program.params, group.env), snapshots * layout.wave
-            judge = Evaluator(group.agent, like, at_once, plan.protocol, plan.devices)
+            judge = engines.evaluator(group.agent, like, at_once, plan.protocol, plan.devices)
             judge.compile()
 
     outlets.progress.say(f"Compiling group {group.number + 1} of {len(plan.groups)}")
-    with out.timed("compile_seconds"):
+    batch = {"batch": layout.placement.num_runs, "devices": len(layout.placement.devices)}
+    with out.timed("compile_seconds"), leading.together("compile", group=group.number, **batch):
         compiled = program.compile(layout.placement, meanwhile=prepare_evaluation)
     for rows in unfinished:
-        HostLoop(program, compiled, judge, rows, outlets).run()
+        Driver(program, compiled, judge, rows, outlets).run()
 
 
-class HostLoop:
+class Driver:
     """Takes one wave from where it last got to, to its end."""
 
     def __init__(
@@ -99,7 +104,7 @@ class HostLoop:
                 yield saved
 
         with self._out.timed("checkpoint_seconds" if span.step else "train_seconds"):
-            self._wave = waves.Wave(
+            self._wave = leading.wave(
                 program, compiled, self._runs, restored() if span.step else None
             )
         tally = logs.blank(len(rows), program.metrics)
@@ -117,7 +122,7 @@ class HostLoop:
         """Trains and evaluates. A signal, or a callback's error, ends it with a checkpoint."""
         plan, budget, log = self._plan, self._group.budget, self._log
         self._make_up_for_missing_snapshots()
-        with interrupts.held() as self._signals:
+        with contextlib.closing(self._wave), interrupts.held() as self._signals:
             while log.done < budget.iterations:
                 if plan.eval_when == "during":
                     self._evaluate()
@@ -130,6 +135,7 @@ class HostLoop:
                     with self._out.timed("log_seconds"):
                         self._tell(rows)
                     self._pause(checkpoint_is_due=log.done == checkpoint < budget.iterations)
+            self._wave.close()
             self._pause(checkpoint_is_due=plan.checkpoint_every != 0)
             if self._evaluator and plan.eval_when == "after":
                 self._progress.say(f"Evaluating {len(self._unevaluated):,} snapshots")
@@ -186,7 +192,12 @@ class HostLoop:
             log.done = due
             return []
         count, start = min(self._length, due - log.done), time.perf_counter()
-        metrics = self._wave.advance(log.done, log.done + count)
+        metrics = self._wave.advance(log.done, log.done + count, lambda: bool(self._signals.caught))
+        self._out.add_seconds(self._wave.seconds)
+        self._wave.seconds.clear()
+        if not metrics:
+            return []
+        count = metrics["finite"].shape[1]
         with self._out.timed("log_seconds"):
             rows = log.add(metrics)
             columns = self._out.training.columns
@@ -238,7 +249,8 @@ class HostLoop:
     def _evaluate(self) -> None:
         """Plays the snapshots that are still to be evaluated. That of the last step ends a run."""
         steps, self._unevaluated = self._unevaluated, []
-        played = self._evaluator.play(self._entries(steps)) if self._evaluator else iter(())
+        judge = self._evaluator
+        played = judge.play(self._entries(steps), self._pause) if judge else iter(())
         for step in steps:
             means = []
             if self._evaluator:
@@ -255,7 +267,6 @@ class HostLoop:
 
         def rows() -> Iterator[tuple[Any, ...]]:
             for entry, episodes in played:
-                self._pause()
                 yield from evaluator.rows(entry, episodes)
                 means.append(
                     {"run": entry.run, "step": entry.step}

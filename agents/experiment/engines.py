@@ -1,0 +1,30 @@
+"""Choosing what trains a wave, and what evaluates it, by where the env steps."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from shoal.agents.experiment.evaluator import DeviceEvaluator, Entry, Evaluator
+from shoal.agents.experiment.hosting.host_waves import HostWave
+from shoal.agents.experiment.hosting.playing import HostEvaluator
+from shoal.agents.experiment.programs import Compiled, Program
+from shoal.agents.experiment.protocol import Protocol
+from shoal.agents.experiment.storage.serialization import Arrays
+from shoal.agents.experiment.waves import DeviceWave, Wave
+from shoal.blocks.types import Agent, HostEnv
+
+
+def wave(
+    program: Program, compiled: Compiled, runs: Sequence[int], saved: Iterator[Arrays] | None
+) -> Wave:
+    """Starts some runs in this process, or puts them back as they were. Close it afterwards."""
+    kind = HostWave if program.is_hosted else DeviceWave
+    return kind(program, compiled, runs, saved)
+
+
+def evaluator(
+    agent: Agent, like: Entry, at_once: int, protocol: Protocol, devices: Sequence[Any]
+) -> Evaluator:
+    """An evaluator for entries like this one. The arguments are a `DeviceEvaluator`'s."""
+    if isinstance(like.env, HostEnv):
+        return HostEvaluator(agent, protocol, devices[0])
+    return DeviceEvaluator(agent, like, at_once, protocol, devices)

@@ -1,0 +1,110 @@
+"""The side of every process but 0: it trains its part of whatever it is told to."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from shoal.agents.experiment import engines, interrupts, parsing, resuming, runtime
+from shoal.agents.experiment.machines import joining, lines
+from shoal.agents.experiment.programs import Program
+from shoal.agents.experiment.storage import serialization
+from shoal.agents.experiment.storage.serialization import Arrays
+from shoal.agents.experiment.waves import Wave
+from shoal.blocks.errors import InputError
+
+
+def is_follower() -> bool:
+    return runtime.processes() > 1 and jax.process_index() > 0
+
+
+class _Follower:
+    """Each public method is an order. It takes the order's arrays, and gives those of the reply."""
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self._given = {name: value for name, value in given.items() if value is not None}
+        self._kept: list[Arrays] = []
+        self._wave: Wave | None = None
+        self._stream: Iterator[Any] = iter(())
+
+    def plan(self, _: Arrays, manifest: dict[str, Any]) -> None:
+        steps = parsing.count("steps", self._given.get("steps", manifest["steps"]))
+        if steps != manifest["steps"]:
+            raise InputError(f"It has steps = {steps:,}, and process 0 has {manifest['steps']:,}.")
+        runtime.use_cache()
+        self._plan = resuming.plan(Path("Process 0's experiment"), manifest, self._given)
+
+    def compile(self, _: Arrays, group: int, batch: int, devices: int) -> None:
+        self._program = Program(self._plan, self._plan.groups[group])
+        placement = self._plan.scaling.place(batch)
+        if len(placement.devices) != devices:
+            raise InputError(f"It would use {len(placement.devices)} devices, and not {devices}.")
+        self._compiled = self._program.compile(placement)
+
+    def keep(self, state: Arrays) -> None:
+        self._kept.append(state)
+
+    def begin(self, _: Arrays, runs: list[int]) -> None:
+        self.close()
+        kept, self._kept = self._kept, []
+        self._wave = engines.wave(self._program, self._compiled, runs, iter(kept) if kept else None)
+
+    def advance(self, _: Arrays, start: int, stop: int) -> Arrays:
+        assert self._wave
+        self._stream = iter(())
+        return self._wave.advance(start, stop)
+
+    def policies(self, _: Arrays, iteration: int) -> None:
+        assert self._wave
+        self._stream = iter([*map(serialization.by_name, self._wave.policies(iteration))])
+
+    def states(self, _: Arrays) -> None:
+        assert self._wave
+        self._stream = self._wave.states()
+
+    def next(self, _: Arrays) -> Arrays:
+        return next(self._stream)
+
+    def close(self) -> None:
+        if self._wave:
+            self._wave.close()
+        self._wave, self._stream = None, iter(())
+
+
+def _obey(follower: _Follower, signals: interrupts.Held) -> dict[str, Any]:
+    """Gives the last order."""
+    line, told = lines.to(0), set[int]()
+    while True:
+        order, arrays = line.receive()
+        if (do := order.pop("do")) == "end":
+            return order
+        try:
+            answer = getattr(follower, do)(arrays, **order)
+        except Exception as error:
+            is_mistake = isinstance(error, InputError)
+            cause = str(error) if is_mistake else f"{type(error).__name__}: {error}"
+            line.send({"error": cause, "is_mistake": is_mistake})
+            raise
+        # The leader saves a checkpoint, and then stops them all.
+        news = signals.caught.keys() - told
+        told |= news
+        line.send({"signals": sorted(map(int, news))}, answer)
+
+
+def serve(given: Mapping[str, Any]) -> Path:
+    """Follows process 0 to the end of an experiment, and gives the path of its run directory.
+
+    `given` is this process's own arguments of `train`, which must not contradict the leader's.
+    """
+    try:
+        with interrupts.held() as signals, contextlib.closing(_Follower(given)) as follower:
+            end = _obey(follower, signals)
+        if "error" in end:
+            kind = InputError if end["is_mistake"] else ConnectionAbortedError
+            raise kind(f"Process 0 has stopped. {end['error']}")
+    except BaseException:
+        joining.leave_soon()
+        raise
+    return Path(end.get("path", ""))

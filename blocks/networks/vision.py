@@ -1,0 +1,55 @@
+"""The convolutions of the two standard torsos for Atari, from one image [H, W, C] to features."""
+
+import functools
+from collections.abc import Callable
+
+import jax.numpy as jnp
+
+from shoal.blocks.networks.convolution import Conv
+from shoal.blocks.types import Array
+
+NATURE_SIDE = 36
+"""The side of the smallest image that `nature` takes."""
+
+
+def _scaled(channels: int, scale: float) -> int:
+    return max(round(channels * scale), 1)
+
+
+def nature(image: Array, activate: Callable[[Array], Array], scale: float = 1.0) -> Array:
+    """Three strided convolutions, with 32, 64 and 64 channels times `scale`.
+
+    See "Human-level control through deep reinforcement learning" (Mnih et al., 2015).
+    """
+    for channels, kernel, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
+        image = activate(Conv(_scaled(channels, scale), kernel, stride)(image))
+    return image
+
+
+def max_pool(image: Array) -> Array:
+    """The maximum of each 3x3 window, at a stride of 2, padded as XLA's SAME is."""
+    for axis in (0, 1):
+        image = jnp.moveaxis(image, axis, 0)
+        size = len(image)
+        padded = jnp.pad(image, ((size % 2, 1), (0, 0), (0, 0)), constant_values=-jnp.inf)
+        # Slices have a much faster gradient on a CPU than `lax.reduce_window` has.
+        shifted = (padded[i : i + size : 2] for i in range(3))
+        image = jnp.moveaxis(functools.reduce(jnp.maximum, shifted), 0, axis)
+    return image
+
+
+def resnet(image: Array, activate: Callable[[Array], Array], scale: float = 1.0) -> Array:
+    """Three stages of 16, 32 and 32 channels times `scale`, each pooled, with two residual blocks.
+
+    See "IMPALA" (Espeholt et al., 2018), figure 3.
+    """
+
+    def convolve(x: Array, channels: int, gain: float = 1.0) -> Array:
+        return Conv(channels, gain=gain)(jnp.pad(x, ((1, 1), (1, 1), (0, 0))))
+
+    for channels in (_scaled(n, scale) for n in (16, 32, 32)):
+        image = max_pool(convolve(image, channels))
+        for _ in range(2):
+            # A block starts close to the identity, so that depth does not magnify the features.
+            image += convolve(activate(convolve(activate(image), channels)), channels, 0.1)
+    return activate(image)

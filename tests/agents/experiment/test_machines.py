@@ -1,0 +1,142 @@
+"""Real processes, which meet on the loopback interface."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from commands import LINEAR_FLAGS, run
+
+SUPPORT = Path(__file__).parents[2] / "support"
+TRAIN = ("-m", "shoal.agents.bin.train")
+PPO = ("--agent=ppo", "--set=num_envs=4", "--set=unroll_length=8", "--set=hidden_sizes=8")
+PPO += ("--set=num_minibatches=2", "--set=learning_rate_schedule=constant", "--eval_episodes=2")
+PPO += ("--log_every=32",)
+ENDLESS = (*LINEAR_FLAGS, "--steps=4e9", "--seeds=2", "--log_every=4000", "--devices=1", "--out=a")
+
+
+def address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+@contextlib.contextmanager
+def started(commands, variables=({}, {})):
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for i, (command, more) in enumerate(zip(commands, variables, strict=False)):
+            log = stack.enter_context(Path(f"{i}.log").open("w"))
+            environment = os.environ | {"PYTHONPATH": str(SUPPORT)} | more
+            process = subprocess.Popen(
+                [sys.executable, *command], stdout=log, stderr=log, env=environment
+            )
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            processes.append(process)
+        yield processes
+
+
+def pair(*flags, second=()):
+    common = (*TRAIN, *flags, f"--coordinator={address()}", "--num_processes=2")
+    return started([(*common, "--process_id=0"), (*common, "--process_id=1", *second)])
+
+
+def log(process):
+    return Path(f"{process}.log").read_text()
+
+
+def expect(processes, *statuses):
+    found = [process.wait(240) for process in processes]
+    assert found == list(statuses), "\n".join(map(log, range(len(processes))))
+
+
+def wait_for_rows(processes):
+    for _ in range(2400):
+        if Path("a/train.csv").exists() and Path("a/train.csv").read_text().count("\n") > 2:
+            return
+        assert all(process.poll() is None for process in processes), log(0) + log(1)
+        time.sleep(0.1)
+    raise AssertionError(log(0))
+
+
+def assert_same_results(one, other):
+    for name in ("runs.csv", "train.csv", "eval.csv"):
+        ours, theirs = (pd.read_csv(Path(folder, name)) for folder in (one, other))
+        order = [column for column in ("run", "step", "episode") if column in ours]
+        ours, theirs = (x.sort_values(order, ignore_index=True) for x in (ours, theirs))
+        pd.testing.assert_frame_equal(ours, theirs, check_exact=True)
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_raw_gradients_on_four_devices_are_those_of_one_and_replicas_stay_identical(processes):
+    meeting = (address(), "2") if processes == 2 else ()
+    script = (SUPPORT / "split_gradients.py", str(4 // processes), *meeting)
+    with started([(*script, str(i)) if meeting else script for i in range(processes)]) as running:
+        expect(running, *[0] * processes)
+    each = [json.loads(log(i).partition("FOUND ")[2].splitlines()[0]) for i in range(processes)]
+    for found in zip(*each, strict=True):
+        replicas = np.concatenate([one["replicas"] for one in found])
+        assert len(replicas) == found[0]["devices"] == 4
+        assert (replicas == replicas[0]).all()
+        assert abs(replicas[0]).max() > 0.1
+        np.testing.assert_allclose(replicas[0], found[0]["expected"], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("split", ["runs", "data"])
+def test_two_processes_train_and_resume_as_one_process_with_two_devices_does(split):
+    flags = (*PPO, "--env=toy:counter", "--seeds=3", f"--split={split}", "--eval_every=64")
+    with pair(*flags, "--steps=64", "--devices=1", "--out=two") as processes:
+        expect(processes, 0, 0)
+    assert "in each of 2 processes" in log(0)
+    with pair("--out=two", "--resume", "--steps=192", "--devices=1") as processes:
+        expect(processes, 0, 0)
+    assert run("train", *flags, "--steps=64", "--out=one") == 0
+    for out, steps in (("one", 192), ("one", 256), ("two", 256)):
+        assert run("train", f"--out={out}", "--resume", f"--steps={steps}") == 0
+    assert_same_results("one", "two")
+
+
+def test_slurms_tasks_split_a_run_in_a_simulator():
+    flags = (*PPO, "--env=envpool:CartPole-v1", "--steps=128", "--split=data", "--loop=pipelined")
+    step = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "localhost", "SLURM_LOCALID": "0"}
+    step |= {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2"}
+    command = (*TRAIN, *flags, "--devices=1", "--out=two", f"--coordinator={address()}")
+    with started([command] * 2, [step | {"SLURM_PROCID": i} for i in "01"]) as processes:
+        expect(processes, 0, 0)
+    assert run("train", *flags, "--out=one") == 0
+    assert_same_results("one", "two")
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_when_a_process_is_killed_the_other_exits_with_a_message(victim):
+    with pair(*ENDLESS) as processes:
+        wait_for_rows(processes)
+        processes[victim].kill()
+        assert processes[1 - victim].wait(120) != 0
+    assert "another task died" in log(1 - victim)
+    assert len(pd.read_csv("a/train.csv"))
+
+
+def test_a_signal_to_any_process_saves_a_checkpoint_and_stops_them_all():
+    with pair(*ENDLESS) as processes:
+        wait_for_rows(processes)
+        processes[1].send_signal(signal.SIGTERM)
+        expect(processes, 143, 143)
+    assert [path.name[-8:] for path in Path("a/checkpoint").iterdir()] == ["rows-0-1"]
+
+
+def test_processes_that_disagree_are_refused_and_write_nothing():
+    with pair(*ENDLESS, second=["--seeds=3"]) as processes:
+        expect(processes, 2, 2)
+    assert "Process 1 failed" in log(0)
+    assert "seeds = 2, and this has 3" in log(0)
+    assert not Path("a/manifest.json").exists()

@@ -1,0 +1,216 @@
+"""The adapters of simulators that step on the host."""
+
+import builtins
+import contextlib
+import functools
+import unittest
+
+import envpool
+import gymnasium
+import jax
+import numpy as np
+import pytest
+from dm_env import test_utils
+from gymnasium import spaces as gym_spaces
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from own_simulators import Count, DmCount
+
+from shoal import envs
+from shoal.blocks import spaces
+from shoal.blocks.errors import InputError
+from shoal.envs import gymnasium_spaces, pools
+
+
+def keys(count, seed=0):
+    return np.asarray(jax.random.key_data(jax.random.split(jax.random.key(seed), count)))
+
+
+def play(env, actions, live=None):
+    """The first observations, and each field of the steps as [time, env, ...]."""
+    size = len(actions[0])
+    with contextlib.closing(env.open(keys(size), 2)) as pool:
+        first, step_keys = np.array(pool.obs.features), np.zeros((size, 2, 2), np.uint32)
+        steps = [jax.tree.map(np.array, pool.step(step_keys, now, live)) for now in actions]
+    return first, jax.tree.map(lambda *each: np.stack(each), *steps)
+
+
+def vector(mode, terminates, num_envs=2):
+    return SyncVectorEnv([lambda: Count(terminates=terminates)] * num_envs, autoreset_mode=mode)
+
+
+def of_fixed_size(terminates):
+    return lambda: vector(AutoresetMode.NEXT_STEP, terminates)
+
+
+SOURCES = {
+    "object": lambda terminates: Count(terminates=terminates),
+    "factory": lambda terminates: lambda: Count(terminates=terminates),
+    "dm_env": lambda terminates: functools.partial(DmCount, terminates=terminates),
+    "fixed size": of_fixed_size,
+} | {
+    mode.name: lambda terminates, mode=mode: functools.partial(vector, mode, terminates)
+    for mode in AutoresetMode
+}
+
+
+@pytest.mark.parametrize("terminates", [True, False])
+@pytest.mark.parametrize("source", SOURCES.values(), ids=SOURCES)
+def test_no_step_is_a_reset_and_the_final_observation_is_kept(source, terminates):
+    first, steps = play(envs.adapt(source(terminates)), np.arange(15.0).reshape(5, 3, 1))
+    acted_on = np.concatenate([first[None], steps.obs.features[:-1]])
+    assert acted_on[..., 0].T.tolist() == [[0, 1, 0, 1, 0]] * 3
+    assert steps.next_obs.features[..., 0].T.tolist() == [[1, 2, 1, 2, 1]] * 3
+    assert steps.reward.tolist() == steps.score.tolist() == np.arange(15).reshape(5, 3).tolist()
+    assert steps.last.T.tolist() == steps.over.T.tolist() == [[0, 1, 0, 1, 0]] * 3
+    assert steps.discount.T.tolist() == [[1, not terminates, 1, not terminates, 1]] * 3
+    assert len(set(acted_on[::2, :, 1].ravel())) == 9
+    np.testing.assert_array_equal(acted_on[..., 1], steps.next_obs.features[..., 1])
+
+
+@pytest.mark.parametrize("suite", ["envpool", "gymnasium"])
+def test_a_real_simulators_time_limit_is_no_termination(suite):
+    env = envs.make(f"{suite}:CartPole-v1", max_episode_steps=2)
+    first, steps = play(env, np.ones((4, 3), np.int32))
+    assert (env.spec.time_limit, steps.last[:, 0].tolist()) == (2, [False, True] * 2)
+    assert steps.discount.all() and (steps.reward == 1).all()
+    # A push adds about 0.195 to the cart's speed, which starts within 0.05 of 0.
+    np.testing.assert_allclose(
+        steps.next_obs.features[:, :, 1].T, [[0.195, 0.39] * 2] * 3, atol=0.06
+    )
+    assert abs(steps.obs.features[1::2]).max() <= 0.05
+    assert len({*first[:, 0], *steps.obs.features[1::2, :, 0].ravel()}) == 9
+
+
+def test_envpools_steps_are_its_own_less_the_resets():
+    actions = np.random.default_rng(0).integers(2, size=(60, 4)).astype(np.int32)
+    _, steps = play(envs.make("envpool:CartPole-v1"), actions)
+    assert 0 < steps.last.sum(axis=1).max() < 4
+    for i, seed in enumerate(pools.seeds(keys(4))):
+        alone = envpool.make_gymnasium("CartPole-v1", seed=seed)
+        alone.reset()
+        for t, action in enumerate(actions[:, i : i + 1]):
+            obs, _, terminated, *_ = alone.step(action)
+            np.testing.assert_array_equal(steps.next_obs.features[t, i], obs[0])
+            assert steps.discount[t, i] != terminated[0]
+            obs = alone.step(action)[0] if terminated[0] else obs
+            np.testing.assert_array_equal(steps.obs.features[t, i], obs[0])
+
+
+def test_envs_that_are_not_live_change_nothing_for_the_others():
+    env, actions = envs.make("envpool:CartPole-v1"), np.tile(np.int32([0, 1, 0, 1]), (30, 1))
+    live = np.array([False, True, False, True])
+    whole, some = (play(env, actions, flags)[1] for flags in (None, live))
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a[:, live], b[:, live]), whole, some)
+
+
+def test_atari_learns_from_lives_and_clipped_rewards_and_reports_whole_games():
+    env = envs.make("envpool:SpaceInvaders-v5")
+    assert spaces.is_pixels(env.spec.observation.features)
+    first, steps = play(env, np.ones((800, 1), np.int32))
+    assert (first.shape, first.dtype) == ((1, 84, 84, 4), np.uint8)
+    end = steps.over[:, 0].argmax()
+    assert steps.last[: end + 1].sum() == 3
+    assert not steps.discount[steps.last].any()
+    np.testing.assert_array_equal(steps.reward, np.sign(steps.score))
+    # The same game by EnvPool alone, which spends a step on each lost life.
+    alone = envpool.make_gymnasium(
+        "SpaceInvaders-v5", seed=pools.seeds(keys(1)), episodic_life=True
+    )
+    np.testing.assert_array_equal(alone.reset()[0].transpose(0, 2, 3, 1), first)
+    rewards = [alone.step(np.ones(1, np.int32))[1] for _ in range(end + 3)]
+    assert steps.score[: end + 1].sum() == np.sum(rewards) > steps.reward[: end + 1].sum() > 0
+
+
+def test_ataris_preprocessing_is_settings():
+    options = {"episodic_life": False, "reward_clip": False, "img_height": 40, "stack_num": 2}
+    actions = np.random.default_rng(0).integers(6, size=(400, 1)).astype(np.int32)
+    first, plain = play(envs.make("envpool:SpaceInvaders-v5", **options), actions)
+    assert first.shape == (1, 40, 84, 2)
+    assert (plain.last == plain.over).all() and plain.reward.max() >= 5
+    sticky = envs.make("envpool:SpaceInvaders-v5", **options, repeat_action_probability=0.25)
+    assert (play(sticky, actions)[1].obs.features != plain.obs.features).any()
+
+
+@pytest.mark.parametrize("name", ["HalfCheetah-v4", "CheetahRun-v1", "Pendulum-v1"])
+def test_continuous_tasks_take_float32_actions(name):
+    env = envs.make(f"envpool:{name}")
+    with contextlib.closing(env.open(keys(2), 1)) as pool:
+        step = pool.step(None, np.ones((2, *env.spec.action.shape), np.float32), None)
+    shapes = jax.tree.map(lambda leaf: (2, *leaf.shape), env.spec.observation)
+    assert jax.tree.map(np.shape, step.next_obs) == shapes
+    assert np.isfinite(step.reward).all()
+
+
+def test_spaces_become_specs():
+    seen = gym_spaces.Dict(
+        action_mask=gym_spaces.MultiBinary(3),
+        parts=gym_spaces.Tuple((gym_spaces.Discrete(5), gym_spaces.Box(0, 255, (2,), np.uint8))),
+    )
+    spec, observe, act = gymnasium_spaces.translate(seen, gym_spaces.Discrete(3, start=-1), None)
+    label, pixels = spec.observation.features["parts"]
+    assert (label.num_values, spaces.is_pixels(pixels)) == (5, True)
+    assert observe({"action_mask": "mask", "parts": (1, 2)}) == ({"parts": (1, 2)}, "mask")
+    assert act(np.array([0, 2])).tolist() == [-1, 1]
+    grid = gym_spaces.MultiDiscrete([[2, 3], [4, 5]])
+    spec, _, act = gymnasium_spaces.translate(gym_spaces.Discrete(2), grid, None)
+    assert (spaces.num_values(spec), act(np.ones((7, 4))).shape) == ((2, 3, 4, 5), (7, 2, 2))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: envs.make("envpool:Pong-v4"), "Did you mean 'envpool:Pong-v5'"),
+        (lambda: envs.make("Pong-v5"), "needs its suite"),
+        (lambda: envs.make("envpool:Pong-v5", stack_num=0), "env.stack_num = 0 must be at least"),
+        (lambda: envs.make("envpool:Pong-v5", seed=3), "Unknown setting 'seed'"),
+        (lambda: envs.adapt(DmCount()), "Give a function that makes one"),
+        (lambda: envs.adapt(envpool.make_gymnasium("CartPole-v1")), "Name the task as envpool:ID"),
+        (lambda: envs.adapt(lambda: gymnasium.make_vec("CartPole-v1")), "one by one"),
+        (lambda: envs.make("import:own_simulators.DmCount", seed=1), "env.seed cannot be set"),
+    ],
+)
+def test_mistakes_are_named(make, message):
+    with pytest.raises(InputError, match=message):
+        make()
+
+
+def test_a_dm_env_that_cannot_be_seeded_is_warned_of():
+    with pytest.warns(UserWarning, match="share one random stream"):
+        envs.adapt(lambda: DmCount())
+
+
+def test_a_missing_extra_names_the_command(monkeypatch):
+    real = builtins.__import__
+
+    def without_envpool(name, *rest, **more):
+        if name == "envpool":
+            raise ModuleNotFoundError(name=name)
+        return real(name, *rest, **more)
+
+    monkeypatch.setattr(builtins, "__import__", without_envpool)
+    with pytest.raises(InputError, match=r'pip install "shoal-rl\[envpool\]"'):
+        envs.make("envpool:Pong-v5")
+
+
+class TestAToyAsADmEnv(test_utils.EnvironmentTestMixin, unittest.TestCase):
+    name = "toy:counter"
+
+    def make_object_under_test(self):
+        return envs.as_dm_env(envs.make(self.name))
+
+
+class TestAMaskedEnvAsADmEnv(TestAToyAsADmEnv):
+    name = "jumanji:Maze-v0"
+
+
+class TestASimulatorAsADmEnv(TestAToyAsADmEnv):
+    name = "envpool:CartPole-v1"
+
+
+def test_as_a_dm_env_a_time_limit_keeps_its_discount_and_episodes_start_afresh():
+    env = envs.as_dm_env(envs.make("toy:counter", length=2), seed=1)
+    steps = [env.step(0) for _ in range(4)] + [env.reset()]
+    assert [int(step.step_type) for step in steps] == [0, 1, 2, 0, 0]
+    assert [step.observation["time"] for step in steps] == [0, 1, 2, 0, 0]
+    assert steps[2].discount == 1
+    assert len({float(step.observation["draw"]) for step in steps}) == 3
