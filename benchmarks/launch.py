@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
-PEER = HERE.parent / ".venv-rejax"
 # Every compilation is timed from nothing.
 UNCACHED = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
 
@@ -27,26 +26,42 @@ def parts(usage: str | None, *functions: Callable[[], None]) -> None:
         known[name]()
 
 
-def install_peer() -> Path:
-    """Makes Rejax's environment, if it is out of date, and gives its Python."""
-    python, ready = PEER / "bin" / "python", PEER / ".ready"
-    installed = {package.name.replace("_", "-") for package in metadata.distributions()}
-    extra = next((f"[cuda{n}]" for n in (13, 12) if f"jax-cuda{n}-plugin" in installed), "")
-    wanted = [f"jax{extra}=={metadata.version('jax')}", "-r", str(HERE / "rejax-requirements.txt")]
-    stamp = wanted[0] + Path(wanted[-1]).read_text()
+def _install(peer: str, *more: str) -> Path:
+    """Makes a peer's environment, if it is out of date, and gives its Python."""
+    folder, requirements = HERE.parent / f".venv-{peer}", HERE / f"{peer}-requirements.txt"
+    python, ready = folder / "bin" / "python", folder / ".ready"
+    stamp = "".join(more) + requirements.read_text()
     if not ready.exists() or ready.read_text() != stamp:
-        print(f"Installing Rejax into {PEER.name}", file=sys.stderr)
-        subprocess.run([sys.executable, "-m", "venv", PEER], check=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *wanted], check=True)
+        print(f"Installing {peer} into {folder.name}", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        install = [python, "-m", "pip", "install", "--quiet", *more, "-r", requirements]
+        subprocess.run(install, check=True)
         ready.write_text(stamp)
     return python
 
 
+def install_rejax() -> Path:
+    """Rejax's Python, which has the same JAX as this one."""
+    installed = {package.name.replace("_", "-") for package in metadata.distributions()}
+    extra = next((f"[cuda{n}]" for n in (13, 12) if f"jax-cuda{n}-plugin" in installed), "")
+    return _install("rejax", f"jax{extra}=={metadata.version('jax')}")
+
+
+def _measured(*command: Any) -> dict[str, float]:
+    done = subprocess.run([*map(str, command)], check=True, stdout=subprocess.PIPE, env=UNCACHED)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
 def rejax(task: str, devices: int, **arguments: Any) -> dict[str, float]:
     """What peer.py measured."""
-    command = [install_peer(), HERE / "peer.py", task, str(devices), json.dumps(arguments)]
-    done = subprocess.run(command, check=True, stdout=subprocess.PIPE, env=UNCACHED)
-    return json.loads(done.stdout.splitlines()[-1])
+    return _measured(install_rejax(), HERE / "peer.py", task, devices, json.dumps(arguments))
+
+
+def sb3(env_id: str, steps: int, threads: int, **arguments: Any) -> dict[str, float]:
+    """What sb3_peer.py measured."""
+    script = HERE / "sb3_peer.py"
+    found = _measured(_install("sb3"), script, env_id, steps, threads, json.dumps(arguments))
+    return found | {"compile_seconds": 0.0}
 
 
 def shoal_train(out: Path, *flags: str, binary: str = "train") -> int:

@@ -13,8 +13,11 @@ import jax.numpy as jnp
 
 from shoal import envs
 from shoal.agents import experiment
+from shoal.agents.experiment import engines
+from shoal.agents.experiment.evaluator import Entry
+from shoal.agents.experiment.protocol import Protocol
 from shoal.blocks import distributions, evaluation
-from shoal.blocks.types import Actor, ActorInput, Key
+from shoal.blocks.types import Actor, ActorInput, Agent, HostEnv, Key
 
 
 class Row(NamedTuple):
@@ -23,17 +26,28 @@ class Row(NamedTuple):
     steps: int
     seeds: int = 8
     episodes: int = 128
-    objective: str = ""
+    variant: str = ""
+    eval_actions: str = "greedy"
 
     @property
     def label(self) -> str:
-        return f"{self.agent}, {self.objective}" if self.objective else self.agent
+        return f"{self.agent}, {self.variant}" if self.variant else self.agent
+
+
+# The settings that a row has beside its preset.
+VARIANTS: dict[str, dict[str, Any]] = {
+    "": {},
+    "kl": {"objective": "kl"},
+    "dpo": {"objective": "dpo"},
+    "small": {"conv_scale": 0.5, "hidden_sizes": 256, "learning_rate": 1e-3}
+    | {"num_epochs": 3, "num_minibatches": 8},
+}
 
 
 CARTPOLE, PENDULUM = "gymnax:CartPole-v1", "gymnax:Pendulum-v1"
 ROWS = (
-    *(Row("ppo", CARTPOLE, 200_000, objective=name) for name in ("", "kl", "dpo")),
-    Row("a2c", CARTPOLE, 300_000),
+    *(Row("ppo", CARTPOLE, 200_000, variant=name) for name in ("", "kl", "dpo")),
+    *(Row(agent, CARTPOLE, 300_000) for agent in ("a2c", "impala")),
     *(Row(agent, CARTPOLE, 100_000) for agent in ("dqn", "c51", "qrdqn", "iqn", "rainbow", "sac")),
     Row("pqn", CARTPOLE, 200_000),
     Row("ppo", "gymnax:Acrobot-v1", 500_000),
@@ -48,6 +62,9 @@ ROWS = (
     Row("ppo", "brax:halfcheetah", 500_000, episodes=32),
     Row("sac", "brax:halfcheetah", 120_000, episodes=32),
     *(Row("ppo", f"jumanji:{name}-v1", 500_000) for name in ("Knapsack", "Game2048", "Snake")),
+    Row("ppo", "envpool:CartPole-v1", 200_000, seeds=4),
+    Row("ppo", "envpool:HalfCheetah-v4", 1_000_000, seeds=4, episodes=32),
+    Row("ppo", "envpool:Breakout-v5", 400_000, 1, 32, "small", eval_actions="sampled"),
 )
 # Their sources are in docs/agents.md.
 PUBLISHED = {
@@ -61,6 +78,9 @@ PUBLISHED = {
     "gymnax:SpaceInvaders-MinAtar": "131 at 10M",
     "brax:halfcheetah": "2,713 at 10M",
     "jumanji:Knapsack-v1": "20.1 is optimal",
+    "envpool:CartPole-v1": "490 at 500k",
+    "envpool:HalfCheetah-v4": "1,443 at 1M",
+    "envpool:Breakout-v5": "430 at 10M",
 }
 
 
@@ -72,6 +92,11 @@ def random_return(name: str, episodes: int) -> float:
     def act(key: Key, params: Any, memory: Any, seen: ActorInput) -> Any:
         return memory, distributions.uniform_action(key, env.spec, seen.obs.action_mask), ()
 
+    if isinstance(env, HostEnv):
+        agent = Agent(*[None] * 3, Actor(tuple, act), Actor(tuple, act))
+        entry, protocol = Entry(0, 0, (), env), Protocol(episodes, 0, "sampled", 0)
+        ((_, played),) = engines.evaluator(agent, entry, 1, protocol, jax.devices()).play([entry])
+        return float(played.returns.mean())
     keys = evaluation.episode_keys(0, jnp.arange(episodes))
     play = jax.jit(lambda: evaluation.evaluate(keys, env, Actor(tuple, act), (), env.params, 10**5))
     return float(play().returns.mean())
@@ -85,7 +110,8 @@ def measure(row: Row) -> str:
             row.env,
             steps=row.steps,
             seeds=row.seeds,
-            settings={"objective": row.objective} if row.objective else {},
+            settings=VARIANTS[row.variant],
+            eval_actions=row.eval_actions,
             eval_episodes=row.episodes,
             out=out,
             verbose=False,
@@ -94,9 +120,10 @@ def measure(row: Row) -> str:
         scores = runs.table["eval_return"].round(1).tolist()
         print(f"{row.label} on {row.env}: {scores}; {runs.manifest['timing']}", file=sys.stderr)
     steps = f"{row.steps // 1000}k" if row.steps < 10**6 else f"{row.steps / 10**6:g}M"
+    interval = f"{iqm.low:.1f} to {iqm.high:.1f}" if row.seeds > 1 else ""
     return (
-        f"| {row.label} | {row.env} | {steps} | {row.seeds} | {iqm.estimate:.1f} | {iqm.low:.1f} "
-        f"to {iqm.high:.1f} | {random_return(row.env, row.episodes):.1f} | "
+        f"| {row.label} | {row.env} | {steps} | {row.seeds} | {iqm.estimate:.1f} | {interval} | "
+        f"{random_return(row.env, row.episodes):.1f} | "
         f"{PUBLISHED.get(row.env, '')} |"
     )
 

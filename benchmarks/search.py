@@ -77,7 +77,7 @@ def sequential() -> None:
         found = launch.rejax("study", 1, steps=speed.STEPS, trials=64, space=space, once=once)
         return found["finished_at"] - start, found["score"]
 
-    launch.install_peer()
+    launch.install_rejax()
     first, each, second, once, third = shoal(), rejax(False), shoal(), rejax(True), shoal()
     batched = sorted([first, second, third])
     rows = {"Rejax, compiling each trial": each, "Rejax, compiling once": once, "Shoal": batched[1]}

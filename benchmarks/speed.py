@@ -65,6 +65,10 @@ def shoal(
         }
 
 
+def _short(speed: float) -> str:
+    return f"{speed / 1e3:,.0f}k" if speed >= 5000 else f"{speed:,.0f}"
+
+
 def compare(sides: dict[str, Callable[[], Result]], repeats: int) -> None:
     """Runs the sides in turns. Speeds are medians, and ratios are to the first side."""
     rounds = [{name: side() for name, side in sides.items()} for _ in range(repeats)]
@@ -75,8 +79,8 @@ def compare(sides: dict[str, Callable[[], Result]], repeats: int) -> None:
         middle = statistics.median(speed)
         compiling = statistics.median(r[name]["compile_seconds"] for r in rounds)
         print(
-            f"| {name} | {middle / 1e3:,.0f}k | {min(speed) / 1e3:,.0f}k to "
-            f"{max(speed) / 1e3:,.0f}k | {middle / first:.2f} | {compiling:.1f} | "
+            f"| {name} | {_short(middle)} | {_short(min(speed))} to "
+            f"{_short(max(speed))} | {middle / first:.2f} | {compiling:.1f} | "
             f"{rounds[0][name]['return']:.0f} |"
         )
 

@@ -73,7 +73,11 @@ def _settings(trials: pd.DataFrame, space: Mapping[str, Any]) -> Figure:
         x, early = _places(axes.xaxis, dimension, trials[name]), ~whole & ~failed
         axes.plot(x[early], scores[early], "o", color=_GREY, fillstyle="none", ms=4)
         axes.plot(x[whole], scores[whole], "o", color=style.color(0), ms=4)
-        on_the_axis = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+        on_the_axis = {
+            "transform": axes.get_xaxis_transform(),
+            "clip_on": False,
+            "in_layout": False,
+        }
         axes.plot(x[failed], np.zeros(failed.sum()), "x", color=style.color(1), **on_the_axis)
         axes.set_xlabel(name)
     all_axes[0].set_ylabel("Score")

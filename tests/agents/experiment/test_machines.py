@@ -91,17 +91,16 @@ def test_raw_gradients_on_four_devices_are_those_of_one_and_replicas_stay_identi
         np.testing.assert_allclose(replicas[0], found[0]["expected"], rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("split", ["runs", "data"])
-def test_two_processes_train_and_resume_as_one_process_with_two_devices_does(split):
+@pytest.mark.parametrize(("split", "devices"), [("runs", 1), ("data", 2)])
+def test_two_processes_train_and_resume_as_one_process_does(split, devices):
     flags = (*PPO, "--env=toy:counter", "--seeds=3", f"--split={split}", "--eval_every=64")
     with pair(*flags, "--steps=64", "--devices=1", "--out=two") as processes:
         expect(processes, 0, 0)
     assert "in each of 2 processes" in log(0)
     with pair("--out=two", "--resume", "--steps=192", "--devices=1") as processes:
         expect(processes, 0, 0)
-    assert run("train", *flags, "--steps=64", "--out=one") == 0
-    for out, steps in (("one", 192), ("one", 256), ("two", 256)):
-        assert run("train", f"--out={out}", "--resume", f"--steps={steps}") == 0
+    assert run("train", "--out=two", "--resume", "--steps=256", f"--devices={devices}") == 0
+    assert run("train", *flags, "--steps=256", "--out=one", f"--devices={devices}") == 0
     assert_same_results("one", "two")
 
 

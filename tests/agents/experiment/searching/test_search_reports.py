@@ -72,6 +72,8 @@ def test_the_figures_draw_the_trials_and_the_winners_schedule(found):
     early, whole, failed = (line.get_xydata().tolist() for line in weights.lines)
     assert (early, whole, failed) == ([[3, 96]], [[1, 128]], [[3e38, 0]])
     assert weights.get_xscale() == "log"
+    figures["settings_2"].draw_without_rendering()
+    assert figures["settings_2"].axes[0].get_position().width > 0.8
     schedule = found[1].schedule
     x, y = figures["schedules_2"].axes[0].lines[0].get_data()
     assert x.tolist() == [0, 4, 4, 8, 8, 12]
