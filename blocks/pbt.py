@@ -67,7 +67,12 @@ def inherit(own: RunState, parent: RunState, actor: Actor) -> RunState:
     """One run with a parent's agent and hypers. It keeps its key and envs, and not its memory."""
     collector = own.collector
     if isinstance(collector, CollectorState):  # In a fed loop, memory is no part of the state.
-        blank = jax.tree.map(jnp.full_like, collector.lanes.memory, actor.init())
+        # NumPy's arrays stay NumPy's, so that on the host nothing is compiled.
+        blank = jax.tree.map(
+            lambda x, first: x.__array_namespace__().full_like(x, first),
+            collector.lanes.memory,
+            actor.init(),
+        )
         collector = collector._replace(lanes=collector.lanes._replace(memory=blank))
     return own._replace(agent=parent.agent, hypers=parent.hypers, collector=collector)
 

@@ -38,7 +38,9 @@ def _spec(env: dm_env.Environment) -> EnvSpec:
 def adapt(example: dm_env.Environment, make: Callable[..., dm_env.Environment]) -> HostEnv:
     """An env, which is closed, given a function that makes more like it from a `seed`."""
     with example:
-        spec, action_dtype = _spec(example), getattr(example.action_spec(), "dtype", None)
+        spec, own = _spec(example), example.action_spec()
+    # A bound that was rounded to float32 may lie outside the real one.
+    bounds = getattr(own, "minimum", -np.inf), getattr(own, "maximum", np.inf)
     takes_seed = "seed" in inspect.signature(make).parameters
     if not takes_seed:
         warnings.warn(
@@ -54,7 +56,7 @@ def adapt(example: dm_env.Environment, make: Callable[..., dm_env.Environment]) 
         env = make(seed=pools.seeds(keys)[0]) if takes_seed else make()
 
         def step(_: np.ndarray, actions: np.ndarray, live: np.ndarray | None) -> PoolStep:
-            timestep = env.step(actions[0].astype(action_dtype))
+            timestep = env.step(np.asarray(actions[0].astype(own.dtype).clip(*bounds)))
             next_obs, last = observe(timestep), np.array([timestep.last()])
             obs = observe(env.reset()) if timestep.last() else next_obs
             reward, discount = (np.reshape(x, 1) for x in (timestep.reward, timestep.discount))

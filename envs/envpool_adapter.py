@@ -4,11 +4,13 @@ import functools
 import warnings
 from typing import Any
 
+import jax
 import numpy as np
+from dm_env import specs
 
 from shoal.blocks import trees
 from shoal.blocks.errors import InputError
-from shoal.blocks.types import HostEnv, Observation, Pool, PoolStep
+from shoal.blocks.types import HostEnv, Pool, PoolStep
 from shoal.envs import gymnasium_spaces, pools, recipes
 
 # These describe the pool, or name the task. The rest of a task's options are its settings.
@@ -21,6 +23,8 @@ _ATARI = {"episodic_life": True, "reward_clip": True}
 _AT_LEAST_ONE = (
     *("frame_skip", "img_height", "img_width", "max_episode_steps", "noop_max", "stack_num"),
 )
+# These declare their small codes as bytes that reach 255, which would pass for pixels.
+_SYMBOLIC = ("MiniGrid", "BabyAI")
 # EnvPool's stand-in for no time limit.
 _NEVER = 2**31 - 1
 
@@ -51,9 +55,16 @@ def _check(options: dict[str, Any]) -> None:
         raise InputError(f"env.repeat_action_probability = {sticky} must be from 0 to 1.")
 
 
+def _describe(env_id: str, **options: Any) -> Any:
+    try:
+        return _envpool().make_spec(env_id, **options)
+    except (ImportError, RuntimeError) as error:
+        raise InputError(f"envpool:{env_id} cannot be made: {error}") from None
+
+
 def _make(env_id: str, is_atari: bool, **options: Any) -> HostEnv:
     _check(options)
-    described = _envpool().make_spec(env_id, **options)
+    described = _describe(env_id, **options)
     if described.config.max_num_players > 1:
         raise InputError(f"envpool:{env_id} has several players, and Shoal trains one.")
     limit = described.config.max_episode_steps
@@ -62,13 +73,9 @@ def _make(env_id: str, is_atari: bool, **options: Any) -> HostEnv:
         described.gymnasium_action_space,
         limit if limit < _NEVER else None,
     )
-    if is_atari:
-        channels, *sides = (frames := spec.observation.features).shape
-        spec = spec._replace(observation=Observation(frames.replace(shape=(*sides, channels))))
-
-        def observe(raw: np.ndarray) -> Observation:
-            # One plane at a time is several times faster than NumPy's own transposition.
-            return Observation(np.stack(list(raw.swapaxes(0, 1)), axis=-1))
+    if env_id.startswith(_SYMBOLIC):
+        plain = jax.tree.map(lambda x: specs.Array(x.shape, x.dtype), spec.observation)
+        spec = spec._replace(observation=plain)
 
     def open_pool(keys: np.ndarray, threads: int) -> Pool:
         size = len(keys)
@@ -104,7 +111,7 @@ def _make(env_id: str, is_atari: bool, **options: Any) -> HostEnv:
 
 def recipe(env_id: str) -> recipes.Recipe:
     """The recipe for a task. Its settings have EnvPool's own names."""
-    config = _envpool().make_spec(env_id).config._asdict()
+    config = _describe(env_id).config._asdict()
     is_atari = "episodic_life" in config and "noop_max" in config
     own = _ATARI if is_atari else {}
     arguments = {

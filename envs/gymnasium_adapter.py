@@ -73,6 +73,12 @@ def _check_vector(envs: VectorEnv) -> None:
             f"{type(envs.unwrapped).__name__} cannot seed and reset its envs one by one. Use a "
             'SyncVectorEnv or an AsyncVectorEnv, as make_vec gives with vectorization_mode="sync".'
         )
+    is_late = envs.metadata["autoreset_mode"] == AutoresetMode.NEXT_STEP
+    if is_late and not getattr(envs, "shared_memory", True):
+        raise InputError(
+            "With shared_memory=False, an AsyncVectorEnv resets on the step after an episode even "
+            "if it has been reset. Give it autoreset_mode=AutoresetMode.DISABLED."
+        )
     if envs is not envs.unwrapped:
         raise InputError(
             f"The vector wrapper {type(envs).__name__} would mix the runs that share it, and hide "

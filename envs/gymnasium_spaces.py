@@ -53,22 +53,51 @@ def _action(space: Any) -> specs.BoundedArray:
         return spaces.multi_discrete([2] * math.prod(space.shape))
     if kind == "Box" and np.issubdtype(space.dtype, np.floating):
         return specs.BoundedArray(space.shape, np.float32, space.low, space.high)
-    raise InputError(
-        f"Actions must be Discrete, MultiDiscrete, MultiBinary or a Box of floats, not {space}."
-    )
+    if kind == "Box" and space.is_bounded():
+        return spaces.multi_discrete((space.high.astype(int) - space.low + 1).ravel())
+    raise InputError(f"Actions must be Discrete, MultiDiscrete, MultiBinary or a Box, not {space}.")
+
+
+def _has_channels_first(leaf: specs.Array) -> bool:
+    shape = leaf.shape
+    return spaces.is_pixels(leaf) and len(shape) == 3 and 2 * shape[0] < min(shape[1:])
+
+
+def _channels_last(leaf: specs.Array, batch: np.ndarray) -> np.ndarray:
+    # One plane at a time is several times faster than NumPy's own transposition.
+    return np.stack(list(np.moveaxis(batch, -3, 0)), -1) if _has_channels_first(leaf) else batch
 
 
 def translate(observation_space: Any, action_space: Any, time_limit: int | None) -> Translation:
-    """From one env's spaces. An observation's entry `action_mask` becomes the mask."""
+    """From one env's spaces.
+
+    An observation's entry `action_mask` becomes the mask, and pixels get their channels last.
+    """
     declared = _features(observation_space)
     mask = declared.pop("action_mask", None) if isinstance(declared, dict) else None
-    observation = Observation(declared, mask and specs.Array(mask.shape, bool))
+    features = jax.tree.map(
+        lambda x: x.replace(shape=(*x.shape[1:], x.shape[0])) if _has_channels_first(x) else x,
+        declared,
+    )
+    observation = Observation(features, mask and specs.Array(mask.shape, bool))
     spec = EnvSpec(observation, _action(action_space), time_limit=time_limit)
     spaces.check(spec)
-    start = getattr(action_space, "start", 0)
+    is_float, has_pictures = (
+        spaces.is_continuous(spec),
+        any(map(_has_channels_first, jax.tree.leaves(declared))),
+    )
+    start = getattr(action_space, "start", getattr(action_space, "low", 0))
+
+    def observe(raw: PyTree) -> Observation:
+        obs = Observation(raw) if isinstance(declared, specs.Array) else wrappers.observe(raw)
+        if has_pictures:
+            return obs._replace(features=jax.tree.map(_channels_last, declared, obs.features))
+        return obs
 
     def act(actions: np.ndarray) -> np.ndarray:
-        return (actions.reshape(-1, *action_space.shape) + start).astype(action_space.dtype)
+        actions = actions.reshape(-1, *action_space.shape)
+        if is_float:  # A bound that was rounded to float32 may lie outside the real one.
+            return actions.astype(action_space.dtype).clip(action_space.low, action_space.high)
+        return (actions + start).astype(action_space.dtype)
 
-    is_one_array = isinstance(declared, specs.Array)
-    return Translation(spec, Observation if is_one_array else wrappers.observe, act)
+    return Translation(spec, observe, act)

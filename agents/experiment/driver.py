@@ -67,8 +67,8 @@ def train_group(layout: Layout, outlets: Outlets) -> None:
             judge.compile()
 
     outlets.progress.say(f"Compiling group {group.number + 1} of {len(plan.groups)}")
-    batch = {"batch": layout.placement.num_runs, "devices": len(layout.placement.devices)}
-    with out.timed("compile_seconds"), leading.together("compile", group=group.number, **batch):
+    batch = layout.placement.num_runs
+    with out.timed("compile_seconds"), leading.together("compile", group=group.number, batch=batch):
         compiled = program.compile(layout.placement, meanwhile=prepare_evaluation)
     for rows in unfinished:
         Driver(program, compiled, judge, rows, outlets).run()

@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from shoal.agents.experiment import callbacks, driver, logs, memory, planning, resuming, runtime
 from shoal.agents.experiment.machines import leading
 from shoal.agents.experiment.planning import Plan
@@ -109,7 +111,8 @@ def _how_to_go_on(job: Job, path: Path) -> str:
 
 def run(job: Job, path: Path, callback: callbacks.Callback | None, verbose: bool) -> None:
     """Trains every unfinished run, in a directory that this process has claimed."""
-    with leading.together("plan", manifest=job.manifest):
+    learners = [jax.local_devices().index(device) for device in job.plan.devices]
+    with leading.together("plan", manifest=job.manifest, learners=learners):
         runtime.use_cache()
     directory, plan = _open(job, path), job.plan
     listeners: list[callbacks.Callback] = [] if callback is None else [callback]

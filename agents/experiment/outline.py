@@ -90,6 +90,8 @@ def _memory(job: Job) -> str:
         f"about {parsing.size_text(largest.peak)}, of {parsing.size_text(job.limit)} allowed; "
         f"{parsing.size_text(largest.footprint.state)} a run"
     )
+    if largest.program.is_hosted:
+        text += "; the simulators' own is not counted"
     if waves > len(job.layouts):
         split = (one.wave for one in job.layouts if one.wave < len(one.program.group.runs))
         text += f"; {waves:,} waves of up to {counted(max(split), 'run')}"

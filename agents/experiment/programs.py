@@ -139,6 +139,11 @@ class Program:
         return _of_one_run(jax.eval_shape(policy, self._init_trace[1], clock))
 
     @functools.cached_property
+    def first_memory(self) -> PyTree:
+        """The actor's memory at the start of an episode, on the host."""
+        return jax.device_get(self.group.agent.actor.init())
+
+    @functools.cached_property
     def largest_array(self) -> int:
         """The bytes of the largest array that one run's step names. XLA may never make it."""
         (call,) = (e for e in self._step_trace[0].eqns if "jaxpr" in e.params)

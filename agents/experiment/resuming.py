@@ -82,7 +82,7 @@ def plan(path: Path, saved: Mapping[str, Any], given: Mapping[str, Any]) -> Plan
     request = {name: saved[name] for name in (*manifests.FIXED, *manifests.OPEN)}
     request |= dict.fromkeys(("network", "optimizer", *_DEVICES))
     request |= {name: value for name, value in given.items() if name in request}
-    if saved["split"] == "data" and not given.keys() & {"devices", "learner_devices"}:
+    if saved["split"] == "data" and not given.keys() & {*_DEVICES}:
         request["devices"] = max(saved["replicas"] // runtime.processes(), 1)
     scaling.choose(*(request[name] for name in ("split", "loop", *_DEVICES)))
     _check_names(path, saved, given)

@@ -10,9 +10,9 @@ import gymnasium
 import jax
 import numpy as np
 import pytest
-from dm_env import test_utils
+from dm_env import specs, test_utils
 from gymnasium import spaces as gym_spaces
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from own_simulators import Count, DmCount
 
 from shoal import envs
@@ -36,6 +36,10 @@ def play(env, actions, live=None):
 
 def vector(mode, terminates, num_envs=2):
     return SyncVectorEnv([lambda: Count(terminates=terminates)] * num_envs, autoreset_mode=mode)
+
+
+def unshared():
+    return AsyncVectorEnv([Count], shared_memory=False, context="spawn")
 
 
 def of_fixed_size(terminates):
@@ -156,6 +160,30 @@ def test_spaces_become_specs():
     assert (spaces.num_values(spec), act(np.ones((7, 4))).shape) == ((2, 3, 4, 5), (7, 2, 2))
 
 
+def test_stacked_frames_get_their_channels_last_and_codes_are_no_pixels():
+    frames = gym_spaces.Dict(screen=gym_spaces.Box(0, 255, (2, 5, 6), np.uint8))
+    spec, observe, _ = gymnasium_spaces.translate(frames, gym_spaces.Discrete(2), None)
+    batch = np.arange(180, dtype=np.uint8).reshape(3, 2, 5, 6)
+    assert spec.observation.features["screen"].shape == (5, 6, 2)
+    assert observe({"screen": batch}).features["screen"][1, 2, 3].tolist() == [75, 105]
+    codes = envs.make("envpool:MiniGrid-Empty-5x5-v0").spec.observation.features["image"]
+    assert not spaces.is_pixels(codes)
+
+
+def test_actions_stay_within_the_simulators_own_bounds():
+    def act(space, actions):
+        return gymnasium_spaces.translate(gym_spaces.Discrete(2), space, None).act(actions)
+
+    assert act(gym_spaces.Box(-0.1, 0.1, (1,), np.float64), np.float32([[0.1]])).tolist() == [[0.1]]
+    assert act(gym_spaces.Box(-1, 1, (2,), np.int32), np.array([[0, 2]])).tolist() == [[-1, 1]]
+
+    class Bounded(DmCount):
+        def action_spec(self):
+            return specs.BoundedArray((1,), np.float64, -0.1, 0.1)
+
+    assert play(envs.adapt(Bounded), np.float32([[[0.1]]]))[1].reward.tolist() == [[0.1]]
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -163,6 +191,8 @@ def test_spaces_become_specs():
         (lambda: envs.make("Pong-v5"), "needs its suite"),
         (lambda: envs.make("envpool:Pong-v5", stack_num=0), "env.stack_num = 0 must be at least"),
         (lambda: envs.make("envpool:Pong-v5", seed=3), "Unknown setting 'seed'"),
+        (lambda: envs.make("envpool:Pong-v5", mode=7), "envpool:Pong-v5 cannot be made"),
+        (lambda: envs.adapt(unshared), "autoreset_mode=AutoresetMode.DISABLED"),
         (lambda: envs.adapt(DmCount()), "Give a function that makes one"),
         (lambda: envs.adapt(envpool.make_gymnasium("CartPole-v1")), "Name the task as envpool:ID"),
         (lambda: envs.adapt(lambda: gymnasium.make_vec("CartPole-v1")), "one by one"),

@@ -46,6 +46,24 @@ def count(length: int = 2, terminates: bool = True, breaks_at: int = 0, hangs: b
     return Count(length, terminates, breaks_at, hangs)
 
 
+class Picky(gymnasium.Env):
+    """One random action of three is legal, and an episode ends by chance."""
+
+    action_space = gymnasium.spaces.Discrete(3)
+    observation_space = gymnasium.spaces.Dict(
+        action_mask=gymnasium.spaces.MultiBinary(3), legal=action_space
+    )
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.legal = self.np_random.integers(3)
+        return {"action_mask": np.eye(3, dtype=np.int8)[self.legal], "legal": self.legal}, {}
+
+    def step(self, action):
+        assert action == self.legal
+        return self.reset()[0], 1.0, self.np_random.random() < 0.3, False, {}
+
+
 class DmCount(dm_env.Environment):
     def __init__(self, seed=0, terminates=True):
         self.inner, self.seed = Count(terminates=terminates), seed

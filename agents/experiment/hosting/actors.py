@@ -4,6 +4,7 @@ import contextlib
 import queue
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -15,7 +16,9 @@ from shoal.blocks.errors import InputError
 from shoal.blocks.types import HostEnv, Observation, Pool, PyTree
 
 # A simulator that is stuck is left behind after this long. Its thread cannot keep Python alive.
-_SECONDS_TO_STOP = 3.0
+SECONDS_TO_STOP = 3.0
+# How often whoever waits for a simulator looks for a signal.
+SECONDS_BETWEEN_LOOKS = 0.1
 
 
 class Collected(NamedTuple):
@@ -37,6 +40,14 @@ def check_first(env: HostEnv, pool: Pool, size: int) -> None:
 def harmless(actions: np.ndarray) -> np.ndarray:
     """A copy with no NaN, which a run that has diverged would give, and could crash a simulator."""
     return np.where(np.isfinite(actions), actions, 0).astype(actions.dtype)
+
+
+def settle(future: "Future[Any]", work: Callable[[Any], Any], argument: Any) -> None:
+    """Gives a future the result of some work, or its error."""
+    try:
+        future.set_result(work(argument))
+    except BaseException as error:
+        future.set_exception(error)
 
 
 class Actor:
@@ -68,14 +79,11 @@ class Actor:
         """Stops within a step, and frees the simulators."""
         self._is_closed = True
         self._jobs.put(None)
-        self._thread.join(_SECONDS_TO_STOP)
+        self._thread.join(SECONDS_TO_STOP)
 
     def _work(self) -> None:
         for future, briefs in iter(self._jobs.get, None):
-            try:
-                future.set_result(self._collect(briefs))
-            except BaseException as error:
-                future.set_exception(error)
+            settle(future, self._collect, briefs)
         if self._pool:
             # One that has failed may fail again here, and its first error is the one to show.
             with contextlib.suppress(Exception):

@@ -9,12 +9,10 @@ import jax
 import numpy as np
 
 from shoal.agents.experiment import runtime, waves
-from shoal.agents.experiment.hosting.actors import Actor, Collected
+from shoal.agents.experiment.hosting.actors import SECONDS_BETWEEN_LOOKS, Actor, Collected
 from shoal.agents.experiment.programs import Compiled, Program
 from shoal.agents.experiment.storage.serialization import Arrays
 from shoal.blocks.types import HostEnv, PyTree
-
-_SECONDS_BETWEEN_LOOKS = 0.1
 
 
 class HostWave:
@@ -65,7 +63,7 @@ class HostWave:
         start, waiting = time.perf_counter(), set(self._pending)
         while waiting and not should_stop():
             done, waiting = concurrent.futures.wait(
-                waiting, _SECONDS_BETWEEN_LOOKS, concurrent.futures.FIRST_EXCEPTION
+                waiting, SECONDS_BETWEEN_LOOKS, concurrent.futures.FIRST_EXCEPTION
             )
             for future in done:
                 future.result()

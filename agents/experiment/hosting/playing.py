@@ -1,7 +1,10 @@
 """Evaluating policies in a simulator on the host."""
 
 import contextlib
+import functools
+import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
 from typing import Any
 
 import jax
@@ -20,6 +23,20 @@ from shoal.blocks.types import ActorInput, Agent, Array, HostEnv, PyTree
 _BATCHES = (2, 16, 128)
 
 
+def _in_a_thread(work: Callable[[threading.Event], Episodes], pause: Callable[[], Any]) -> Episodes:
+    """Does some work, which a stuck simulator cannot keep `pause` from interrupting."""
+    future, stop = Future[Episodes](), threading.Event()
+    thread = threading.Thread(target=actors.settle, args=(future, work, stop), daemon=True)
+    thread.start()
+    try:
+        while not wait([future], actors.SECONDS_BETWEEN_LOOKS).done:
+            pause()
+    finally:
+        stop.set()
+        thread.join(actors.SECONDS_TO_STOP)
+    return future.result()
+
+
 class HostEvaluator:
     """An `Evaluator` for a `HostEnv`. Each episode has a new simulator, seeded by its number."""
 
@@ -36,7 +53,7 @@ class HostEvaluator:
     def compile(self) -> None:
         """Programs are compiled as they are needed."""
 
-    def _play(self, entry: Entry, numbers: np.ndarray, pause: Callable[[], Any]) -> Episodes:
+    def _play(self, entry: Entry, numbers: np.ndarray, stop: threading.Event) -> Episodes:
         env, size = entry.env, len(numbers)
         assert isinstance(env, HostEnv)
         roots = evaluation.episode_keys(jnp.uint32(self._protocol.eval_seed), jnp.asarray(numbers))
@@ -51,13 +68,16 @@ class HostEvaluator:
             actors.check_first(env, pool, size)
             obs = pool.obs
             for length in range(self._protocol.max_steps(env.spec)):
-                pause()
-                rows = np.flatnonzero(live)
+                if stop.is_set():
+                    break
+                # A pool may go on stepping a finished env, and then needs a legal action for it.
+                acting = live if obs.action_mask is None else np.ones(size, bool)
+                rows = np.flatnonzero(acting)
                 rows = np.resize(rows, next(n for n in _BATCHES if n >= len(rows)))
                 seen = jax.tree.map(np.asarray, obs, dtypes), first
                 given = trees.take((keys, memory, seen), rows)
                 acted = jax.device_get(self._act(params, np.int32(length), given))
-                memory, actions, step_keys = trees.take(acted, np.maximum(np.cumsum(live) - 1, 0))
+                memory, actions, step_keys = trees.take(acted, np.maximum(np.cumsum(acting) - 1, 0))
                 step = pool.step(step_keys, actors.harmless(actions), live)
                 returns += np.where(live, step.score, 0).astype(np.float32)
                 lengths += live
@@ -69,8 +89,12 @@ class HostEvaluator:
     def play(
         self, entries: Iterable[Entry], pause: Callable[[], Any] = tuple
     ) -> Iterator[tuple[Entry, Episodes]]:
-        """Each entry with its episodes, in order. `pause` is called before every step."""
+        """Each entry with its episodes, in order. `pause` is called many times a second."""
         numbers, tile = np.arange(self._protocol.eval_episodes), _BATCHES[-1]
         for entry in entries:
-            parts = [self._play(entry, numbers[i : i + tile], pause) for i in numbers[::tile]]
+            jobs = (
+                functools.partial(self._play, entry, numbers[i : i + tile]) for i in numbers[::tile]
+            )
+            parts = [_in_a_thread(job, pause) for job in jobs]
+            pause()
             yield entry, jax.tree.map(lambda *each: np.concatenate(each), *parts)

@@ -29,19 +29,20 @@ class _Follower:
         self._wave: Wave | None = None
         self._stream: Iterator[Any] = iter(())
 
-    def plan(self, _: Arrays, manifest: dict[str, Any]) -> None:
+    def plan(self, _: Arrays, manifest: dict[str, Any], learners: list[int]) -> None:
         steps = parsing.count("steps", self._given.get("steps", manifest["steps"]))
         if steps != manifest["steps"]:
             raise InputError(f"It has steps = {steps:,}, and process 0 has {manifest['steps']:,}.")
         runtime.use_cache()
-        self._plan = resuming.plan(Path("Process 0's experiment"), manifest, self._given)
+        given = self._given | {"devices": None, "learner_devices": learners}
+        self._plan = resuming.plan(Path("Process 0's experiment"), manifest, given)
 
-    def compile(self, _: Arrays, group: int, batch: int, devices: int) -> None:
+    def compile(self, _: Arrays, group: int, batch: int) -> None:
         self._program = Program(self._plan, self._plan.groups[group])
-        placement = self._plan.scaling.place(batch)
-        if len(placement.devices) != devices:
-            raise InputError(f"It would use {len(placement.devices)} devices, and not {devices}.")
-        self._compiled = self._program.compile(placement)
+        self._compiled = self._program.compile(self._plan.scaling.place(batch))
+
+    def meet(self, _: Arrays) -> None:
+        joining.meet(self._plan.scaling.place(1))
 
     def keep(self, state: Arrays) -> None:
         self._kept.append(state)

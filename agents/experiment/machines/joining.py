@@ -6,9 +6,12 @@ import os
 import re
 
 import jax
+import numpy as np
 
 from shoal.agents.experiment import parsing, runtime
+from shoal.blocks import parallel, replicas
 from shoal.blocks.errors import InputError
+from shoal.blocks.parallel import Placement
 
 SECONDS_TO_NOTICE_A_DEATH = 20
 
@@ -74,6 +77,15 @@ def use_machines(
             cause = str(error).splitlines()[0]
             raise InputError(f"The processes could not be joined: {cause}") from None
     return jax.process_index()
+
+
+def meet(placement: Placement) -> None:
+    """Connects the replicas of a placement. All processes must call it at about the same time.
+
+    Left to the first update, that would fail if one's first rollout took 30 seconds longer.
+    """
+    count = parallel.over_runs(lambda x, _: replicas.total(x, placement.axis_name), placement)
+    jax.block_until_ready(count(placement.split(np.ones(placement.num_runs, np.float32)), ()))
 
 
 def leave_soon() -> None:

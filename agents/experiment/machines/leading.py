@@ -80,6 +80,8 @@ class SpreadWave:
         self._parts = [runs[i : i + size] for i in range(0, len(runs), size)]
         if self._has_replicas:
             self._parts *= jax.process_count()
+            with together("meet"):
+                joining.meet(program.plan.scaling.place(1))
         self._others = range(1, len(self._parts))
         own = saved and self._hand_out_replicas(saved) if self._has_replicas else saved
         self._own = engines.wave(program, compiled, self._parts[0], own)

@@ -11,6 +11,8 @@ from shoal.agents.experiment.searching import spaces
 
 # Each rung of successive halving keeps one trial in this many, for as many times the steps.
 _FACTOR, _RUNGS = 3, 3
+FIRST_RUNG = _FACTOR ** (_RUNGS - 1)
+"""The budget is this many times the steps of successive halving's first rung."""
 
 
 class Problem(NamedTuple):

@@ -175,13 +175,14 @@ class Objective:
 
     def _train(self, batch: _Batch, runs: list[int], tickets: list[Any]) -> list[_Outcome]:
         program, before = batch.layout.program, []
+        blank = program.first_memory
 
         def restored() -> Iterator[Arrays]:
             owns = self.shelf.get(own for own, _ in tickets)
             donors = self.shelf.get(donor for _, donor in tickets if donor)
             for run, state, (_, donor) in zip(runs, owns, tickets, strict=True):
                 if donor:
-                    state = _inherit(program, state, next(donors))
+                    state = _inherit(program, state, next(donors), blank)
                 before.append(state.pop(_CURVE))
                 hypers = jax.tree.map(np.float32, program.plan.configuration(run).hypers)
                 state.update(serialization.by_name({"hypers": hypers}))
@@ -268,6 +269,7 @@ def _state(program: Program, arrays: Arrays) -> RunState:
     return jax.tree.unflatten(jax.tree.structure(program.state), leaves)
 
 
-def _inherit(program: Program, own: Arrays, parent: Arrays) -> Arrays:
-    child = pbt.inherit(_state(program, own), _state(program, parent), program.group.agent.actor)
-    return serialization.by_name(jax.device_get(child)) | {_CURVE: parent[_CURVE]}
+def _inherit(program: Program, own: Arrays, parent: Arrays, blank: PyTree) -> Arrays:
+    actor = program.group.agent.actor._replace(init=lambda: blank)
+    child = pbt.inherit(_state(program, own), _state(program, parent), actor)
+    return serialization.by_name(child) | {_CURVE: parent[_CURVE]}

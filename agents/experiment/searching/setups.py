@@ -1,6 +1,7 @@
 """From the arguments of `search`, and any that were stored, to a search that has been checked."""
 
 import dataclasses
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from shoal.agents.experiment.searching import methods, spaces, studies
 from shoal.agents.experiment.searching.objective import Objective
 from shoal.agents.experiment.storage import files
 from shoal.blocks.errors import InputError
+from shoal.blocks.types import HostEnv
 
 # These are arguments of the objective and of the re-test; and the next are of the re-test alone.
 OF_RUNS = (
@@ -28,6 +30,7 @@ OF_SCORES = (
 )
 _MAY_CHANGE = ("memory_limit", "checkpoint_every", "tensorboard", "trials_at_once")
 _POINTS_TRIED = 64
+_EPISODES_A_STRETCH = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,6 +100,19 @@ def _method_name(method: Any, storage: str | None) -> str:
     return method if isinstance(method, str) else f"python:{own}"
 
 
+def _warn_of_pauses(example: Plan, pauses: str, steps: int) -> None:
+    """A simulator starts new episodes after each pause, so short stretches never see their ends."""
+    group = example.groups[0]
+    each, limit = steps // group.config.num_envs, group.env.spec.time_limit
+    if isinstance(group.env, HostEnv) and (limit is None or each < _EPISODES_A_STRETCH * limit):
+        warnings.warn(
+            f"{pauses} pauses trials after about {each:,} steps of each env, and a simulator then "
+            "starts new episodes. Unless episodes are much shorter than that, their ends are "
+            "seldom trained on or scored. Use more steps, or another method.",
+            stacklevel=5,
+        )
+
+
 def new(arguments: dict[str, Any]) -> Setup:
     """Checks every argument of `search`. Nothing is trained or written."""
     method = _method_name(arguments["method"], arguments["storage"])
@@ -137,6 +153,9 @@ def new(arguments: dict[str, Any]) -> Setup:
     }
     warmup = getattr(example.groups[0].config, "warmup_steps", 0)
     problem = methods.Problem(space, counts["trials"], example.steps, warmup, seed)
+    stretches = {"pbt": counts["pbt_rounds"], "halving": methods.FIRST_RUNG}
+    if stretches.get(method, 1) > 1:
+        _warn_of_pauses(example, method, example.steps // stretches[method])
     setup = Setup(objective, problem, arguments, described, example)
     retest = planning.plan(**training.defaults() | setup.retest([example.choices.rows[0]]))
     described |= {name: getattr(retest, name) for name in (*_OF_RETEST, "memory_limit")}

@@ -107,8 +107,8 @@ def test_two_processes_train_and_resume_as_one_process_does(split, devices):
 def test_slurms_tasks_split_a_run_in_a_simulator():
     flags = (*PPO, "--env=envpool:CartPole-v1", "--steps=128", "--split=data", "--loop=pipelined")
     step = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "localhost", "SLURM_LOCALID": "0"}
-    step |= {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2"}
-    command = (*TRAIN, *flags, "--devices=1", "--out=two", f"--coordinator={address()}")
+    step |= {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2", "JAX_NUM_CPU_DEVICES": "2"}
+    command = (*TRAIN, *flags, "--actor_devices=0", "--out=two", f"--coordinator={address()}")
     with started([command] * 2, [step | {"SLURM_PROCID": i} for i in "01"]) as processes:
         expect(processes, 0, 0)
     assert run("train", *flags, "--out=one") == 0

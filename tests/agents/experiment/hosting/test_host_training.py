@@ -113,6 +113,14 @@ def test_every_env_of_every_run_has_a_stream_of_its_own_and_a_new_one_after_resu
     assert runs.training["step"].tolist() == [32, 64, 96, 128] * 2
 
 
+def test_no_action_is_illegal_even_in_an_evaluation_env_that_has_finished():
+    runs = train(
+        agent="a2c", env="import:own_simulators.Picky", steps=32, settings=SMALL, eval_episodes=8
+    )
+    assert runs.evaluations["length"].nunique() > 1
+    assert (runs.evaluations["length"] == runs.evaluations["return"]).all()
+
+
 def test_a_diverged_run_gives_the_simulator_no_nan_and_stops_no_other():
     runs = train(sweep={"growth": [1e30, 1]}, checkpoint_every=4)
     assert runs.table["status"].tolist() == ["diverged", "ok"]
@@ -129,9 +137,11 @@ def test_a_simulators_error_ends_it_with_the_cause_and_it_resumes(loop, monkeypa
     assert runs.training["step"].tolist() == [4, 8, 12, 16]
 
 
-def test_ctrl_c_saves_and_exits_though_a_simulator_is_stuck():
+@pytest.mark.parametrize("steps", [16, 8], ids=["in training", "in evaluation"])
+def test_ctrl_c_saves_and_exits_though_a_simulator_is_stuck(steps):
     flags = [f"--{name}={value}" for name, value in COUNT.items()]
-    flags += ["--steps=16", "--set=env.breaks_at=11", "--set=env.hangs=true", "--out=a"]
+    flags += [f"--steps={steps}", "--set=env.breaks_at=11", "--set=env.hangs=true"]
+    flags += ["--set=env.length=20", "--out=a"]
     command = [sys.executable, "-m", "shoal.agents.bin.train", *flags]
     with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(SUPPORT)}) as process:
         try:
@@ -173,7 +183,8 @@ def test_ataris_logged_returns_are_of_whole_games_and_are_not_clipped():
 def test_a_search_works_in_a_simulator(method):
     options = {"steps": 36, "trials": 4, "retest_seeds": 2, "finalists": 1, "eval_episodes": 1}
     space = {"weight": "uniform:0:1"}
-    found = experiment.search(**COUNT, **options, method=method, space=space, verbose=False)
+    with pytest.warns(UserWarning, match=f"{method} pauses trials after about [34] steps"):
+        found = experiment.search(**COUNT, **options, method=method, space=space, verbose=False)
     assert found.finalists["retest"][0] == pytest.approx(found.trials["score"].max())
 
 
