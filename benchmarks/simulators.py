@@ -21,6 +21,7 @@ from shoal.agents.experiment import runtime, training
 from shoal.blocks.types import HostEnv, Pool, PoolStep
 
 PARTS = ("simulator", "inference", "learning", "waiting")
+FORMS = {"synchronous": [], "split=data": ["--split=data"], "pipelined": ["--loop=pipelined"]}
 
 
 def _waiting(seconds: float) -> HostEnv:
@@ -65,9 +66,7 @@ def pipelining() -> None:
             print(f"| {seeds} | {loop} | {one['train_seconds']:.1f} | {ratio:.2f} | {parts} |")
 
 
-def _beside_sb3(
-    env_id: str, steps: int, peer: dict[str, Any], work: list[str], **forms: list[str]
-) -> None:
+def _beside_sb3(env_id: str, steps: int, peer: dict[str, Any], work: list[str]) -> None:
     def ours(*flags: str) -> speed.Result:
         with tempfile.TemporaryDirectory() as folder:
             common = ("--agent=ppo", f"--env=envpool:{env_id}", f"--steps={steps}")
@@ -81,23 +80,23 @@ def _beside_sb3(
         f"Stable-Baselines3, threads={n}": lambda n=n: launch.sb3(env_id, steps, n, **peer)
         for n in peer.pop("threads")
     }
-    sides |= {f"Shoal, {name}": lambda flags=flags: ours(*flags) for name, flags in forms.items()}
+    sides |= {f"Shoal, {name}": lambda flags=flags: ours(*flags) for name, flags in FORMS.items()}
     speed.compare(sides, repeats=3)
 
 
 def cartpole() -> None:
     """One run of ppo-cartpole's settings on each side."""
     peer = {"num_envs": 32, "n_steps": 64, "n_epochs": 4, "batch_size": 512, "learning_rate": 1e-3}
-    peer |= {"ent_coef": 0.01, "threads": (1, runtime.cores())}
+    peer |= {"ent_coef": 0.01, "threads": (runtime.cores(), 1)}
     work = [flag for flag in speed.CARTPOLE if flag.startswith(("--set", "--preset"))]
-    _beside_sb3("CartPole-v1", 204_800, peer, work, synchronous=[], pipelined=["--loop=pipelined"])
+    _beside_sb3("CartPole-v1", 204_800, peer, work)
 
 
 def pong() -> None:
     """The Atari preset, which is the paper's, on each side."""
     peer = {"num_envs": 8, "n_steps": 128, "n_epochs": 4, "batch_size": 256, "clip_range": 0.1}
     peer |= {"learning_rate": 2.5e-4, "ent_coef": 0.01, "threads": (runtime.cores(),)}
-    _beside_sb3("Pong-v5", 8192, peer, [], synchronous=[], split=["--split=data"])
+    _beside_sb3("Pong-v5", 8192, peer, [])
 
 
 def exchange() -> None:
@@ -118,4 +117,5 @@ def exchange() -> None:
 
 
 if __name__ == "__main__":
+    runtime.split_cpu(runtime.cores() + 1)  # As shoal-train does for the pipelined loop.
     launch.parts(__doc__, pipelining, cartpole, pong, exchange)

@@ -84,13 +84,14 @@ def _make(env_id: str, is_atari: bool, **options: Any) -> HostEnv:
         )
 
         def advance(actions: np.ndarray, rows: np.ndarray) -> PoolStep:
-            raw, reward, terminated, truncated, info = pool.step(act(actions), rows)
+            actions = act(actions)
+            raw, reward, terminated, truncated, info = pool.step(actions, rows)
             obs = next_obs = observe(raw)
             last = terminated | truncated
             if last.any():
                 # A finished env spends its next step on starting again, so that is taken now.
                 # `reset` would do no better: after a lost life it starts a whole new game.
-                starts = pool.step(act(actions[last]), rows[last])[0]
+                starts = pool.step(actions[last], rows[last])[0]
                 obs = pools.with_rows(obs, last, observe(starts))
             step = pools.plain_step(obs, reward, terminated, last, next_obs)
             if is_atari:

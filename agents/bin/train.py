@@ -101,7 +101,9 @@ def _train(flags: Any, _: list[str]) -> int:
     # A script starts its background commands with SIGINT ignored, and may well send it to them.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-    needed = scaling.devices_needed(flags.devices, flags.learner_devices, flags.actor_devices)
+    needed = scaling.devices_needed(
+        flags.loop, flags.devices, flags.learner_devices, flags.actor_devices
+    )
     if experiment.use_machines(**{name: flags[name].value for name in _MACHINES}, devices=needed):
         following.serve(request)
         return 0

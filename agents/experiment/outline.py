@@ -166,6 +166,8 @@ def of_job(job: Job, out: Path | None) -> str:
         actors = plan.scaling.actors_beside(job.layouts[0].placement)
         numbers = ",".join(str(jax.local_devices().index(one)) for one in actors)
         devices += f"; the {plan.scaling.loop} loop, acting on device {numbers}"
+        if plan.scaling.loop == "pipelined" and {*actors} & {*job.layouts[0].placement.devices}:
+            devices += ", which also learns, so the two will hardly overlap"
     seeds = plan.seeds
     overridden = {*plan.choices.fixed, *set.intersection(*map(set, plan.choices.rows))}
     lines = {

@@ -49,7 +49,8 @@ class Scaling:
 
     def actors_beside(self, placement: Placement) -> tuple[Any, ...]:
         """The chosen ones; or else one device, which if the two are to overlap is an idle one."""
-        idle = [one for one in self.learners if one not in placement.devices]
+        allowed = jax.local_devices() if self.learners[0].platform == "cpu" else self.learners
+        idle = [one for one in allowed if one not in placement.devices]
         return self.actors or (idle[0] if idle and self.loop == "pipelined" else self.learners[0],)
 
 
@@ -66,11 +67,15 @@ def _named(learner_devices: Any, actor_devices: Any) -> dict[str, list[int]]:
     return {name: _indices(name, raw) for name, raw in given.items() if raw is not None}
 
 
-def devices_needed(devices: int | str | None, learner_devices: Any, actor_devices: Any) -> int:
-    """How many a process must have, for those arguments of `train`."""
+def devices_needed(
+    loop: str, devices: int | str | None, learner_devices: Any, actor_devices: Any
+) -> int:
+    """How many a CPU is to be split into, for those arguments of `train`."""
     count = 1 if devices is None else parsing.count("devices", devices, 1, runtime.MAX_DEVICES)
     named = _named(learner_devices, actor_devices)
-    return max([count, *(max(indices) + 1 for indices in named.values())])
+    count = max([count, runtime.cores(), *(max(indices) + 1 for indices in named.values())])
+    # A device runs one program at a time, so acting needs its own if it is to overlap learning.
+    return count + (loop == "pipelined" and actor_devices is None)
 
 
 def choose(
@@ -86,7 +91,7 @@ def choose(
     if devices is not None and learner_devices is not None:
         raise InputError("devices and learner_devices both say which devices learn. Give one.")
     named = _named(learner_devices, actor_devices)
-    runtime.split_cpu(devices_needed(devices, learner_devices, actor_devices))
+    runtime.split_cpu(devices_needed(loop, devices, learner_devices, actor_devices))
     usual, local = runtime.use_devices(devices), jax.local_devices()
     for name, indices in named.items():
         if max(indices) >= len(local):
@@ -95,6 +100,8 @@ def choose(
                 f"{local[0].platform}, numbered from 0."
             )
     actors = tuple(local[i] for i in named.get("actor_devices", ()))
+    if loop == "pipelined" and not devices and local[0].platform == "cpu" and not actors:
+        usual = usual[: runtime.cores()]
     others = usual if devices else [one for one in usual if one not in actors] or usual
     numbers = named.get("learner_devices") or [local.index(one) for one in others]
     everywhere = [jax.local_devices(process) for process in range(jax.process_count())]

@@ -39,7 +39,9 @@ def check_first(env: HostEnv, pool: Pool, size: int) -> None:
 
 def harmless(actions: np.ndarray) -> np.ndarray:
     """A copy with no NaN, which a run that has diverged would give, and could crash a simulator."""
-    return np.where(np.isfinite(actions), actions, 0).astype(actions.dtype)
+    return (
+        np.where(np.isfinite(actions), actions, 0) if actions.dtype.kind == "f" else actions.copy()
+    )
 
 
 def settle(future: "Future[Any]", work: Callable[[Any], Any], argument: Any) -> None:
