@@ -166,6 +166,7 @@ def n_step(
     """A buffer that takes `Transition`s, and draws `NStep`s. It keeps neither `first` nor `extras`.
 
     A window stops early at the end of an episode and at the newest step, and bootstraps from there.
+    An episode also ends where the steps that are added next begin with `first`.
     Gamma is an argument of `sample`, so that it may be traced, and may change during a run.
     """
 
@@ -186,12 +187,12 @@ def n_step(
 
     def add(state: State, steps: Transition) -> State:
         ring.steps_in(items := kept(steps))
-        if n > 1:
+        if n > 1 and (first := Transition(*steps).first) is not None:
             # A simulator that was started again cut its episodes short, with no step to say so.
             contents = state.contents
             last = contents.arrays.last
             newest = (contents.head - 1) % ring.rows
-            last = last.at[newest].set(last[newest] | Transition(*steps).first[0])
+            last = last.at[newest].set(last[newest] | first[0])
             arrays = contents.arrays._replace(last=last)
             state = state._replace(contents=contents._replace(arrays=arrays))
         return buffer.add(state, items)

@@ -62,14 +62,14 @@ def test_the_warm_ups_metrics_are_missing_and_do_not_dilute_a_row():
         (
             "--agent=td3 --env=CartPole-v1",
             "td3 needs continuous actions, but gymnax:CartPole-v1 has 2 discrete ones. "
-            "Try ppo, a2c, dqn, c51, qrdqn, iqn, rainbow, pqn or sac.",
+            "Try ppo, a2c, impala, dqn, c51, qrdqn, iqn, rainbow, pqn or sac.",
         ),
         (
             "--agent=c51 --env=Pendulum-v1",
             "c51 needs discrete actions, but gymnax:Pendulum-v1 has continuous ones. "
-            "Try ppo, a2c, sac, td3 or ddpg.",
+            "Try ppo, a2c, impala, sac, td3 or ddpg.",
         ),
-        ("--agent=sac --env=JobShop-v0", "Try ppo or a2c."),
+        ("--agent=sac --env=JobShop-v0", "Try ppo, a2c or impala."),
         ("--agent=sac --set=warmup_steps=1e4", "would all go on the warm-up"),
         ("--agent=dqn --set=replay_capacity=15", "less than num_envs * unroll_length = 16"),
         ("--agent=rainbow --set=replay_capacity=47", "less than num_envs * n_step = 48"),
