@@ -10,19 +10,17 @@ from typing import NamedTuple
 import haiku as hk
 import jax
 import jax.numpy as jnp
-import optax
 
 from shoal.blocks import (
     actor_critic,
     losses,
     normalization,
     optimizers,
-    replicas,
     returns,
     schedules,
     settings,
 )
-from shoal.blocks.actor_critic import Network, PolicyParams
+from shoal.blocks.actor_critic import Network, PolicyParams, State
 from shoal.blocks.settings import setting, shared
 from shoal.blocks.types import Agent, Array, Clock, EnvSpec, Key, Metrics, Rollout, Transition
 
@@ -62,14 +60,6 @@ class Hypers:
     entropy_cost: float = shared("entropy_cost", 0.001)
     value_cost: float = shared("value_cost", 0.5)
     max_grad_norm: float = shared("max_grad_norm", 0.5)
-
-
-class State(NamedTuple):
-    """What IMPALA learns."""
-
-    params: PolicyParams
-    opt_state: optax.OptState
-    return_stats: normalization.ReturnStats
 
 
 class Outputs(NamedTuple):
@@ -124,26 +114,13 @@ def make(
     """
     model = actor_critic.model(spec, config, network)
 
-    def init(key: Key, hypers: Hypers) -> State:
-        stats = None
-        if config.normalize_observations:
-            stats = normalization.init_observations(spec.observation.features)
-        weights = model.init(key, stats)
-        chain = optimizers.clipped(optimizer, hypers.learning_rate, hypers.max_grad_norm)
-        sums = normalization.init_returns(replicas.share("num_envs", config.num_envs, axis_name))
-        return State(PolicyParams(weights, stats), chain.init(weights), sums)
-
     def step(
         key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
     ) -> tuple[State, Metrics]:
-        (weights, stats), steps, sums = state.params, rollout.steps, state.return_stats
-        scale = jnp.ones(())
-        if config.normalize_returns:
-            sums = normalization.update_returns(
-                sums, steps.reward, steps.last, hypers.discount, axis_name
-            )
-            scale = normalization.return_scale(sums)
-        steps = steps._replace(reward=steps.reward / scale)
+        weights, stats = state.params
+        sums, steps, scale = actor_critic.scale_rewards(
+            state.return_stats, rollout.steps, config, hypers.discount, axis_name
+        )
 
         def outputs(weights: hk.Params, step: Transition) -> Outputs:
             policy, value = model.apply(weights, stats, step.obs)
@@ -167,4 +144,5 @@ def make(
     def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
         return state.params
 
+    init = actor_critic.init(model, spec, config, optimizer, axis_name)
     return Agent(init, step, policy, *(actor_critic.actor(model, g) for g in (False, True)))

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import haiku as hk
 import jax
 import jax.numpy as jnp
-import optax
 
 from shoal.blocks import (
     actor_critic,
@@ -19,13 +18,12 @@ from shoal.blocks import (
     minibatches,
     normalization,
     optimizers,
-    replicas,
     returns,
     schedules,
     settings,
     trees,
 )
-from shoal.blocks.actor_critic import Network, PolicyParams
+from shoal.blocks.actor_critic import Network, PolicyParams, State
 from shoal.blocks.distributions import Distribution
 from shoal.blocks.errors import InputError
 from shoal.blocks.settings import setting, shared, when
@@ -114,14 +112,6 @@ class Hypers:
     max_grad_norm: float = shared("max_grad_norm", 0.5)
 
 
-class State(NamedTuple):
-    """What PPO learns."""
-
-    params: PolicyParams
-    opt_state: optax.OptState
-    return_stats: normalization.ReturnStats
-
-
 class Sample(NamedTuple):
     """What the loss needs to know of one step."""
 
@@ -176,17 +166,6 @@ def make(
     def forward(params: PolicyParams, obs: Observation) -> tuple[Distribution, Array]:
         return model.apply(*params, obs)
 
-    def init(key: Key, hypers: Hypers) -> State:
-        stats = None
-        if config.normalize_observations:
-            stats = normalization.init_observations(spec.observation.features)
-        weights = model.init(key, stats)
-        chain = optimizers.clipped(optimizer, hypers.learning_rate, hypers.max_grad_norm)
-        return_stats = normalization.init_returns(
-            replicas.share("num_envs", config.num_envs, axis_name)
-        )
-        return State(PolicyParams(weights, stats), chain.init(weights), return_stats)
-
     def assess(params: PolicyParams, steps: Transition, hypers: Hypers) -> Sample:
         """The samples of one env's trajectory."""
         values = jax.vmap(lambda obs: forward(params, obs)[1])
@@ -201,14 +180,10 @@ def make(
     def step(
         key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
     ) -> tuple[State, Metrics]:
-        params, steps, return_stats = state.params, rollout.steps, state.return_stats
-        scale = jnp.ones(())
-        if config.normalize_returns:
-            return_stats = normalization.update_returns(
-                return_stats, steps.reward, steps.last, hypers.discount, axis_name
-            )
-            scale = normalization.return_scale(return_stats)
-        steps = steps._replace(reward=steps.reward / scale)
+        params = state.params
+        return_stats, steps, scale = actor_critic.scale_rewards(
+            state.return_stats, rollout.steps, config, hypers.discount, axis_name
+        )
         samples = jax.vmap(assess, (None, 1, None), 1)(params, steps, hypers)
         data = trees.merge_leading((steps.obs, samples))
 
@@ -248,4 +223,5 @@ def make(
     def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
         return state.params
 
+    init = actor_critic.init(model, spec, config, optimizer, axis_name)
     return Agent(init, step, policy, *(actor_critic.actor(model, g) for g in (False, True)))

@@ -1,15 +1,27 @@
-"""What policy-gradient agents share: a network with a policy and a value, and its actors."""
+"""What policy-gradient agents share: a network with a policy and a value, its actors and state."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import haiku as hk
+import jax.numpy as jnp
+import optax
 
-from shoal.blocks import networks, spaces
+from shoal.blocks import networks, normalization, optimizers, replicas, spaces
 from shoal.blocks.distributions import Distribution
-from shoal.blocks.types import Actor, ActorInput, Array, EnvSpec, Key, Observation, PyTree
+from shoal.blocks.types import (
+    Actor,
+    ActorInput,
+    Array,
+    EnvSpec,
+    Key,
+    Observation,
+    PyTree,
+    Scalar,
+    Transition,
+)
 
-__all__ = ["Network", "PolicyParams", "actor", "model"]
+__all__ = ["Network", "PolicyParams", "State", "actor", "init", "model", "scale_rewards"]
 
 Network: TypeAlias = Callable[[Observation, int], tuple[Array, Array]]
 """A Haiku function from (one observation, the number of policy outputs) to (outputs, value)."""
@@ -20,6 +32,14 @@ class PolicyParams(NamedTuple):
 
     weights: hk.Params
     obs_stats: PyTree
+
+
+class State(NamedTuple):
+    """What such an agent learns."""
+
+    params: PolicyParams
+    opt_state: optax.OptState
+    return_stats: normalization.ReturnStats
 
 
 def model(spec: EnvSpec, config: Any, network: Network | None = None) -> networks.Model:
@@ -58,3 +78,42 @@ def actor(of: networks.Model, greedy: bool) -> Actor:
         return memory, policy.action(draw), (draw, policy.log_prob(draw))
 
     return Actor(tuple, act)
+
+
+def init(
+    of: networks.Model,
+    spec: EnvSpec,
+    config: Any,
+    optimizer: optimizers.OptimizerFn,
+    axis_name: str | None = None,
+) -> Callable[[Key, Any], State]:
+    """An `Agent.init` for such a model. `config` has `normalize_observations` and `num_envs`."""
+
+    def start(key: Key, hypers: Any) -> State:
+        stats = None
+        if config.normalize_observations:
+            stats = normalization.init_observations(spec.observation.features)
+        weights = of.init(key, stats)
+        chain = optimizers.clipped(optimizer, hypers.learning_rate, hypers.max_grad_norm)
+        sums = normalization.init_returns(replicas.share("num_envs", config.num_envs, axis_name))
+        return State(PolicyParams(weights, stats), chain.init(weights), sums)
+
+    return start
+
+
+def scale_rewards(
+    stats: normalization.ReturnStats,
+    steps: Transition,
+    config: Any,
+    discount: Scalar,
+    axis_name: str | None = None,
+) -> tuple[normalization.ReturnStats, Transition, Array]:
+    """The new statistics, and steps [T, B] with their rewards divided by a scale, and that scale.
+
+    The scale is 1 unless `config.normalize_returns`.
+    """
+    scale = jnp.ones(())
+    if config.normalize_returns:
+        stats = normalization.update_returns(stats, steps.reward, steps.last, discount, axis_name)
+        scale = normalization.return_scale(stats)
+    return stats, steps._replace(reward=steps.reward / scale), scale

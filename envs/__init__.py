@@ -7,7 +7,7 @@ importing one starts JAX's backend.
 """
 
 from shoal.envs.catalog import adapt, make
-from shoal.envs.dm_env_adapter import as_dm_env
+from shoal.envs.dm_env_export import as_dm_env
 from shoal.envs.hosted import on_host
 from shoal.envs.parameters import with_params
 

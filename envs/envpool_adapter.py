@@ -8,7 +8,6 @@ import jax
 import numpy as np
 from dm_env import specs
 
-from shoal.blocks import trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import HostEnv, Pool, PoolStep
 from shoal.envs import gymnasium_spaces, pools, recipes
@@ -103,7 +102,7 @@ def _make(env_id: str, is_atari: bool, **options: Any) -> HostEnv:
             if live is None:
                 return advance(actions, pool.all_env_ids)
             rows = np.flatnonzero(live)
-            return trees.take(advance(actions[rows], rows), np.maximum(np.cumsum(live) - 1, 0))
+            return pools.spread(advance(actions[rows], rows), live)
 
         return Pool(observe(pool.reset()[0]), step, pool.close)
 

@@ -63,9 +63,9 @@ def _has_channels_first(leaf: specs.Array) -> bool:
     return spaces.is_pixels(leaf) and len(shape) == 3 and 2 * shape[0] < min(shape[1:])
 
 
-def _channels_last(leaf: specs.Array, batch: np.ndarray) -> np.ndarray:
+def _channels_last(are_first: bool, batch: np.ndarray) -> np.ndarray:
     # One plane at a time is several times faster than NumPy's own transposition.
-    return np.stack(list(np.moveaxis(batch, -3, 0)), -1) if _has_channels_first(leaf) else batch
+    return np.stack(list(np.moveaxis(batch, -3, 0)), -1) if are_first else batch
 
 
 def translate(observation_space: Any, action_space: Any, time_limit: int | None) -> Translation:
@@ -82,16 +82,14 @@ def translate(observation_space: Any, action_space: Any, time_limit: int | None)
     observation = Observation(features, mask and specs.Array(mask.shape, bool))
     spec = EnvSpec(observation, _action(action_space), time_limit=time_limit)
     spaces.check(spec)
-    is_float, has_pictures = (
-        spaces.is_continuous(spec),
-        any(map(_has_channels_first, jax.tree.leaves(declared))),
-    )
+    are_first = jax.tree.map(_has_channels_first, declared)
+    is_float, has_pictures = spaces.is_continuous(spec), any(jax.tree.leaves(are_first))
     start = getattr(action_space, "start", getattr(action_space, "low", 0))
 
     def observe(raw: PyTree) -> Observation:
         obs = Observation(raw) if isinstance(declared, specs.Array) else wrappers.observe(raw)
         if has_pictures:
-            return obs._replace(features=jax.tree.map(_channels_last, declared, obs.features))
+            return obs._replace(features=jax.tree.map(_channels_last, are_first, obs.features))
         return obs
 
     def act(actions: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from shoal.blocks import trees
 from shoal.blocks.types import Pool, PoolStep, PyTree
 
 
@@ -23,6 +24,11 @@ def with_rows(batch: PyTree, rows: np.ndarray, new: PyTree) -> PyTree:
         return copy
 
     return jax.tree.map(replace, batch, new)
+
+
+def spread(batch: PyTree, live: np.ndarray) -> PyTree:
+    """From a row for each env that is `live` to a row for every env. The others' are copies."""
+    return trees.take(batch, np.maximum(np.cumsum(live) - 1, 0))
 
 
 def plain_step(obs: PyTree, reward: Any, terminated: Any, last: Any, next_obs: PyTree) -> PoolStep:

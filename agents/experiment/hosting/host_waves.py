@@ -12,6 +12,7 @@ from shoal.agents.experiment import runtime, waves
 from shoal.agents.experiment.hosting.actors import SECONDS_BETWEEN_LOOKS, Actor, Collected
 from shoal.agents.experiment.programs import Compiled, Program
 from shoal.agents.experiment.storage.serialization import Arrays
+from shoal.blocks import trees
 from shoal.blocks.types import HostEnv, PyTree
 
 
@@ -50,8 +51,7 @@ class HostWave:
         self._pending: list[concurrent.futures.Future[Collected]] = []
 
     def _by_slot(self, leaf: jax.Array) -> np.ndarray:
-        local = self._compiled.placement.fetch(leaf)
-        return local.reshape(-1, *local.shape[2:])
+        return trees.merge_leading(self._compiled.placement.fetch(leaf))
 
     def _brief(self, iteration: int, ahead: bool) -> None:
         shared = self._program.group.budget.clock(iteration), np.bool_(ahead)

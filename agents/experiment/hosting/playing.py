@@ -18,6 +18,7 @@ from shoal.agents.experiment.protocol import Protocol
 from shoal.blocks import evaluation, spaces, trees
 from shoal.blocks.evaluation import Episodes
 from shoal.blocks.types import ActorInput, Agent, Array, HostEnv, PyTree
+from shoal.envs import pools
 
 # The episodes that are still going are padded to one of these sizes, each of which is compiled.
 _BATCHES = (2, 16, 128)
@@ -77,7 +78,7 @@ class HostEvaluator:
                 seen = jax.tree.map(np.asarray, obs, dtypes), first
                 given = trees.take((keys, memory, seen), rows)
                 acted = jax.device_get(self._act(params, np.int32(length), given))
-                memory, actions, step_keys = trees.take(acted, np.maximum(np.cumsum(acting) - 1, 0))
+                memory, actions, step_keys = pools.spread(acted, acting)
                 step = pool.step(step_keys, actors.harmless(actions), live)
                 returns += np.where(live, step.score, 0).astype(np.float32)
                 lengths += live

@@ -58,18 +58,12 @@ class SearchReport:
 
 
 class _Found(NamedTuple):
-    """A search's directory, its search.json, and the results of each batch."""
+    """A search's directory, its search.json, each batch's results, and its winner if it has one."""
 
     path: Path
     saved: dict[str, Any]
     batches: list[list[Result]]
-
-    @property
-    def winner(self) -> Result | None:
-        """None until the search has finished."""
-        if not (self.path / journals.BEST).exists():
-            return None
-        return _result(self.saved["finalists"][self.saved["winner"]])
+    winner: Result | None
 
 
 def is_search(thing: Any) -> bool:
@@ -96,9 +90,11 @@ def _read(given: Iterable[Any], name: str | None = None) -> Iterator[tuple[str |
             yield from _read(item, name)
         elif is_search(item):
             path = item.path if isinstance(item, Search) else Path(item).expanduser()
+            is_finished = (path / journals.BEST).exists()
             saved = journals.read(path)
             batches = [[*map(_result, batch["trials"])] for batch in saved["batches"]]
-            yield name, _Found(path, saved, batches)
+            winner = _result(saved["finalists"][saved["winner"]]) if is_finished else None
+            yield name, _Found(path, saved, batches, winner)
         else:
             raise InputError(f"{item} is not the directory of a search: it has no {journals.NAME}.")
 
