@@ -20,6 +20,7 @@ from shoal.blocks import (
     normalization,
     off_policy,
     optimizers,
+    q_policy,
     replay,
     schedules,
     settings,
@@ -28,6 +29,8 @@ from shoal.blocks import (
 )
 from shoal.blocks.action_values import ActionValues, Atoms, Backup, Means, Quantiles, chosen
 from shoal.blocks.errors import InputError
+from shoal.blocks.off_policy import Learner
+from shoal.blocks.q_policy import Network, PolicyParams
 from shoal.blocks.settings import setting, shared, when
 from shoal.blocks.types import (
     Actor,
@@ -59,12 +62,9 @@ __all__ = [
     "make",
 ]
 
-Network: TypeAlias = Callable[[Observation], Array]
-"""A Haiku function from one observation to a vector, on which the agent puts its head."""
-
 _ATOMS, _QUANTILES = when("head", "categorical"), when("head", "quantile", "implicit")
 _MUNCHAUSEN = when("munchausen", True)
-_EPSILON, _PRIORITIES = when("noisy", False), when("prioritized", True)
+_EPSILON = when("noisy", False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,23 +76,16 @@ class Config:
         "What is predicted of a return: its mean, or its distribution as in C51, QR-DQN or IQN.",
         choices=("mean", "categorical", "quantile", "implicit"),
     )
-    double_q: bool = setting(
-        True, "The online network picks the target's action.", only=when("munchausen", False)
-    )
-    dueling: bool = setting(False, "Predict a value and advantages apart.")
+    double_q: bool = shared("double_q", True, when("munchausen", False))
+    dueling: bool = shared("dueling", False)
     noisy: bool = setting(False, "Explore by noisy layers, not by random actions.")
-    prioritized: bool = setting(False, "Replay transitions by the size of their errors.")
+    prioritized: bool = shared("prioritized", False)
     munchausen: bool = setting(False, "Add the scaled log-policy to rewards, with soft targets.")
     n_step: int = shared("n_step", 1)
     target_update: str = setting(
         "hard", "How the target network follows.", choices=("hard", "polyak")
     )
-    target_period: int = setting(
-        500,
-        "Steps between copies to the target network.",
-        at_least=1,
-        only=when("target_update", "hard"),
-    )
+    target_period: int = shared("target_period", 500, when("target_update", "hard"))
     num_atoms: int = setting(51, "Points in the support of returns.", at_least=2, only=_ATOMS)
     min_value: float = setting(-100.0, "The lowest discounted return in the support.", only=_ATOMS)
     max_value: float = setting(100.0, "The highest discounted return in the support.", only=_ATOMS)
@@ -108,6 +101,9 @@ class Config:
     hidden_sizes: tuple[int, ...] = shared("hidden_sizes", (64, 64))
     conv_channels: tuple[int, ...] = shared("conv_channels", (16,))
     conv_scale: float = shared("conv_scale", 1.0)
+    embedding_size: int = shared("embedding_size", 32)
+    num_blocks: int = shared("num_blocks", 2)
+    num_heads: int = shared("num_heads", 0)
     activation: str = shared("activation", "relu")
     normalize_observations: bool = shared("normalize_observations", False)
 
@@ -143,16 +139,8 @@ class Hypers:
     epsilon_start: float = shared("epsilon_start", 1.0, _EPSILON)
     epsilon_end: float = shared("epsilon_end", 0.05, _EPSILON)
     epsilon_fraction: float = shared("epsilon_fraction", 0.2, _EPSILON)
-    priority_exponent: float = setting(
-        0.5, "Priorities are errors to this power.", at_least=0, only=_PRIORITIES
-    )
-    importance_exponent: float = setting(
-        0.4,
-        "How far the priorities' bias is undone at first; it rises to 1.",
-        at_least=0,
-        at_most=1,
-        only=_PRIORITIES,
-    )
+    priority_exponent: float = shared("priority_exponent", 0.5)
+    importance_exponent: float = shared("importance_exponent", 0.4)
     munchausen_temperature: float = setting(
         0.03, "The temperature of the softmax policy.", above=0, only=_MUNCHAUSEN
     )
@@ -165,22 +153,6 @@ class Hypers:
         at_least=0,
         only=_MUNCHAUSEN,
     )
-
-
-class PolicyParams(NamedTuple):
-    """All that acting needs. `obs_stats` is None unless observations are normalised."""
-
-    weights: hk.Params
-    obs_stats: PyTree
-    epsilon: Array
-
-
-class Learner(NamedTuple):
-    """What a gradient step changes."""
-
-    weights: hk.Params
-    target: hk.Params
-    opt_state: optax.OptState
 
 
 class State(NamedTuple):
@@ -305,9 +277,8 @@ def make(
         ) -> tuple[PyTree, Array, PyTree]:
             key, noise = jax.random.split(key) if config.noisy and not greedy else (key, None)
             q = model.apply(params.weights, params.obs_stats, seen.obs, noise, None).means()
-            mask = choices.mask(seen.obs.action_mask)
-            policy = distributions.epsilon_greedy(q, mask, 0.0 if greedy else params.epsilon)
-            return memory, choices.decode(policy.mode() if greedy else policy.sample(key)), ()
+            epsilon = None if greedy else params.epsilon
+            return memory, q_policy.choose(key, choices, q, seen.obs, epsilon), ()
 
         return Actor(tuple, act)
 
@@ -366,11 +337,8 @@ def make(
         return State(learner, stats, buffer), metrics
 
     def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
-        fallen = clock.progress / hypers.epsilon_fraction
-        epsilon = schedules.linear(fallen, hypers.epsilon_start, hypers.epsilon_end)
-        epsilon = jnp.where(
-            off_policy.warming_up(config, clock), 1.0, 0.0 if config.noisy else epsilon
-        )
+        epsilon = 0.0 if config.noisy else q_policy.epsilon(hypers, clock)
+        epsilon = jnp.where(off_policy.warming_up(config, clock), jnp.float32(1), epsilon)
         return PolicyParams(state.learner.weights, state.obs_stats, epsilon)
 
     return Agent(init, step, policy, make_actor(greedy=False), make_actor(greedy=True))

@@ -38,6 +38,11 @@ class Config:
     hidden_sizes: tuple[int, ...] = shared("hidden_sizes", (64, 64))
     conv_channels: tuple[int, ...] = shared("conv_channels", (16,))
     conv_scale: float = shared("conv_scale", 1.0)
+    embedding_size: int = shared("embedding_size", 32)
+    num_blocks: int = shared("num_blocks", 2)
+    num_heads: int = shared("num_heads", 0)
+    memory: str = shared("memory", "none")
+    memory_size: int = shared("memory_size", 64)
     activation: str = shared("activation", "tanh")
     shared_torso: bool = shared("shared_torso", False)
     normalize_observations: bool = shared("normalize_observations", True)
@@ -122,13 +127,15 @@ def make(
             state.return_stats, rollout.steps, config, hypers.discount, axis_name
         )
 
-        def outputs(weights: hk.Params, step: Transition) -> Outputs:
-            policy, value = model.apply(weights, stats, step.obs)
-            _, next_value = model.apply(jax.lax.stop_gradient(weights), stats, step.next_obs)
-            return Outputs(policy.log_prob(step.extras[0]), policy.entropy(), value, next_value)
-
         def batch_loss(weights: hk.Params) -> tuple[Array, Metrics]:
-            now = jax.vmap(jax.vmap(outputs, (None, 0)), (None, 0))(weights, steps)
+            memories, (policy, value) = model.unroll(
+                weights, stats, rollout.memory, steps.obs, steps.first
+            )
+            fixed, memories = jax.lax.stop_gradient((weights, memories))
+            _, next_value = model.following(fixed, stats, memories, steps.next_obs)
+            judge = jax.vmap(jax.vmap(lambda one, draw: (one.log_prob(draw), one.entropy())))
+            log_prob, entropy = judge(policy, steps.extras[0])
+            now = Outputs(log_prob, entropy, value, next_value)
             each = jax.vmap(loss, (1, 1, 1, None))(now, steps, steps.extras[1], hypers)
             metrics = jax.tree.map(jnp.mean, each)
             return metrics["loss"], metrics

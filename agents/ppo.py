@@ -34,10 +34,8 @@ from shoal.blocks.types import (
     EnvSpec,
     Key,
     Metrics,
-    Observation,
     PyTree,
     Rollout,
-    Transition,
 )
 
 __all__ = ["A2C", "Config", "Hypers", "Network", "PolicyParams", "Sample", "State", "loss", "make"]
@@ -61,6 +59,11 @@ class Config:
     hidden_sizes: tuple[int, ...] = shared("hidden_sizes", (64, 64))
     conv_channels: tuple[int, ...] = shared("conv_channels", (16,))
     conv_scale: float = shared("conv_scale", 1.0)
+    embedding_size: int = shared("embedding_size", 32)
+    num_blocks: int = shared("num_blocks", 2)
+    num_heads: int = shared("num_heads", 0)
+    memory: str = shared("memory", "none")
+    memory_size: int = shared("memory_size", 64)
     activation: str = shared("activation", "tanh")
     shared_torso: bool = shared("shared_torso", False)
     normalize_observations: bool = shared("normalize_observations", True)
@@ -71,8 +74,8 @@ class Config:
 
     def __post_init__(self) -> None:
         settings.check(self)
-        size = minibatches.size(self.num_envs * self.unroll_length, self.num_minibatches)
-        if size == 1 and self.normalize_advantages:
+        minibatches.check(self)
+        if self.num_envs * self.unroll_length == self.num_minibatches and self.normalize_advantages:
             raise InputError(
                 "A minibatch of one sample has a standardised advantage of 0, so nothing would be "
                 "learned. Lower num_minibatches, or set normalize_advantages=false."
@@ -163,62 +166,48 @@ def make(
     """
     model = actor_critic.model(spec, config, network)
 
-    def forward(params: PolicyParams, obs: Observation) -> tuple[Distribution, Array]:
-        return model.apply(*params, obs)
-
-    def assess(params: PolicyParams, steps: Transition, hypers: Hypers) -> Sample:
-        """The samples of one env's trajectory."""
-        values = jax.vmap(lambda obs: forward(params, obs)[1])
-        v_tm1, v_t = values(steps.obs), values(steps.next_obs)
-        discount_t = hypers.discount * steps.discount
-        advantage = returns.advantages(
-            steps.reward, discount_t, steps.last, v_tm1, v_t, hypers.gae_lambda
-        )
-        draw, log_prob = steps.extras
-        return Sample(draw, log_prob, advantage, target=advantage + v_tm1)
-
     def step(
         key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
     ) -> tuple[State, Metrics]:
-        params = state.params
+        weights, stats = state.params
         return_stats, steps, scale = actor_critic.scale_rewards(
             state.return_stats, rollout.steps, config, hypers.discount, axis_name
         )
-        samples = jax.vmap(assess, (None, 1, None), 1)(params, steps, hypers)
-        data = trees.merge_leading((steps.obs, samples))
+        memories, (_, v_tm1) = model.unroll(weights, stats, rollout.memory, steps.obs, steps.first)
+        _, v_t = model.following(weights, stats, memories, steps.next_obs)
+        advantage = jax.vmap(returns.advantages, (1, 1, 1, 1, 1, None), 1)(
+            steps.reward,
+            hypers.discount * steps.discount,
+            steps.last,
+            v_tm1,
+            v_t,
+            hypers.gae_lambda,
+        )
+        draw, log_prob = steps.extras
+        data = steps.obs, steps.first, Sample(draw, log_prob, advantage, target=advantage + v_tm1)
 
         rate = schedules.DECAYS[config.learning_rate_schedule](clock.progress, hypers.learning_rate)
         chain = optimizers.clipped(optimizer, rate, hypers.max_grad_norm, axis_name)
 
-        def batch_loss(weights: hk.Params, rows: Array) -> tuple[Array, Metrics]:
-            obs, batch = trees.take(data, rows)
+        def batch_loss(weights: hk.Params, data: PyTree, memory: PyTree) -> tuple[Array, Metrics]:
+            obs, first, batch = data
             if config.normalize_advantages:
                 batch = batch._replace(
                     advantage=normalization.standardize(batch.advantage, axis_name)
                 )
-            outputs = jax.vmap(forward, (None, 0))(params._replace(weights=weights), obs)
+            _, outputs = model.unroll(weights, stats, memory, obs, first)
             each = jax.vmap(functools.partial(loss, hypers=hypers, objective=config.objective))
-            metrics = jax.tree.map(jnp.mean, each(*outputs, batch))
+            metrics = jax.tree.map(jnp.mean, each(*trees.merge_leading((*outputs, batch))))
             return metrics["loss"], metrics
 
-        def update(carry: PyTree, rows: Array) -> tuple[PyTree, Metrics]:
-            weights, opt_state = carry
-            grads, metrics = jax.grad(batch_loss, has_aux=True)(weights, rows)
-            return optimizers.descend(chain, grads, weights, opt_state), metrics
-
-        order = minibatches.indices(
-            key, steps.reward.size, config.num_minibatches, config.num_epochs, axis_name
-        )
-        (weights, opt_state), history = jax.lax.scan(
-            update, (params.weights, state.opt_state), order
+        update = optimizers.descent(chain, batch_loss)
+        (weights, opt_state), metrics = minibatches.epochs(
+            key, update, (weights, state.opt_state), data, rollout.memory, config, axis_name
         )
         # Only now: the ratios above must see observations as the actor saw them.
-        obs_stats = normalization.update_observations(
-            params.obs_stats, steps.obs.features, axis_name
-        )
-        metrics = jax.tree.map(jnp.mean, history)
-        metrics["value"] = scale * jnp.mean(samples.target - samples.advantage)
-        return State(PolicyParams(weights, obs_stats), opt_state, return_stats), metrics
+        stats = normalization.update_observations(stats, steps.obs.features, axis_name)
+        metrics["value"] = scale * v_tm1.mean()
+        return State(PolicyParams(weights, stats), opt_state, return_stats), metrics
 
     def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
         return state.params

@@ -5,8 +5,7 @@ many parallel envs are what keep it stable.
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import haiku as hk
 import jax
@@ -16,37 +15,32 @@ import optax
 from shoal.blocks import (
     action_values,
     actions,
-    distributions,
     losses,
     minibatches,
-    networks,
     normalization,
     optimizers,
+    parallel,
+    q_policy,
     returns,
     schedules,
     settings,
     targets,
     trees,
 )
+from shoal.blocks.q_policy import Network, PolicyParams
 from shoal.blocks.settings import setting, shared
 from shoal.blocks.types import (
-    Actor,
-    ActorInput,
     Agent,
     Array,
     Clock,
     EnvSpec,
     Key,
     Metrics,
-    Observation,
     PyTree,
     Rollout,
 )
 
 __all__ = ["Config", "Hypers", "Network", "PolicyParams", "State", "loss", "make"]
-
-Network: TypeAlias = Callable[[Observation], Array]
-"""A Haiku function from one observation to a vector, on which the agent puts a linear layer."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,13 +56,18 @@ class Config:
     hidden_sizes: tuple[int, ...] = shared("hidden_sizes", (64, 64))
     conv_channels: tuple[int, ...] = shared("conv_channels", (16,))
     conv_scale: float = shared("conv_scale", 1.0)
+    embedding_size: int = shared("embedding_size", 32)
+    num_blocks: int = shared("num_blocks", 2)
+    num_heads: int = shared("num_heads", 0)
+    memory: str = shared("memory", "none")
+    memory_size: int = shared("memory_size", 64)
     activation: str = shared("activation", "relu")
     layer_norm: bool = shared("layer_norm", True)
     normalize_observations: bool = shared("normalize_observations", True)
 
     def __post_init__(self) -> None:
         settings.check(self)
-        minibatches.size(self.num_envs * self.unroll_length, self.num_minibatches)
+        minibatches.check(self)
 
 
 @settings.hypers
@@ -82,14 +81,6 @@ class Hypers:
     epsilon_end: float = shared("epsilon_end", 0.05)
     epsilon_fraction: float = shared("epsilon_fraction", 0.2)
     max_grad_norm: float = shared("max_grad_norm", 10.0)
-
-
-class PolicyParams(NamedTuple):
-    """All that acting needs. `obs_stats` is None unless observations are normalised."""
-
-    weights: hk.Params
-    obs_stats: PyTree
-    epsilon: Array
 
 
 class State(NamedTuple):
@@ -123,20 +114,7 @@ def make(
       optimizer: a function from the learning rate to an optax optimiser, such as `optax.radam`.
       axis_name: of the devices that one run's data is split over, if it is.
     """
-    choices, torso = actions.Choices(spec), networks.Torso.of(spec, config)
-    embed = networks.embedder(torso, network, "obs")
-    model = networks.model(spec, lambda obs: networks.q_head(embed(obs), (choices.size, 1))[:, 0])
-
-    def make_actor(greedy: bool) -> Actor:
-        def act(
-            key: Key, params: PolicyParams, memory: PyTree, seen: ActorInput
-        ) -> tuple[PyTree, Array, PyTree]:
-            q = model.apply(params.weights, params.obs_stats, seen.obs)
-            mask = choices.mask(seen.obs.action_mask)
-            policy = distributions.epsilon_greedy(q, mask, 0.0 if greedy else params.epsilon)
-            return memory, choices.decode(policy.mode() if greedy else policy.sample(key)), ()
-
-        return Actor(tuple, act)
+    choices, model = actions.Choices(spec), q_policy.model(spec, config, network)
 
     def init(key: Key, hypers: Hypers) -> State:
         stats = None
@@ -149,45 +127,38 @@ def make(
     def step(
         key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
     ) -> tuple[State, Metrics]:
-        steps, stats = rollout.steps, state.obs_stats
+        steps, (weights, stats, opt_state) = rollout.steps, state
 
-        def best_value(obs: Observation) -> Array:
-            q = model.apply(state.weights, stats, obs)
+        def best_value(now: PyTree) -> Array:
+            memory, obs = now
+            _, q = model.step(weights, stats, memory, obs, jnp.array(False))
             return jnp.sum(q * targets.greedy(q, choices.mask(obs.action_mask)))
 
-        # A time step at a time, which bounds the memory and stays in a CPU's cache.
-        v_t = jax.lax.map(jax.vmap(best_value), steps.next_obs)
+        memories, _ = model.unroll(weights, stats, rollout.memory, steps.obs, steps.first)
+        # On a CPU this takes a time step at a time, which stays in cache.
+        v_t = parallel.in_slices(jax.vmap(best_value), (memories, steps.next_obs))
         target = jax.vmap(returns.lambda_returns, (1, 1, 1, 1, None), 1)(
             steps.reward, hypers.discount * steps.discount, steps.last, v_t, hypers.q_lambda
         )
-        data = trees.merge_leading((steps.obs, steps.action, target))
+        data = steps.obs, steps.first, steps.action, target
 
-        rate = schedules.DECAYS[config.learning_rate_schedule](clock.progress, hypers.learning_rate)
-        chain = optimizers.clipped(optimizer, rate, hypers.max_grad_norm, axis_name)
-
-        def batch_loss(weights: hk.Params, rows: Array) -> tuple[Array, Metrics]:
-            obs, action, target = trees.take(data, rows)
-            q = jax.vmap(model.apply, (None, None, 0))(weights, stats, obs)
+        def batch_loss(weights: hk.Params, data: PyTree, memory: PyTree) -> tuple[Array, Metrics]:
+            obs, first, action, target = data
+            _, q = model.unroll(weights, stats, memory, obs, first)
+            q, action, target = trees.merge_leading((q, action, target))
             each = jax.vmap(loss)(q, jax.vmap(choices.encode)(action), target)
             return each["loss"].mean(), jax.tree.map(jnp.mean, each)
 
-        def update(carry: PyTree, rows: Array) -> tuple[PyTree, Metrics]:
-            weights, opt_state = carry
-            grads, metrics = jax.grad(batch_loss, has_aux=True)(weights, rows)
-            return optimizers.descend(chain, grads, weights, opt_state), metrics
-
-        order = minibatches.indices(
-            key, target.size, config.num_minibatches, config.num_epochs, axis_name
-        )
-        (weights, opt_state), history = jax.lax.scan(
-            update, (state.weights, state.opt_state), order
+        rate = schedules.DECAYS[config.learning_rate_schedule](clock.progress, hypers.learning_rate)
+        chain = optimizers.clipped(optimizer, rate, hypers.max_grad_norm, axis_name)
+        update = optimizers.descent(chain, batch_loss)
+        (weights, opt_state), metrics = minibatches.epochs(
+            key, update, (weights, opt_state), data, rollout.memory, config, axis_name
         )
         stats = normalization.update_observations(stats, steps.obs.features, axis_name)
-        return State(weights, stats, opt_state), jax.tree.map(jnp.mean, history)
+        return State(weights, stats, opt_state), metrics
 
     def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
-        fallen = clock.progress / hypers.epsilon_fraction
-        epsilon = schedules.linear(fallen, hypers.epsilon_start, hypers.epsilon_end)
-        return PolicyParams(state.weights, state.obs_stats, epsilon)
+        return PolicyParams(state.weights, state.obs_stats, q_policy.epsilon(hypers, clock))
 
-    return Agent(init, step, policy, make_actor(greedy=False), make_actor(greedy=True))
+    return Agent(init, step, policy, *(q_policy.actor(model, choices, g) for g in (False, True)))

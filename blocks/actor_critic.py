@@ -9,6 +9,7 @@ import optax
 
 from shoal.blocks import networks, normalization, optimizers, replicas, spaces
 from shoal.blocks.distributions import Distribution
+from shoal.blocks.networks.torsos import check_signature
 from shoal.blocks.types import (
     Actor,
     ActorInput,
@@ -23,8 +24,11 @@ from shoal.blocks.types import (
 
 __all__ = ["Network", "PolicyParams", "State", "actor", "init", "model", "scale_rewards"]
 
-Network: TypeAlias = Callable[[Observation, int], tuple[Array, Array]]
-"""A Haiku function from (one observation, the number of policy outputs) to (outputs, value)."""
+Network: TypeAlias = Callable[..., tuple[Array, Array]]
+"""A Haiku function from (one observation, the number of policy outputs) to (outputs, value).
+
+With memory it takes a third argument, a `networks.Remember`, and calls that once.
+"""
 
 
 class PolicyParams(NamedTuple):
@@ -42,19 +46,27 @@ class State(NamedTuple):
     return_stats: normalization.ReturnStats
 
 
-def model(spec: EnvSpec, config: Any, network: Network | None = None) -> networks.Model:
+def model(spec: EnvSpec, config: Any, network: Network | None = None) -> networks.Recurrent:
     """A model from an observation to (a distribution over actions, a value).
 
     Args:
       spec: the env's spec.
-      config: has `shared_torso`, `squash_actions`, `initial_std`, and any fields of a `Torso`.
+      config: has `shared_torso`, `memory`, `memory_size`, `squash_actions`, `initial_std`, and any
+        fields of a `Torso`.
       network: your own, in place of the torsos and heads. The mask and the noise follow it.
     """
     spaces.check(spec)
-    body = network or networks.actor_critic(networks.Torso.of(spec, config), config.shared_torso)
+    body: Network = network or networks.actor_critic(
+        networks.Torso.of(spec, config), config.shared_torso
+    )
+    core = networks.core(config.memory, config.memory_size)
+    inputs = ("obs", "num_outputs", "remember")[: 3 if core else 2]
+    check_signature(body, inputs, "(outputs, value)")
 
-    def policy_and_value(obs: Observation) -> tuple[Distribution, Array]:
-        outputs, value = body(obs, spaces.num_outputs(spec))
+    def policy_and_value(
+        obs: Observation, remember: networks.Remember
+    ) -> tuple[Distribution, Array]:
+        outputs, value = body(*(obs, spaces.num_outputs(spec), remember)[: len(inputs)])
         policy = networks.policy_head(
             spec,
             outputs,
@@ -64,24 +76,24 @@ def model(spec: EnvSpec, config: Any, network: Network | None = None) -> network
         )
         return policy, value.reshape(())
 
-    return networks.model(spec, policy_and_value)
+    return networks.recurrent(spec, policy_and_value, core)
 
 
-def actor(of: networks.Model, greedy: bool) -> Actor:
+def actor(of: networks.Recurrent, greedy: bool) -> Actor:
     """The actor of such a model. Its extras are the policy's draw and its log-probability."""
 
     def act(
         key: Key, params: PolicyParams, memory: PyTree, seen: ActorInput
     ) -> tuple[PyTree, Array, PyTree]:
-        policy, _ = of.apply(*params, seen.obs)
+        memory, (policy, _) = of.step(*params, memory, seen.obs, seen.first)
         draw = policy.mode() if greedy else policy.sample(key)
         return memory, policy.action(draw), (draw, policy.log_prob(draw))
 
-    return Actor(tuple, act)
+    return Actor(of.blank, act)
 
 
 def init(
-    of: networks.Model,
+    of: networks.Model | networks.Recurrent,
     spec: EnvSpec,
     config: Any,
     optimizer: optimizers.OptimizerFn,

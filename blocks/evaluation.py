@@ -63,7 +63,7 @@ def episode(
 
     def advance(now: Play, params: PyTree) -> Play:
         act_key, step_key = step_keys(now.key, now.length)
-        seen = ActorInput(now.obs, now.length == 0)
+        seen = ActorInput(now.obs, now.length == 0, now.env_state)
         memory, action, _ = actor.step(act_key, params, now.memory, seen)
         env_state, timestep = env.step(step_key, now.env_state, action)
         total, length = now.total + timestep.reward, now.length + 1

@@ -72,29 +72,43 @@ def standardize(batch: Array, axis_name: str | None = None) -> Array:
 
 
 def init_observations(features: PyTree) -> PyTree:
-    """`Moments` for each feature's spec; None for flags, labels and pixels, which need none."""
+    """`Moments` for each feature's spec; None for flags, labels, positions, edges and pixels.
+
+    The items of a set share theirs, and so do the cells of a grid: those axes have a size of 1.
+    """
 
     def init(leaf: specs.Array) -> Moments | None:
+        axes = spaces.as_feature(leaf).axes
         exempt = leaf.dtype == np.bool_ or spaces.is_categorical(leaf) or spaces.is_pixels(leaf)
-        return None if exempt else init_moments(leaf.shape)
+        if exempt or axes == spaces.GRAPH:
+            return None
+        return init_moments((1,) * len(axes) + leaf.shape[len(axes) :])
 
     return jax.tree.map(init, features)
 
 
 def update_observations(stats: PyTree, features: PyTree, axis_name: str | None = None) -> PyTree:
     """Adds a batch of features. `stats` may be None, for normalisation that is off."""
-    if stats is None:
-        return None
-    return jax.tree.map(
-        lambda x, m: None if m is None else update_moments(m, x, axis_name), features, stats
-    )
+
+    def update(x: Array, moments: Moments | None) -> Moments | None:
+        if moments is None:
+            return None
+        chex.assert_is_broadcastable(moments.mean.shape, x.shape)
+        return update_moments(moments, x.reshape(-1, *moments.mean.shape), axis_name)
+
+    return None if stats is None else jax.tree.map(update, features, stats)
 
 
 def normalize_observations(stats: PyTree, features: PyTree) -> PyTree:
     """Normalises one example's features. With `stats` None they are returned as they are."""
-    if stats is None:
-        return features
-    return jax.tree.map(lambda x, m: x if m is None else normalize(m, x), features, stats)
+
+    def apply(x: Array, moments: Moments | None) -> Array:
+        if moments is None:
+            return x
+        chex.assert_equal_rank([moments.mean, x])
+        return normalize(moments._replace(mean=jnp.broadcast_to(moments.mean, x.shape)), x)
+
+    return features if stats is None else jax.tree.map(apply, features, stats)
 
 
 class ReturnStats(NamedTuple):

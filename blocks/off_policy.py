@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol, TypeAlias
 
+import haiku as hk
 import jax
 import jax.numpy as jnp
+import optax
 
 from shoal.blocks import replay, replicas, schedules, spaces
 from shoal.blocks.errors import InputError
@@ -20,7 +22,7 @@ from shoal.blocks.types import (
     Scalar,
 )
 
-__all__ = ["ReplayShape", "Trainer", "Update", "check", "trainer", "warming_up"]
+__all__ = ["Learner", "ReplayShape", "Trainer", "Update", "check", "trainer", "warming_up"]
 
 
 class ReplayShape(RolloutShape, Protocol):
@@ -42,11 +44,19 @@ class ReplayShape(RolloutShape, Protocol):
     def n_step(self) -> int: ...
 
 
+class Learner(NamedTuple):
+    """A network that has a target network: what a gradient step changes."""
+
+    weights: hk.Params
+    target: hk.Params
+    opt_state: optax.OptState
+
+
 Update: TypeAlias = Callable[
     [Key, PyTree, replay.Sample, Array], tuple[PyTree, Metrics, Array | None]
 ]
-"""One gradient step: (key, learner, a sample of `replay.NStep`s, how many steps came before) ->
-(learner, metrics, the sample's new priorities or None). The learner is any pytree."""
+"""One gradient step: (key, learner, a `replay.Sample`, how many steps came before) -> (learner,
+metrics, the sample's new priorities or None). The learner is any pytree."""
 
 
 class Trainer(NamedTuple):
@@ -65,8 +75,14 @@ class Trainer(NamedTuple):
     ]
 
 
-def check(config: ReplayShape) -> None:
-    """Raises `InputError` if the buffer cannot hold an iteration's data or an n-step window."""
+def check(config: ReplayShape, length: int | None = None) -> None:
+    """Raises `InputError` unless the buffer holds an iteration's data, and a window when needed."""
+    for name in ("replay_capacity", "warmup_steps") if length else ():
+        if getattr(config, name) < (least := config.num_envs * (length or 0)):
+            raise InputError(
+                f"{name} = {getattr(config, name):,} is too few for a sequence of {length} steps "
+                f"from each of {config.num_envs} envs. Raise it to {least:,} or more."
+            )
     for name, steps in (("unroll_length", config.unroll_length), ("n_step", config.n_step)):
         if config.replay_capacity < config.num_envs * steps:
             raise InputError(
@@ -81,20 +97,29 @@ def warming_up(config: ReplayShape, clock: Clock) -> Array:
 
 
 def trainer(
-    spec: EnvSpec, config: ReplayShape, prioritized: bool = False, axis_name: str | None = None
+    spec: EnvSpec,
+    config: ReplayShape,
+    prioritized: bool = False,
+    axis_name: str | None = None,
+    *,
+    length: int | None = None,
+    extras: PyTree = (),
 ) -> Trainer:
     """A trainer over an n-step buffer. It stores before it samples, so never from an empty one.
 
-    With an `axis_name`, each replica keeps its own envs' steps, and draws its share of a batch.
+    With a `length`, samples are not `replay.NStep`s but windows of that many `Transition`s, whose
+    extras are like `extras`. With an `axis_name`, each replica keeps its own envs' steps, and draws
+    its share of a batch.
     """
-    check(config)
+    check(config, length)
+    example = spaces.transition(spec)._replace(extras=extras)
 
     def own_buffer() -> replay.Replay:
         num_envs = replicas.share("num_envs", config.num_envs, axis_name)
-        capacity = config.replay_capacity // config.num_envs * num_envs
-        return replay.n_step(
-            spaces.transition(spec), capacity, num_envs, n=config.n_step, prioritized=prioritized
-        )
+        sizes = example, config.replay_capacity // config.num_envs * num_envs, num_envs
+        if length:
+            return replay.sequence(*sizes, length=length, prioritized=prioritized)
+        return replay.n_step(*sizes, n=config.n_step, prioritized=prioritized)
 
     def step(
         key: Key,
@@ -113,7 +138,7 @@ def trainer(
         @jax.jit  # So that finding the metrics' shapes and building the loop share one trace.
         def learn(i: Array, held: replay.State, learner: PyTree) -> tuple[PyTree, ...]:
             sample_key, update_key = keys[i]
-            sample = buffer.sample(sample_key, held, size, gamma)
+            sample = buffer.sample(sample_key, held, size, *(() if length else (gamma,)))
             learner, metrics, priorities = update(update_key, learner, sample, before + i)
             if prioritized and priorities is None:
                 raise InputError("With prioritized replay, an update must give new priorities.")

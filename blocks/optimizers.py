@@ -7,12 +7,13 @@ in mid-run, needs no help from the agent.
 from collections.abc import Callable
 from typing import TypeAlias
 
+import jax
 import optax
 
 from shoal.blocks import replicas
-from shoal.blocks.types import PyTree, Scalar
+from shoal.blocks.types import Array, Metrics, PyTree, Scalar
 
-__all__ = ["OptimizerFn", "adam", "clipped", "descend"]
+__all__ = ["OptimizerFn", "adam", "clipped", "descend", "descent"]
 
 OptimizerFn: TypeAlias = Callable[[Scalar], optax.GradientTransformation]
 """From a learning rate to an optimiser, as `optax.adam` and `optax.sgd` are."""
@@ -47,3 +48,20 @@ def descend(
     """The weights and the optimiser's state after one step."""
     updates, opt_state = optimizer.update(grads, opt_state, weights)
     return optax.apply_updates(weights, updates), opt_state
+
+
+def descent(
+    optimizer: optax.GradientTransformation, loss: Callable[..., tuple[Array, Metrics]]
+) -> Callable[..., tuple[PyTree, Metrics]]:
+    """One step down `loss(weights, *data)`, which also gives metrics.
+
+    Returns:
+      A function ((weights, the optimiser's state), *data) -> (that pair after the step, metrics).
+    """
+
+    def update(learner: tuple[PyTree, PyTree], *data: PyTree) -> tuple[PyTree, Metrics]:
+        weights, opt_state = learner
+        grads, metrics = jax.grad(loss, has_aux=True)(weights, *data)
+        return descend(optimizer, grads, weights, opt_state), metrics
+
+    return update

@@ -11,7 +11,7 @@ import rlax
 
 from shoal.blocks.types import Array, Scalar
 
-__all__ = ["advantages", "lambda_returns", "n_step", "vtrace"]
+__all__ = ["advantages", "lambda_returns", "n_step", "n_step_returns", "vtrace"]
 
 
 def lambda_returns(
@@ -122,3 +122,26 @@ def n_step(r_t: Array, discount_t: Array, last_t: Array) -> tuple[Array, Array, 
     discounts = jnp.cumprod(jnp.where(within, discount_t, 1.0))
     weights = jnp.concatenate([jnp.ones(1), discounts[:-1]])
     return jnp.where(within, weights * r_t, 0.0).sum(), discounts[-1], k
+
+
+def n_step_returns(r_t: Array, discount_t: Array, last_t: Array, v_t: Array, n: int) -> Array:
+    """For each step of a trajectory, the next n rewards and the value after them.
+
+    A window ends early at the end of an episode, and at the end of the trajectory.
+
+    Args:
+      r_t: rewards, [T].
+      discount_t: gamma, or 0 where the episode terminated, [T].
+      last_t: whether the episode ended, by termination or by a time limit, [T].
+      v_t: values of the next observations, from before any reset, [T].
+      n: the longest window.
+
+    Returns:
+      The targets, [T], with gradients stopped.
+    """
+    chex.assert_rank([r_t, discount_t, last_t, v_t], 1)
+    chex.assert_equal_shape([r_t, discount_t, last_t, v_t])
+    stop_t, target = last_t.at[-1].set(True), r_t + discount_t * v_t
+    for _ in range(min(n, len(r_t)) - 1):
+        target = r_t + discount_t * jnp.where(stop_t, v_t, jnp.roll(target, -1))
+    return jax.lax.stop_gradient(target)

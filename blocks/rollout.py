@@ -1,8 +1,7 @@
 """The rollout scanner: an actor in a batch of environments, with episode statistics."""
 
-import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -71,6 +70,21 @@ def step_keys(key: Key, unroll_length: int, num_envs: int) -> Key:
     return jax.random.split(key, (unroll_length, num_envs, 3))
 
 
+def _replace(lanes: Lane, due: Array, fresh: Callable[[Array], Lane], at_once: int) -> Lane:
+    """Puts `fresh(rows)` in the rows that are due, a few at a time.
+
+    A loop takes no turn when none is due, also under a vmap, where a `lax.cond` runs both branches.
+    """
+
+    def replace_some(carry: tuple[Lane, Array]) -> tuple[Lane, Array]:
+        _, due = carry
+        (rows,) = jnp.nonzero(due, size=at_once, fill_value=len(due))
+        new = fresh(jnp.minimum(rows, len(due) - 1)), jnp.zeros(at_once, bool)
+        return jax.tree.map(lambda old, x: old.at[rows].set(x, mode="drop"), carry, new)
+
+    return jax.lax.while_loop(lambda carry: carry[1].any(), replace_some, (lanes, due))[0]
+
+
 def collector(
     env: Env, actor: Actor, num_envs: int, unroll_length: int, axis_name: str | None = None
 ) -> Collector:
@@ -89,7 +103,7 @@ def collector(
         act_key, step_key, _ = keys
         first = lane.episode_length == 0
         memory, action, extras = actor.step(
-            act_key, params, lane.memory, ActorInput(lane.obs, first)
+            act_key, params, lane.memory, ActorInput(lane.obs, first, lane.env_state)
         )
         env_state, timestep = env.step(step_key, lane.env_state, action)
         reward, last, next_obs = timestep.reward, timestep.last(), timestep.observation
@@ -99,8 +113,21 @@ def collector(
         total, length = lane.episode_return + reward, lane.episode_length + 1
         return trees.as_arrays(Lane(env_state, next_obs, memory, total, length)), transition
 
-    def restart(keys: Key, lane: Lane, last: Array, env_params: PyTree) -> Lane:
-        return trees.select(last, start(keys[2], env_params, lane.memory), lane)
+    def restart(keys: Key, lanes: Lane, ended: Array, env_params: PyTree) -> Lane:
+        def fresh(rows: Any) -> Lane:
+            return jax.vmap(start, (0, None, 0))(
+                keys[rows], env_params, trees.take(lanes.memory, rows)
+            )
+
+        def everywhere() -> Lane:
+            return jax.vmap(trees.select)(ended, fresh(slice(None)), lanes)
+
+        on_cpu = jax.default_backend() == "cpu"
+        if env.costly_reset:
+            # An accelerator resets many envs in the time of one.
+            return _replace(lanes, ended, fresh, -(-len(ended) // 8) if on_cpu else len(ended))
+        # An accelerator would wait for its host to take the branch.
+        return jax.lax.cond(ended.any(), everywhere, lambda: lanes) if on_cpu else everywhere()
 
     def init(key: Key, env_params: PyTree) -> CollectorState:
         keys = jax.random.split(key, replicas.share("num_envs", num_envs, axis_name))
@@ -112,11 +139,7 @@ def collector(
     ) -> tuple[CollectorState, Rollout, Metrics]:
         def tick(lanes: Lane, keys: Key) -> tuple[Lane, PyTree]:
             lanes, steps = jax.vmap(advance, (0, 0, None))(keys, lanes, params)
-            restart_ended = jax.vmap(functools.partial(restart, env_params=state.env_params))
-            # A reset can cost as much as a step. Under a vmap over runs, both branches are run.
-            going_on = jax.lax.cond(
-                steps.last.any(), lambda: restart_ended(keys, lanes, steps.last), lambda: lanes
-            )
+            going_on = restart(keys[:, 2], lanes, steps.last, state.env_params)
             return going_on, (steps, lanes.episode_return, lanes.episode_length)
 
         keys = step_keys(key, unroll_length, len(state.lanes.episode_length))

@@ -13,6 +13,7 @@ from shoal.blocks.errors import InputError
 from shoal.blocks.types import EnvSpec, PyTree, Transition
 
 __all__ = [
+    "Feature",
     "bounds",
     "check",
     "is_categorical",
@@ -26,6 +27,56 @@ __all__ = [
 ]
 
 
+GRID, SET, GRAPH = ("row", "column"), ("item",), ("item", "item")
+
+
+class Feature(specs.Array):
+    """The spec of a feature with a structure that networks can use.
+
+    Attributes:
+      axes: what its first axes run over: ("item",) for a set, ("item", "item") for a graph's
+        edges, or ("row", "column") for a grid.
+      labels: the range of its values, if they are integers with no order.
+      points_to: the axes that its values are positions on, if they are: ("item",), ("row",),
+        ("column",), or ("row", "column") for pairs. A position off the axis, such as -1, is none.
+    """
+
+    __slots__ = ("axes", "labels", "points_to")
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: Any,
+        axes: Sequence[str] = (),
+        labels: range | None = None,
+        points_to: Sequence[str] = (),
+    ) -> None:
+        super().__init__(shape, dtype)
+        self.axes, self.labels, self.points_to = tuple(axes), labels, tuple(points_to)
+        if self.axes not in ((), SET, GRAPH, GRID) or len(self.axes) > len(self.shape):
+            raise InputError(
+                f"A feature's axes must be {SET}, {GRAPH} or {GRID}, and its shape must have as "
+                f"many. This has axes={axes!r} and the shape {self.shape}."
+            )
+        if self.points_to not in ((), SET, GRID, GRID[:1], GRID[1:]) or (
+            self.points_to == GRID and self.shape[-1:] != (2,)
+        ):
+            raise InputError(
+                f"A feature points to {SET}, {GRID[:1]} or {GRID[1:]}, or to {GRID} if its last "
+                f"size is 2. This has points_to={points_to!r} and the shape {self.shape}."
+            )
+        if self.points_to and (self.axes or labels):
+            raise InputError("A feature that has points_to can have neither axes nor labels.")
+        if labels is not None and not (isinstance(labels, range) and labels and labels.step == 1):
+            raise InputError(f"A feature's labels must be a range(low, high), not {labels!r}.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Feature, (self.shape, self.dtype, self.axes, self.labels, self.points_to)
+
+    def __repr__(self) -> str:
+        return f"Feature{self.__reduce__()[1]}"
+
+
 def multi_discrete(num_values: Sequence[int]) -> specs.BoundedArray:
     """The spec of a vector of choices, in which entry i lies in range(num_values[i])."""
     return specs.BoundedArray((len(num_values),), np.int32, 0, np.asarray(num_values) - 1)
@@ -36,9 +87,27 @@ def is_continuous(spec: EnvSpec) -> bool:
     return bool(np.issubdtype(spec.action.dtype, np.floating))
 
 
+def as_feature(leaf: specs.Array) -> Feature:
+    """Any feature's spec as a `Feature`. A `DiscreteArray` has labels."""
+    if isinstance(leaf, Feature):
+        return leaf
+    labels = range(leaf.num_values) if isinstance(leaf, specs.DiscreteArray) else None
+    return Feature(leaf.shape, leaf.dtype, labels=labels)
+
+
 def is_categorical(leaf: specs.Array) -> bool:
-    """Whether a feature is a label with no order, which a network should see one-hot."""
-    return isinstance(leaf, specs.DiscreteArray)
+    """Whether a feature is labels or positions, which a network should see one-hot."""
+    return bool(as_feature(leaf).labels or as_feature(leaf).points_to)
+
+
+def axis_sizes(spec: EnvSpec) -> dict[str, int]:
+    """How many items, rows and columns the features have, for those that they declare."""
+    sizes: dict[str, int] = {}
+    for leaf in map(as_feature, jax.tree.leaves(spec.observation.features)):
+        for axis, size in zip(leaf.axes, leaf.shape, strict=False):
+            if sizes.setdefault(axis, size) != size:
+                raise InputError(f"The features have both {sizes[axis]} and {size} {axis}s.")
+    return sizes
 
 
 def is_pixels(leaf: specs.Array) -> bool:
@@ -57,9 +126,14 @@ def logits_shape(spec: EnvSpec) -> tuple[int, ...]:
     return choices if spec.joint_mask or not spec.action.shape else (len(choices), max(choices))
 
 
+def outputs_shape(spec: EnvSpec) -> tuple[int, ...]:
+    """The shape of what a policy network gives: the logits, or the means of continuous actions."""
+    return spec.action.shape if is_continuous(spec) else logits_shape(spec)
+
+
 def num_outputs(spec: EnvSpec) -> int:
-    """How many numbers a policy network gives: the logits, or the means of continuous actions."""
-    return math.prod(spec.action.shape if is_continuous(spec) else logits_shape(spec))
+    """How many numbers that is."""
+    return math.prod(outputs_shape(spec))
 
 
 def bounds(spec: EnvSpec) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -94,8 +168,25 @@ def zeros(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, dtype(leaf)), tree)
 
 
+def _check_axes(spec: EnvSpec) -> None:
+    sizes, shape = axis_sizes(spec), outputs_shape(spec)
+    for leaf in map(as_feature, jax.tree.leaves(spec.observation.features)):
+        for axis in set(leaf.points_to) - sizes.keys():
+            raise InputError(f"A feature points to {axis}s, but none has {axis!r} among its axes.")
+    named = [(axis, size) for axis, size in zip(spec.action_axes, shape, strict=False) if axis]
+    if spec.action_axes and (
+        len(spec.action_axes) != len(shape)
+        or tuple(axis for axis, _ in named) not in (SET, GRID, GRID[:1], GRID[1:])
+        or not set(named) <= sizes.items()
+    ):
+        raise InputError(
+            f'action_axes={spec.action_axes!r} must have a name, or "", for each axis of the '
+            f"policy's outputs, {shape}, and its names must be those of the features: {sizes}."
+        )
+
+
 def check(spec: EnvSpec) -> None:
-    """Raises `InputError` unless the action and its mask are of a form that the blocks handle."""
+    """Raises `InputError` unless the action, its mask and any axes are of a form that is known."""
     action, mask = spec.action, spec.observation.action_mask
     if not isinstance(action, specs.BoundedArray):
         raise InputError(
@@ -113,3 +204,4 @@ def check(spec: EnvSpec) -> None:
             f"The action mask has shape {mask.shape}, but actions with {num_values(spec)} choices "
             f"and joint_mask={spec.joint_mask} need {logits_shape(spec)}."
         )
+    _check_axes(spec)

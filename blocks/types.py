@@ -15,6 +15,7 @@ __all__ = [
     "Clock",
     "Env",
     "EnvSpec",
+    "EnvStep",
     "Film",
     "HostEnv",
     "Key",
@@ -58,12 +59,15 @@ class EnvSpec(NamedTuple):
       joint_mask: whether a multi-discrete mask has an entry for each combination of choices, and
         so the shape `num_values`. Otherwise it has a row for each dimension.
       time_limit: the most steps in an episode, where that is known.
+      action_axes: what the axes of a policy's outputs run over, in the words of `spaces.Feature`
+        or as "". With ("item",), an action picks an item, and a network can score each one alike.
     """
 
     observation: Observation
     action: specs.BoundedArray
     joint_mask: bool = False
     time_limit: int | None = None
+    action_axes: tuple[str, ...] = ()
 
 
 class Film(NamedTuple):
@@ -71,6 +75,9 @@ class Film(NamedTuple):
 
     frames: Sequence[Any]
     seconds_per_frame: float
+
+
+EnvStep: TypeAlias = Callable[[Key, PyTree, Array], tuple[PyTree, dm_env.TimeStep]]
 
 
 class Env(NamedTuple):
@@ -85,14 +92,17 @@ class Env(NamedTuple):
       step: (key, state, action) -> (state, time step).
       spec_for: params -> spec, if parameters can change the action bounds or the time limit.
       render: an episode's states -> `Film`, if it can be drawn. It is called on the host.
+      costly_reset: whether `init` costs enough that a collector should seek out the envs that need
+        it, in place of resetting them all and keeping some.
     """
 
     spec: EnvSpec
     params: PyTree
     init: Callable[[Key, PyTree], tuple[PyTree, dm_env.TimeStep]]
-    step: Callable[[Key, PyTree, Array], tuple[PyTree, dm_env.TimeStep]]
+    step: EnvStep
     spec_for: Callable[[PyTree], EnvSpec] | None = None
     render: Callable[[Sequence[PyTree]], Film] | None = None
+    costly_reset: bool = False
 
 
 class PoolStep(NamedTuple):
@@ -152,10 +162,17 @@ class HostEnv(NamedTuple):
 
 
 class ActorInput(NamedTuple):
-    """An observation, and whether it starts an episode. An actor resets its memory on `first`."""
+    """What an actor is given.
+
+    Attributes:
+      obs: the observation.
+      first: whether it starts an episode. An actor then resets its memory.
+      env_state: for a planner. It is None where the env is not at hand, as in a saved policy.
+    """
 
     obs: Observation
     first: Array
+    env_state: PyTree = None
 
 
 class Actor(NamedTuple):

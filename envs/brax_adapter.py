@@ -124,4 +124,6 @@ def adapt(env: Any) -> Env:
         observation = wrappers.specs_of(first.observation)
         return EnvSpec(observation, action, time_limit=int(params.episode_length))
 
-    return wrappers.conform(Env(spec_for(Params()), Params(), init, step, spec_for))
+    return wrappers.conform(
+        Env(spec_for(Params()), Params(), init, step, spec_for, costly_reset=True)
+    )

@@ -1,8 +1,9 @@
-"""Jumanji environments with one reward and discrete or multi-discrete actions."""
+"""Jumanji environments. One with several agents is a team, which is paid the sum of their rewards."""
 
 import copy
 import dataclasses
 import functools
+import inspect
 import warnings
 from typing import Any
 
@@ -19,7 +20,7 @@ from jumanji.environments.routing.sokoban import generator as sokoban_levels
 from shoal.blocks import spaces, trees
 from shoal.blocks.errors import InputError, did_you_mean
 from shoal.blocks.types import Array, Env, EnvSpec, Key, Observation, PyTree
-from shoal.envs import jumanji_pictures, recipes, timesteps, wrappers
+from shoal.envs import jumanji_pictures, jumanji_structure, recipes, timesteps, wrappers
 
 _BOXOBAN_SETS = (
     "unfiltered-train",
@@ -29,6 +30,7 @@ _BOXOBAN_SETS = (
     "medium-valid",
     "hard",
 )
+_MAY_BE_ZERO = ("num_mines", "num_random_moves", "num_scrambles_on_reset")
 
 
 def ids() -> list[str]:
@@ -36,16 +38,43 @@ def ids() -> list[str]:
     return sorted(jumanji.registered_environments())
 
 
+def _generator(env: Any) -> tuple[Any, dict[str, Any]]:
+    """The class of an env's generator, and the arguments that made it, where it kept them."""
+    generator = getattr(env, "generator", getattr(env, "_generator", None))
+    arguments = {}
+    for name, argument in (
+        inspect.signature(type(generator)).parameters.items() if generator else ()
+    ):
+        kept = getattr(generator, name, getattr(generator, f"_{name}", argument.empty))
+        # A default of None stands for a value that follows from the others.
+        arguments[name] = None if argument.default is None else kept
+    return type(generator), arguments
+
+
 def recipe(env_id: str) -> recipes.Recipe:
-    """The recipe for a registered id."""
+    """The recipe for a registered id. It takes its constructor's arguments, and its generator's."""
     registered = registration._REGISTRY[env_id]
     arguments = recipes.simple_arguments(registration.load(registered.entry_point))
     arguments |= {name: registered.kwargs[name] for name in arguments.keys() & registered.kwargs}
     if env_id == "Sokoban-v0":
         return recipes.Recipe(f"jumanji:{env_id}", _sokoban, arguments | {"levels": ""})
-    return recipes.Recipe(
-        f"jumanji:{env_id}", lambda **given: adapt(jumanji.make(env_id, **given)), arguments
-    )
+    generator, usual = _generator(jumanji.make(env_id))
+    sizes = {name: x for name, x in usual.items() if isinstance(x, bool | int | float)}
+    # MMST's generator makes room for as many steps as the time limit allows.
+    tied = sizes.pop("max_step", None)
+
+    def build(**given: Any) -> Env:
+        own = {name: given.pop(name) for name in sizes.keys() & given.keys()}
+        for name, value in (own | given).items():
+            if name.startswith(("num_", "max_num_")) or name.endswith("_size"):
+                if value < (least := int(name not in _MAY_BE_ZERO)):
+                    raise InputError(f"env.{name} = {value} must be at least {least}.")
+        if own:
+            own |= {"max_step": given.get("time_limit", tied)} if tied else {}
+            given["generator"] = generator(**usual | own)
+        return adapt(jumanji.make(env_id, **given))
+
+    return recipes.Recipe(f"jumanji:{env_id}", build, arguments | sizes)
 
 
 def _sokoban(levels: str = "", **arguments: Any) -> Env:
@@ -68,21 +97,19 @@ def _sokoban(levels: str = "", **arguments: Any) -> Env:
 
 def _spec(env: Any, observation: Observation) -> EnvSpec:
     name, action, mask = type(env.unwrapped).__name__, env.action_spec, observation.action_mask
-    if env.reward_spec.shape:
-        raise InputError(
-            f"Jumanji's {name} gives each of its {env.reward_spec.shape[0]} agents a reward of its "
-            "own, and Shoal's agents learn from one scalar reward."
-        )
-    if not isinstance(action, jumanji.specs.BoundedArray) or not (
-        jnp.issubdtype(action.dtype, jnp.integer) and not np.any(action.minimum)
-    ):
-        raise InputError(
-            f"Jumanji's {name} has actions that are neither discrete nor multi-discrete, and those "
-            "are the kinds that this adapter takes."
-        )
     limit = getattr(env, "time_limit", None)
     if limit is not None and limit < 1:
         raise InputError(f"env.time_limit = {limit} must be at least 1.")
+    bounded = isinstance(action, jumanji.specs.BoundedArray)
+    if bounded and jnp.issubdtype(action.dtype, jnp.floating):
+        low, high = np.asarray(action.minimum), np.asarray(action.maximum)
+        box = specs.BoundedArray(action.shape, np.float32, low, high)
+        return EnvSpec(observation, box, time_limit=limit)
+    if not bounded or np.any(action.minimum):
+        raise InputError(
+            f"Jumanji's {name} has actions that are neither choices that count from 0 nor bounded "
+            "floats, and those are the kinds that this adapter takes."
+        )
     choices = tuple(int(n) + 1 for n in np.broadcast_to(action.maximum, action.shape).flat)
     if not action.shape:
         return EnvSpec(observation, specs.DiscreteArray(choices[0]), time_limit=limit)
@@ -108,6 +135,11 @@ def _with_key(state: PyTree, key: Key) -> PyTree:
     return dataclasses.replace(state, key=key)
 
 
+def _is_rescue(env: Any) -> bool:
+    """SearchAndRescue's rewards depend on its time limit, which must therefore stay as it is."""
+    return isinstance(env.unwrapped, jumanji.environments.SearchAndRescue)
+
+
 def _without_limit(env: Any) -> Any:
     """A copy of a built-in env whose time limit comes a step too late to fire, or None.
 
@@ -125,7 +157,7 @@ def _without_limit(env: Any) -> Any:
         vars(wrapper).update(vars(env), _env=inner)
         return wrapper
     built_in = type(env).step.__module__.startswith("jumanji.environments")
-    if not built_in or getattr(env, "time_limit", None) is None:
+    if not built_in or getattr(env, "time_limit", None) is None or _is_rescue(env):
         return None
     late = copy.copy(env)
     late.time_limit += 1
@@ -144,13 +176,14 @@ def adapt(env: Any) -> Env:
         state, timestep = (unlimited or env).step(
             _with_key(state, trees.as_key(key)), action.astype(env.action_spec.dtype)
         )
-        terminated = timestep.last() & (timestep.discount == 0)
+        terminated = timestep.last() & jnp.all(timestep.discount == 0)
+        terminated &= state.targets.found.all() if _is_rescue(env) else True
         ended = timestep.last() | (state.step_count >= env.time_limit if unlimited else False)
         obs = wrappers.observe(timestep.observation)
-        return state, timesteps.transition(timestep.reward, obs, terminated, ended)
+        return state, timesteps.transition(jnp.sum(timestep.reward), obs, terminated, ended)
 
     _, first = jax.eval_shape(lambda: init(jax.random.key(0), ()))
-    spec = _spec(env, wrappers.specs_of(first.observation))
+    spec = jumanji_structure.declared(env, _spec(env, wrappers.specs_of(first.observation)))
     drawn = hasattr(env.unwrapped, "animate")
     render = functools.partial(jumanji_pictures.render, env) if drawn else None
-    return wrappers.conform(Env(spec, (), init, step, render=render))
+    return wrappers.conform(Env(spec, (), init, step, render=render, costly_reset=True))

@@ -43,7 +43,7 @@ def step_loss(q: Array, choice: Array, step: NStep, q_t: Array, policy_t: Catego
 def make(spec: EnvSpec, config: Config) -> Agent:
     choices, trainer = actions.Choices(spec), off_policy.trainer(spec, config)
     torso = networks.Torso(spec, activation="relu")
-    model = networks.model(spec, lambda obs: networks.dense(torso(obs.features), choices.size, 0.1))
+    model = networks.model(spec, lambda obs: networks.dense(torso(obs), choices.size, 0.1))
 
     def softmax(weights: Any, temperature: Any, obs: Observation) -> tuple[Array, Categorical]:
         q = model.apply(weights, None, obs)

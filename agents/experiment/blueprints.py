@@ -11,7 +11,7 @@ import numpy as np
 from shoal.agents.experiment import catalog, parsing
 from shoal.agents.experiment.storage import serialization
 from shoal.blocks.errors import InputError
-from shoal.blocks.types import Agent, Clock, EnvSpec, Observation, PyTree
+from shoal.blocks.types import Agent, Clock, Env, EnvSpec, HostEnv, PyTree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,7 +38,7 @@ def rebuild(
     description: Mapping[str, Any],
     agent: Any,
     network: Any,
-    observation: Observation | None = None,
+    env: Env | HostEnv | None = None,
 ) -> Blueprint:
     """Makes the agent that a description names.
 
@@ -46,7 +46,7 @@ def rebuild(
       description: what `Blueprint.describe` gives.
       agent: the user's own agent, or None. What a file names is never imported on its say-so.
       network: the user's own network, or None.
-      observation: a live env's observation spec, whose classes replace the saved structure.
+      env: one to play in. Its features' classes replace the saved ones, and a planner steps it.
     """
     name = description["agent"]
     if agent is None and ":" in name:
@@ -63,8 +63,8 @@ def rebuild(
         {n: parsing.value(setting, saved[n]) for n, setting in rule.settings.items() if n in saved}
     )
     spec = serialization.spec_from_json(description["spec"])
-    spec = spec._replace(observation=observation or spec.observation)
-    built = rule.build(spec, config, network=network)
+    spec = spec._replace(observation=env.spec.observation if env else spec.observation)
+    built = rule.build(spec, config, env, network=network)
 
     def policy_params(hypers: Any) -> PyTree:
         state = built.init(jax.random.key(0), hypers)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from shoal.blocks import settings
-from shoal.blocks.errors import ActionSpaceError, InputError, did_you_mean
-from shoal.blocks.types import Agent, EnvSpec
+from shoal.blocks.errors import InputError, did_you_mean
+from shoal.blocks.types import Agent, Env, EnvSpec, HostEnv
 from shoal.envs import imports
 
 
@@ -30,6 +30,8 @@ AGENTS = {
     "iqn": BuiltIn("dqn", "dqn with implicit quantiles of returns."),
     "rainbow": BuiltIn("dqn", "c51 with double Q, dueling, n-step, priorities and noisy layers."),
     "pqn": BuiltIn("pqn", "Q(lambda) with no replay and no target network. Discrete actions."),
+    "r2d2": BuiltIn("r2d2", "Recurrent Q-learning from replayed sequences. Discrete actions."),
+    "alphazero": BuiltIn("alphazero", "Gumbel search over an env in JAX. Discrete actions."),
     "sac": BuiltIn("sac", "Soft actor-critic. Discrete or bounded continuous actions."),
     "td3": BuiltIn(
         "td3", "Twin delayed deterministic policy gradients. Bounded continuous actions."
@@ -78,9 +80,23 @@ class Rule(NamedTuple):
         )
         return config, hypers
 
-    def build(self, spec: EnvSpec, config: Any, **parts: Any) -> Agent:
+    @property
+    def plans(self) -> bool:
+        """Whether it searches, and so takes the env's step function."""
+        return "env_step" in inspect.signature(self.make).parameters
+
+    def build(
+        self, spec: EnvSpec, config: Any, env: Env | HostEnv | None = None, **parts: Any
+    ) -> Agent:
         """The agent, with those of `network`, `optimizer` and `axis_name` that are not None."""
         given = {name: part for name, part in parts.items() if part is not None}
+        if self.plans:
+            if isinstance(env, HostEnv):
+                raise InputError(
+                    f"{self.name} searches by stepping copies of the env's state, which a "
+                    "simulator on the host does not give. Use an env in JAX, or another agent."
+                )
+            given["env_step"] = env and env.step
         try:
             inspect.signature(self.make).bind(spec, config, **given)
         except TypeError as error:
@@ -128,11 +144,11 @@ def rule(agent: Any) -> Rule:
     return found
 
 
-def able_to_act(spec: EnvSpec) -> list[str]:
-    """The built-in agents that can handle an env's actions."""
+def able_to_act(env: Env | HostEnv) -> list[str]:
+    """The built-in agents that can handle an env and its actions."""
     able = []
     for one in map(rule, AGENTS):
-        with contextlib.suppress(ActionSpaceError):
-            one.build(spec, one.split({})[0])
+        with contextlib.suppress(InputError):
+            one.build(env.spec, one.split({})[0], env)
             able.append(one.name)
     return able

@@ -127,7 +127,7 @@ def _halved(program: Program) -> Iterator[tuple[str, Program]]:
         with contextlib.suppress(InputError):
             config = dataclasses.replace(group.config, **{name: half})
             agent = plan.rule.build(
-                group.env.spec, config, **plan.parts, axis_name=plan.scaling.axis_name
+                group.env.spec, config, group.env, **plan.parts, axis_name=plan.scaling.axis_name
             )
             yield name, Program(plan, group._replace(config=config, agent=agent))
 

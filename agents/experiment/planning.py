@@ -215,9 +215,9 @@ def _group(
         _, config, _, env = built[indices[0]]
         runs = tuple(i * num_seeds + seed for i in indices for seed in range(num_seeds))
         try:
-            agent = rule.build(env.spec, config, **parts)
+            agent = rule.build(env.spec, config, env, **parts)
         except ActionSpaceError as error:
-            *others, last = catalog.able_to_act(env.spec)
+            *others, last = catalog.able_to_act(env)
             raise InputError(
                 f"{rule.name} needs {error.needs}, but {env_name} has {error.has}. "
                 f"Try {', '.join(others)} or {last}."

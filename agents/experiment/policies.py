@@ -178,7 +178,7 @@ def _step(
         agent, rows = part.blueprint.agent, np.array(part.positions)
         seen, each = observations.conform(obs, part.blueprint.spec.observation, num_runs)
         act = (agent.eval_actor if key is None else agent.actor).step
-        own, action, _ = jax.vmap(act, (0, 0, 0, ActorInput(0 if each else None, 0)))(  # type: ignore[arg-type]
+        own, action, _ = jax.vmap(act, (0, 0, 0, ActorInput(0 if each else None, 0, None)))(  # type: ignore[arg-type]
             keys[rows],
             params,
             own,

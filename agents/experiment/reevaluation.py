@@ -98,7 +98,7 @@ def batches(
             stored.warn_if_unfinished(list(alive), at)
         if due:
             first, env = batch[0]
-            blueprint = stored.blueprint(first, env.spec.observation)
+            blueprint = stored.blueprint(first, env)
             yield blueprint.agent, sum(map(len, due.values())), entries(blueprint.template, due)
 
 

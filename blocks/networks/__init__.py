@@ -1,31 +1,40 @@
 """Haiku torsos and heads for one example. Call them inside `model` or `hk.transform`, and vmap."""
 
 from shoal.blocks.networks.convolution import Conv
-from shoal.blocks.networks.heads import dense, policy_head
+from shoal.blocks.networks.encoding import encode
+from shoal.blocks.networks.heads import Embedding, action_scores, dense, policy_head
 from shoal.blocks.networks.initializers import orthogonal
+from shoal.blocks.networks.memory import Recurrent, Remember, core, recurrent
 from shoal.blocks.networks.models import Model, ensemble, model
 from shoal.blocks.networks.q_heads import noisy_dense, noisy_layers, q_head, with_levels
+from shoal.blocks.networks.sets import item_blocks
 from shoal.blocks.networks.torsos import (
     ACTIVATIONS,
     Torso,
     actor_critic,
     embedder,
-    encode,
     mlp,
     torso_kind,
 )
-from shoal.blocks.networks.vision import nature, resnet
+from shoal.blocks.networks.vision import cell_blocks, nature, resnet
 
 __all__ = [
     "ACTIVATIONS",
     "Conv",
+    "Embedding",
     "Model",
+    "Recurrent",
+    "Remember",
     "Torso",
+    "action_scores",
     "actor_critic",
+    "cell_blocks",
+    "core",
     "dense",
     "embedder",
     "encode",
     "ensemble",
+    "item_blocks",
     "mlp",
     "model",
     "nature",
@@ -34,6 +43,7 @@ __all__ = [
     "orthogonal",
     "policy_head",
     "q_head",
+    "recurrent",
     "resnet",
     "torso_kind",
     "with_levels",

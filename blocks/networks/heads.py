@@ -1,8 +1,10 @@
 """From an embedding to outputs, and from outputs to a distribution over actions."""
 
 import math
+from typing import NamedTuple
 
 import haiku as hk
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -15,6 +17,39 @@ from shoal.blocks.types import Array, EnvSpec
 def dense(x: Array, size: int, scale: float = math.sqrt(2), name: str | None = None) -> Array:
     """A linear layer whose weights start orthogonal, with gain `scale`."""
     return hk.Linear(size, w_init=orthogonal(scale), name=name)(x)
+
+
+class Embedding(NamedTuple):
+    """What a torso gives a head.
+
+    Attributes:
+      vector: of the whole observation, [D].
+      parts: of each item, cell, row or column that actions choose among, [..., E]; or None.
+    """
+
+    vector: Array
+    parts: Array | None = None
+
+
+def action_scores(spec: EnvSpec, embedding: Embedding, size: int, scale: float, name: str) -> Array:
+    """`size` logits, means or values, from a last layer whose gain starts at `scale`.
+
+    Where there are parts, and an output for each of the spec's, the same layers score every part
+    beside the vector, as in "Pointer Networks" (Vinyals et al., 2015).
+    """
+    vector, parts = embedding
+    if parts is None:
+        return dense(vector, size, scale, name)
+    if size != spaces.num_outputs(spec):
+        return dense(jnp.concatenate([vector, parts.ravel()]), size, scale, name)
+    width = min(parts.shape[-1], vector.size)
+    hidden = dense(parts, width, name=f"{name}_parts")
+    hidden += jnp.broadcast_to(dense(vector, width, 1.0, f"{name}_whole"), hidden.shape)
+    shape, named = spaces.outputs_shape(spec), [i for i, x in enumerate(spec.action_axes) if x]
+    others = [n for i, n in enumerate(shape) if i not in named]
+    scores = dense(jax.nn.relu(hidden), math.prod(others), scale, name)
+    scores = scores.reshape(*parts.shape[:-1], *others)
+    return jnp.moveaxis(scores, range(len(named)), named).ravel()
 
 
 def policy_head(

@@ -1,7 +1,6 @@
 """From any pytree of features to one embedding."""
 
 import dataclasses
-import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -9,13 +8,14 @@ from typing import Any, Self
 import haiku as hk
 import jax
 import jax.numpy as jnp
-from dm_env import specs
 
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
-from shoal.blocks.networks import vision
+from shoal.blocks.networks import structured, vision
 from shoal.blocks.networks.convolution import Conv
-from shoal.blocks.networks.heads import dense
+from shoal.blocks.networks.encoding import encode
+from shoal.blocks.networks.heads import Embedding, action_scores, dense
+from shoal.blocks.networks.memory import Remember
 from shoal.blocks.types import Array, EnvSpec, Observation, PyTree
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -25,18 +25,6 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "elu": jax.nn.elu,
     "gelu": jax.nn.gelu,
 }
-
-
-def encode(spec: EnvSpec, features: PyTree) -> PyTree:
-    """Features as floats: labels one-hot, pixels in [0, 1], and all others as they are."""
-
-    def encode_leaf(leaf: specs.Array, x: Array) -> Array:
-        if spaces.is_categorical(leaf):
-            return jax.nn.one_hot(x, leaf.num_values)
-        x = jnp.asarray(x, jnp.float32)
-        return x / 255 if spaces.is_pixels(leaf) else x
-
-    return jax.tree.map(encode_leaf, spec.observation.features, features)
 
 
 def _activate(x: Array, activation: str, layer_norm: bool) -> Array:
@@ -59,9 +47,11 @@ def mlp(
 
 
 def torso_kind(network: str, spec: EnvSpec) -> str:
-    """What `network` means for this env: itself, or for `auto` one of mlp, cnn and nature."""
+    """What `network` means for this env: itself, or for `auto` the kind that suits its spec."""
     if network != "auto":
         return network
+    if sizes := spaces.axis_sizes(spec):
+        return "set" if "item" in sizes else "grid"
     images = [leaf for leaf in jax.tree.leaves(spec.observation.features) if len(leaf.shape) == 3]
     if any(spaces.is_pixels(leaf) and min(leaf.shape[:2]) >= 64 for leaf in images):
         return "nature"
@@ -70,9 +60,9 @@ def torso_kind(network: str, spec: EnvSpec) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Torso:
-    """The built-in torso: `encode`, then convolutions over each grid if it has any, then `mlp`.
+    """The built-in torso: `encode`, then an encoder of images, a grid or a set, then `mlp`.
 
-    A grid is a feature of shape [H, W] or [H, W, C] that is large enough for the convolutions.
+    An image is a feature of shape [H, W] or [H, W, C] that is large enough for the convolutions.
     """
 
     spec: EnvSpec
@@ -82,6 +72,9 @@ class Torso:
     activation: str = "tanh"
     layer_norm: bool = False
     conv_scale: float = 1.0
+    embedding_size: int = 32
+    num_blocks: int = 2
+    num_heads: int = 0
 
     @classmethod
     def of(cls, spec: EnvSpec, config: Any) -> Self:
@@ -91,7 +84,18 @@ class Torso:
 
     def __post_init__(self) -> None:
         shapes = [leaf.shape for leaf in jax.tree.leaves(self.spec.observation.features)]
-        if self._kind != "mlp" and not any(map(self._is_grid, shapes)):
+        if self._kind == "set":
+            if "item" not in spaces.axis_sizes(self.spec):
+                raise InputError(
+                    "network=set needs features whose spec is a spaces.Feature with the axis "
+                    "'item', and this env has none. Use network=auto."
+                )
+            if self.embedding_size % (self.num_heads or 1):
+                raise InputError(
+                    f"embedding_size = {self.embedding_size} does not divide into num_heads = "
+                    f"{self.num_heads}."
+                )
+        elif self._kind != "mlp" and not any(map(self._is_image, shapes)):
             raise InputError(
                 f"network={self._kind} needs a grid of at least {self._side}x{self._side}, but the "
                 f"features have shapes {', '.join(map(str, shapes))}. Use network=mlp."
@@ -103,33 +107,66 @@ class Torso:
 
     @property
     def _side(self) -> int:
-        sides = {"nature": vision.NATURE_SIDE, "resnet": 3}
+        sides = {"nature": vision.NATURE_SIDE, "resnet": 3, "grid": 1}
         return sides.get(self._kind, 2 * len(self.conv_channels) + 1)
 
-    def _is_grid(self, shape: tuple[int, ...]) -> bool:
+    def _is_image(self, shape: tuple[int, ...]) -> bool:
         return len(shape) in (2, 3) and min(shape[:2]) >= self._side
 
-    def _convolve(self, x: Array) -> Array:
-        if not self._is_grid(x.shape):
+    def _activate(self, x: Array) -> Array:
+        return _activate(x, self.activation, self.layer_norm)
+
+    def _convolve(self, leaf: Any, x: Array) -> Array:
+        if not self._is_image(leaf.shape):
             return x
-        x = jnp.atleast_3d(x)
-        activate = functools.partial(
-            _activate, activation=self.activation, layer_norm=self.layer_norm
-        )
+        x = x.reshape(*x.shape[:2], -1)
         if self._kind != "cnn":
             standard = {"nature": vision.nature, "resnet": vision.resnet}
-            return standard[self._kind](x, activate, self.conv_scale)
+            return standard[self._kind](x, self._activate, self.conv_scale)
         for channels in self.conv_channels:
-            x = activate(Conv(channels)(x))
+            x = self._activate(Conv(channels)(x))
         return x
 
-    def __call__(self, features: PyTree, name: str = "torso", action: Array | None = None) -> Array:
-        """The embedding, from parameters kept under `name`. A critic's `action` joins the `mlp`."""
+    def _read(self, obs: Observation, by_parts: bool) -> tuple[PyTree, Array | None]:
+        """What the `mlp` is to take, and the `Embedding`'s parts."""
+        spec, sizes = self.spec, (self.embedding_size, self.num_blocks)
+        if self._kind == "set":
+            x, rest = structured.read_set(spec, obs, self._activate, *sizes, self.num_heads)
+        elif self._kind == "grid":
+            x, rest = structured.read_grid(spec, obs, self._activate, *sizes)
+        elif self._kind == "mlp":
+            return encode(spec, obs.features), None
+        else:
+            features = encode(spec, obs.features)
+            return jax.tree.map(self._convolve, spec.observation.features, features), None
+        parts = structured.chosen_among(spec, x)
+        # Pooling forgets where things are, which then only the parts can tell.
+        if (parts is None and self._kind == "grid") or (parts is not None and not by_parts):
+            return (x, rest), None
+        each = x.reshape(-1, self.embedding_size)
+        return (each.mean(axis=0), each.max(axis=0), rest), parts
+
+    def embed(self, obs: Observation, name: str = "torso") -> Embedding:
+        """The embedding for `action_scores`, from parameters kept under `name`."""
         with hk.name_scope(name):
-            features = encode(self.spec, features)
-            if self._kind != "mlp":
-                features = jax.tree.map(self._convolve, features)
-            return mlp((features, action), self.hidden_sizes, self.activation, self.layer_norm)
+            whole, parts = self._read(obs, by_parts=True)
+            return Embedding(mlp(whole, self.hidden_sizes, self.activation, self.layer_norm), parts)
+
+    def __call__(self, obs: Observation, name: str = "torso", action: Array | None = None) -> Array:
+        """The embedding as one vector, for any head. A critic's `action` joins the `mlp`."""
+        with hk.name_scope(name):
+            whole, _ = self._read(obs, by_parts=False)
+            return mlp((whole, action), self.hidden_sizes, self.activation, self.layer_norm)
+
+
+def check_signature(own: Callable[..., Any], inputs: Sequence[str], output: str) -> str:
+    """Raises `InputError` unless a network takes these inputs. Gives what is wanted, in words."""
+    wanted = f"This agent's network must be a function ({', '.join(inputs)}) -> {output}"
+    try:
+        inspect.signature(own).bind(*inputs)
+    except TypeError as error:
+        raise InputError(f"{wanted}: {error}.") from None
+    return wanted
 
 
 def embedder(torso: Torso, own: Callable[..., Array] | None, *inputs: str) -> Callable[..., Array]:
@@ -141,12 +178,8 @@ def embedder(torso: Torso, own: Callable[..., Array] | None, *inputs: str) -> Ca
       *inputs: "obs", and perhaps "action".
     """
     if own is None:
-        return lambda obs, action=None: torso(obs.features, action=action)
-    wanted = f"This agent's network must be a function ({', '.join(inputs)}) -> one array"
-    try:
-        inspect.signature(own).bind(*inputs)
-    except TypeError as error:
-        raise InputError(f"{wanted}: {error}.") from None
+        return lambda obs, action=None: torso(obs, action=action)
+    wanted = check_signature(own, inputs, "one array")
 
     def embed(*given: Any) -> Array:
         out = own(*given)
@@ -159,13 +192,18 @@ def embedder(torso: Torso, own: Callable[..., Array] | None, *inputs: str) -> Ca
 
 def actor_critic(
     torso: Torso, shared: bool = False
-) -> Callable[[Observation, int], tuple[Array, Array]]:
-    """A network from (observation, number of policy outputs) to (those outputs, a scalar value)."""
+) -> Callable[[Observation, int, Remember], tuple[Array, Array]]:
+    """A network from (observation, number of policy outputs, `Remember`) to (those, a value)."""
 
-    def network(obs: Observation, num_outputs: int) -> tuple[Array, Array]:
-        for_policy = torso(obs.features, "torso" if shared else "policy_torso")
-        for_value = for_policy if shared else torso(obs.features, "value_torso")
+    def network(
+        obs: Observation, num_outputs: int, remember: Remember = lambda x: x
+    ) -> tuple[Array, Array]:
+        names = ["torso"] if shared else ["policy_torso", "value_torso"]
+        embeddings = [torso.embed(obs, name) for name in names]
+        vectors = remember([embedding.vector for embedding in embeddings])
+        for_policy = embeddings[0]._replace(vector=vectors[0])
         # Small policy weights make the first policy nearly uniform.
-        return dense(for_policy, num_outputs, 0.01, "policy"), dense(for_value, 1, 1.0, "value")[0]
+        outputs = action_scores(torso.spec, for_policy, num_outputs, 0.01, "policy")
+        return outputs, dense(vectors[-1], 1, 1.0, "value")[0]
 
     return network

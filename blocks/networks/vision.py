@@ -1,4 +1,4 @@
-"""The convolutions of the two standard torsos for Atari, from one image [H, W, C] to features."""
+"""Stacks of convolutions over one image [H, W, C]: residual blocks, and Atari's two torsos."""
 
 import functools
 from collections.abc import Callable
@@ -38,18 +38,24 @@ def max_pool(image: Array) -> Array:
     return image
 
 
+def _same(image: Array, channels: int, gain: float = 1.0) -> Array:
+    return Conv(channels, gain=gain)(jnp.pad(image, ((1, 1), (1, 1), (0, 0))))
+
+
+def cell_blocks(cells: Array, activate: Callable[[Array], Array], num_blocks: int = 2) -> Array:
+    """Residual blocks of two padded 3x3 convolutions, which keep the shape [H, W, C]."""
+    channels = cells.shape[-1]
+    for _ in range(num_blocks):
+        # A block starts close to the identity, so that depth does not magnify the features.
+        cells += _same(activate(_same(activate(cells), channels)), channels, 0.1)
+    return cells
+
+
 def resnet(image: Array, activate: Callable[[Array], Array], scale: float = 1.0) -> Array:
     """Three stages of 16, 32 and 32 channels times `scale`, each pooled, with two residual blocks.
 
     See "IMPALA" (Espeholt et al., 2018), figure 3.
     """
-
-    def convolve(x: Array, channels: int, gain: float = 1.0) -> Array:
-        return Conv(channels, gain=gain)(jnp.pad(x, ((1, 1), (1, 1), (0, 0))))
-
     for channels in (_scaled(n, scale) for n in (16, 32, 32)):
-        image = max_pool(convolve(image, channels))
-        for _ in range(2):
-            # A block starts close to the identity, so that depth does not magnify the features.
-            image += convolve(activate(convolve(activate(image), channels)), channels, 0.1)
+        image = cell_blocks(max_pool(_same(image, channels)), activate)
     return activate(image)

@@ -4,7 +4,7 @@ import math
 from typing import Any, TypeVar
 
 from shoal.blocks import networks, schedules, spaces
-from shoal.blocks.settings.fields import Only, setting
+from shoal.blocks.settings.fields import Only, setting, when
 
 T = TypeVar("T")
 
@@ -13,6 +13,9 @@ OF_NETWORK = (
     "hidden_sizes",
     "conv_channels",
     "conv_scale",
+    "embedding_size",
+    "num_blocks",
+    "num_heads",
     "activation",
     "layer_norm",
     "shared_torso",
@@ -68,9 +71,9 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
         {"choices": tuple(schedules.DECAYS)},
     ),
     "network": (
-        "The torso. auto is nature for pixels of 64x64 or more, cnn for other images of 8x8 or "
-        "more, and mlp otherwise.",
-        {"choices": ("auto", "mlp", "cnn", "nature", "resnet")},
+        "The torso. auto is set or grid where the env declares one, nature for pixels of 64x64 or "
+        "more, cnn for other images of 8x8 or more, and mlp otherwise.",
+        {"choices": ("auto", "mlp", "cnn", "nature", "resnet", "grid", "set")},
     ),
     "hidden_sizes": ("Widths of the dense layers.", {"at_least": 1}),
     "conv_channels": (
@@ -80,6 +83,35 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
     "conv_scale": (
         "Multiplies the convolutions' channels.",
         {"above": 0, "only": _with_torso("nature", "resnet")},
+    ),
+    "embedding_size": (
+        "The width of each cell's or item's embedding.",
+        {"at_least": 1, "only": _with_torso("grid", "set")},
+    ),
+    "num_blocks": (
+        "Residual blocks over the cells or items.",
+        {"at_least": 0, "only": _with_torso("grid", "set")},
+    ),
+    "num_heads": (
+        "Heads of attention among the items; with 0 they see only their mean.",
+        {"at_least": 0, "only": _with_torso("set")},
+    ),
+    "memory": ("The recurrent core after the torso.", {"choices": ("none", "gru", "lstm")}),
+    "memory_size": (
+        "The width of that core.",
+        {"at_least": 1, "only": when("memory", "gru", "lstm")},
+    ),
+    "double_q": ("The online network picks the target's action.", {}),
+    "dueling": ("Predict a value and advantages apart.", {}),
+    "prioritized": ("Replay experience by the size of its errors.", {}),
+    "target_period": ("Steps between copies to the target network.", {"at_least": 1}),
+    "priority_exponent": (
+        "Priorities are errors to this power.",
+        {"at_least": 0, "only": when("prioritized", True)},
+    ),
+    "importance_exponent": (
+        "How far the priorities' bias is undone at first; it rises to 1.",
+        {"at_least": 0, "at_most": 1, "only": when("prioritized", True)},
     ),
     "activation": ("The hidden layers' non-linearity.", {"choices": tuple(networks.ACTIVATIONS)}),
     "layer_norm": ("Whether each hidden layer is normalised before its activation.", {}),

@@ -15,6 +15,7 @@ import safetensors.numpy
 from dm_env import specs
 
 from shoal.agents.experiment.storage import files, schema
+from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import EnvSpec, Observation, PyTree
 
@@ -40,6 +41,9 @@ def _describe(tree: PyTree) -> Any:
         return None
     if isinstance(tree, specs.Array):
         leaf = {"shape": list(tree.shape), "dtype": str(tree.dtype)}
+        if isinstance(tree, spaces.Feature):
+            labels = tree.labels and [tree.labels.start, tree.labels.stop]
+            return leaf | {"axes": [*tree.axes], "labels": labels, "points_to": [*tree.points_to]}
         if isinstance(tree, specs.DiscreteArray):
             return leaf | {"num_values": int(tree.num_values)}
         if isinstance(tree, specs.BoundedArray):
@@ -64,6 +68,9 @@ def _rebuild(node: Any) -> PyTree:
         record = collections.namedtuple("Record", list(node["record"]), rename=True)  # type: ignore[misc]
         return record(*map(_rebuild, node["record"].values()))
     shape, dtype = tuple(node["shape"]), np.dtype(node["dtype"])
+    if "axes" in node:
+        labels = node["labels"] and range(*node["labels"])
+        return spaces.Feature(shape, dtype, node["axes"], labels, node["points_to"])
     if "num_values" in node:
         return specs.DiscreteArray(node["num_values"], dtype)
     if "minimum" in node:
@@ -79,13 +86,14 @@ def spec_to_json(spec: EnvSpec) -> dict[str, Any]:
         "action_mask": _describe(spec.observation.action_mask),
         "action": _describe(spec.action),
         "joint_mask": bool(spec.joint_mask),
-    }
+    } | ({"action_axes": list(spec.action_axes)} if spec.action_axes else {})
 
 
 def spec_from_json(data: Mapping[str, Any]) -> EnvSpec:
     """The inverse of `spec_to_json`. Features of a user's own class come back as named tuples."""
     observation = Observation(_rebuild(data["features"]), _rebuild(data["action_mask"]))
-    return EnvSpec(observation, _rebuild(data["action"]), data["joint_mask"])
+    axes = tuple(data.get("action_axes", ()))
+    return EnvSpec(observation, _rebuild(data["action"]), data["joint_mask"], action_axes=axes)
 
 
 def size(tree: PyTree) -> int:

@@ -14,7 +14,7 @@ from shoal.agents.experiment.blueprints import Blueprint
 from shoal.agents.experiment.storage import directory, files, logfiles, manifests
 from shoal.agents.experiment.storage.snapshots import Snapshots
 from shoal.blocks.errors import InputError
-from shoal.blocks.types import Observation, PyTree
+from shoal.blocks.types import Env, HostEnv, PyTree
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -143,10 +143,10 @@ class Stored:
         origin = {"run": run, "seed": int(self.table["seed"][run]), "step": step}
         return names | origin | {"settings": self.settings(run), "spec": spec}
 
-    def blueprint(self, run: int, observation: Observation | None = None) -> Blueprint:
-        """The agent of a run's group."""
-        if observation is not None:
-            return blueprints.rebuild(self.describe(run), self.agent, self.network, observation)
+    def blueprint(self, run: int, env: Env | HostEnv | None = None) -> Blueprint:
+        """The agent of a run's group; with an env, as it is to play there."""
+        if env is not None:
+            return blueprints.rebuild(self.describe(run), self.agent, self.network, env)
         group = self.slots[run][0]
         if group not in self._blueprints:
             built = blueprints.rebuild(self.describe(run), self.agent, self.network)

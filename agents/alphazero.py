@@ -1,0 +1,209 @@
+"""AlphaZero with Gumbel search, for discrete actions in an env that is written in JAX.
+
+See "Policy Improvement by Planning with Gumbel" (Danihelka et al., 2022). Each action comes from a
+search over the env's own step function. The network's prior learns the search's policy, and its
+value learns the returns that follow. Where the env is not at hand, the prior acts alone.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+
+from shoal.blocks import (
+    actions,
+    actor_critic,
+    losses,
+    minibatches,
+    networks,
+    normalization,
+    optimizers,
+    returns,
+    schedules,
+    settings,
+    tree_search,
+    trees,
+)
+from shoal.blocks.actor_critic import Network, State
+from shoal.blocks.distributions import Categorical
+from shoal.blocks.errors import InputError
+from shoal.blocks.settings import setting, shared
+from shoal.blocks.types import (
+    Actor,
+    ActorInput,
+    Agent,
+    Array,
+    Clock,
+    EnvSpec,
+    EnvStep,
+    Key,
+    Metrics,
+    Observation,
+    PyTree,
+    Rollout,
+)
+
+__all__ = ["Config", "Hypers", "Network", "PolicyParams", "State", "loss", "make"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """The settings that shape the compiled program."""
+
+    num_simulations: int = setting(16, "Steps of the env in each search.", at_least=1)
+    num_candidates: int = setting(16, "The most first actions that a search tries.", at_least=1)
+    num_envs: int = shared("num_envs", 32)
+    unroll_length: int = shared("unroll_length", 32)
+    num_epochs: int = shared("num_epochs", 4)
+    num_minibatches: int = shared("num_minibatches", 8)
+    learning_rate_schedule: str = shared("learning_rate_schedule", "linear")
+    network: str = shared("network", "auto")
+    hidden_sizes: tuple[int, ...] = shared("hidden_sizes", (64, 64))
+    conv_channels: tuple[int, ...] = shared("conv_channels", (16,))
+    conv_scale: float = shared("conv_scale", 1.0)
+    embedding_size: int = shared("embedding_size", 32)
+    num_blocks: int = shared("num_blocks", 2)
+    num_heads: int = shared("num_heads", 0)
+    activation: str = shared("activation", "relu")
+    shared_torso: bool = shared("shared_torso", False)
+    normalize_observations: bool = shared("normalize_observations", True)
+    normalize_returns: bool = shared("normalize_returns", True)
+
+    def __post_init__(self) -> None:
+        settings.check(self)
+        minibatches.check(self)
+
+
+@settings.hypers
+class Hypers:
+    """The settings that are traced, so that a sweep over them compiles once."""
+
+    learning_rate: float = shared("learning_rate", 1e-3)
+    discount: float = shared("discount", 0.99)
+    td_lambda: float = setting(0.8, "The value targets' trace decay.", at_least=0, at_most=1)
+    value_weight: float = setting(0.1, "How far the search's values outweigh the prior.", above=0)
+    value_cost: float = shared("value_cost", 1.0)
+    max_grad_norm: float = shared("max_grad_norm", 0.5)
+
+
+class PolicyParams(NamedTuple):
+    """All that acting needs. The network's values times `value_scale` are in the env's units."""
+
+    weights: hk.Params
+    obs_stats: PyTree
+    value_scale: Array
+    discount: Array
+    value_weight: Array
+
+
+def loss(prior: Categorical, value: Array, probs: Array, target: Array, hypers: Hypers) -> Metrics:
+    """The `loss` of one step and its parts, from the search's policy [A] and a value target."""
+    policy_loss = losses.categorical_kl(prior.log_probs(), probs)
+    value_loss = losses.squared_error(value, target)
+    return {
+        "loss": policy_loss + hypers.value_cost * value_loss,
+        "policy_loss": policy_loss,
+        "value_loss": value_loss,
+        "entropy": prior.entropy(),
+    }
+
+
+def make(
+    spec: EnvSpec,
+    config: Config,
+    *,
+    env_step: EnvStep | None,
+    network: Network | None = None,
+    optimizer: optimizers.OptimizerFn = optimizers.adam,
+    axis_name: str | None = None,
+) -> Agent:
+    """Builds AlphaZero for an environment with discrete actions.
+
+    Args:
+      spec: the env's spec.
+      config: the settings that shape the program.
+      env_step: the env's `step`, to search with. With None it can act by its prior, but not learn.
+      network: your own network, as for `ppo.make`. It gives a logit for each `actions.Choices`.
+      optimizer: a function from the learning rate to an optax optimiser, such as `optax.sgd`.
+      axis_name: of the devices that one run's data is split over, if it is.
+    """
+    choices = actions.Choices(spec)
+    body: Network = network or networks.actor_critic(
+        networks.Torso.of(spec, config), config.shared_torso
+    )
+
+    def prior_and_value(obs: Observation) -> tuple[Categorical, Array]:
+        logits, value = body(obs, choices.size)
+        return Categorical(logits.ravel(), choices.mask(obs.action_mask)), value.reshape(())
+
+    model = networks.model(spec, prior_and_value)
+
+    def make_actor(greedy: bool) -> Actor:
+        def act(
+            key: Key, params: PolicyParams, memory: PyTree, seen: ActorInput
+        ) -> tuple[PyTree, Array, PyTree]:
+            def judge(obs: Observation) -> tuple[Array, Array]:
+                prior, value = model.apply(params.weights, params.obs_stats, obs)
+                return prior.logits, params.value_scale * value
+
+            if env_step is None or seen.env_state is None:
+                prior, _ = model.apply(params.weights, params.obs_stats, seen.obs)
+                return memory, choices.decode(prior.mode() if greedy else prior.sample(key)), None
+            plan = tree_search.gumbel(
+                key,
+                env_step,
+                choices,
+                judge,
+                seen.env_state,
+                seen.obs,
+                params.discount,
+                num_simulations=config.num_simulations,
+                num_candidates=config.num_candidates,
+                value_weight=params.value_weight,
+                noise=0.0 if greedy else 1.0,
+            )
+            return memory, choices.decode(plan.choice), plan.probs
+
+        return Actor(tuple, act)
+
+    def step(
+        key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
+    ) -> tuple[State, Metrics]:
+        if rollout.steps.extras is None:
+            raise InputError(
+                "alphazero learns from searches: it needs env_step, and an env in JAX."
+            )
+        weights, stats = state.params
+        sums, steps, scale = actor_critic.scale_rewards(
+            state.return_stats, rollout.steps, config, hypers.discount, axis_name
+        )
+        forward = jax.vmap(model.apply, (None, None, 0))
+        _, v_t = jax.vmap(forward, (None, None, 0))(weights, stats, steps.next_obs)
+        target = jax.vmap(returns.lambda_returns, (1, 1, 1, 1, None), 1)(
+            steps.reward, hypers.discount * steps.discount, steps.last, v_t, hypers.td_lambda
+        )
+
+        def batch_loss(weights: hk.Params, data: PyTree, _: PyTree) -> tuple[Array, Metrics]:
+            obs, probs, target = trees.merge_leading(data)
+            prior, value = forward(weights, stats, obs)
+            each = jax.vmap(loss, (0, 0, 0, 0, None))(prior, value, probs, target, hypers)
+            return each["loss"].mean(), jax.tree.map(jnp.mean, each | {"value": scale * value})
+
+        rate = schedules.DECAYS[config.learning_rate_schedule](clock.progress, hypers.learning_rate)
+        chain = optimizers.clipped(optimizer, rate, hypers.max_grad_norm, axis_name)
+        update, data = optimizers.descent(chain, batch_loss), (steps.obs, steps.extras, target)
+        (weights, opt_state), metrics = minibatches.epochs(
+            key, update, (weights, state.opt_state), data, (), config, axis_name
+        )
+        stats = normalization.update_observations(stats, steps.obs.features, axis_name)
+        return State(actor_critic.PolicyParams(weights, stats), opt_state, sums), metrics
+
+    def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
+        scale = normalization.return_scale(state.return_stats) if config.normalize_returns else 1.0
+        numbers = map(jnp.float32, (scale, hypers.discount, hypers.value_weight))
+        return PolicyParams(state.params.weights, state.params.obs_stats, *numbers)
+
+    init = actor_critic.init(model, spec, config, optimizer, axis_name)
+    return Agent(init, step, policy, make_actor(greedy=False), make_actor(greedy=True))

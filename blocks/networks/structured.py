@@ -1,0 +1,122 @@
+"""Reading an observation as a set or as a grid, by what its spec declares."""
+
+import collections
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from shoal.blocks import spaces
+from shoal.blocks.networks import sets, vision
+from shoal.blocks.networks.encoding import encode
+from shoal.blocks.networks.heads import dense
+from shoal.blocks.spaces import GRAPH, GRID, SET
+from shoal.blocks.types import Array, EnvSpec, Observation, PyTree
+
+
+class Read(NamedTuple):
+    """What an encoder made of an observation.
+
+    Attributes:
+      elements: an embedding of each item, [N, D], or of each cell, [H, W, D].
+      rest: whatever describes the whole.
+    """
+
+    elements: Array
+    rest: PyTree
+
+
+def with_grid(spec: EnvSpec) -> EnvSpec:
+    """A spec that declares no grid, with its largest feature of two or three axes as one."""
+    features = spec.observation.features
+    shapes = [leaf.shape[:2] for leaf in jax.tree.leaves(features) if len(leaf.shape) in (2, 3)]
+    if "row" in spaces.axis_sizes(spec) or not shapes:
+        return spec
+    largest = max(shapes, key=lambda shape: shape[0] * shape[1])
+
+    def declare(leaf: spaces.Feature) -> spaces.Feature:
+        known = spaces.as_feature(leaf)
+        if leaf.shape[:2] != largest or known.axes or known.points_to:
+            return leaf
+        return spaces.Feature(leaf.shape, leaf.dtype, GRID, known.labels)
+
+    features = jax.tree.map(declare, features)
+    return spec._replace(observation=spec.observation._replace(features=features))
+
+
+def _by_axes(
+    spec: EnvSpec, declared: EnvSpec, obs: Observation
+) -> dict[tuple[str, ...], list[tuple[spaces.Feature, Array]]]:
+    """The encoded features and the mask, each with one axis after those that it runs over."""
+    found = collections.defaultdict(list)
+    leaves = map(spaces.as_feature, jax.tree.leaves(declared.observation.features))
+    for leaf, x in zip(leaves, jax.tree.leaves(encode(spec, obs.features)), strict=True):
+        axes = leaf.axes or leaf.points_to
+        found[axes].append((leaf, x.reshape(*x.shape[: len(axes)], -1)))
+    if obs.action_mask is not None:
+        named = [i for i, axis in enumerate(spec.action_axes) if axis]
+        mask = jnp.moveaxis(jnp.float32(obs.action_mask), named, range(len(named)))
+        flags = spaces.Feature((), bool), mask.reshape(*mask.shape[: len(named)], -1)
+        found[tuple(filter(None, spec.action_axes))].append(flags)
+    return found
+
+
+def _embed(elements: list[Array], rest: list[Array], width: int) -> Array:
+    """A linear layer on each element, which for labels is a table of embeddings."""
+    x = dense(jnp.concatenate(elements, axis=-1), width)
+    if rest:
+        whole = dense(jnp.concatenate([one.ravel() for one in rest]), width, 1.0)
+        x += jnp.broadcast_to(whole, x.shape)
+    return x
+
+
+def read_set(
+    spec: EnvSpec,
+    obs: Observation,
+    activate: Callable[[Array], Array],
+    width: int,
+    num_blocks: int,
+    num_heads: int,
+) -> Read:
+    """Embeds each item, with its offsets from those that other features point to."""
+    found, size = _by_axes(spec, spec, obs), spaces.axis_sizes(spec)["item"]
+    own, graphs = found.pop(SET, []), found.pop(GRAPH, [])
+    rest = [x for group in found.values() for _, x in group]
+    edges = [x[..., i] for _, x in graphs for i in range(x.shape[-1])]
+    # An item's degree tells it from others where nothing else does.
+    items = [x for _, x in own] + [adjacent.mean(axis=1, keepdims=True) for adjacent in edges]
+    marks = jnp.concatenate([jnp.zeros((size, 0)), *(x for leaf, x in own if leaf.points_to)], 1)
+    if marks.size:
+        points = [x for leaf, x in own if jnp.issubdtype(leaf.dtype, jnp.floating)]
+        items += [sets.offsets(x, marks) for x in points]
+    x = sets.item_blocks(
+        activate(_embed(items, rest, width)), activate, num_blocks, num_heads, edges
+    )
+    return Read(x, (sets.marked(x, marks), rest))
+
+
+def read_grid(
+    spec: EnvSpec, obs: Observation, activate: Callable[[Array], Array], width: int, num_blocks: int
+) -> Read:
+    """Embeds each cell, with what is known of its row and its column, and convolves them."""
+    declared = with_grid(spec)
+    found, sizes = _by_axes(spec, declared, obs), spaces.axis_sizes(declared)
+    cells = [x for _, x in found.pop(GRID)]
+    for axes, other in ((GRID[:1], 1), (GRID[1:], 0)):
+        for _, line in found.pop(axes, []):
+            cells.append(jnp.repeat(jnp.expand_dims(line, other), sizes[GRID[other]], other))
+    rest = [x for group in found.values() for _, x in group]
+    x = vision.cell_blocks(_embed(cells, rest, width), activate, num_blocks)
+    return Read(activate(x), rest)
+
+
+def chosen_among(spec: EnvSpec, elements: Array) -> Array | None:
+    """An embedding of each item, cell, row or column, if the actions choose among such."""
+    axes = tuple(filter(None, spec.action_axes))
+    if not axes or (axes == SET) != (elements.ndim == 2):
+        return None
+    if axes in (SET, GRID):
+        return elements
+    lines = jnp.moveaxis(elements, GRID.index(axes[0]), 0)
+    return lines.reshape(len(lines), -1)
