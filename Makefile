@@ -3,15 +3,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
-.PHONY: demo test lint typecheck format benchmark install
+.PHONY: demo test test-slow lint typecheck format benchmark install
 
 demo: $(READY)
 	$(BIN)/shoal-train --agent=ppo --env=gymnax:CartPole-v1 --steps=200_000 --seeds=4 \
 		--sweep=learning_rate=3e-4,1e-3 --sweep=entropy_cost=0,0.01
 
 test: $(READY)
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
+	$(PYTEST) -m "not slow"
+
+test-slow: $(READY)
+	$(PYTEST) -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .

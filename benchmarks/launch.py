@@ -12,8 +12,11 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
-# Every compilation is timed from nothing.
-UNCACHED = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+# Every compilation is timed from nothing, unless the user has named a cache for both sides.
+_CACHED = "JAX_COMPILATION_CACHE_DIR" in os.environ
+ENVIRONMENT = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": str(_CACHED)}
+# This process only reads results, and must leave a GPU's memory to the two sides.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 
 def parts(usage: str | None, *functions: Callable[[], None]) -> None:
@@ -41,14 +44,16 @@ def _install(peer: str, *more: str) -> Path:
 
 
 def install_rejax() -> Path:
-    """Rejax's Python, which has the same JAX as this one."""
+    """Rejax's Python, which has the same JAX as this one. REJAX_PYTHON may name one."""
+    if given := os.environ.get("REJAX_PYTHON"):
+        return Path(given)
     installed = {package.name.replace("_", "-") for package in metadata.distributions()}
     extra = next((f"[cuda{n}]" for n in (13, 12) if f"jax-cuda{n}-plugin" in installed), "")
     return _install("rejax", f"jax{extra}=={metadata.version('jax')}")
 
 
 def _measured(*command: Any) -> dict[str, float]:
-    done = subprocess.run([*map(str, command)], check=True, stdout=subprocess.PIPE, env=UNCACHED)
+    done = subprocess.run([*map(str, command)], check=True, stdout=subprocess.PIPE, env=ENVIRONMENT)
     return json.loads(done.stdout.splitlines()[-1])
 
 
@@ -68,7 +73,7 @@ def shoal_train(out: Path, *flags: str, binary: str = "train") -> int:
     """Runs `shoal-train`, or another binary, and gives its peak resident memory in bytes."""
     command = [sys.executable, "-m", f"shoal.agents.bin.{binary}", f"--out={out}", *flags]
     with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=UNCACHED)
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=ENVIRONMENT)
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
         if process.returncode:

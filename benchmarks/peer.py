@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-RUNS, EPISODES = 16, 128
+EPISODES = 128
 
 
 def timed(fn: Callable[..., Any], devices: int, *arguments: Any) -> tuple[Any, dict[str, float]]:
@@ -30,7 +30,7 @@ def timed(fn: Callable[..., Any], devices: int, *arguments: Any) -> tuple[Any, d
     result = jax.block_until_ready(program(*arguments))
     seconds = {"compile_seconds": compiled - start, "seconds": time.perf_counter() - compiled}
     if devices > 1:
-        result = jax.tree.map(lambda x: np.asarray(x).reshape(RUNS, *x.shape[2:]), result)
+        result = jax.tree.map(lambda x: np.asarray(x).reshape(-1, *x.shape[2:]), result)
     return result, seconds
 
 
@@ -81,11 +81,13 @@ def play(algorithm: Any, weights: Any, key: jax.Array) -> tuple[jax.Array, jax.A
     return evaluate(act, key, algorithm.env, algorithm.env_params, EPISODES, 500)
 
 
-def keys() -> jax.Array:
-    return jax.random.split(jax.random.PRNGKey(0), RUNS)
+def keys(runs: int) -> jax.Array:
+    return jax.random.split(jax.random.PRNGKey(0), runs)
 
 
-def train(devices: int, steps: int, eval_every: int = 0, agent: str = "ppo") -> dict[str, float]:
+def train(
+    devices: int, runs: int, steps: int, eval_every: int = 0, agent: str = "ppo"
+) -> dict[str, float]:
     from rejax.evaluate import evaluate
 
     algorithm = ppo(steps, eval_every) if agent == "ppo" else off_policy(agent, steps)
@@ -102,14 +104,14 @@ def train(devices: int, steps: int, eval_every: int = 0, agent: str = "ppo") -> 
         return evaluate(algorithm.make_act(state), key, env, params, EPISODES, 500)[1]
 
     learner = "q_ts" if agent == "dqn" else "actor_ts"
-    (weights, taken, _), seconds = timed(run, devices, keys())
-    returns = jax.jit(jax.vmap(score))(weights, keys())
+    (weights, taken, _), seconds = timed(run, devices, keys(runs))
+    returns = jax.jit(jax.vmap(score))(weights, keys(runs))
     return seconds | {"steps": int(np.sum(taken)), "return": float(returns.mean())}
 
 
-def evaluate(devices: int, path: str) -> dict[str, float]:
+def evaluate(devices: int, runs: int, path: str) -> dict[str, float]:
     algorithm, saved = ppo(2048, 0), np.load(path)
-    blank = algorithm.actor.init(keys()[0], np.zeros((1, 4)), keys()[0])
+    blank = algorithm.actor.init(keys(1)[0], np.zeros((1, 4)), keys(1)[0])
     # Arrays are matched by shape. The hidden biases share one, and both sides list them in order.
     unused = [saved[name] for name in saved]
     leaves, structure = jax.tree.flatten(blank)
@@ -119,7 +121,7 @@ def evaluate(devices: int, path: str) -> dict[str, float]:
     ]
     weights = jax.tree.unflatten(structure, filled)
     (lengths, returns), seconds = timed(
-        lambda w, key: play(algorithm, w, key), devices, weights, keys()
+        lambda w, key: play(algorithm, w, key), devices, weights, keys(runs)
     )
     return seconds | {"steps": int(lengths.sum()), "return": float(returns.mean())}
 
@@ -131,7 +133,7 @@ def study(_: int, steps: int, trials: int, space: dict[str, str], once: bool) ->
     names = {"clip_epsilon": "clip_eps", "entropy_cost": "ent_coef"}
 
     def score(algorithm: Any, settings: dict[str, float]) -> jax.Array:
-        _, (_, returns) = jax.vmap(algorithm.replace(**settings).train)(keys()[:2])
+        _, (_, returns) = jax.vmap(algorithm.replace(**settings).train)(keys(2))
         return returns.mean()
 
     compiled_once = jax.jit(functools.partial(score, ppo(steps, 0)))

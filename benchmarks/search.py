@@ -21,7 +21,7 @@ from shoal.agents.experiment.searching import retests
 METHODS = ("random", "sobol", "tpe", "halving", "pbt")
 # A trial of ppo-cartpole, with two seeds.
 TRIAL = (
-    *(flag for flag in speed.CARTPOLE if "seeds=" not in flag and "learning_rate=" not in flag),
+    *(flag for flag in speed.CARTPOLE if "learning_rate=" not in flag),
     *("--seeds=2", f"--steps={speed.STEPS}"),
 )
 

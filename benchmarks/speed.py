@@ -1,6 +1,6 @@
 """Measures Shoal beside Rejax, in turns, and prints the tables of docs/performance.md.
 
-Usage: python benchmarks/speed.py [WORKLOAD ...] [--repeats N]. Use an idle machine.
+Usage: python benchmarks/speed.py [WORKLOAD ...] [--repeats N] [--runs N]. Use an idle machine.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import launch
 import numpy as np
@@ -21,7 +22,7 @@ from shoal.agents.experiment import runtime
 Result = dict[str, float]
 
 CARTPOLE = (
-    *("--agent=ppo", "--env=gymnax:CartPole-v1", "--seeds=16", "--preset=none"),
+    *("--agent=ppo", "--env=gymnax:CartPole-v1", "--preset=none"),
     *("--set=num_envs=32", "--set=unroll_length=64", "--set=num_epochs=4"),
     *("--set=num_minibatches=4", "--set=activation=tanh", "--set=hidden_sizes=64x64"),
     *("--set=learning_rate=1e-3", "--set=learning_rate_schedule=constant"),
@@ -29,7 +30,7 @@ CARTPOLE = (
     "--eval_actions=sampled",
 )
 REPLAY = (
-    *("--seeds=16", "--preset=none", "--set=unroll_length=1", "--set=num_updates=1"),
+    *("--preset=none", "--set=unroll_length=1", "--set=num_updates=1"),
     *("--set=batch_size=128", "--set=replay_capacity=50_000", "--set=warmup_steps=128"),
     *("--set=learning_rate=1e-3", "--set=learning_rate_schedule=constant", "--set=n_step=1"),
     *("--set=hidden_sizes=64x64", "--set=polyak_rate=0.01", "--set=normalize_observations=false"),
@@ -44,24 +45,32 @@ SAC = (
     *("--set=num_critics=2", "--set=temperature=1", "--eval_actions=sampled"),
 )
 STEPS = 65_536
-# Splitting by hand needs a count of devices that divides the 16 runs.
-SPLIT = max(n for n in (1, 2, 4, 8, 16) if n <= runtime.cores())
+
+
+class Sizes(NamedTuple):
+    """How often each side is measured, and how many runs it trains at once."""
+
+    repeats: int
+    runs: int
 
 
 def shoal(
-    *flags: str, timed: tuple[str, ...] = ("train_seconds",), work: tuple[str, ...] = CARTPOLE
+    runs: int,
+    *flags: str,
+    timed: tuple[str, ...] = ("train_seconds",),
+    work: tuple[str, ...] = CARTPOLE,
 ) -> Result:
     """A workload through `shoal-train`, by the times in its manifest."""
     with tempfile.TemporaryDirectory() as folder:
-        launch.shoal_train(Path(folder), *work, *flags)
-        runs = experiment.load(folder)
-        timing, evaluating = runs.manifest["timing"], timed == ("eval_seconds",)
+        launch.shoal_train(Path(folder), *work, f"--seeds={runs}", "--checkpoint_every=0", *flags)
+        done = experiment.load(folder)
+        timing, evaluating = done.manifest["timing"], timed == ("eval_seconds",)
         return {
             "compile_seconds": timing["compile_seconds"],
             "log_seconds": timing["log_seconds"],
             "seconds": sum(timing[name] for name in timed),
-            "steps": (runs.evaluations["length"] if evaluating else runs.table["steps"]).sum(),
-            "return": runs.table["eval_return"].mean(),
+            "steps": (done.evaluations["length"] if evaluating else done.table["steps"]).sum(),
+            "return": done.table["eval_return"].mean(),
         }
 
 
@@ -85,45 +94,51 @@ def compare(sides: dict[str, Callable[[], Result]], repeats: int) -> None:
         )
 
 
-def peers(task: str, **arguments: object) -> dict[str, Callable[[], Result]]:
-    sides = {"Rejax as documented": lambda: launch.rejax(task, 1, **arguments)}
-    if SPLIT > 1 and experiment.use_devices()[0].platform == "cpu":
-        sides["Rejax split by hand"] = lambda: launch.rejax(task, SPLIT, **arguments)
+def peers(task: str, runs: int, **arguments: object) -> dict[str, Callable[[], Result]]:
+    sides = {"Rejax as documented": lambda: launch.rejax(task, 1, runs=runs, **arguments)}
+    # Splitting by hand needs a count of devices that divides the runs.
+    split = max(n for n in range(1, runtime.cores() + 1) if runs % n == 0)
+    if split > 1 and experiment.use_devices()[0].platform == "cpu":
+        sides["Rejax split by hand"] = lambda: launch.rejax(task, split, runs=runs, **arguments)
     return sides
 
 
-def ppo_cartpole(repeats: int) -> None:
-    ours = {"Shoal": lambda: shoal(f"--steps={STEPS}")}
-    compare(peers("train", steps=STEPS) | ours, repeats)
+def ppo_cartpole(sizes: Sizes) -> None:
+    ours = {"Shoal": lambda: shoal(sizes.runs, f"--steps={STEPS}")}
+    compare(peers("train", sizes.runs, steps=STEPS) | ours, sizes.repeats)
 
 
-def dqn_cartpole(repeats: int) -> None:
-    ours = {"Shoal": lambda: shoal("--steps=32_768", work=REPLAY + DQN)}
-    compare(peers("train", steps=32_768, agent="dqn") | ours, repeats)
+def dqn_cartpole(sizes: Sizes) -> None:
+    ours = {"Shoal": lambda: shoal(sizes.runs, "--steps=32_768", work=REPLAY + DQN)}
+    compare(peers("train", sizes.runs, steps=32_768, agent="dqn") | ours, sizes.repeats)
 
 
-def sac_pendulum(repeats: int) -> None:
-    ours = {"Shoal": lambda: shoal("--steps=4096", work=REPLAY + SAC)}
-    compare(peers("train", steps=4096, agent="sac") | ours, repeats)
+def sac_pendulum(sizes: Sizes) -> None:
+    ours = {"Shoal": lambda: shoal(sizes.runs, "--steps=4096", work=REPLAY + SAC)}
+    compare(peers("train", sizes.runs, steps=4096, agent="sac") | ours, sizes.repeats)
 
 
-def logging(repeats: int) -> None:
+def logging(sizes: Sizes) -> None:
     shares: dict[str, list[float]] = {"One row in all": [], "A row every iteration": []}
 
     def side(name: str, period: int) -> Result:
-        result = shoal(f"--steps={STEPS}", f"--log_every={period}")
+        result = shoal(sizes.runs, f"--steps={STEPS}", f"--log_every={period}")
         shares[name].append(result["log_seconds"] / result["seconds"])
         return result
 
-    compare({name: functools.partial(side, name, i) for i, name in enumerate(shares)}, repeats)
+    compare(
+        {name: functools.partial(side, name, i) for i, name in enumerate(shares)}, sizes.repeats
+    )
     for name, share in shares.items():
         print(f"\n{name}: {statistics.median(share):.2%} of the training time went on logging.")
 
 
-def evaluation(repeats: int) -> None:
+def evaluation(sizes: Sizes) -> None:
     with tempfile.TemporaryDirectory() as folder:
         pilot, weights = Path(folder, "pilot"), Path(folder, "weights.npz")
-        launch.shoal_train(pilot, *CARTPOLE, f"--steps={STEPS}", "--eval_every=2048")
+        launch.shoal_train(
+            pilot, *CARTPOLE, f"--seeds={sizes.runs}", f"--steps={STEPS}", "--eval_every=2048"
+        )
         lengths = experiment.load(pilot).evaluations.groupby("step")["length"].mean()
         # The learning rate is constant, so a run of this many steps ends with these weights.
         step = (lengths - 250).abs().idxmin()
@@ -131,21 +146,21 @@ def evaluation(repeats: int) -> None:
         saved = safetensors.numpy.load_file(snapshot)
         actor = sorted(name for name in saved if name.startswith("weights/policy"))
         np.savez(weights, *(saved[name] for name in actor))
-        ours = {"Shoal": lambda: shoal(f"--steps={step}", timed=("eval_seconds",))}
-        compare(peers("evaluate", path=str(weights)) | ours, repeats)
+        ours = {"Shoal": lambda: shoal(sizes.runs, f"--steps={step}", timed=("eval_seconds",))}
+        compare(peers("evaluate", sizes.runs, path=str(weights)) | ours, sizes.repeats)
 
 
-def frequency(_: int) -> None:
+def frequency(sizes: Sizes) -> None:
     steps = 100 * 2048
     print("| evaluations | Rejax as documented, s | Shoal, s |\n|--:|--:|--:|")
     for count in (1, 10, 100):
-        peer = launch.rejax("train", 1, steps=steps, eval_every=steps // count)
+        peer = launch.rejax("train", 1, runs=sizes.runs, steps=steps, eval_every=steps // count)
         flags = (f"--steps={steps}", f"--eval_every={steps // count}")
-        ours = shoal(*flags, timed=("train_seconds", "eval_seconds"))
+        ours = shoal(sizes.runs, *flags, timed=("train_seconds", "eval_seconds"))
         print(f"| {count} | {peer['seconds']:.1f} | {ours['seconds']:.1f} |", flush=True)
 
 
-def memory(_: int) -> None:
+def memory(_: Sizes) -> None:
     print("| snapshots | each, MB | evaluated | peak memory, MB |\n|--:|--:|---|--:|")
     for when in ("during", "after"):
         for count in (100, 1000):
@@ -163,8 +178,8 @@ def memory(_: int) -> None:
             )
 
 
-def demo(repeats: int) -> None:
-    for _ in range(repeats):
+def demo(sizes: Sizes) -> None:
+    for _ in range(sizes.repeats):
         with tempfile.TemporaryDirectory() as folder:
             start = time.perf_counter()
             launch.shoal_train(
@@ -193,9 +208,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; default all")
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--runs", type=int, default=16)
     options = parser.parse_args()
     for unknown in set(options.workloads) - WORKLOADS.keys():
         parser.error(f"unknown workload {unknown!r}; choose from {', '.join(WORKLOADS)}")
     for chosen in options.workloads or WORKLOADS:
         print(f"\n{chosen}\n", flush=True)
-        WORKLOADS[chosen](options.repeats)
+        WORKLOADS[chosen](Sizes(options.repeats, options.runs))

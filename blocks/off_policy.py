@@ -77,13 +77,13 @@ class Trainer(NamedTuple):
 
 def check(config: ReplayShape, length: int | None = None) -> None:
     """Raises `InputError` unless the buffer holds an iteration's data, and a window when needed."""
-    for name in ("replay_capacity", "warmup_steps") if length else ():
-        if getattr(config, name) < (least := config.num_envs * (length or 0)):
-            raise InputError(
-                f"{name} = {getattr(config, name):,} is too few for a sequence of {length} steps "
-                f"from each of {config.num_envs} envs. Raise it to {least:,} or more."
-            )
-    for name, steps in (("unroll_length", config.unroll_length), ("n_step", config.n_step)):
+    window = {"(burn_in + sequence_length)": length} if length else {"n_step": config.n_step}
+    if length and config.warmup_steps < config.num_envs * length:
+        raise InputError(
+            f"warmup_steps = {config.warmup_steps:,} is too few for a sequence of {length} steps "
+            f"from each of {config.num_envs} envs. Raise it to {config.num_envs * length:,} or more."
+        )
+    for name, steps in ({"unroll_length": config.unroll_length} | window).items():
         if config.replay_capacity < config.num_envs * steps:
             raise InputError(
                 f"replay_capacity = {config.replay_capacity:,} is less than num_envs * {name} = "

@@ -38,6 +38,7 @@ REPLAY = SMALL | {"warmup_steps": 128, "replay_capacity": 1024, "batch_size": 32
 REPLAY |= {"max_grad_norm": 0.5, "polyak_rate": 0.05, "target_period": 256}
 ATOMS = REPLAY | {"min_value": -2.0, "max_value": 12.0, "num_atoms": 15}
 EXTRAS = {"munchausen": True, "target_update": "polyak", "prioritized": True, "dueling": True}
+SEQUENCES = REPLAY | {"sequence_length": 3, "burn_in": 1, "memory_size": 8, "batch_size": 16}
 SUBJECTS = {
     "ppo": Subject("ppo", EPOCHS, toy.ACTION_KINDS),
     "ppo-squashed-dpo": Subject(
@@ -53,6 +54,8 @@ SUBJECTS = {
     "iqn": Subject("iqn", REPLAY | {"num_quantiles": 4, "hidden_sizes": (16, 16)}),
     "rainbow": Subject("rainbow", ATOMS),
     "pqn": Subject("pqn", EPOCHS | {"max_grad_norm": 0.5}, DISCRETE),
+    "r2d2": Subject("r2d2", SEQUENCES, DISCRETE[::2]),
+    "alphazero": Subject("alphazero", EPOCHS | {"num_simulations": 4}, DISCRETE[:2], steps=8000),
     "sac": Subject("sac", REPLAY, CONTINUOUS),
     "sac-discrete": Subject("sac", REPLAY | {"target_entropy_fraction": 0.2}, DISCRETE),
     "td3": Subject("td3", REPLAY | {"action_noise": 0.5}, CONTINUOUS),
@@ -81,7 +84,7 @@ def _no_rank_promotion():
 def build(subject, env, **changes):
     rule = catalog.rule(subject.agent)
     config, hypers = rule.split(subject.settings | changes)
-    return rule.build(env.spec, config), config, hypers
+    return rule.build(env.spec, config, env), config, hypers
 
 
 def train_and_play(subject, env, **changes):
@@ -216,12 +219,14 @@ def test_it_goes_on_from_a_checkpoint_as_if_it_had_never_stopped(subject, tmp_pa
     np.testing.assert_equal(list(resumed.states()), list(unbroken.states()))
 
 
-@pytest.mark.parametrize("name", ["ppo", "impala", "pqn", "rainbow", "sac", "sac-discrete", "td3"])
+@pytest.mark.parametrize(
+    "name", ["ppo", "impala", "pqn", "r2d2", "alphazero", "rainbow", "sac", "sac-discrete", "td3"]
+)
 def test_split_over_devices_it_learns_from_different_data_and_replicas_stay_identical(name):
     subject = SUBJECTS[name]
     env, rule = toy.match(subject.actions[0]), catalog.rule(subject.agent)
     config, hypers = rule.split(subject.settings | {"normalize_observations": True})
-    agent = rule.build(env.spec, config, axis_name="data")
+    agent = rule.build(env.spec, config, env, axis_name="data")
     train = loops.whole_run(agent, env, config, subject.steps, "data")
     trained = jax.pmap(lambda _: train(jax.random.key(0), hypers), "data")(jnp.arange(2))
     own = ("buffer", "return_stats")

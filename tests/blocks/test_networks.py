@@ -43,7 +43,7 @@ def test_an_mlp_is_dense_layers_over_all_features():
 
 @pytest.mark.parametrize(("network", "inputs"), [("mlp", 128 + 5), ("auto", 6 * 6 * 16 + 5)])
 def test_a_torso_takes_any_pytree_under_jit_and_vmap(network, inputs):
-    net = transformed(lambda x: networks.Torso(MIXED, network, (7,))(x))
+    net = transformed(lambda x: networks.Torso(MIXED, network, (7,))(Observation(x)))
     features = spaces.zeros(MIXED.observation.features)
     params = jax.jit(jax.vmap(net.init, (0, None)))(jax.random.split(KEY, 3), features)
     assert params["torso/linear"]["w"].shape == (3, inputs, 7)
@@ -74,7 +74,9 @@ def test_the_standard_torsos_have_their_papers_numbers_of_weights(network, size)
     # 8,224 + 32,832 + 36,928 + 3,137 x 512; and 9,872 + 41,632 + 46,240 + 3,873 x 512.
     frames = specs.BoundedArray((84, 84, 4), np.uint8, 0, 255)
     torso = networks.Torso(MIXED._replace(observation=Observation(frames)), network, (512,))
-    weights = jax.eval_shape(transformed(lambda x: torso(x)).init, KEY, spaces.zeros(frames))
+    weights = jax.eval_shape(
+        transformed(lambda x: torso(Observation(x))).init, KEY, spaces.zeros(frames)
+    )
     assert sum(leaf.size for leaf in jax.tree.leaves(weights)) == size
 
 

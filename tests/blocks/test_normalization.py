@@ -6,7 +6,7 @@ import pytest
 from dm_env import specs
 from hypothesis import strategies as st
 
-from shoal.blocks import normalization
+from shoal.blocks import normalization, spaces
 
 
 def test_normalising_uses_the_moments_of_what_was_seen():
@@ -54,3 +54,19 @@ def test_discounted_sums_restart_with_each_episode():
 @pytest.mark.parametrize(("batch", "expected"), [([1.0, 5.0], [-1, 1]), ([3.0, 3.0], [0, 0])])
 def test_standardising(batch, expected):
     np.testing.assert_allclose(normalization.standardize(jnp.array(batch)), expected)
+
+
+def test_items_share_their_moments_and_labels_positions_and_edges_have_none():
+    features = {
+        "size": spaces.Feature((2,), np.float32, ("item",)),
+        "kind": spaces.Feature((2,), np.int32, ("item",), range(3)),
+        "at": spaces.Feature((), np.int32, points_to=("item",)),
+        "edges": spaces.Feature((2, 2), np.int32, ("item", "item")),
+    }
+    batch = jax.tree.map(lambda x: jnp.stack([x, x]), spaces.zeros(features))
+    batch["size"] = jnp.array([[1.0, 3.0], [5.0, 7.0]])
+    stats = normalization.update_observations(normalization.init_observations(features), batch)
+    assert [name for name, moments in stats.items() if moments] == ["size"]
+    one = spaces.zeros(features) | {"size": jnp.array([9.0, 4.0])}
+    got = normalization.normalize_observations(stats, one)
+    np.testing.assert_allclose(got["size"], [2.2361, 0], atol=1e-4)

@@ -80,3 +80,25 @@ def test_vtrace_clips_its_ratios_and_those_of_its_trace_at_one():
     got = vtrace(**steps, discount_t=jnp.full(3, 0.5), rho_tm1=jnp.array([0.5, 4, 3]), max_rho=2.0)
     # The errors are 1, 0.5 and 4. Backward, corrections are 8, 1 + 4 = 5 and 0.5 + 1.25 = 1.75.
     np.testing.assert_allclose(got, [[2.75, 7, 11], [1.75, 9, 8]])
+
+
+@pytest.mark.parametrize(
+    ("discount", "last", "expected"),
+    [(0.5, False, [4, 6, 8]), (0.5, True, [5, 8, 8]), (0.0, True, [2, 2, 8])],
+)
+def test_n_step_returns_stop_at_an_ending_and_at_the_trajectorys_end(discount, last, expected):
+    # Step 1 may end an episode, whose final observation is worth 12.
+    got = returns.n_step_returns(
+        jnp.array([1.0, 2.0, 4.0]),
+        jnp.array([0.5, discount, 0.5]),
+        jnp.array([False, last, False]),
+        jnp.array([100.0, 12.0, 8.0]),
+        n=3,
+    )
+    np.testing.assert_allclose(got, expected)
+
+
+def test_n_step_returns_bootstrap_after_n_steps():
+    ones = jnp.ones(4)
+    got = returns.n_step_returns(ones, ones / 2, ones < 0, jnp.array([4.0, 8, 16, 32]), n=2)
+    np.testing.assert_allclose(got, [3.5, 5.5, 9.5, 17])

@@ -1,3 +1,4 @@
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +21,17 @@ def collect(env, unroll_length, num_envs=1, times=1):
         state, *result = jax.jit(step)(jax.random.key(i + 1), state, ())
         results.append(result)
     return results[0] if times == 1 else results
+
+
+def ragged():
+    """`counter`, with episodes of 1 to 4 steps."""
+    env = toy.counter()
+
+    def init(key, params):
+        length = jax.random.randint(jax.random.fold_in(key, 1), (), 1, 5)
+        return env.init(key, params._replace(length=length))
+
+    return env._replace(init=init)
 
 
 def test_the_next_observation_is_from_before_the_reset():
@@ -66,3 +78,34 @@ def test_env_parameters_may_be_traced_and_batched():
 
     got = jax.jit(jax.vmap(mean_return))(jnp.array([1.0, 5.0]), jnp.array([3, 2]))
     np.testing.assert_allclose(got, [3, 10])
+
+
+@pytest.mark.parametrize("runs", [1, 3])
+def test_resetting_only_the_envs_that_ended_changes_nothing(runs):
+    def rollouts(env):
+        init, step = rollout.collector(env, Actor(lambda: jnp.int32(0), count), 19, 12)
+        keys = jax.random.split(jax.random.key(0), (2, runs))
+        return jax.jit(jax.vmap(lambda one, other: step(one, init(other, env.params), ())))(*keys)
+
+    cheap = ragged()
+    got, expected = rollouts(cheap._replace(costly_reset=True)), rollouts(cheap)
+    chex.assert_trees_all_equal(got, expected)
+    steps = got[1].steps
+    starts = np.asarray(steps.obs.features["draw"])[np.asarray(steps.first)]
+    assert len(np.unique(starts)) == len(starts) > 3 * 19 * runs
+
+
+def test_a_costly_reset_is_computed_only_when_an_episode_ends_even_under_vmap():
+    plain, resets = toy.counter(length=5), []
+
+    def start(key, params):
+        jax.debug.callback(lambda _: resets.append(1), jax.random.key_data(key))
+        return plain.init(key, params)
+
+    env = plain._replace(init=start, costly_reset=True)
+    init, step = rollout.collector(env, Actor(lambda: jnp.int32(0), count), 8, 12)
+    keys = jax.random.split(jax.random.key(0), 2)
+    jax.jit(jax.vmap(lambda key: step(key, init(key, env.params), ())))(keys)
+    jax.effects_barrier()
+    # Each of 2 x 8 envs starts, and starts again after steps 5 and 10.
+    assert len(resets) == 2 * 8 * 3

@@ -13,12 +13,7 @@ from shoal.blocks import distributions, spaces
 from shoal.blocks.errors import InputError
 from shoal.envs import toy
 
-REFUSED = {
-    "gymnax:MNISTBandit-bsuite": "downloads MNIST",
-    "jumanji:Connector-v3": "a reward of its own",
-    "jumanji:LevelBasedForaging-v0": "a reward of its own",
-    "jumanji:SearchAndRescue-v0": "a reward of its own",
-}
+REFUSED = {"gymnax:MNISTBandit-bsuite": "downloads MNIST"}
 REGISTERED = [
     *(f"gymnax:{name}" for name in gymnax.registered_envs),
     *(f"jumanji:{name}" for name in sorted(jumanji.registered_environments())),

@@ -62,7 +62,7 @@ def test_the_warm_ups_metrics_are_missing_and_do_not_dilute_a_row():
         (
             "--agent=td3 --env=CartPole-v1",
             "td3 needs continuous actions, but gymnax:CartPole-v1 has 2 discrete ones. "
-            "Try ppo, a2c, impala, dqn, c51, qrdqn, iqn, rainbow, pqn or sac.",
+            "Try ppo, a2c, impala, dqn, c51, qrdqn, iqn, rainbow, pqn, r2d2, alphazero or sac.",
         ),
         (
             "--agent=c51 --env=Pendulum-v1",

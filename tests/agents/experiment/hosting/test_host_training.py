@@ -22,6 +22,7 @@ SUPPORT = Path(__file__).parents[3] / "support"
 COUNT = {"agent": "import:linear_agent", "env": "import:own_simulators.count"}
 SMALL = {"num_envs": 4, "unroll_length": 8, "hidden_sizes": 8}
 REPLAY = SMALL | {"warmup_steps": 32, "replay_capacity": 256, "batch_size": 8, "num_updates": 2}
+RECURRENT = SMALL | {"num_minibatches": 2, "memory_size": 4, "network": "mlp"}
 
 
 def train(**options):
@@ -43,6 +44,9 @@ def after_four_iterations(agent, env, settings, **options):
     [
         ("ppo", "gymnax:CartPole-v1", SMALL | {"num_minibatches": 2}, "runs"),
         ("impala", "toy:masked", SMALL, "data"),
+        ("ppo", "import:own_envs.small_snake", RECURRENT | {"memory": "gru"}, "runs"),
+        ("pqn", "toy:counter", RECURRENT | {"memory": "lstm"}, "data"),
+        ("r2d2", "toy:counter", REPLAY | {"sequence_length": 3, "burn_in": 1}, "runs"),
         ("dqn", "toy:counter", REPLAY | {"n_step": 3, "prioritized": True}, "data"),
         ("sac", "gymnax:Pendulum-v1", REPLAY, "runs"),
         ("import:linear_agent", "import:own_envs.odd", {"counts": True, "num_envs": 2}, "runs"),
