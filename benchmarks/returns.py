@@ -6,18 +6,18 @@ Usage: python benchmarks/returns.py [TEXT ...], for only the rows that contain o
 import functools
 import sys
 import tempfile
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from shoal import envs
 from shoal.agents import experiment
 from shoal.agents.experiment import engines
 from shoal.agents.experiment.evaluator import Entry
 from shoal.agents.experiment.protocol import Protocol
-from shoal.blocks import distributions, evaluation
-from shoal.blocks.types import Actor, ActorInput, Agent, HostEnv, Key
+from shoal.blocks import distributions
+from shoal.blocks.types import Actor, ActorInput, Agent, Array, EnvSpec, Key, Observation
 
 
 class Row(NamedTuple):
@@ -49,7 +49,7 @@ ROWS = (
     *(Row("ppo", CARTPOLE, 200_000, variant=name) for name in ("", "kl", "dpo")),
     *(Row(agent, CARTPOLE, 300_000) for agent in ("a2c", "impala")),
     *(Row(agent, CARTPOLE, 100_000) for agent in ("dqn", "c51", "qrdqn", "iqn", "rainbow", "sac")),
-    Row("pqn", CARTPOLE, 200_000),
+    *(Row(agent, CARTPOLE, 200_000) for agent in ("pqn", "r2d2")),
     Row("ppo", "gymnax:Acrobot-v1", 500_000),
     Row("dqn", "gymnax:Acrobot-v1", 200_000),
     Row("pqn", "gymnax:MountainCar-v0", 500_000),
@@ -61,7 +61,6 @@ ROWS = (
     Row("pqn", "gymnax:SpaceInvaders-MinAtar", 5_000_000, seeds=2),
     Row("ppo", "brax:halfcheetah", 500_000, episodes=32),
     Row("sac", "brax:halfcheetah", 120_000, episodes=32),
-    *(Row("ppo", f"jumanji:{name}-v1", 500_000) for name in ("Knapsack", "Game2048", "Snake")),
     Row("ppo", "envpool:CartPole-v1", 200_000, seeds=4),
     Row("ppo", "envpool:HalfCheetah-v4", 1_000_000, seeds=4, episodes=32),
     Row("ppo", "envpool:Breakout-v5", 400_000, 1, 32, "small", eval_actions="sampled"),
@@ -77,29 +76,31 @@ PUBLISHED = {
     "gymnax:Freeway-MinAtar": "58 at 10M",
     "gymnax:SpaceInvaders-MinAtar": "131 at 10M",
     "brax:halfcheetah": "2,713 at 10M",
-    "jumanji:Knapsack-v1": "20.1 is optimal",
     "envpool:CartPole-v1": "490 at 500k",
     "envpool:HalfCheetah-v4": "1,443 at 1M",
     "envpool:Breakout-v5": "430 at 10M",
 }
 
 
-@functools.cache
-def random_return(name: str, episodes: int) -> float:
-    """The mean return of uniformly random legal actions, on the episodes that agents face."""
-    env = envs.make(name)
+def actor(spec: EnvSpec, rule: Callable[[Observation], Array] | None = None) -> Actor:
+    """One that follows a rule, or else takes uniformly random legal actions."""
 
     def act(key: Key, params: Any, memory: Any, seen: ActorInput) -> Any:
-        return memory, distributions.uniform_action(key, env.spec, seen.obs.action_mask), ()
+        if rule:
+            return memory, rule(seen.obs), ()
+        return memory, distributions.uniform_action(key, spec, seen.obs.action_mask), ()
 
-    if isinstance(env, HostEnv):
-        agent = Agent(*[None] * 3, Actor(tuple, act), Actor(tuple, act))
-        entry, protocol = Entry(0, 0, (), env), Protocol(episodes, 0, "sampled", 0)
-        ((_, played),) = engines.evaluator(agent, entry, 1, protocol, jax.devices()).play([entry])
-        return float(played.returns.mean())
-    keys = evaluation.episode_keys(0, jnp.arange(episodes))
-    play = jax.jit(lambda: evaluation.evaluate(keys, env, Actor(tuple, act), (), env.params, 10**5))
-    return float(play().returns.mean())
+    return Actor(tuple, act)
+
+
+@functools.cache
+def baseline(name: str, episodes: int, rule: Callable[[Observation], Array] | None = None) -> float:
+    """The mean return of such an actor, on the episodes that agents face."""
+    env = envs.make(name)
+    agent = Agent(*[None] * 3, *[actor(env.spec, rule)] * 2)
+    entry, protocol = Entry(0, 0, (), env), Protocol(episodes, 0, "sampled", 0)
+    ((_, played),) = engines.evaluator(agent, entry, 1, protocol, jax.devices()).play([entry])
+    return float(played.returns.mean())
 
 
 def measure(row: Row) -> str:
@@ -123,7 +124,7 @@ def measure(row: Row) -> str:
     interval = f"{iqm.low:.1f} to {iqm.high:.1f}" if row.seeds > 1 else ""
     return (
         f"| {row.label} | {row.env} | {steps} | {row.seeds} | {iqm.estimate:.1f} | {interval} | "
-        f"{random_return(row.env, row.episodes):.1f} | "
+        f"{baseline(row.env, row.episodes):.1f} | "
         f"{PUBLISHED.get(row.env, '')} |"
     )
 

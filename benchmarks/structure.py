@@ -1,0 +1,115 @@
+"""Measures structured networks, memory, planning and resets, for docs/jumanji.md and memory.md.
+
+Usage: python benchmarks/structure.py [PART ...]. Only `resets` needs an idle machine.
+"""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import launch
+import returns
+
+from shoal import envs
+from shoal.agents import experiment
+from shoal.blocks import rollout
+from shoal.blocks.types import Array, Observation
+
+
+def train(agent: str, env: str, steps: int, seeds: int, episodes: int, **settings: Any) -> Any:
+    """Each seed's mean return, and the minutes that it all took."""
+    with tempfile.TemporaryDirectory() as out:
+        start, quiet = time.perf_counter(), {"out": out, "verbose": False}
+        runs = experiment.train(
+            agent, env, steps=steps, seeds=seeds, settings=settings, eval_episodes=episodes, **quiet
+        )
+        return runs.table["eval_return"], (time.perf_counter() - start) / 60
+
+
+def _spread(scores: Any, digits: int) -> str:
+    low, mean, high = (f"{x:,.{digits}f}" for x in (scores.min(), scores.mean(), scores.max()))
+    return f"{mean} | {low} to {high}"
+
+
+def value_for_weight(obs: Observation) -> Array:
+    worth = obs.features["values"] / obs.features["weights"]
+    return jnp.argmax(jnp.where(obs.action_mask, worth, -1))
+
+
+def nearest_neighbour(obs: Observation) -> Array:
+    places = obs.features["coordinates"]
+    distances = jnp.linalg.norm(places - places[obs.features["position"]][None], axis=1)
+    return jnp.argmin(jnp.where(obs.action_mask, distances, jnp.inf))
+
+
+# For each id: steps, seeds, episodes, decimals, and any rule to compare with.
+TASKS: dict[str, tuple[int, int, int, int, Callable[[Observation], Array] | None]] = {
+    "Knapsack-v1": (1_500_000, 2, 10_000, 3, value_for_weight),
+    "TSP-v1": (2_000_000, 2, 10_000, 3, nearest_neighbour),
+    "Snake-v1": (500_000, 4, 128, 1, None),
+    "Game2048-v1": (1_000_000, 4, 128, 0, None),
+    "Maze-v0": (500_000, 2, 1000, 2, None),
+    "Tetris-v0": (500_000, 2, 128, 0, None),
+    "Minesweeper-v0": (300_000, 2, 1000, 1, None),
+}
+
+
+def tasks(*only: str) -> None:
+    print("| env | steps | seeds | episodes | ppo | range | random | rule | minutes |")
+    print("|---|--:|--:|--:|--:|--:|--:|--:|--:|")
+    for name in only or TASKS:
+        env, (steps, seeds, episodes, digits, rule) = f"jumanji:{name}", TASKS[name]
+        scores, minutes = train("ppo", env, steps, seeds, episodes)
+        by_rule = f"{returns.baseline(env, episodes, rule):.{digits}f}" if rule else ""
+        print(
+            f"| {name} | {steps / 1e6:g}M | {seeds} | {episodes:,} | {_spread(scores, digits)} | "
+            f"{returns.baseline(env, episodes):,.{digits}f} | {by_rule} | {minutes:.1f} |",
+            flush=True,
+        )
+
+
+def memory() -> None:
+    print("| agent | none | range | gru | range | lstm | range |\n|---|--:|--:|--:|--:|--:|--:|")
+    for agent in ("ppo", "a2c", "impala", "pqn", "r2d2"):
+        chain, length = "gymnax:MemoryChain-bsuite", {"env.memory_length": 10}
+        steps = 300_000 if agent in ("a2c", "impala") else 100_000
+        cores = ("none", "gru", "lstm")
+        each = (train(agent, chain, steps, 4, 1000, memory=core, **length)[0] for core in cores)
+        print(f"| {agent} | {' | '.join(_spread(scores, 2) for scores in each)} |", flush=True)
+
+
+def planning() -> None:
+    print("| agent | simulations | return | range | minutes |\n|---|--:|--:|--:|--:|")
+    for agent, simulations in (("ppo", 0), ("alphazero", 4), ("alphazero", 16), ("alphazero", 32)):
+        settings = {"num_simulations": simulations} if simulations else {}
+        scores, minutes = train(agent, "jumanji:Game2048-v1", 102_400, 4, 64, **settings)
+        cells = agent, simulations or "", _spread(scores, 0), f"{minutes:.1f}"
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def resets() -> None:
+    """Random legal actions in 32 envs. Under vmap, a `lax.cond` computes a reset on every step."""
+    print("| env | on every step, steps/s | where due, steps/s | ratio |\n|---|--:|--:|--:|")
+    for name in ("MMST-v0", "RubiksCube-v0", "Maze-v0"):
+        env, keys, sides = envs.make(name), jax.random.split(jax.random.key(0), (6, 1)), []
+        for costly in (False, True):
+            changed = env._replace(costly_reset=costly)
+            init, step = rollout.collector(changed, returns.actor(env.spec), 32, 200)
+            state = jax.jit(jax.vmap(init, (0, None)))(keys[0], ())
+            sides.append([jax.jit(jax.vmap(step, (0, 0, None))), state, []])
+        for key in keys[1:]:
+            for side in sides:
+                start = time.perf_counter()
+                side[1] = jax.block_until_ready(side[0](key, side[1], ()))[0]
+                side[2].append(32 * 200 / (time.perf_counter() - start))
+        always, due = (statistics.median(speeds[2:]) for *_, speeds in sides)
+        print(f"| {name} | {always:,.0f} | {due:,.0f} | {due / always:.1f} |", flush=True)
+
+
+if __name__ == "__main__":
+    experiment.use_devices()
+    launch.parts(__doc__, tasks, memory, planning, resets)
