@@ -29,6 +29,7 @@ from shoal.blocks import (
 from shoal.blocks.actor_critic import Network, State
 from shoal.blocks.distributions import Categorical
 from shoal.blocks.errors import InputError
+from shoal.blocks.networks.torsos import check_signature
 from shoal.blocks.settings import setting, shared
 from shoal.blocks.types import (
     Actor,
@@ -133,9 +134,12 @@ def make(
     body: Network = network or networks.actor_critic(
         networks.Torso.of(spec, config), config.shared_torso
     )
+    wanted = check_signature(body, ("obs", "num_outputs"), "(outputs, value)")
 
     def prior_and_value(obs: Observation) -> tuple[Categorical, Array]:
         logits, value = body(obs, choices.size)
+        if logits.size != choices.size:
+            raise InputError(f"{wanted}, with {choices.size} outputs, but it gave {logits.size}.")
         return Categorical(logits.ravel(), choices.mask(obs.action_mask)), value.reshape(())
 
     model = networks.model(spec, prior_and_value)

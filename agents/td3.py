@@ -49,7 +49,6 @@ __all__ = [
     "Hypers",
     "Learner",
     "Network",
-    "Part",
     "PolicyParams",
     "State",
     "loss",
@@ -127,19 +126,11 @@ class PolicyParams(NamedTuple):
     warming_up: Array
 
 
-class Part(NamedTuple):
-    """The actor, or the critics."""
-
-    weights: hk.Params
-    target: hk.Params
-    opt_state: optax.OptState
-
-
 class Learner(NamedTuple):
     """What a gradient step changes."""
 
-    actor: Part
-    critics: Part
+    actor: off_policy.Learner
+    critics: off_policy.Learner
 
 
 class State(NamedTuple):
@@ -204,7 +195,9 @@ def make(
         actor_key, critic_key = jax.random.split(key)
         chain = optimizers.clipped(optimizer, hypers.learning_rate, hypers.max_grad_norm)
         both = actor.init(actor_key, stats), critics.init(critic_key, stats, jnp.zeros(box.size))
-        parts = (Part(own, jax.tree.map(jnp.copy, own), chain.init(own)) for own in both)
+        parts = (
+            off_policy.Learner(own, jax.tree.map(jnp.copy, own), chain.init(own)) for own in both
+        )
         return State(Learner(*parts), stats, trainer.init())
 
     def step(
@@ -216,18 +209,18 @@ def make(
         rate = schedules.DECAYS[config.learning_rate_schedule](clock.progress, hypers.learning_rate)
         chain = optimizers.clipped(optimizer, rate, hypers.max_grad_norm, axis_name)
 
-        def descend(part: Part, grads: hk.Params) -> Part:
+        def descend(part: off_policy.Learner, grads: hk.Params) -> off_policy.Learner:
             weights, opt_state = optimizers.descend(chain, grads, part.weights, part.opt_state)
-            return Part(weights, part.target, opt_state)
+            return off_policy.Learner(weights, part.target, opt_state)
 
-        def follow(part: Part) -> Part:
+        def follow(part: off_policy.Learner) -> off_policy.Learner:
             return part._replace(
                 target=optax.incremental_update(part.weights, part.target, hypers.polyak_rate)
             )
 
         def improve_critics(
             key: Key, learner: Learner, batch: replay.NStep
-        ) -> tuple[Part, Metrics]:
+        ) -> tuple[off_policy.Learner, Metrics]:
             def step_loss(key: Key, weights: hk.Params, step: replay.NStep) -> Metrics:
                 action = actor.apply(learner.actor.target, stats, step.next_obs)
                 if config.smooth_targets:

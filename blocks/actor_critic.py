@@ -51,8 +51,8 @@ def model(spec: EnvSpec, config: Any, network: Network | None = None) -> network
 
     Args:
       spec: the env's spec.
-      config: has `shared_torso`, `memory`, `memory_size`, `squash_actions`, `initial_std`, and any
-        fields of a `Torso`.
+      config: has `shared_torso`, `memory`, `memory_size`, `squash_actions`, `initial_std`,
+        `normalize_observations`, and any fields of a `Torso`.
       network: your own, in place of the torsos and heads. The mask and the noise follow it.
     """
     spaces.check(spec)
@@ -76,7 +76,7 @@ def model(spec: EnvSpec, config: Any, network: Network | None = None) -> network
         )
         return policy, value.reshape(())
 
-    return networks.recurrent(spec, policy_and_value, core)
+    return networks.recurrent(spec, policy_and_value, core, config.normalize_observations)
 
 
 def actor(of: networks.Recurrent, greedy: bool) -> Actor:

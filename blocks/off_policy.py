@@ -81,7 +81,7 @@ def check(config: ReplayShape, length: int | None = None) -> None:
     if length and config.warmup_steps < config.num_envs * length:
         raise InputError(
             f"warmup_steps = {config.warmup_steps:,} is too few for a sequence of {length} steps "
-            f"from each of {config.num_envs} envs. Raise it to {config.num_envs * length:,} or more."
+            f"from each of {config.num_envs} envs. Use {config.num_envs * length:,} or more."
         )
     for name, steps in ({"unroll_length": config.unroll_length} | window).items():
         if config.replay_capacity < config.num_envs * steps:

@@ -29,7 +29,7 @@ def model(
 
     Args:
       spec: the env's spec.
-      config: has `memory`, `memory_size`, and any fields of a `Torso`.
+      config: has `memory`, `memory_size`, `normalize_observations`, and any fields of a `Torso`.
       network: your own, in place of the torso. Any memory comes after it.
       dueling: whether they are the state's value plus advantages of mean 0.
     """
@@ -42,7 +42,8 @@ def model(
         q = networks.action_scores(spec, embedding, size, 0.1, "actions")
         return q - q.mean() + networks.dense(embedding.vector, 1, 0.1, "value") if dueling else q
 
-    return networks.recurrent(spec, values, networks.core(config.memory, config.memory_size))
+    core = networks.core(config.memory, config.memory_size)
+    return networks.recurrent(spec, values, core, config.normalize_observations)
 
 
 def epsilon(hypers: Any, clock: Clock) -> Array:

@@ -1,4 +1,4 @@
-"""Jumanji environments. One with several agents is a team, which is paid the sum of their rewards."""
+"""Jumanji environments. Several agents are one team, which is paid the sum of their rewards."""
 
 import copy
 import dataclasses
@@ -20,7 +20,14 @@ from jumanji.environments.routing.sokoban import generator as sokoban_levels
 from shoal.blocks import spaces, trees
 from shoal.blocks.errors import InputError, did_you_mean
 from shoal.blocks.types import Array, Env, EnvSpec, Key, Observation, PyTree
-from shoal.envs import jumanji_pictures, jumanji_structure, recipes, timesteps, wrappers
+from shoal.envs import (
+    jumanji_pictures,
+    jumanji_sizes,
+    jumanji_structure,
+    recipes,
+    timesteps,
+    wrappers,
+)
 
 _BOXOBAN_SETS = (
     "unfiltered-train",
@@ -30,7 +37,6 @@ _BOXOBAN_SETS = (
     "medium-valid",
     "hard",
 )
-_MAY_BE_ZERO = ("num_mines", "num_random_moves", "num_scrambles_on_reset")
 
 
 def ids() -> list[str]:
@@ -64,11 +70,8 @@ def recipe(env_id: str) -> recipes.Recipe:
     tied = sizes.pop("max_step", None)
 
     def build(**given: Any) -> Env:
+        jumanji_sizes.check(env_id, arguments | sizes | given)
         own = {name: given.pop(name) for name in sizes.keys() & given.keys()}
-        for name, value in (own | given).items():
-            if name.startswith(("num_", "max_num_")) or name.endswith("_size"):
-                if value < (least := int(name not in _MAY_BE_ZERO)):
-                    raise InputError(f"env.{name} = {value} must be at least {least}.")
         if own:
             own |= {"max_step": given.get("time_limit", tied)} if tied else {}
             given["generator"] = generator(**usual | own)
@@ -78,6 +81,7 @@ def recipe(env_id: str) -> recipes.Recipe:
 
 
 def _sokoban(levels: str = "", **arguments: Any) -> Env:
+    jumanji_sizes.check("Sokoban-v0", arguments)
     generator: sokoban_levels.Generator
     if levels in ("", "toy"):
         generator = sokoban_levels.ToyGenerator()

@@ -12,6 +12,7 @@ from shoal.blocks import spaces, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.networks.initializers import orthogonal
 from shoal.blocks.networks.models import Model, model
+from shoal.blocks.normalization import init_observations
 from shoal.blocks.types import Array, EnvSpec, Key, Observation, PyTree
 
 Remember: TypeAlias = Callable[[PyTree], PyTree]
@@ -81,12 +82,16 @@ def _feed_forward(plain: Model) -> Recurrent:
 
 
 def recurrent(
-    spec: EnvSpec, fn: Callable[[Observation, Remember], Any], core: Core | None = None
+    spec: EnvSpec,
+    fn: Callable[[Observation, Remember], Any],
+    core: Core | None = None,
+    normalized: bool = False,
 ) -> Recurrent:
     """Transforms a Haiku function `fn(observation, remember)`, which calls `remember` once.
 
     Only the cores go step by step. What comes before `remember`, and what comes after, are each
     computed for all steps at once: `fn` is called for each, and the compiler drops the other half.
+    Say `normalized` if it will be given `obs_stats`, which turn integer features into floats.
     """
     if core is None:
         return _feed_forward(model(spec, lambda obs: fn(obs, lambda vectors: vectors)))
@@ -94,7 +99,8 @@ def recurrent(
     def advance(memory: PyTree, vectors: PyTree, first: Array) -> tuple[PyTree, PyTree]:
         """One step of every core. A memory of None is a blank one."""
         inputs, structure = jax.tree.flatten(vectors)
-        cores = [core(name=f"memory{i}") for i in range(len(inputs))]
+        # `unroll` steps the cores outside whatever module called `remember`.
+        cores = [core(name=hk.force_name(f"memory{i}")) for i in range(len(inputs))]
         blank = tuple(one.initial_state(None) for one in cores)
         memory = blank if memory is None else trees.select(first, blank, memory)
         stepped = [one(x, own) for one, x, own in zip(cores, inputs, memory, strict=True)]
@@ -127,7 +133,9 @@ def recurrent(
     @functools.cache
     def num_cores() -> int:
         def memory(key: Key) -> PyTree:
-            return whole.apply(init(key, None), None, spaces.zeros(spec.observation), None, True)[1]
+            stats = init_observations(spec.observation.features) if normalized else None
+            obs = spaces.zeros(spec.observation)
+            return whole.apply(init(key, stats), stats, obs, None, True)[1]
 
         return len(jax.eval_shape(lambda: memory(jax.random.key(0))))
 

@@ -95,6 +95,12 @@ class Torso:
                     f"embedding_size = {self.embedding_size} does not divide into num_heads = "
                     f"{self.num_heads}."
                 )
+        elif self._kind == "grid":
+            if "row" not in spaces.axis_sizes(structured.with_grid(self.spec)):
+                raise InputError(
+                    "network=grid needs a feature with two or three axes that are not items, but "
+                    f"the features have shapes {', '.join(map(str, shapes))}. Use network=auto."
+                )
         elif self._kind != "mlp" and not any(map(self._is_image, shapes)):
             raise InputError(
                 f"network={self._kind} needs a grid of at least {self._side}x{self._side}, but the "
@@ -107,7 +113,7 @@ class Torso:
 
     @property
     def _side(self) -> int:
-        sides = {"nature": vision.NATURE_SIDE, "resnet": 3, "grid": 1}
+        sides = {"nature": vision.NATURE_SIDE, "resnet": 3}
         return sides.get(self._kind, 2 * len(self.conv_channels) + 1)
 
     def _is_image(self, shape: tuple[int, ...]) -> bool:

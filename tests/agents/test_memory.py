@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from dm_env import specs
 
 from shoal import envs
 from shoal.agents import experiment, impala, ppo, r2d2
@@ -59,8 +60,12 @@ def test_memory_resets_at_the_same_step_in_acting_and_in_learning(terminates):
 def test_the_first_ratio_is_one_also_in_a_rollout_that_starts_mid_episode(
     module, memory, terminates
 ):
+    @hk.to_module
+    def body(features, remember):
+        return remember(networks.mlp(features, [8]))
+
     def network(obs, num_outputs, remember):
-        x = remember(networks.mlp(obs.features, [8]))
+        x = body()(obs.features, remember)
         return networks.dense(x, num_outputs, 5.0), networks.dense(x, 1)
 
     env = toy.counter(length=3, terminates=terminates)
@@ -131,6 +136,19 @@ def test_saved_and_exported_policies_carry_their_memory():
 def test_what_cannot_have_memory_is_refused(config, network, message):
     with pytest.raises(InputError, match=message):
         ppo.make(toy.match().spec, ppo.Config(memory="gru", **config), network=network).actor.init()
+
+
+@pytest.mark.parametrize(("normalized", "dtype"), [(True, jnp.float32), (False, jnp.int32)])
+def test_making_a_blank_memory_shows_a_network_the_features_that_training_will(normalized, dtype):
+    def network(obs, num_outputs, remember):
+        assert obs.features.dtype == dtype
+        x = remember(jnp.float32(obs.features))
+        return networks.dense(x, num_outputs), networks.dense(x, 1)
+
+    spec = toy.match().spec._replace(observation=Observation(specs.Array((3,), np.int32)))
+    config = ppo.Config(memory="gru", memory_size=2, normalize_observations=normalized)
+    (blank,) = ppo.make(spec, config, network=network).actor.init()
+    assert blank.tolist() == [0, 0]
 
 
 def sequence(reward, first=(False, False)):

@@ -38,6 +38,19 @@ def test_a_network_of_another_form_is_refused(module, network, message):
         weight_shapes(module, toy.match("continuous" if module is td3 else "discrete"), network)
 
 
+@pytest.mark.parametrize("agent", ["ppo", "impala", "alphazero"])
+@pytest.mark.parametrize(
+    ("network", "message"),
+    [
+        (lambda obs: obs.features, r"function \(obs, num_outputs\) -> \(outputs, value\)"),
+        (lambda obs, size: (hk.Linear(size + 1)(obs.features), obs.features[0]), "gave"),
+    ],
+)
+def test_a_policy_and_value_of_another_form_is_refused(agent, network, message):
+    with pytest.raises(InputError, match=message):
+        experiment.train(agent, "toy:match", steps=1e4, network=network)
+
+
 def test_a_config_is_not_taken_for_an_agent():
     with pytest.raises(InputError, match="That is a Config"):
         experiment.train(dqn.C51, "toy:match", steps=1e4)

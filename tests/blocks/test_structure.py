@@ -21,7 +21,7 @@ GRAPH = EnvSpec(
             "colour": Feature((6,), np.int32, ITEM, range(-1, 2)),
             "edges": Feature((6, 6), bool, ITEM * 2),
             "at": Feature((), np.int32, points_to=ITEM),
-            "route": Feature((5,), np.int32, points_to=ITEM),
+            "route": Feature((6,), np.int32, points_to=ITEM),
             "fuel": specs.Array((), np.float32),
         },
         specs.Array((2, 6), bool),
@@ -35,7 +35,7 @@ SEEN = Observation(
         "colour": np.array([-1, 0, 1, 1, 0, 0]),
         "edges": np.random.default_rng(1).random((6, 6)) < 0.4,
         "at": np.int32(2),
-        "route": np.array([4, 2, -1, -1, -1]),
+        "route": np.array([4, 2, -1, -1, -1, -1]),
         "fuel": np.float32(0.5),
     },
     np.random.default_rng(2).random((2, 6)) < 0.7,
@@ -68,6 +68,13 @@ def test_labels_count_from_their_lowest_and_positions_become_marks():
     assert got["colour"].argmax(axis=1).tolist() == [0, 1, 2, 2, 1, 1]
     assert got["at"].T.tolist() == [[0, 0, 1, 0, 0, 0]]
     assert got["route"].T.tolist() == [[0, 0, 0, 0, 1, 0], [0, 0, 1, 0, 1, 0]]
+
+
+def test_each_of_a_large_team_has_a_mark_of_its_own():
+    features = Feature((7,), float, ITEM), Feature((5,), int, points_to=ITEM)
+    spec, places = EnvSpec(Observation(features), specs.DiscreteArray(2)), [3, 0, 6, 1, 2]
+    _, marks = networks.encode(spec, (np.zeros(7), np.array(places)))
+    assert marks.argmax(axis=0).tolist() == places
 
 
 def test_a_pair_marks_its_cell():
@@ -161,6 +168,7 @@ def test_structure_survives_being_copied_and_saved(again):
         (lambda: spaces.check(GRAPH._replace(action_axes=("item", ""))), "action_axes"),
         (lambda: spaces.check(board((9, 7), ("row",))), "action_axes"),
         (lambda: networks.Torso(board((9, 7), GRID), "set"), "network=set needs"),
+        (lambda: networks.Torso(GRAPH, "grid"), "network=grid needs"),
         (lambda: networks.Torso(GRAPH, num_heads=5), "does not divide into num_heads"),
     ],
 )

@@ -73,9 +73,20 @@ def test_settings_at_their_defaults_give_the_registered_env(name):
     chex.assert_trees_all_equal(*(jax.jit(env.init)(KEY, ())[1] for env in (ours, theirs)))
 
 
-def test_a_size_of_nothing_is_refused():
-    with pytest.raises(InputError, match=r"env.num_items = 0 must be at least 1"):
-        envs.make("Knapsack-v1", num_items=0)
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("Knapsack-v1", {"num_items": 0}, "env.num_items = 0 must be at least 1"),
+        ("Maze-v0", {"time_limit": 0}, "env.time_limit = 0 must be at least 1"),
+        ("SearchAndRescue-v0", {"env_size": 0.0}, "must be above 0"),
+        ("Cleaner-v0", {"num_rows": 5}, "env.num_cols = 10 must be equal"),
+        ("BinPack-v2", {"max_num_ems": 20}, "env.obs_num_ems = 40 must be at most"),
+        ("MMST-v0", {"num_nodes": 18}, "env.num_edges = 72 must be at most 45"),
+    ],
+)
+def test_sizes_that_cannot_work_are_refused(name, settings, message):
+    with pytest.raises(InputError, match=message):
+        envs.make(name, **settings)
 
 
 def test_a_team_is_paid_the_sum_of_its_rewards():

@@ -66,7 +66,10 @@ _FORM = {
     "earlier": [{"steps": int}],
     "timing": dict.fromkeys(TIMERS, int | float),
 }
-_PACKAGES = ("shoal-rl", "jax", "jaxlib", "dm-haiku", "optax", "rlax", "gymnax", "jumanji", "numpy")
+_PACKAGES = (
+    *("shoal-rl", "jax", "jaxlib", "numpy", "dm-haiku", "optax", "rlax", "mctx"),
+    *("gymnax", "jumanji"),
+)
 
 
 def _identity(manifest: Mapping[str, Any]) -> Any:
