@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from cases import quick_for
 from jax.flatten_util import ravel_pytree
 
 from shoal.agents.experiment import catalog, training
@@ -62,17 +63,22 @@ SUBJECTS = {
     "ddpg": Subject("ddpg", REPLAY | {"action_noise": 0.5}, CONTINUOUS),
 }
 
-each = pytest.mark.parametrize("subject", SUBJECTS.values(), ids=SUBJECTS)
+RULES = ("ppo", "impala", "dqn", "pqn", "r2d2", "alphazero", "sac", "td3")
 
 
-def each_kind(skip=None):
-    cases = {
-        f"{name}-{kind}": (subject, kind)
-        for name, subject in SUBJECTS.items()
-        for kind in subject.actions
-        if kind != skip
-    }
-    return pytest.mark.parametrize(("subject", "kind"), cases.values(), ids=cases)
+def each(*quick):
+    return pytest.mark.parametrize("subject", quick_for(quick, SUBJECTS, lambda n: [SUBJECTS[n]]))
+
+
+def each_kind(*quick, skip=None):
+    """Of the quick subjects, only the first kind of action is quick, but all of ppo's are."""
+    cases, chosen = {}, []
+    for name, subject in SUBJECTS.items():
+        for kind in (kind for kind in subject.actions if kind != skip):
+            cases[f"{name}-{kind}"] = subject, kind
+            if name in quick and (kind == subject.actions[0] or name == "ppo"):
+                chosen.append(f"{name}-{kind}")
+    return pytest.mark.parametrize(("subject", "kind"), quick_for(chosen, cases, cases.get))
 
 
 @pytest.fixture(autouse=True)
@@ -104,7 +110,7 @@ def test_every_built_in_agent_is_a_subject():
     assert set(catalog.AGENTS) <= set(SUBJECTS)
 
 
-@each
+@each(*RULES)
 def test_values_bootstrap_through_a_time_limit_and_not_through_a_termination(subject):
     env = toy.constant(subject.actions[0], reward=2.0)
     no_entropy_bonus = {"learn_temperature": False, "temperature": 0.01}
@@ -118,19 +124,19 @@ def test_values_bootstrap_through_a_time_limit_and_not_through_a_termination(sub
     np.testing.assert_allclose(jax.jit(jax.vmap(value))(jnp.array([False, True])), [4, 2], atol=0.1)
 
 
-@each
+@each("ppo", "r2d2", "alphazero")
 def test_it_waits_where_only_a_time_limit_ends_the_wait(subject):
     _, returns = train_and_play(subject, toy.patience(subject.actions[0]), discount=0.9)
     assert set(returns) == {1}
 
 
-@each_kind()
+@each_kind(*RULES, "rainbow")
 def test_it_learns_to_act_on_what_it_sees(subject, kind):
     _, returns = train_and_play(subject, toy.match(kind))
     assert returns.mean() > 0.9
 
 
-@each_kind(skip="continuous")
+@each_kind(*RULES, skip="continuous")
 def test_it_learns_the_best_legal_action_and_never_tries_another(subject, kind):
     metrics, returns = train_and_play(subject, toy.masked(kind))
     # One illegal action pays 100, which lifts its iteration's mean over 2.
@@ -138,7 +144,7 @@ def test_it_learns_the_best_legal_action_and_never_tries_another(subject, kind):
     assert set(returns) == ({1.5} if kind == "joint" else {1, 2})
 
 
-@each_kind()
+@each_kind(*SUBJECTS)
 def test_the_state_keeps_its_shapes_and_dtypes(subject, kind):
     env = toy.counter(kind)
     agent, config, hypers = build(subject, env)
@@ -148,7 +154,7 @@ def test_the_state_keeps_its_shapes_and_dtypes(subject, kind):
     assert before == after
 
 
-@each
+@each("ppo", "r2d2", "alphazero")
 def test_new_hypers_and_clocks_need_no_new_trace_and_each_hyper_has_an_effect(subject):
     moved = set()
     # In the one env actions matter, and in the other the steps that follow do.
@@ -181,7 +187,11 @@ def test_new_hypers_and_clocks_need_no_new_trace_and_each_hyper_has_an_effect(su
 
 @pytest.mark.parametrize(
     ("name", "width"),
-    [("ppo", 1), ("ppo", 2), ("rainbow", 1), ("rainbow", 2), ("pqn", 2), ("sac", 2), ("td3", 2)],
+    quick_for(
+        ["ppo-2"],
+        ["ppo-1", "ppo-2", "rainbow-1", "rainbow-2", "pqn-2", "sac-2", "td3-2"],
+        lambda case: (case[:-2], int(case[-1])),
+    ),
 )
 def test_a_run_in_a_population_starts_as_it_does_alone(name, width):
     subject = SUBJECTS[name]
@@ -199,7 +209,7 @@ def test_a_run_in_a_population_starts_as_it_does_alone(name, width):
         chex.assert_trees_all_close(trees.take(together, 1), alone.agent, atol=1e-4)
 
 
-@each
+@each("r2d2")
 def test_it_goes_on_from_a_checkpoint_as_if_it_had_never_stopped(subject, tmp_path):
     """Four iterations, against two, a save, a load, and two more."""
     env, known = toy.counter(subject.actions[0]), catalog.rule(subject.agent).settings
@@ -220,7 +230,11 @@ def test_it_goes_on_from_a_checkpoint_as_if_it_had_never_stopped(subject, tmp_pa
 
 
 @pytest.mark.parametrize(
-    "name", ["ppo", "impala", "pqn", "r2d2", "alphazero", "rainbow", "sac", "sac-discrete", "td3"]
+    "name",
+    quick_for(
+        ["ppo", "r2d2"],
+        ["ppo", "impala", "pqn", "r2d2", "alphazero", "rainbow", "sac", "sac-discrete", "td3"],
+    ),
 )
 def test_split_over_devices_it_learns_from_different_data_and_replicas_stay_identical(name):
     subject = SUBJECTS[name]
@@ -239,7 +253,7 @@ def test_split_over_devices_it_learns_from_different_data_and_replicas_stay_iden
     assert trained.metrics["return"][0, -10:].mean() > 0.7
 
 
-@pytest.mark.parametrize("name", ["dqn", "sac", "td3"])
+@pytest.mark.parametrize("name", quick_for(["dqn"], ["dqn", "sac", "td3"]))
 def test_with_replay_a_split_update_is_the_mean_of_those_on_each_share(name):
     subject = SUBJECTS[name]
     env, rule, key = toy.counter(subject.actions[0]), catalog.rule(subject.agent), jax.random.key(0)
@@ -264,7 +278,7 @@ def test_with_replay_a_split_update_is_the_mean_of_those_on_each_share(name):
     np.testing.assert_allclose(together, [each.mean(axis=0)] * 2, atol=1e-6)
 
 
-@each
+@each("ppo")
 def test_the_whole_run_works_under_a_users_own_pmap_and_vmap(subject):
     env = toy.match(subject.actions[0])
     agent, config, hypers = build(subject, env)
@@ -282,7 +296,7 @@ def test_the_whole_run_works_under_a_users_own_pmap_and_vmap(subject):
     assert ((returns < 0.7) | (abs(values - 1) > 0.5))[:, 0].all()
 
 
-@each_kind()
+@each_kind("ppo", "r2d2", "alphazero", "sac")
 def test_actions_fit_their_spec(subject, kind):
     env = toy.counter(kind)
     agent, _, hypers = build(subject, env)

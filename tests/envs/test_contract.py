@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import jumanji
 import numpy as np
 import pytest
+from cases import quick_for
 
 from shoal import envs
 from shoal.blocks import distributions, spaces
@@ -20,13 +21,16 @@ REGISTERED = [
     *(f"toy:{name}" for name in toy.ids()),
     *(f"import:own_envs.{name}" for name in ("odd", "named", "short_cartpole", "small_snake")),
 ]
-CASES = [(name, {}) for name in REGISTERED if name not in REFUSED]
-CASES += [("toy:match", {"actions": kind}) for kind in toy.ACTION_KINDS[1:]]
-CASES += [("toy:masked", {"actions": kind}) for kind in toy.ACTION_KINDS[1:3]]
+CASES = {name: (name, {}) for name in REGISTERED if name not in REFUSED}
+for name, kinds in (("toy:match", toy.ACTION_KINDS[1:]), ("toy:masked", toy.ACTION_KINDS[1:3])):
+    CASES |= {f"{name}-{kind}": (name, {"actions": kind}) for kind in kinds}
+QUICK = [name for name in CASES if name.startswith(("toy:", "import:"))]
+QUICK += [f"gymnax:{name}" for name in ("CartPole-v1", "Pendulum-v1", "Breakout-MinAtar")]
+QUICK += [f"jumanji:{name}" for name in ("TSP-v1", "Tetris-v0", "SearchAndRescue-v0")]
 
 
 @pytest.mark.filterwarnings("ignore:Sokoban-v0 plays two toy levels")
-@pytest.mark.parametrize(("name", "settings"), CASES, ids=[f"{n}{s or ''}" for n, s in CASES])
+@pytest.mark.parametrize(("name", "settings"), quick_for(QUICK, CASES, CASES.get))
 def test_an_env_keeps_the_contract(name, settings):
     env = envs.make(name, **settings)
     if hasattr(env.params, "max_steps_in_episode"):

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import jumanji
 import numpy as np
 import pytest
+from cases import quick_for
 from commands import run
 
 from shoal import envs
@@ -17,13 +18,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:Sokoban-v0 plays two toy levels"
 KEY = jax.random.key(0)
 # A set, a graph with empty masks in mid-episode, a grid, a team, and a continuous team.
 QUICK = ("TSP-v1", "MMST-v0", "Minesweeper-v0", "LevelBasedForaging-v0", "SearchAndRescue-v0")
-EVERY_ID = [
-    name if name in QUICK else pytest.param(name, marks=pytest.mark.slow)
-    for name in sorted(jumanji.registered_environments())
-]
 
 
-@pytest.mark.parametrize("name", EVERY_ID)
+@pytest.mark.parametrize("name", quick_for(QUICK, sorted(jumanji.registered_environments())))
 def test_it_trains_and_evaluates_with_ppo(name):
     small = "--set=num_envs=4 --set=unroll_length=64 --set=num_epochs=1 --set=num_minibatches=2"
     flags = f"--agent=ppo --env=jumanji:{name} --steps=512 --eval_episodes=2 --out=run {small}"

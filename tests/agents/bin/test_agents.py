@@ -13,7 +13,12 @@ SMALL = ("--set=hidden_sizes=16x16", "--eval_episodes=16", "--steps=8192", "--se
 
 @pytest.mark.parametrize(
     ("agent", "kind"),
-    [("rainbow", "joint"), ("pqn", "discrete"), ("sac", "continuous"), ("ddpg", "continuous")],
+    [
+        pytest.param("rainbow", "joint", marks=pytest.mark.slow),
+        ("pqn", "discrete"),
+        pytest.param("sac", "continuous", marks=pytest.mark.slow),
+        pytest.param("ddpg", "continuous", marks=pytest.mark.slow),
+    ],
 )
 def test_an_agent_is_swept_evaluated_exported_and_loaded(agent, kind):
     flags = (f"--agent={agent}", "--env=toy:match", f"--set=env.actions={kind}", *SMALL)

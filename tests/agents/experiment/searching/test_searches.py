@@ -137,6 +137,7 @@ def test_nothing_is_compiled_after_the_first_batch(method, compilations, monkeyp
     assert counts[0] == counts[-1] > 0
 
 
+@pytest.mark.slow
 def test_a_search_that_is_really_killed_loses_no_finished_trial():
     flags = [*LINEAR_FLAGS, "--steps=36", "--eval_episodes=1", "--space=weight=uniform:0:1"]
     flags += ["--method=halving", "--trials=27", "--trials_at_once=2", "--retest_seeds=2"]
@@ -250,6 +251,7 @@ def test_a_trial_that_does_not_fit_in_memory_is_invalid():
     assert sorted(found.trials["status"]) == ["invalid", "ok"]
 
 
+@pytest.mark.slow
 def test_two_processes_share_the_trials_of_one_storage(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3] / "support"))
     url = "sqlite:///shared.db"
