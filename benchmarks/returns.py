@@ -49,7 +49,7 @@ ROWS = (
     *(Row("ppo", CARTPOLE, 200_000, variant=name) for name in ("", "kl", "dpo")),
     *(Row(agent, CARTPOLE, 300_000) for agent in ("a2c", "impala")),
     *(Row(agent, CARTPOLE, 100_000) for agent in ("dqn", "c51", "qrdqn", "iqn", "rainbow", "sac")),
-    *(Row(agent, CARTPOLE, 200_000) for agent in ("pqn", "r2d2")),
+    Row("pqn", CARTPOLE, 200_000),
     Row("ppo", "gymnax:Acrobot-v1", 500_000),
     Row("dqn", "gymnax:Acrobot-v1", 200_000),
     Row("pqn", "gymnax:MountainCar-v0", 500_000),

@@ -1,4 +1,4 @@
-"""Measures structured networks, memory, planning and resets, for docs/jumanji.md and memory.md.
+"""Measures structured networks, memory, planning and resets, for the tables in docs/.
 
 Usage: python benchmarks/structure.py [PART ...]. Only `resets` needs an idle machine.
 """
@@ -48,13 +48,12 @@ def nearest_neighbour(obs: Observation) -> Array:
 
 # For each id: steps, seeds, episodes, decimals, and any rule to compare with.
 TASKS: dict[str, tuple[int, int, int, int, Callable[[Observation], Array] | None]] = {
-    "Knapsack-v1": (1_500_000, 2, 10_000, 3, value_for_weight),
+    "Knapsack-v1": (1_000_000, 2, 10_000, 3, value_for_weight),
     "TSP-v1": (2_000_000, 2, 10_000, 3, nearest_neighbour),
     "Snake-v1": (500_000, 4, 128, 1, None),
     "Game2048-v1": (1_000_000, 4, 128, 0, None),
-    "Maze-v0": (500_000, 2, 1000, 2, None),
-    "Tetris-v0": (500_000, 2, 128, 0, None),
-    "Minesweeper-v0": (300_000, 2, 1000, 1, None),
+    "Tetris-v0": (300_000, 2, 128, 0, None),
+    "Minesweeper-v0": (150_000, 2, 256, 1, None),
 }
 
 
@@ -72,9 +71,9 @@ def tasks(*only: str) -> None:
         )
 
 
-def memory() -> None:
+def memory(*only: str) -> None:
     print("| agent | none | range | gru | range | lstm | range |\n|---|--:|--:|--:|--:|--:|--:|")
-    for agent in ("ppo", "a2c", "impala", "pqn", "r2d2"):
+    for agent in only or ("ppo", "a2c", "impala", "pqn", "r2d2"):
         chain, length = "gymnax:MemoryChain-bsuite", {"env.memory_length": 10}
         steps = 300_000 if agent in ("a2c", "impala") else 100_000
         cores = ("none", "gru", "lstm")
@@ -84,9 +83,9 @@ def memory() -> None:
 
 def planning() -> None:
     print("| agent | simulations | return | range | minutes |\n|---|--:|--:|--:|--:|")
-    for agent, simulations in (("ppo", 0), ("alphazero", 4), ("alphazero", 16), ("alphazero", 32)):
+    for agent, simulations in (("ppo", 0), ("alphazero", 4), ("alphazero", 8)):
         settings = {"num_simulations": simulations} if simulations else {}
-        scores, minutes = train(agent, "jumanji:Game2048-v1", 102_400, 4, 64, **settings)
+        scores, minutes = train(agent, "jumanji:Game2048-v1", 102_400, 2, 32, **settings)
         cells = agent, simulations or "", _spread(scores, 0), f"{minutes:.1f}"
         print(f"| {' | '.join(map(str, cells))} |", flush=True)
 

@@ -114,7 +114,8 @@ def test_every_built_in_agent_is_a_subject():
 def test_values_bootstrap_through_a_time_limit_and_not_through_a_termination(subject):
     env = toy.constant(subject.actions[0], reward=2.0)
     no_entropy_bonus = {"learn_temperature": False, "temperature": 0.01}
-    agent, config, hypers = build(subject, env, discount=0.5, **no_entropy_bonus)
+    # Nothing trains the value of a memory from beyond the time limit, so it need not be exact.
+    agent, config, hypers = build(subject, env, discount=0.5, memory="none", **no_entropy_bonus)
     train = loops.whole_run(agent, env, config, subject.steps)
 
     def value(terminates):

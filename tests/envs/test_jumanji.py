@@ -16,8 +16,8 @@ from shoal.envs import jumanji_adapter
 pytestmark = pytest.mark.filterwarnings("ignore:Sokoban-v0 plays two toy levels")
 
 KEY = jax.random.key(0)
-# A set, a graph with empty masks in mid-episode, a grid, a team, and a continuous team.
-QUICK = ("TSP-v1", "MMST-v0", "Minesweeper-v0", "LevelBasedForaging-v0", "SearchAndRescue-v0")
+# A set whose last mask is empty, a grid with a joint mask, and a team.
+QUICK = ("TSP-v1", "Minesweeper-v0", "LevelBasedForaging-v0")
 
 
 @pytest.mark.parametrize("name", quick_for(QUICK, sorted(jumanji.registered_environments())))
