@@ -39,9 +39,11 @@ class Feature(specs.Array):
       labels: the range of its values, if they are integers with no order.
       points_to: the axes that its values are positions on, if they are: ("item",), ("row",),
         ("column",), or ("row", "column") for pairs. A position off the axis, such as -1, is none.
+      route: whether those positions are the places visited so far. A network then sees where the
+        route began and which places are on it, and not their order.
     """
 
-    __slots__ = ("axes", "labels", "points_to")
+    __slots__ = ("axes", "labels", "points_to", "route")
 
     def __init__(
         self,
@@ -50,9 +52,11 @@ class Feature(specs.Array):
         axes: Sequence[str] = (),
         labels: range | None = None,
         points_to: Sequence[str] = (),
+        route: bool = False,
     ) -> None:
         super().__init__(shape, dtype)
         self.axes, self.labels, self.points_to = tuple(axes), labels, tuple(points_to)
+        self.route = route
         if self.axes not in ((), SET, GRAPH, GRID) or len(self.axes) > len(self.shape):
             raise InputError(
                 f"A feature's axes must be {SET}, {GRAPH} or {GRID}, and its shape must have as "
@@ -67,11 +71,13 @@ class Feature(specs.Array):
             )
         if self.points_to and (self.axes or labels):
             raise InputError("A feature that has points_to can have neither axes nor labels.")
+        if route and not self.points_to:
+            raise InputError("A route is a list of positions, so it needs points_to.")
         if labels is not None and not (isinstance(labels, range) and labels and labels.step == 1):
             raise InputError(f"A feature's labels must be a range(low, high), not {labels!r}.")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Feature, (self.shape, self.dtype, self.axes, self.labels, self.points_to)
+        return Feature, (self.shape, self.dtype, self.axes, self.labels, self.points_to, self.route)
 
     def __repr__(self) -> str:
         return f"Feature{self.__reduce__()[1]}"

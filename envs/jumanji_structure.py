@@ -17,6 +17,7 @@ class Kind(NamedTuple):
     axes: tuple[str, ...] = ()
     labels: bool = False
     points_to: tuple[str, ...] = ()
+    route: bool = False
 
 
 ITEMS, EDGES, CELLS = Kind(SET), Kind(GRAPH), Kind(GRID)
@@ -29,7 +30,7 @@ def _items(*names: str) -> dict[str, Any]:
     return dict.fromkeys(names, ITEMS)
 
 
-_ROUTE = {"position": AN_ITEM, "trajectory": AN_ITEM}
+_ROUTE = {"position": AN_ITEM, "trajectory": Kind(points_to=SET, route=True)}
 # For each class: the kinds of its fields, where one stands for all below it; and `action_axes`.
 _KNOWN: dict[str, tuple[dict[str, Any], tuple[str, ...]]] = {
     "BinPack": (_items("items", "items_mask", "items_placed"), ("", "item")),
@@ -50,7 +51,7 @@ _KNOWN: dict[str, tuple[dict[str, Any], tuple[str, ...]]] = {
     "RobotWarehouse": (_items("agents_view"), ("item", "")),
     "RubiksCube": ({"cube": LABELS}, ()),
     "SearchAndRescue": (_items("searcher_views", "positions"), ("item", "")),
-    "SlidingTilePuzzle": ({"puzzle": CELL_LABELS, "empty_tile_position": A_CELL}, ()),
+    "SlidingTilePuzzle": ({"puzzle": CELL_LABELS}, ()),
     "Snake": ({"grid": CELLS}, ()),
     "Sokoban": ({"grid": CELL_LABELS}, ()),
     "Sudoku": ({"board": CELL_LABELS}, (*GRID, "")),
@@ -73,7 +74,7 @@ def _declare(leaf: Any, declared: Any, kind: Any) -> Any:
     if kind is None:
         return leaf
     labels = _labels(declared) if kind.labels else None
-    return spaces.Feature(leaf.shape, leaf.dtype, kind.axes, labels, kind.points_to)
+    return spaces.Feature(leaf.shape, leaf.dtype, kind.axes, labels, kind.points_to, kind.route)
 
 
 def declared(env: Any, spec: EnvSpec) -> EnvSpec:

@@ -10,8 +10,6 @@ from dm_env import specs
 from shoal.blocks import spaces
 from shoal.blocks.types import Array, EnvSpec, PyTree
 
-_SHORTEST_ROUTE = 5
-
 
 def _marks(leaf: spaces.Feature, x: Array, sizes: Mapping[str, int]) -> Array:
     def mark(position: Array) -> Array:
@@ -19,16 +17,14 @@ def _marks(leaf: spaces.Feature, x: Array, sizes: Mapping[str, int]) -> Array:
         return functools.reduce(jnp.outer, lines)
 
     each = jax.vmap(mark, out_axes=-1)(jnp.reshape(x, (-1, len(leaf.points_to))))
-    is_route = each.shape[-1] >= max(_SHORTEST_ROUTE, each[..., 0].size)
-    return jnp.stack([each[..., 0], each.max(-1)], -1) if is_route else each
+    return jnp.stack([each[..., 0], each.max(-1)], -1) if leaf.route else each
 
 
 def encode(spec: EnvSpec, features: PyTree) -> PyTree:
     """Features as floats: labels one-hot, pixels in [0, 1], and numbers as they are.
 
     Positions become marks on what they point to, [items, M] or [rows, columns, M]. Each has a mark
-    of its own, except in a route: a list of five or more that has room for every place. That has
-    two, for its first entry and for any entry.
+    of its own, except in a route. That has two, for its first entry and for any entry.
     """
 
     def encode_leaf(leaf: specs.Array, x: Array) -> Array:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from shoal.blocks import spaces
+from shoal.blocks import spaces, trees
 from shoal.blocks.networks import sets, vision
 from shoal.blocks.networks.encoding import encode
 from shoal.blocks.networks.heads import dense
@@ -21,10 +21,12 @@ class Read(NamedTuple):
     Attributes:
       elements: an embedding of each item, [N, D], or of each cell, [H, W, D].
       rest: whatever describes the whole.
+      placed: whether the embeddings say where they lie, so that pooling them does not lose that.
     """
 
     elements: Array
     rest: PyTree
+    placed: bool = True
 
 
 def with_grid(spec: EnvSpec) -> EnvSpec:
@@ -62,6 +64,12 @@ def _by_axes(
     return found
 
 
+def _marks(found: list[tuple[spaces.Feature, Array]], shape: tuple[int, ...]) -> Array:
+    """The marks of those features that are positions, [*shape, M]."""
+    marks = [x for leaf, x in found if leaf.points_to]
+    return jnp.concatenate([jnp.zeros((*shape, 0)), *marks], -1)
+
+
 def _embed(elements: list[Array], rest: list[Array], width: int) -> Array:
     """A linear layer on each element, which for labels is a table of embeddings."""
     x = dense(jnp.concatenate(elements, axis=-1), width)
@@ -86,7 +94,7 @@ def read_set(
     edges = [x[..., i] for _, x in graphs for i in range(x.shape[-1])]
     # An item's degree tells it from others where nothing else does.
     items = [x for _, x in own] + [adjacent.mean(axis=1, keepdims=True) for adjacent in edges]
-    marks = jnp.concatenate([jnp.zeros((size, 0)), *(x for leaf, x in own if leaf.points_to)], 1)
+    marks = _marks(own, (size,))
     if marks.size:
         points = [x for leaf, x in own if jnp.issubdtype(leaf.dtype, jnp.floating)]
         items += [sets.offsets(x, marks) for x in points]
@@ -99,16 +107,26 @@ def read_set(
 def read_grid(
     spec: EnvSpec, obs: Observation, activate: Callable[[Array], Array], width: int, num_blocks: int
 ) -> Read:
-    """Embeds each cell, with what is known of its row and its column, and convolves them."""
+    """Embeds and convolves the cells, with their offsets from those that features point to."""
     declared = with_grid(spec)
     found, sizes = _by_axes(spec, declared, obs), spaces.axis_sizes(declared)
-    cells = [x for _, x in found.pop(GRID)]
-    for axes, other in ((GRID[:1], 1), (GRID[1:], 0)):
-        for _, line in found.pop(axes, []):
-            cells.append(jnp.repeat(jnp.expand_dims(line, other), sizes[GRID[other]], other))
+    shape = sizes["row"], sizes["column"]
+    own, rows, columns = (found.pop(axes, []) for axes in (GRID, GRID[:1], GRID[1:]))
     rest = [x for group in found.values() for _, x in group]
-    x = vision.cell_blocks(_embed(cells, rest, width), activate, num_blocks)
-    return Read(activate(x), rest)
+    cells = [x for _, x in own]
+    cells += [jnp.repeat(x[:, None], shape[1], 1) for _, x in rows]
+    cells += [jnp.repeat(x[None], shape[0], 0) for _, x in columns]
+    marks, down, across = _marks(own, shape), _marks(rows, shape[:1]), _marks(columns, shape[1:])
+    if down.shape[1] == across.shape[1]:
+        cells.append(down[:, None] * across[None])
+        marks = jnp.concatenate([marks, cells[-1]], -1)
+    marks = trees.merge_leading(marks)
+    if marks.size:
+        # Four units to a side keep the offsets about as large as the other features.
+        places = jnp.indices(shape).reshape(2, -1).T * (4 / max(shape))
+        cells.append(sets.offsets(places, marks).reshape(*shape, -1))
+    x = activate(vision.cell_blocks(_embed(cells, rest, width), activate, num_blocks))
+    return Read(x, (sets.marked(trees.merge_leading(x), marks), rest), placed=bool(marks.size))
 
 
 def chosen_among(spec: EnvSpec, elements: Array) -> Array | None:

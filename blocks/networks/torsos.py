@@ -137,17 +137,17 @@ class Torso:
         """What the `mlp` is to take, and the `Embedding`'s parts."""
         spec, sizes = self.spec, (self.embedding_size, self.num_blocks)
         if self._kind == "set":
-            x, rest = structured.read_set(spec, obs, self._activate, *sizes, self.num_heads)
+            x, rest, placed = structured.read_set(spec, obs, self._activate, *sizes, self.num_heads)
         elif self._kind == "grid":
-            x, rest = structured.read_grid(spec, obs, self._activate, *sizes)
+            x, rest, placed = structured.read_grid(spec, obs, self._activate, *sizes)
         elif self._kind == "mlp":
             return encode(spec, obs.features), None
         else:
             features = encode(spec, obs.features)
             return jax.tree.map(self._convolve, spec.observation.features, features), None
         parts = structured.chosen_among(spec, x)
-        # Pooling forgets where things are, which then only the parts can tell.
-        if (parts is None and self._kind == "grid") or (parts is not None and not by_parts):
+        # Pooling forgets the order, which then only the parts or the offsets can tell.
+        if not (placed if parts is None else by_parts):
             return (x, rest), None
         each = x.reshape(-1, self.embedding_size)
         return (each.mean(axis=0), each.max(axis=0), rest), parts

@@ -9,7 +9,7 @@ from dm_env import specs
 from shoal.agents.experiment.storage import serialization
 from shoal.blocks import networks, spaces
 from shoal.blocks.errors import InputError
-from shoal.blocks.networks import sets
+from shoal.blocks.networks import sets, structured
 from shoal.blocks.spaces import Feature
 from shoal.blocks.types import EnvSpec, Observation
 
@@ -21,7 +21,7 @@ GRAPH = EnvSpec(
             "colour": Feature((6,), np.int32, ITEM, range(-1, 2)),
             "edges": Feature((6, 6), bool, ITEM * 2),
             "at": Feature((), np.int32, points_to=ITEM),
-            "route": Feature((6,), np.int32, points_to=ITEM),
+            "route": Feature((6,), np.int32, points_to=ITEM, route=True),
             "fuel": specs.Array((), np.float32),
         },
         specs.Array((2, 6), bool),
@@ -71,9 +71,9 @@ def test_labels_count_from_their_lowest_and_positions_become_marks():
 
 
 def test_each_of_a_large_team_has_a_mark_of_its_own():
-    features = Feature((7,), float, ITEM), Feature((5,), int, points_to=ITEM)
-    spec, places = EnvSpec(Observation(features), specs.DiscreteArray(2)), [3, 0, 6, 1, 2]
-    _, marks = networks.encode(spec, (np.zeros(7), np.array(places)))
+    features = Feature((5,), float, ITEM), Feature((5,), int, points_to=ITEM)
+    spec, places = EnvSpec(Observation(features), specs.DiscreteArray(2)), [3, 0, 4, 1, 2]
+    _, marks = networks.encode(spec, (np.zeros(5), np.array(places)))
     assert marks.argmax(axis=0).tolist() == places
 
 
@@ -82,6 +82,22 @@ def test_a_pair_marks_its_cell():
     spec = EnvSpec(Observation(features), specs.DiscreteArray(2))
     _, marks = networks.encode(spec, (np.zeros((2, 3)), np.array([1, 2])))
     assert marks[..., 0].tolist() == [[0, 0, 0], [0, 0, 1]]
+
+
+def test_a_row_and_a_column_pick_out_the_cell_where_they_cross():
+    features = {
+        "walls": Feature((3, 4), bool, GRID),
+        "row": Feature((), np.int32, points_to=GRID[:1]),
+        "column": Feature((), np.int32, points_to=GRID[1:]),
+    }
+    spec = EnvSpec(Observation(features), specs.DiscreteArray(2))
+    read = networks.model(spec, lambda obs: structured.read_grid(spec, obs, jnp.tanh, 8, 0))
+    seen = Observation({"walls": np.zeros((3, 4), bool), "row": 2, "column": 1})
+    cells, (marked, _), placed = read.apply(read.init(KEY, None), None, seen)
+    assert placed
+    np.testing.assert_array_equal(marked, cells[2, 1][None])
+    # With no walls and no convolutions, only their offsets can tell these two apart.
+    assert abs(cells[0, 2] - cells[0, 3]).max() > 0.01
 
 
 def test_offsets_are_vectors_and_distances_from_the_marked_item():
@@ -155,6 +171,7 @@ def test_structure_survives_being_copied_and_saved(again):
     features = spec.observation.features
     assert (features["colour"].axes, features["colour"].labels) == (ITEM, range(-1, 2))
     assert (features["at"].points_to, spec.action_axes) == (ITEM, ("", "item"))
+    assert (features["at"].route, features["route"].route) == (False, True)
 
 
 @pytest.mark.parametrize(
@@ -164,6 +181,7 @@ def test_structure_survives_being_copied_and_saved(again):
         (lambda: Feature((3,), int, GRID), "axes must be"),
         (lambda: Feature((3,), int, points_to=GRID), "last size is 2"),
         (lambda: Feature((3,), int, ITEM, points_to=ITEM), "neither axes nor labels"),
+        (lambda: Feature((3,), int, route=True), "needs points_to"),
         (lambda: Feature((3,), int, labels=3), r"range\(low, high\)"),
         (lambda: spaces.check(GRAPH._replace(action_axes=("item", ""))), "action_axes"),
         (lambda: spaces.check(board((9, 7), ("row",))), "action_axes"),

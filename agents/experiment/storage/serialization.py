@@ -43,7 +43,8 @@ def _describe(tree: PyTree) -> Any:
         leaf = {"shape": list(tree.shape), "dtype": str(tree.dtype)}
         if isinstance(tree, spaces.Feature):
             labels = tree.labels and [tree.labels.start, tree.labels.stop]
-            return leaf | {"axes": [*tree.axes], "labels": labels, "points_to": [*tree.points_to]}
+            places = {"points_to": [*tree.points_to], "route": tree.route}
+            return leaf | {"axes": [*tree.axes], "labels": labels} | places
         if isinstance(tree, specs.DiscreteArray):
             return leaf | {"num_values": int(tree.num_values)}
         if isinstance(tree, specs.BoundedArray):
@@ -70,7 +71,7 @@ def _rebuild(node: Any) -> PyTree:
     shape, dtype = tuple(node["shape"]), np.dtype(node["dtype"])
     if "axes" in node:
         labels = node["labels"] and range(*node["labels"])
-        return spaces.Feature(shape, dtype, node["axes"], labels, node["points_to"])
+        return spaces.Feature(shape, dtype, node["axes"], labels, node["points_to"], node["route"])
     if "num_values" in node:
         return specs.DiscreteArray(node["num_values"], dtype)
     if "minimum" in node:
