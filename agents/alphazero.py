@@ -21,7 +21,6 @@ from shoal.blocks import (
     normalization,
     optimizers,
     returns,
-    schedules,
     settings,
     tree_search,
     trees,
@@ -29,7 +28,6 @@ from shoal.blocks import (
 from shoal.blocks.actor_critic import Network, State
 from shoal.blocks.distributions import Categorical
 from shoal.blocks.errors import InputError
-from shoal.blocks.networks.torsos import check_signature
 from shoal.blocks.settings import setting, shared
 from shoal.blocks.types import (
     Actor,
@@ -131,16 +129,11 @@ def make(
       axis_name: of the devices that one run's data is split over, if it is.
     """
     choices = actions.Choices(spec)
-    body: Network = network or networks.actor_critic(
-        networks.Torso.of(spec, config), config.shared_torso
-    )
-    wanted = check_signature(body, ("obs", "num_outputs"), "(outputs, value)")
+    body = actor_critic.scorer(spec, config, choices.size, network)
 
     def prior_and_value(obs: Observation) -> tuple[Categorical, Array]:
-        logits, value = body(obs, choices.size)
-        if logits.size != choices.size:
-            raise InputError(f"{wanted}, with {choices.size} outputs, but it gave {logits.size}.")
-        return Categorical(logits.ravel(), choices.mask(obs.action_mask)), value.reshape(())
+        logits, value = body(obs)
+        return Categorical(logits, choices.mask(obs.action_mask)), value
 
     model = networks.model(spec, prior_and_value)
 
@@ -195,9 +188,9 @@ def make(
             each = jax.vmap(loss, (0, 0, 0, 0, None))(prior, value, probs, target, hypers)
             return each["loss"].mean(), jax.tree.map(jnp.mean, each | {"value": scale * value})
 
-        rate = schedules.DECAYS[config.learning_rate_schedule](clock.progress, hypers.learning_rate)
-        chain = optimizers.clipped(optimizer, rate, hypers.max_grad_norm, axis_name)
-        update, data = optimizers.descent(chain, batch_loss), (steps.obs, steps.extras, target)
+        chain = optimizers.scheduled(optimizer, config, hypers, clock, axis_name)
+        update = optimizers.gradient_step(chain, batch_loss)
+        data = steps.obs, steps.extras, target
         (weights, opt_state), metrics = minibatches.epochs(
             key, update, (weights, state.opt_state), data, (), config, axis_name
         )

@@ -6,7 +6,7 @@ See "Human-level Control through Deep Reinforcement Learning" (Mnih et al., 2015
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import haiku as hk
 import jax
@@ -29,7 +29,7 @@ from shoal.blocks import (
 )
 from shoal.blocks.action_values import ActionValues, Atoms, Backup, Means, Quantiles, chosen
 from shoal.blocks.errors import InputError
-from shoal.blocks.off_policy import Learner
+from shoal.blocks.off_policy import Learner, State
 from shoal.blocks.q_policy import Network, PolicyParams
 from shoal.blocks.settings import setting, shared, when
 from shoal.blocks.types import (
@@ -155,14 +155,6 @@ class Hypers:
     )
 
 
-class State(NamedTuple):
-    """What DQN learns and remembers."""
-
-    learner: Learner
-    obs_stats: PyTree
-    buffer: replay.State
-
-
 Predict: TypeAlias = Callable[[Observation, Key | None], ActionValues]
 """A network with its weights. The key draws IQN's quantile levels; with None they are even."""
 
@@ -213,14 +205,10 @@ def _model(spec: EnvSpec, config: Config, size: int, network: Network | None) ->
     """A model of (observation, key for noise, key for levels). A key of None draws nothing."""
     # The last hidden layer is the head's, so that dueling and noise have it, as in the papers.
     trunk, hidden_sizes = config.hidden_sizes[:-1], () if network else config.hidden_sizes[-1:]
-    if (
-        config.head == "implicit"
-        and not trunk
-        and networks.torso_kind(config.network, spec) == "mlp"
-    ):
+    torso = networks.Torso.of(spec, config)
+    if config.head == "implicit" and not trunk and torso.kind == "mlp":
         trunk = config.hidden_sizes  # Levels multiply an embedding, and raw features may be 0.
-    torso = dataclasses.replace(networks.Torso.of(spec, config), hidden_sizes=trunk)
-    embed = networks.embedder(torso, network, "obs")
+    embed = networks.embedder(dataclasses.replace(torso, hidden_sizes=trunk), network, "obs")
 
     def predict(obs: Observation, noise_key: Key | None, level_key: Key | None) -> ActionValues:
         x, n = embed(obs), config.num_quantiles
@@ -269,7 +257,7 @@ def make(
     """
     choices = actions.Choices(spec)
     model = _model(spec, config, choices.size, network)
-    trainer = off_policy.trainer(spec, config, config.prioritized, axis_name)
+    trainer = off_policy.trainer(spec, config, prioritized=config.prioritized, axis_name=axis_name)
 
     def make_actor(greedy: bool) -> Actor:
         def act(
@@ -283,13 +271,9 @@ def make(
         return Actor(tuple, act)
 
     def init(key: Key, hypers: Hypers) -> State:
-        stats = None
-        if config.normalize_observations:
-            stats = normalization.init_observations(spec.observation.features)
+        stats = normalization.init_observations(spec, config.normalize_observations)
         weights = model.init(key, stats, key, None)
-        chain = optimizers.clipped(optimizer, hypers.learning_rate, hypers.max_grad_norm)
-        learner = Learner(weights, jax.tree.map(jnp.copy, weights), chain.init(weights))
-        return State(learner, stats, trainer.init())
+        return State(off_policy.init_learner(optimizer, hypers, weights), stats, trainer.init())
 
     def step(
         key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
@@ -297,8 +281,7 @@ def make(
         stats = normalization.update_observations(
             state.obs_stats, rollout.steps.obs.features, axis_name
         )
-        rate = schedules.DECAYS[config.learning_rate_schedule](clock.progress, hypers.learning_rate)
-        chain = optimizers.clipped(optimizer, rate, hypers.max_grad_norm, axis_name)
+        chain = optimizers.scheduled(optimizer, config, hypers, clock, axis_name)
         correction = schedules.linear(clock.progress, hypers.importance_exponent, 1.0)
 
         def update(key: Key, learner: Learner, sample: replay.Sample, _: Array) -> Any:
@@ -319,7 +302,7 @@ def make(
                 return each["loss"].mean(), each
 
             grads, each = jax.grad(batch_loss, has_aux=True)(learner.weights)
-            weights, opt_state = optimizers.descend(
+            weights, opt_state = optimizers.apply_gradients(
                 chain, grads, learner.weights, learner.opt_state
             )
             target = learner.target

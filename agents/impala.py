@@ -17,7 +17,6 @@ from shoal.blocks import (
     normalization,
     optimizers,
     returns,
-    schedules,
     settings,
 )
 from shoal.blocks.actor_critic import Network, PolicyParams, State
@@ -141,9 +140,8 @@ def make(
             return metrics["loss"], metrics
 
         grads, metrics = jax.grad(batch_loss, has_aux=True)(weights)
-        rate = schedules.DECAYS[config.learning_rate_schedule](clock.progress, hypers.learning_rate)
-        chain = optimizers.clipped(optimizer, rate, hypers.max_grad_norm, axis_name)
-        weights, opt_state = optimizers.descend(chain, grads, weights, state.opt_state)
+        chain = optimizers.scheduled(optimizer, config, hypers, clock, axis_name)
+        weights, opt_state = optimizers.apply_gradients(chain, grads, weights, state.opt_state)
         stats = normalization.update_observations(stats, steps.obs.features, axis_name)
         metrics["value"] *= scale
         return State(PolicyParams(weights, stats), opt_state, sums), metrics

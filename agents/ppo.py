@@ -19,7 +19,6 @@ from shoal.blocks import (
     normalization,
     optimizers,
     returns,
-    schedules,
     settings,
     trees,
 )
@@ -186,8 +185,7 @@ def make(
         draw, log_prob = steps.extras
         data = steps.obs, steps.first, Sample(draw, log_prob, advantage, target=advantage + v_tm1)
 
-        rate = schedules.DECAYS[config.learning_rate_schedule](clock.progress, hypers.learning_rate)
-        chain = optimizers.clipped(optimizer, rate, hypers.max_grad_norm, axis_name)
+        chain = optimizers.scheduled(optimizer, config, hypers, clock, axis_name)
 
         def batch_loss(weights: hk.Params, data: PyTree, memory: PyTree) -> tuple[Array, Metrics]:
             obs, first, batch = data
@@ -200,7 +198,7 @@ def make(
             metrics = jax.tree.map(jnp.mean, each(*trees.merge_leading((*outputs, batch))))
             return metrics["loss"], metrics
 
-        update = optimizers.descent(chain, batch_loss)
+        update = optimizers.gradient_step(chain, batch_loss)
         (weights, opt_state), metrics = minibatches.epochs(
             key, update, (weights, state.opt_state), data, rollout.memory, config, axis_name
         )

@@ -22,7 +22,6 @@ from shoal.blocks import (
     parallel,
     q_policy,
     returns,
-    schedules,
     settings,
     targets,
     trees,
@@ -117,12 +116,9 @@ def make(
     choices, model = actions.Choices(spec), q_policy.model(spec, config, network)
 
     def init(key: Key, hypers: Hypers) -> State:
-        stats = None
-        if config.normalize_observations:
-            stats = normalization.init_observations(spec.observation.features)
+        stats = normalization.init_observations(spec, config.normalize_observations)
         weights = model.init(key, stats)
-        chain = optimizers.clipped(optimizer, hypers.learning_rate, hypers.max_grad_norm)
-        return State(weights, stats, chain.init(weights))
+        return State(weights, stats, optimizers.init(optimizer, hypers, weights))
 
     def step(
         key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
@@ -149,9 +145,8 @@ def make(
             each = jax.vmap(loss)(q, jax.vmap(choices.encode)(action), target)
             return each["loss"].mean(), jax.tree.map(jnp.mean, each)
 
-        rate = schedules.DECAYS[config.learning_rate_schedule](clock.progress, hypers.learning_rate)
-        chain = optimizers.clipped(optimizer, rate, hypers.max_grad_norm, axis_name)
-        update = optimizers.descent(chain, batch_loss)
+        chain = optimizers.scheduled(optimizer, config, hypers, clock, axis_name)
+        update = optimizers.gradient_step(chain, batch_loss)
         (weights, opt_state), metrics = minibatches.epochs(
             key, update, (weights, opt_state), data, rollout.memory, config, axis_name
         )

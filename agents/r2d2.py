@@ -29,7 +29,7 @@ from shoal.blocks import (
     targets,
     trees,
 )
-from shoal.blocks.off_policy import Learner
+from shoal.blocks.off_policy import Learner, State
 from shoal.blocks.q_policy import Network, PolicyParams
 from shoal.blocks.settings import setting, shared, when
 from shoal.blocks.types import (
@@ -104,14 +104,6 @@ class Hypers:
     )
 
 
-class State(NamedTuple):
-    """What R2D2 learns and remembers."""
-
-    learner: Learner
-    obs_stats: PyTree
-    buffer: replay.State
-
-
 class Values(NamedTuple):
     """A network's action values over one sequence, [T, A]: of `obs`, and of `next_obs`."""
 
@@ -162,10 +154,16 @@ def make(
       optimizer: a function from the learning rate to an optax optimiser, such as `optax.rmsprop`.
       axis_name: of the devices that one run's data is split over, if it is.
     """
-    choices, model = actions.Choices(spec), q_policy.model(spec, config, network, config.dueling)
+    choices = actions.Choices(spec)
+    model = q_policy.model(spec, config, network, dueling=config.dueling)
     length, blank = config.burn_in + config.sequence_length, jax.eval_shape(model.blank)
     trainer = off_policy.trainer(
-        spec, config, config.prioritized, axis_name, length=length, extras=blank
+        spec,
+        config,
+        prioritized=config.prioritized,
+        length=length,
+        extras=blank,
+        axis_name=axis_name,
     )
 
     def values(weights: hk.Params, stats: PyTree, early: Transition, late: Transition) -> Values:
@@ -179,13 +177,9 @@ def make(
         return Values(now, model.following(fixed, stats, memories, late.next_obs))
 
     def init(key: Key, hypers: Hypers) -> State:
-        stats = None
-        if config.normalize_observations:
-            stats = normalization.init_observations(spec.observation.features)
+        stats = normalization.init_observations(spec, config.normalize_observations)
         weights = model.init(key, stats)
-        chain = optimizers.clipped(optimizer, hypers.learning_rate, hypers.max_grad_norm)
-        learner = Learner(weights, jax.tree.map(jnp.copy, weights), chain.init(weights))
-        return State(learner, stats, trainer.init())
+        return State(off_policy.init_learner(optimizer, hypers, weights), stats, trainer.init())
 
     def step(
         key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
@@ -193,8 +187,7 @@ def make(
         stats = normalization.update_observations(
             state.obs_stats, rollout.steps.obs.features, axis_name
         )
-        rate = schedules.DECAYS[config.learning_rate_schedule](clock.progress, hypers.learning_rate)
-        chain = optimizers.clipped(optimizer, rate, hypers.max_grad_norm, axis_name)
+        chain = optimizers.scheduled(optimizer, config, hypers, clock, axis_name)
         correction = schedules.linear(clock.progress, hypers.importance_exponent, 1.0)
 
         def update(key: Key, learner: Learner, sample: replay.Sample, _: Array) -> Any:
@@ -212,7 +205,7 @@ def make(
                     )
                 return each["loss"].mean(), each
 
-            descend = optimizers.descent(chain, batch_loss)
+            descend = optimizers.gradient_step(chain, batch_loss)
             (weights, opt_state), each = descend((learner.weights, learner.opt_state))
             priorities = (each.pop("error") + 1e-6) ** hypers.priority_exponent
             learner = Learner(weights, learner.target, opt_state)

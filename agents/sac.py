@@ -25,11 +25,11 @@ from shoal.blocks import (
     off_policy,
     optimizers,
     replay,
-    schedules,
     settings,
     spaces,
     trees,
 )
+from shoal.blocks.off_policy import State
 from shoal.blocks.settings import setting, shared
 from shoal.blocks.types import (
     Actor,
@@ -152,14 +152,6 @@ class Learner(NamedTuple):
     opt_state: optax.OptState
 
 
-class State(NamedTuple):
-    """What SAC learns and remembers."""
-
-    learner: Learner
-    obs_stats: PyTree
-    buffer: replay.State
-
-
 class Outlook(NamedTuple):
     """The policy at one observation: its mean of the lowest critic, and its entropy."""
 
@@ -251,15 +243,14 @@ def make(
         return Actor(tuple, act)
 
     def init(key: Key, hypers: Hypers) -> State:
-        stats = None
-        if config.normalize_observations:
-            stats = normalization.init_observations(spec.observation.features)
+        stats = normalization.init_observations(spec, config.normalize_observations)
         actor_key, critic_key = jax.random.split(key)
         own = critics.init(critic_key, stats, jnp.zeros(space.size) if continuous else None)
         weights = Weights(actor.init(actor_key, stats), own, jnp.zeros(()))
-        chain = optimizers.clipped(optimizer, hypers.learning_rate, hypers.max_grad_norm)
-        learner = Learner(weights, jax.tree.map(jnp.copy, own), chain.init(weights))
-        return State(learner, stats, trainer.init())
+        opt_state = optimizers.init(optimizer, hypers, weights)
+        return State(
+            Learner(weights, jax.tree.map(jnp.copy, own), opt_state), stats, trainer.init()
+        )
 
     def step(
         key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
@@ -267,8 +258,7 @@ def make(
         stats = normalization.update_observations(
             state.obs_stats, rollout.steps.obs.features, axis_name
         )
-        rate = schedules.DECAYS[config.learning_rate_schedule](clock.progress, hypers.learning_rate)
-        chain = optimizers.clipped(optimizer, rate, hypers.max_grad_norm, axis_name)
+        chain = optimizers.scheduled(optimizer, config, hypers, clock, axis_name)
 
         def outlook(key: Key, own: hk.Params, judges: hk.Params, obs: Observation) -> Outlook:
             policy, judges = actor.apply(own, stats, obs), jax.lax.stop_gradient(judges)
@@ -310,7 +300,7 @@ def make(
                 return metrics.pop("loss"), metrics
 
             grads, metrics = jax.grad(batch_loss, has_aux=True)(learner.weights)
-            weights, opt_state = optimizers.descend(
+            weights, opt_state = optimizers.apply_gradients(
                 chain, grads, learner.weights, learner.opt_state
             )
             target = optax.incremental_update(weights.critics, learner.target, hypers.polyak_rate)

@@ -23,11 +23,11 @@ from shoal.blocks import (
     off_policy,
     optimizers,
     replay,
-    schedules,
     settings,
     targets,
     trees,
 )
+from shoal.blocks.off_policy import State
 from shoal.blocks.settings import setting, shared, when
 from shoal.blocks.types import (
     Actor,
@@ -133,14 +133,6 @@ class Learner(NamedTuple):
     critics: off_policy.Learner
 
 
-class State(NamedTuple):
-    """What TD3 learns and remembers."""
-
-    learner: Learner
-    obs_stats: PyTree
-    buffer: replay.State
-
-
 def loss(q: Array, q_t: Array, step: replay.NStep) -> Metrics:
     """The critics' loss on one step, from their values and their targets' next, both [K]."""
     target = jnp.full_like(q, step.reward + step.discount * q_t.min())
@@ -189,15 +181,10 @@ def make(
         return Actor(tuple, act)
 
     def init(key: Key, hypers: Hypers) -> State:
-        stats = None
-        if config.normalize_observations:
-            stats = normalization.init_observations(spec.observation.features)
+        stats = normalization.init_observations(spec, config.normalize_observations)
         actor_key, critic_key = jax.random.split(key)
-        chain = optimizers.clipped(optimizer, hypers.learning_rate, hypers.max_grad_norm)
         both = actor.init(actor_key, stats), critics.init(critic_key, stats, jnp.zeros(box.size))
-        parts = (
-            off_policy.Learner(own, jax.tree.map(jnp.copy, own), chain.init(own)) for own in both
-        )
+        parts = (off_policy.init_learner(optimizer, hypers, own) for own in both)
         return State(Learner(*parts), stats, trainer.init())
 
     def step(
@@ -206,11 +193,12 @@ def make(
         stats = normalization.update_observations(
             state.obs_stats, rollout.steps.obs.features, axis_name
         )
-        rate = schedules.DECAYS[config.learning_rate_schedule](clock.progress, hypers.learning_rate)
-        chain = optimizers.clipped(optimizer, rate, hypers.max_grad_norm, axis_name)
+        chain = optimizers.scheduled(optimizer, config, hypers, clock, axis_name)
 
         def descend(part: off_policy.Learner, grads: hk.Params) -> off_policy.Learner:
-            weights, opt_state = optimizers.descend(chain, grads, part.weights, part.opt_state)
+            weights, opt_state = optimizers.apply_gradients(
+                chain, grads, part.weights, part.opt_state
+            )
             return off_policy.Learner(weights, part.target, opt_state)
 
         def follow(part: off_policy.Learner) -> off_policy.Learner:

@@ -19,14 +19,17 @@ ENVIRONMENT = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": str(_CACHED)}
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 
-def parts(usage: str | None, *functions: Callable[[], None]) -> None:
-    """Runs those of a benchmark's parts that the command line names, or else all."""
+def parts(usage: str | None, *functions: Callable[..., None]) -> None:
+    """Runs the parts that the command line names, or else all. PART:A,B passes it A and B."""
     known = {function.__name__: function for function in functions}
     parser = argparse.ArgumentParser(description=usage)
     parser.add_argument("parts", nargs="*", default=list(known))
-    for name in parser.parse_args().parts:
+    chosen = [text.partition(":")[::2] for text in parser.parse_args().parts]
+    for unknown in {name for name, _ in chosen} - known.keys():
+        parser.error(f"unknown part {unknown!r}; choose from {', '.join(known)}")
+    for name, rows in chosen:
         print(f"\n{name}\n", flush=True)
-        known[name]()
+        known[name](*filter(None, rows.split(",")))
 
 
 def _install(peer: str, *more: str) -> Path:
@@ -60,6 +63,11 @@ def _measured(*command: Any) -> dict[str, float]:
 def rejax(task: str, devices: int, **arguments: Any) -> dict[str, float]:
     """What peer.py measured."""
     return _measured(install_rejax(), HERE / "peer.py", task, devices, json.dumps(arguments))
+
+
+def plain_pqn(runs: int, steps: int, settings: dict[str, Any]) -> dict[str, float]:
+    """What plain_pqn.py measured."""
+    return _measured(sys.executable, HERE / "plain_pqn.py", runs, steps, json.dumps(settings))
 
 
 def sb3(env_id: str, steps: int, threads: int, **arguments: Any) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """Rejax's side of each workload. It runs in Rejax's environment, and prints one line of JSON.
 
-Usage: peer.py train|evaluate|study DEVICES JSON_ARGUMENTS. With one device the runs are under
+Usage: peer.py train|alone|evaluate|study DEVICES JSON_ARGUMENTS. With one device the runs are under
 `jit(vmap(...))`, as Rejax documents; with more they are split by hand, under `pmap(vmap(...))`.
 """
 
@@ -109,6 +109,12 @@ def train(
     return seconds | {"steps": int(np.sum(taken)), "return": float(returns.mean())}
 
 
+def alone(_: int, steps: int) -> dict[str, float]:
+    """One run and its evaluation, as Rejax's README has them."""
+    _, (_, returns) = jax.jit(ppo(steps, 0).train)(jax.random.PRNGKey(0))
+    return {"return": float(returns.mean())}
+
+
 def evaluate(devices: int, runs: int, path: str) -> dict[str, float]:
     algorithm, saved = ppo(2048, 0), np.load(path)
     blank = algorithm.actor.init(keys(1)[0], np.zeros((1, 4)), keys(1)[0])
@@ -157,4 +163,5 @@ def study(_: int, steps: int, trials: int, space: dict[str, str], once: bool) ->
 if __name__ == "__main__":
     task, count, given = sys.argv[1], int(sys.argv[2]), json.loads(sys.argv[3])
     jax.config.update("jax_num_cpu_devices", count)
-    print(json.dumps({"train": train, "evaluate": evaluate, "study": study}[task](count, **given)))
+    tasks = {one.__name__: one for one in (train, alone, evaluate, study)}
+    print(json.dumps(tasks[task](count, **given)))

@@ -50,6 +50,7 @@ ROWS = (
     *(Row(agent, CARTPOLE, 300_000) for agent in ("a2c", "impala")),
     *(Row(agent, CARTPOLE, 100_000) for agent in ("dqn", "c51", "qrdqn", "iqn", "rainbow", "sac")),
     Row("pqn", CARTPOLE, 200_000),
+    Row("r2d2", CARTPOLE, 100_000, seeds=4),
     Row("ppo", "gymnax:Acrobot-v1", 500_000),
     Row("dqn", "gymnax:Acrobot-v1", 200_000),
     Row("pqn", "gymnax:MountainCar-v0", 500_000),

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import launch
 import numpy as np
+import products
 import safetensors.numpy
 
 from shoal.agents import experiment
@@ -44,6 +45,8 @@ SAC = (
     *("--agent=sac", "--env=gymnax:Pendulum-v1", "--set=num_envs=8", "--set=activation=relu"),
     *("--set=num_critics=2", "--set=temperature=1", "--eval_actions=sampled"),
 )
+PQN = {"num_envs": 128, "unroll_length": 32, "num_epochs": 2, "num_minibatches": 32}
+PQN |= {"layer_norm": True, "normalize_observations": False}
 STEPS = 65_536
 
 
@@ -78,8 +81,11 @@ def _short(speed: float) -> str:
     return f"{speed / 1e3:,.0f}k" if speed >= 5000 else f"{speed:,.0f}"
 
 
-def compare(sides: dict[str, Callable[[], Result]], repeats: int) -> None:
-    """Runs the sides in turns. Speeds are medians, and ratios are to the first side."""
+def compare(sides: dict[str, Callable[[], Result]], repeats: int, flop: int = 0) -> None:
+    """Runs the sides in turns. Speeds are medians, and ratios are to the first side.
+
+    With the `flop` of a step, it also says how near the last side comes to the products' limit.
+    """
     rounds = [{name: side() for name, side in sides.items()} for _ in range(repeats)]
     speeds = {name: [r[name]["steps"] / r[name]["seconds"] for r in rounds] for name in sides}
     first = statistics.median(next(iter(speeds.values())))
@@ -90,7 +96,13 @@ def compare(sides: dict[str, Callable[[], Result]], repeats: int) -> None:
         print(
             f"| {name} | {_short(middle)} | {_short(min(speed))} to "
             f"{_short(max(speed))} | {middle / first:.2f} | {compiling:.1f} | "
-            f"{rounds[0][name]['return']:.0f} |"
+            f"{rounds[0][name]['return']:.{0 if abs(rounds[0][name]['return']) > 20 else 1}f} |"
+        )
+    if flop:
+        flops = products.flops()
+        print(
+            f"\nA step needs {flop / 1e3:,.0f} kFLOP, and products reach {flops / 1e9:,.0f} "
+            f"GFLOP/s. Shoal has {middle * flop / flops:.0%} of that limit."
         )
 
 
@@ -105,17 +117,30 @@ def peers(task: str, runs: int, **arguments: object) -> dict[str, Callable[[], R
 
 def ppo_cartpole(sizes: Sizes) -> None:
     ours = {"Shoal": lambda: shoal(sizes.runs, f"--steps={STEPS}")}
-    compare(peers("train", sizes.runs, steps=STEPS) | ours, sizes.repeats)
+    compare(peers("train", sizes.runs, steps=STEPS) | ours, sizes.repeats, products.PPO)
 
 
 def dqn_cartpole(sizes: Sizes) -> None:
     ours = {"Shoal": lambda: shoal(sizes.runs, "--steps=32_768", work=REPLAY + DQN)}
-    compare(peers("train", sizes.runs, steps=32_768, agent="dqn") | ours, sizes.repeats)
+    compare(
+        peers("train", sizes.runs, steps=32_768, agent="dqn") | ours, sizes.repeats, products.DQN
+    )
 
 
 def sac_pendulum(sizes: Sizes) -> None:
     ours = {"Shoal": lambda: shoal(sizes.runs, "--steps=4096", work=REPLAY + SAC)}
-    compare(peers("train", sizes.runs, steps=4096, agent="sac") | ours, sizes.repeats)
+    compare(peers("train", sizes.runs, steps=4096, agent="sac") | ours, sizes.repeats, products.SAC)
+
+
+def pqn_minatar(sizes: Sizes) -> None:
+    runs, settings = -(-sizes.runs // 2), PQN | {"conv_channels": 16, "hidden_sizes": 128}
+    work = ("--agent=pqn", "--env=gymnax:Breakout-MinAtar", "--preset=none", "--steps=32_768")
+    work += tuple(f"--set={name}={value}" for name, value in settings.items())
+    sides = {
+        "`hk.Conv2D` under `jit(vmap)`": lambda: launch.plain_pqn(runs, 32_768, PQN),
+        "Shoal": lambda: shoal(runs, work=work),
+    }
+    compare(sides, sizes.repeats, products.PQN)
 
 
 def logging(sizes: Sizes) -> None:
@@ -196,6 +221,7 @@ WORKLOADS = {
         ppo_cartpole,
         dqn_cartpole,
         sac_pendulum,
+        pqn_minatar,
         logging,
         evaluation,
         frequency,

@@ -1,6 +1,7 @@
 """Measures structured networks, memory, planning and resets, for the tables in docs/.
 
-Usage: python benchmarks/structure.py [PART ...]. Only `resets` needs an idle machine.
+Usage: python benchmarks/structure.py [PART ...]. Only `resets` needs an idle machine. For some
+rows alone, say `tasks:Maze-v0,TSP-v1` or `memory:impala`.
 """
 
 import statistics

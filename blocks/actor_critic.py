@@ -4,12 +4,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import haiku as hk
+import jax
 import jax.numpy as jnp
 import optax
 
 from shoal.blocks import networks, normalization, optimizers, replicas, spaces
 from shoal.blocks.distributions import Distribution
-from shoal.blocks.networks.torsos import check_signature
+from shoal.blocks.errors import InputError
+from shoal.blocks.networks.own import check_signature
 from shoal.blocks.types import (
     Actor,
     ActorInput,
@@ -22,7 +24,7 @@ from shoal.blocks.types import (
     Transition,
 )
 
-__all__ = ["Network", "PolicyParams", "State", "actor", "init", "model", "scale_rewards"]
+__all__ = ["Network", "PolicyParams", "State", "actor", "init", "model", "scale_rewards", "scorer"]
 
 Network: TypeAlias = Callable[..., tuple[Array, Array]]
 """A Haiku function from (one observation, the number of policy outputs) to (outputs, value).
@@ -46,6 +48,40 @@ class State(NamedTuple):
     return_stats: normalization.ReturnStats
 
 
+def scorer(
+    spec: EnvSpec,
+    config: Any,
+    num_outputs: int,
+    network: Network | None = None,
+    *,
+    remembers: bool = False,
+) -> Callable[..., tuple[Array, Array]]:
+    """A Haiku function (observation, any `Remember`) -> (policy outputs [num_outputs], value).
+
+    Args:
+      spec: the env's spec.
+      config: has `shared_torso`, and any fields of a `Torso`.
+      num_outputs: how many logits or means the policy needs.
+      network: your own, in place of the torsos and heads. What it takes and gives is checked.
+      remembers: whether the network is given the `Remember`.
+    """
+    body: Network = network or networks.actor_critic(
+        networks.Torso.of(spec, config), config.shared_torso
+    )
+    inputs = ("obs", "num_outputs", "remember")[: 2 + remembers]
+    wanted = check_signature(body, inputs, "(outputs, value)")
+
+    def score(obs: Observation, remember: networks.Remember | None = None) -> tuple[Array, Array]:
+        given = body(*(obs, num_outputs, remember)[: len(inputs)])
+        shapes = jax.tree.map(jnp.shape, given)
+        sizes = [x.size for x in jax.tree.leaves(given)]
+        if not isinstance(given, tuple | list) or sizes != [num_outputs, 1]:
+            raise InputError(f"{wanted}, of shapes ({num_outputs},) and (), but it gave {shapes}.")
+        return given[0].ravel(), given[1].reshape(())
+
+    return score
+
+
 def model(spec: EnvSpec, config: Any, network: Network | None = None) -> networks.Recurrent:
     """A model from an observation to (a distribution over actions, a value).
 
@@ -56,17 +92,13 @@ def model(spec: EnvSpec, config: Any, network: Network | None = None) -> network
       network: your own, in place of the torsos and heads. The mask and the noise follow it.
     """
     spaces.check(spec)
-    body: Network = network or networks.actor_critic(
-        networks.Torso.of(spec, config), config.shared_torso
-    )
     core = networks.core(config.memory, config.memory_size)
-    inputs = ("obs", "num_outputs", "remember")[: 3 if core else 2]
-    check_signature(body, inputs, "(outputs, value)")
+    body = scorer(spec, config, spaces.num_outputs(spec), network, remembers=bool(core))
 
     def policy_and_value(
         obs: Observation, remember: networks.Remember
     ) -> tuple[Distribution, Array]:
-        outputs, value = body(*(obs, spaces.num_outputs(spec), remember)[: len(inputs)])
+        outputs, value = body(obs, remember)
         policy = networks.policy_head(
             spec,
             outputs,
@@ -74,26 +106,28 @@ def model(spec: EnvSpec, config: Any, network: Network | None = None) -> network
             squash=config.squash_actions,
             initial_std=config.initial_std,
         )
-        return policy, value.reshape(())
+        return policy, value
 
-    return networks.recurrent(spec, policy_and_value, core, config.normalize_observations)
+    return networks.recurrent(
+        spec, policy_and_value, core, normalized=config.normalize_observations
+    )
 
 
-def actor(of: networks.Recurrent, greedy: bool) -> Actor:
+def actor(model: networks.Recurrent, greedy: bool) -> Actor:
     """The actor of such a model. Its extras are the policy's draw and its log-probability."""
 
     def act(
         key: Key, params: PolicyParams, memory: PyTree, seen: ActorInput
     ) -> tuple[PyTree, Array, PyTree]:
-        memory, (policy, _) = of.step(*params, memory, seen.obs, seen.first)
+        memory, (policy, _) = model.step(*params, memory, seen.obs, seen.first)
         draw = policy.mode() if greedy else policy.sample(key)
         return memory, policy.action(draw), (draw, policy.log_prob(draw))
 
-    return Actor(of.blank, act)
+    return Actor(model.blank, act)
 
 
 def init(
-    of: networks.Model | networks.Recurrent,
+    model: networks.Model | networks.Recurrent,
     spec: EnvSpec,
     config: Any,
     optimizer: optimizers.OptimizerFn,
@@ -102,13 +136,12 @@ def init(
     """An `Agent.init` for such a model. `config` has `normalize_observations` and `num_envs`."""
 
     def start(key: Key, hypers: Any) -> State:
-        stats = None
-        if config.normalize_observations:
-            stats = normalization.init_observations(spec.observation.features)
-        weights = of.init(key, stats)
-        chain = optimizers.clipped(optimizer, hypers.learning_rate, hypers.max_grad_norm)
+        stats = normalization.init_observations(spec, config.normalize_observations)
+        weights = model.init(key, stats)
         sums = normalization.init_returns(replicas.share("num_envs", config.num_envs, axis_name))
-        return State(PolicyParams(weights, stats), chain.init(weights), sums)
+        return State(
+            PolicyParams(weights, stats), optimizers.init(optimizer, hypers, weights), sums
+        )
 
     return start
 

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable
 
-__all__ = ["ActionSpaceError", "InputError", "did_you_mean"]
+__all__ = ["ActionSpaceError", "InputError"]
 
 
 class InputError(ValueError):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from shoal.blocks import trees
 from shoal.blocks.types import Actor, ActorInput, Array, Env, Key, Observation, PyTree
 
-__all__ = ["Episodes", "Play", "episode", "episode_keys", "evaluate"]
+__all__ = ["Episodes", "episode_keys", "evaluate"]
 
 # Where an episode is cut in an env that states no time limit, so that evaluation always ends.
 FALLBACK_MAX_STEPS = 100_000

@@ -11,7 +11,7 @@ from shoal.blocks import replicas, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Array, Key, Metrics, PyTree
 
-__all__ = ["check", "epochs", "indices", "permutation", "size"]
+__all__ = ["check", "epochs", "indices", "permutation"]
 
 _STEPS, _ENVS = "num_envs * unroll_length", "num_envs"
 

@@ -13,7 +13,7 @@ import numpy as np
 from dm_env import specs
 
 from shoal.blocks import replicas, spaces
-from shoal.blocks.types import Array, PyTree, Scalar
+from shoal.blocks.types import Array, EnvSpec, PyTree, Scalar
 
 __all__ = [
     "Moments",
@@ -71,10 +71,11 @@ def standardize(batch: Array, axis_name: str | None = None) -> Array:
     return (batch - mean) / (jnp.sqrt(variance) + _EPSILON)
 
 
-def init_observations(features: PyTree) -> PyTree:
+def init_observations(spec: EnvSpec, enabled: bool = True) -> PyTree:
     """`Moments` for each feature's spec; None for flags, labels, positions, edges and pixels.
 
     The items of a set share theirs, and so do the cells of a grid: those axes have a size of 1.
+    Unless `enabled`, the whole is None, and the other functions then leave observations alone.
     """
 
     def init(leaf: specs.Array) -> Moments | None:
@@ -84,7 +85,7 @@ def init_observations(features: PyTree) -> PyTree:
             return None
         return init_moments((1,) * len(axes) + leaf.shape[len(axes) :])
 
-    return jax.tree.map(init, features)
+    return jax.tree.map(init, spec.observation.features) if enabled else None
 
 
 def update_observations(stats: PyTree, features: PyTree, axis_name: str | None = None) -> PyTree:

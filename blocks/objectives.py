@@ -16,7 +16,7 @@ from shoal.blocks.errors import InputError
 from shoal.blocks.settings import Setting
 from shoal.blocks.types import Agent, Array, Env, Key, RolloutShape
 
-__all__ = ["MEASURES", "area", "objective", "or_last"]
+__all__ = ["area", "objective", "or_last"]
 
 MEASURES = ("final", "area")
 

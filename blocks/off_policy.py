@@ -1,14 +1,14 @@
 """What every agent with replay does: store a rollout and, once warm, sample and update."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
 import optax
 
-from shoal.blocks import replay, replicas, schedules, spaces
+from shoal.blocks import optimizers, replay, replicas, schedules, spaces
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import (
     Array,
@@ -22,7 +22,17 @@ from shoal.blocks.types import (
     Scalar,
 )
 
-__all__ = ["Learner", "ReplayShape", "Trainer", "Update", "check", "trainer", "warming_up"]
+__all__ = [
+    "Learner",
+    "ReplayShape",
+    "State",
+    "Trainer",
+    "Update",
+    "check",
+    "init_learner",
+    "trainer",
+    "warming_up",
+]
 
 
 class ReplayShape(RolloutShape, Protocol):
@@ -50,6 +60,20 @@ class Learner(NamedTuple):
     weights: hk.Params
     target: hk.Params
     opt_state: optax.OptState
+
+
+def init_learner(optimizer: optimizers.OptimizerFn, hypers: Any, weights: hk.Params) -> Learner:
+    """A learner whose target is a copy of its weights, for `optimizers.scheduled`."""
+    target = jax.tree.map(jnp.copy, weights)
+    return Learner(weights, target, optimizers.init(optimizer, hypers, weights))
+
+
+class State(NamedTuple):
+    """What an agent with replay learns and remembers. `learner` is what its `Update` changes."""
+
+    learner: PyTree
+    obs_stats: PyTree
+    buffer: replay.State
 
 
 Update: TypeAlias = Callable[
@@ -99,11 +123,11 @@ def warming_up(config: ReplayShape, clock: Clock) -> Array:
 def trainer(
     spec: EnvSpec,
     config: ReplayShape,
-    prioritized: bool = False,
-    axis_name: str | None = None,
     *,
+    prioritized: bool = False,
     length: int | None = None,
     extras: PyTree = (),
+    axis_name: str | None = None,
 ) -> Trainer:
     """A trainer over an n-step buffer. It stores before it samples, so never from an empty one.
 

@@ -5,15 +5,23 @@ in mid-run, needs no help from the agent.
 """
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import optax
 
-from shoal.blocks import replicas
-from shoal.blocks.types import Array, Metrics, PyTree, Scalar
+from shoal.blocks import replicas, schedules
+from shoal.blocks.types import Array, Clock, Metrics, PyTree, Scalar
 
-__all__ = ["OptimizerFn", "adam", "clipped", "descend", "descent"]
+__all__ = [
+    "OptimizerFn",
+    "adam",
+    "apply_gradients",
+    "clipped",
+    "gradient_step",
+    "init",
+    "scheduled",
+]
 
 OptimizerFn: TypeAlias = Callable[[Scalar], optax.GradientTransformation]
 """From a learning rate to an optimiser, as `optax.adam` and `optax.sgd` are."""
@@ -42,7 +50,20 @@ def clipped(
     return optax.GradientTransformation(chain.init, update)
 
 
-def descend(
+def scheduled(
+    optimizer: OptimizerFn, config: Any, hypers: Any, clock: Clock, axis_name: str | None = None
+) -> optax.GradientTransformation:
+    """`clipped` by an agent's `learning_rate`, `learning_rate_schedule` and `max_grad_norm`."""
+    rate = schedules.DECAYS[config.learning_rate_schedule](clock.progress, hypers.learning_rate)
+    return clipped(optimizer, rate, hypers.max_grad_norm, axis_name)
+
+
+def init(optimizer: OptimizerFn, hypers: Any, weights: PyTree) -> optax.OptState:
+    """The first state of a `scheduled` optimiser."""
+    return clipped(optimizer, hypers.learning_rate, hypers.max_grad_norm).init(weights)
+
+
+def apply_gradients(
     optimizer: optax.GradientTransformation, grads: PyTree, weights: PyTree, opt_state: PyTree
 ) -> tuple[PyTree, PyTree]:
     """The weights and the optimiser's state after one step."""
@@ -50,7 +71,7 @@ def descend(
     return optax.apply_updates(weights, updates), opt_state
 
 
-def descent(
+def gradient_step(
     optimizer: optax.GradientTransformation, loss: Callable[..., tuple[Array, Metrics]]
 ) -> Callable[..., tuple[PyTree, Metrics]]:
     """One step down `loss(weights, *data)`, which also gives metrics.
@@ -62,6 +83,6 @@ def descent(
     def update(learner: tuple[PyTree, PyTree], *data: PyTree) -> tuple[PyTree, Metrics]:
         weights, opt_state = learner
         grads, metrics = jax.grad(loss, has_aux=True)(weights, *data)
-        return descend(optimizer, grads, weights, opt_state), metrics
+        return apply_gradients(optimizer, grads, weights, opt_state), metrics
 
     return update

@@ -17,16 +17,7 @@ from shoal.blocks import loops, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Loop, PyTree
 
-__all__ = [
-    "Mapped",
-    "Placement",
-    "Population",
-    "in_slices",
-    "over_runs",
-    "place",
-    "population",
-    "stepping",
-]
+__all__ = ["Mapped", "Placement", "Population", "in_slices", "over_runs", "place", "population"]
 
 
 class Placement(NamedTuple):

@@ -23,7 +23,7 @@ class PolicyParams(NamedTuple):
 
 
 def model(
-    spec: EnvSpec, config: Any, network: Network | None = None, dueling: bool = False
+    spec: EnvSpec, config: Any, network: Network | None = None, *, dueling: bool = False
 ) -> networks.Recurrent:
     """A model from an observation to a value for each of its `actions.Choices`.
 
@@ -43,7 +43,7 @@ def model(
         return q - q.mean() + networks.dense(embedding.vector, 1, 0.1, "value") if dueling else q
 
     core = networks.core(config.memory, config.memory_size)
-    return networks.recurrent(spec, values, core, config.normalize_observations)
+    return networks.recurrent(spec, values, core, normalized=config.normalize_observations)
 
 
 def epsilon(hypers: Any, clock: Clock) -> Array:
@@ -63,15 +63,15 @@ def choose(
 
 
 def actor(
-    of: networks.Recurrent, choices: actions.Choices, greedy: bool, notes_memory: bool = False
+    model: networks.Recurrent, choices: actions.Choices, greedy: bool, *, notes_memory: bool = False
 ) -> Actor:
     """The actor of such a model. With `notes_memory`, its extras are its memory before the step."""
 
     def act(
         key: Key, params: PolicyParams, memory: PyTree, seen: ActorInput
     ) -> tuple[PyTree, Array, PyTree]:
-        later, q = of.step(params.weights, params.obs_stats, memory, seen.obs, seen.first)
+        later, q = model.step(params.weights, params.obs_stats, memory, seen.obs, seen.first)
         action = choose(key, choices, q, seen.obs, None if greedy else params.epsilon)
         return later, action, memory if notes_memory else ()
 
-    return Actor(of.blank, act)
+    return Actor(model.blank, act)

@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Array, Key, PyTree
 
-__all__ = ["count", "least", "mean", "moments", "own_key", "share", "total"]
+__all__ = ["count", "mean", "moments", "own_key", "share", "total"]
 
 
 def count(axis_name: str | None) -> int:

@@ -11,7 +11,7 @@ import rlax
 
 from shoal.blocks.types import Array, Scalar
 
-__all__ = ["advantages", "lambda_returns", "n_step", "n_step_returns", "vtrace"]
+__all__ = ["advantages", "fold", "lambda_returns", "n_step_returns", "vtrace"]
 
 
 def lambda_returns(
@@ -104,7 +104,7 @@ def vtrace(
     return v_tm1 + errors, rho_tm1 * (r_t + discount_t * following - v_tm1)
 
 
-def n_step(r_t: Array, discount_t: Array, last_t: Array) -> tuple[Array, Array, Array]:
+def fold(r_t: Array, discount_t: Array, last_t: Array) -> tuple[Array, Array, Array]:
     """Folds a window of steps, up to its first ending, into one.
 
     Args:

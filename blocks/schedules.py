@@ -9,16 +9,7 @@ import numpy as np
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Array, Clock, RolloutShape, Scalar
 
-__all__ = [
-    "DECAYS",
-    "Budget",
-    "budget",
-    "constant",
-    "cosine",
-    "crosses",
-    "linear",
-    "warmup_iterations",
-]
+__all__ = ["DECAYS", "Budget", "budget", "constant", "cosine", "crosses", "linear"]
 
 
 class Budget(NamedTuple):
@@ -51,14 +42,14 @@ class Budget(NamedTuple):
         return min(-(-step // self.steps_per_iteration), self.iterations)
 
 
-def warmup_iterations(shape: RolloutShape) -> int:
+def warmup_iterations(config: RolloutShape) -> int:
     """How many iterations start within a `Config`'s `warmup_steps`, if it has that setting."""
-    return -(-getattr(shape, "warmup_steps", 0) // (shape.num_envs * shape.unroll_length))
+    return -(-getattr(config, "warmup_steps", 0) // (config.num_envs * config.unroll_length))
 
 
-def budget(steps: int, shape: RolloutShape) -> Budget:
+def budget(steps: int, config: RolloutShape) -> Budget:
     """The whole iterations that fit in `steps`, which is never exceeded, and outlast a warm-up."""
-    per_iteration = shape.num_envs * shape.unroll_length
+    per_iteration = config.num_envs * config.unroll_length
     iterations = int(steps) // per_iteration
     if iterations < 1:
         raise InputError(
@@ -75,18 +66,18 @@ def budget(steps: int, shape: RolloutShape) -> Budget:
             f"steps = {steps:,} makes {iterations:,} iterations, and the limit is 2^31 - 1. "
             "Lower steps, or raise num_envs or unroll_length."
         )
-    if iterations <= warmup_iterations(shape):
+    if iterations <= warmup_iterations(config):
         raise InputError(
             f"steps = {steps:,} would all go on the warm-up, and nothing would be learned. Lower "
-            f"warmup_steps, or raise steps to {(warmup_iterations(shape) + 1) * per_iteration:,} "
+            f"warmup_steps, or raise steps to {(warmup_iterations(config) + 1) * per_iteration:,} "
             "or more."
         )
     return Budget(iterations, per_iteration)
 
 
-def crosses(clock: Clock, shape: RolloutShape, period: int) -> Array:
+def crosses(clock: Clock, config: RolloutShape, period: int) -> Array:
     """Whether this iteration reaches or passes a multiple of `period` steps."""
-    per_iteration, modulus = shape.num_envs * shape.unroll_length, jnp.uint32(period)
+    per_iteration, modulus = config.num_envs * config.unroll_length, jnp.uint32(period)
     iterations = (jnp.asarray(clock.iteration, jnp.uint32) + 1) % modulus
     # The steps so far, modulo the period, by long multiplication: the product overflows 32 bits.
     steps = jnp.uint32(0)

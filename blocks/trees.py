@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from shoal.blocks.types import Array, PyTree
 
-__all__ = ["all_finite", "as_arrays", "as_key", "is_key", "merge_leading", "select", "take"]
+__all__ = ["all_finite", "merge_leading", "select", "take"]
 
 
 def select(condition: Array, if_true: PyTree, if_false: PyTree) -> PyTree:

@@ -16,7 +16,6 @@ __all__ = [
     "Env",
     "EnvSpec",
     "EnvStep",
-    "Film",
     "HostEnv",
     "Key",
     "Loop",
@@ -29,6 +28,7 @@ __all__ = [
     "RolloutShape",
     "Scalar",
     "Transition",
+    "Video",
 ]
 
 Array: TypeAlias = jax.Array
@@ -70,7 +70,7 @@ class EnvSpec(NamedTuple):
     action_axes: tuple[str, ...] = ()
 
 
-class Film(NamedTuple):
+class Video(NamedTuple):
     """Pictures of an episode: uint8 frames of shape [H, W, 3], and how long to show each."""
 
     frames: Sequence[Any]
@@ -91,7 +91,7 @@ class Env(NamedTuple):
       init: (key, params) -> (state, time step).
       step: (key, state, action) -> (state, time step).
       spec_for: params -> spec, if parameters can change the action bounds or the time limit.
-      render: an episode's states -> `Film`, if it can be drawn. It is called on the host.
+      render: an episode's states -> `Video`, if it can be drawn. It is called on the host.
       costly_reset: whether `init` costs enough that a collector should seek out the envs that need
         it, in place of resetting them all and keeping some.
     """
@@ -101,7 +101,7 @@ class Env(NamedTuple):
     init: Callable[[Key, PyTree], tuple[PyTree, dm_env.TimeStep]]
     step: EnvStep
     spec_for: Callable[[PyTree], EnvSpec] | None = None
-    render: Callable[[Sequence[PyTree]], Film] | None = None
+    render: Callable[[Sequence[PyTree]], Video] | None = None
     costly_reset: bool = False
 
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from PIL import Image, ImageDraw
 
-from shoal.blocks.types import Film
+from shoal.blocks.types import Video
 
 _WIDTH, _HEIGHT = 400, 280
 # Shapes are drawn this many times too large, and shrunk, to smooth their edges.
@@ -110,12 +110,14 @@ _SCENES: dict[str, tuple[Callable[[Any, Any], _Canvas], float]] = {
 }
 
 
-def renderer(env: Any) -> Callable[[Sequence[Any]], Film] | None:
+def renderer(env: Any) -> Callable[[Sequence[Any]], Video] | None:
     """The `render` of a gymnax env, for states of (gymnax's state, parameters); or None."""
     for cls in type(env).__mro__:
         if cls.__module__.startswith("gymnax.environments.minatar"):
-            return lambda states: Film([_minatar(env.get_obs(inner)) for inner, _ in states], 0.1)
+            return lambda states: Video([_minatar(env.get_obs(inner)) for inner, _ in states], 0.1)
         if cls.__module__.startswith("gymnax.") and cls.__name__ in _SCENES:
             draw, seconds = _SCENES[cls.__name__]
-            return lambda states: Film([draw(*jax.device_get(s)).pixels() for s in states], seconds)
+            return lambda states: Video(
+                [draw(*jax.device_get(s)).pixels() for s in states], seconds
+            )
     return None

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib import animation, pyplot
 from PIL import Image
 
-from shoal.blocks.types import Film
+from shoal.blocks.types import Video
 
 _SIDE = 480
 
@@ -38,10 +38,10 @@ class _Grabber(animation.AbstractMovieWriter):
         pyplot.close(self.fig)
 
 
-def render(env: Any, states: Sequence[Any]) -> Film:
+def render(env: Any, states: Sequence[Any]) -> Video:
     """The frames of Jumanji's animation of some states."""
     grabber = _Grabber()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(non-interactive|save_count)")
         env.unwrapped.animate(list(states)).save("unused", writer=grabber)
-    return Film(grabber.frames, 0.2)
+    return Video(grabber.frames, 0.2)

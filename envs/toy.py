@@ -18,7 +18,7 @@ from shoal.blocks.errors import InputError, did_you_mean
 from shoal.blocks.types import Array, Env, EnvSpec, Key, Observation, PyTree
 from shoal.envs import recipes, timesteps, wrappers
 
-__all__ = ["ACTION_KINDS", "constant", "counter", "masked", "match", "patience"]
+__all__ = ["constant", "counter", "masked", "match", "patience"]
 
 ACTION_KINDS = ("discrete", "multi_discrete", "joint", "continuous")
 

@@ -73,7 +73,7 @@ def make(spec: EnvSpec, config: Config) -> Agent:
             each = jax.vmap(one, (None, 0))
             loss, grads = jax.value_and_grad(lambda w: each(w, sample.items).mean())(weights)
             adam = optimizers.adam(hypers.learning_rate * (1 - clock.progress))
-            weights, opt_state = optimizers.descend(adam, grads, weights, opt_state)
+            weights, opt_state = optimizers.apply_gradients(adam, grads, weights, opt_state)
             target = optax.incremental_update(weights, target, 0.01)
             return (weights, target, opt_state), {"loss": loss}, None
 

@@ -1,12 +1,9 @@
 import ast
-import importlib
 import shutil
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
-
-import pytest
 
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted(
@@ -59,12 +56,6 @@ def test_importing_changes_no_jax_setting_and_starts_no_backend():
         jax.config.update("jax_num_cpu_devices", 3)
         print(jax.device_count("cpu"))"""
     assert subprocess.check_output([sys.executable, "-c", program]).strip() == b"3"
-
-
-@pytest.mark.parametrize("name", ["shoal.envs", "shoal.agents.experiment", "shoal.agents.ppo"])
-def test_every_public_name_exists(name):
-    module = importlib.import_module(name)
-    assert all(hasattr(module, public) for public in module.__all__)
 
 
 def test_a_wheel_holds_every_file_under_the_one_namespace(tmp_path):

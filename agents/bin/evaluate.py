@@ -91,7 +91,7 @@ def _evaluate(flags: Any, others: list[str]) -> int:
 
     # The video comes first, so that an env that cannot be drawn costs no evaluation.
     if flags.video:
-        runs[0].film(flags.video, **options)
+        runs[0].save_video(flags.video, **options)
     if plays:
         episodes = runs.evaluate(
             **options, eval_episodes=flags.eval_episodes, devices=flags.devices

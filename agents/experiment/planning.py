@@ -18,7 +18,7 @@ from shoal.agents.experiment.scaling import Scaling
 from shoal.agents.experiment.storage import files
 from shoal.blocks import schedules
 from shoal.blocks.errors import ActionSpaceError, InputError
-from shoal.blocks.settings import OF_NETWORK
+from shoal.blocks.settings.common import OF_NETWORK
 from shoal.blocks.types import Agent, Env, HostEnv, PyTree
 from shoal.envs import catalog as env_catalog
 from shoal.envs import parameters

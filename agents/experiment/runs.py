@@ -217,7 +217,7 @@ class Run:
         """As `Runs.evaluate`."""
         return self._alone.evaluate(**options)
 
-    def film(
+    def save_video(
         self,
         path: files.PathLike,
         *,
@@ -258,7 +258,7 @@ def load(
     Args:
       path: the directory.
       agent: your own agent, if it was trained with one. Only policies need it.
-      env: your own env, or another env to evaluate in. Only `evaluate` and `film` need it.
+      env: your own env, or another env to evaluate in. Only `evaluate` and `save_video` need it.
       network: your own network, if it was trained with one. Only policies need it.
       evaluations: a file that `shoal-evaluate` wrote, to use in place of eval.csv and of
         `eval_return`. A relative path is inside the directory.

@@ -6,20 +6,13 @@ from shoal.blocks.networks.heads import Embedding, action_scores, dense, policy_
 from shoal.blocks.networks.initializers import orthogonal
 from shoal.blocks.networks.memory import Recurrent, Remember, core, recurrent
 from shoal.blocks.networks.models import Model, ensemble, model
+from shoal.blocks.networks.own import embedder
 from shoal.blocks.networks.q_heads import noisy_dense, noisy_layers, q_head, with_levels
 from shoal.blocks.networks.sets import item_blocks
-from shoal.blocks.networks.torsos import (
-    ACTIVATIONS,
-    Torso,
-    actor_critic,
-    embedder,
-    mlp,
-    torso_kind,
-)
+from shoal.blocks.networks.torsos import Torso, actor_critic, mlp
 from shoal.blocks.networks.vision import cell_blocks, nature, resnet
 
 __all__ = [
-    "ACTIVATIONS",
     "Conv",
     "Embedding",
     "Model",
@@ -45,6 +38,5 @@ __all__ = [
     "q_head",
     "recurrent",
     "resnet",
-    "torso_kind",
     "with_levels",
 ]

@@ -14,9 +14,9 @@ from shoal.blocks.networks.initializers import orthogonal
 from shoal.blocks.types import Array, EnvSpec
 
 
-def dense(x: Array, size: int, scale: float = math.sqrt(2), name: str | None = None) -> Array:
-    """A linear layer whose weights start orthogonal, with gain `scale`."""
-    return hk.Linear(size, w_init=orthogonal(scale), name=name)(x)
+def dense(x: Array, size: int, gain: float = math.sqrt(2), name: str | None = None) -> Array:
+    """A linear layer whose weights start orthogonal, with this `gain`."""
+    return hk.Linear(size, w_init=orthogonal(gain), name=name)(x)
 
 
 class Embedding(NamedTuple):
@@ -31,23 +31,23 @@ class Embedding(NamedTuple):
     parts: Array | None = None
 
 
-def action_scores(spec: EnvSpec, embedding: Embedding, size: int, scale: float, name: str) -> Array:
-    """`size` logits, means or values, from a last layer whose gain starts at `scale`.
+def action_scores(spec: EnvSpec, embedding: Embedding, size: int, gain: float, name: str) -> Array:
+    """`size` logits, means or values, from a last layer whose weights start with this `gain`.
 
     Where there are parts, and an output for each of the spec's, the same layers score every part
     beside the vector, as in "Pointer Networks" (Vinyals et al., 2015).
     """
     vector, parts = embedding
     if parts is None:
-        return dense(vector, size, scale, name)
+        return dense(vector, size, gain, name)
     if size != spaces.num_outputs(spec):
-        return dense(jnp.concatenate([vector, parts.ravel()]), size, scale, name)
+        return dense(jnp.concatenate([vector, parts.ravel()]), size, gain, name)
     width = min(parts.shape[-1], vector.size)
     hidden = dense(parts, width, name=f"{name}_parts")
     hidden += jnp.broadcast_to(dense(vector, width, 1.0, f"{name}_whole"), hidden.shape)
     shape, named = spaces.outputs_shape(spec), [i for i, x in enumerate(spec.action_axes) if x]
     others = [n for i, n in enumerate(shape) if i not in named]
-    scores = dense(jax.nn.relu(hidden), math.prod(others), scale, name)
+    scores = dense(jax.nn.relu(hidden), math.prod(others), gain, name)
     scores = scores.reshape(*parts.shape[:-1], *others)
     return jnp.moveaxis(scores, range(len(named)), named).ravel()
 

@@ -85,6 +85,7 @@ def recurrent(
     spec: EnvSpec,
     fn: Callable[[Observation, Remember], Any],
     core: Core | None = None,
+    *,
     normalized: bool = False,
 ) -> Recurrent:
     """Transforms a Haiku function `fn(observation, remember)`, which calls `remember` once.
@@ -133,7 +134,7 @@ def recurrent(
     @functools.cache
     def num_cores() -> int:
         def memory(key: Key) -> PyTree:
-            stats = init_observations(spec.observation.features) if normalized else None
+            stats = init_observations(spec, normalized)
             obs = spaces.zeros(spec.observation)
             return whole.apply(init(key, stats), stats, obs, None, True)[1]
 

@@ -15,7 +15,7 @@ from shoal.blocks.types import Array, Key
 _COSINES = 64
 
 
-def noisy_dense(key: Key | None, x: Array, size: int, name: str, scale: float = 0.5) -> Array:
+def noisy_dense(key: Key | None, x: Array, size: int, name: str, sigma: float = 0.5) -> Array:
     """A linear layer with learned, factorised Gaussian noise on its weights.
 
     See "Noisy Networks for Exploration" (Fortunato et al., 2018), equations 10 and 11.
@@ -25,12 +25,12 @@ def noisy_dense(key: Key | None, x: Array, size: int, name: str, scale: float = 
       x: the input, [..., D].
       size: the number of outputs.
       name: where the parameters are kept.
-      scale: the paper's sigma_0, the noise's first size.
+      sigma: the paper's sigma_0, the noise's first size.
     """
     bound = 1 / math.sqrt(x.shape[-1])
     mean, spread = (
         hk.initializers.RandomUniform(-bound, bound),
-        hk.initializers.Constant(scale * bound),
+        hk.initializers.Constant(sigma * bound),
     )
     out = hk.Linear(size, w_init=mean, b_init=mean, name=name)(x)
     if key is None:

@@ -1,7 +1,6 @@
 """From any pytree of features to one embedding."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -46,7 +45,7 @@ def mlp(
     return x
 
 
-def torso_kind(network: str, spec: EnvSpec) -> str:
+def torso_kind(spec: EnvSpec, network: str) -> str:
     """What `network` means for this env: itself, or for `auto` the kind that suits its spec."""
     if network != "auto":
         return network
@@ -84,7 +83,7 @@ class Torso:
 
     def __post_init__(self) -> None:
         shapes = [leaf.shape for leaf in jax.tree.leaves(self.spec.observation.features)]
-        if self._kind == "set":
+        if self.kind == "set":
             if "item" not in spaces.axis_sizes(self.spec):
                 raise InputError(
                     "network=set needs features whose spec is a spaces.Feature with the axis "
@@ -95,26 +94,27 @@ class Torso:
                     f"embedding_size = {self.embedding_size} does not divide into num_heads = "
                     f"{self.num_heads}."
                 )
-        elif self._kind == "grid":
+        elif self.kind == "grid":
             if "row" not in spaces.axis_sizes(structured.with_grid(self.spec)):
                 raise InputError(
                     "network=grid needs a feature with two or three axes that are not items, but "
                     f"the features have shapes {', '.join(map(str, shapes))}. Use network=auto."
                 )
-        elif self._kind != "mlp" and not any(map(self._is_image, shapes)):
+        elif self.kind != "mlp" and not any(map(self._is_image, shapes)):
             raise InputError(
-                f"network={self._kind} needs a grid of at least {self._side}x{self._side}, but the "
+                f"network={self.kind} needs a grid of at least {self._side}x{self._side}, but the "
                 f"features have shapes {', '.join(map(str, shapes))}. Use network=mlp."
             )
 
     @property
-    def _kind(self) -> str:
-        return torso_kind(self.network, self.spec)
+    def kind(self) -> str:
+        """The `network`, or what `auto` means for this env."""
+        return torso_kind(self.spec, self.network)
 
     @property
     def _side(self) -> int:
         sides = {"nature": vision.NATURE_SIDE, "resnet": 3}
-        return sides.get(self._kind, 2 * len(self.conv_channels) + 1)
+        return sides.get(self.kind, 2 * len(self.conv_channels) + 1)
 
     def _is_image(self, shape: tuple[int, ...]) -> bool:
         return len(shape) in (2, 3) and min(shape[:2]) >= self._side
@@ -126,9 +126,9 @@ class Torso:
         if not self._is_image(leaf.shape):
             return x
         x = x.reshape(*x.shape[:2], -1)
-        if self._kind != "cnn":
+        if self.kind != "cnn":
             standard = {"nature": vision.nature, "resnet": vision.resnet}
-            return standard[self._kind](x, self._activate, self.conv_scale)
+            return standard[self.kind](x, self._activate, self.conv_scale)
         for channels in self.conv_channels:
             x = self._activate(Conv(channels)(x))
         return x
@@ -136,11 +136,11 @@ class Torso:
     def _read(self, obs: Observation, by_parts: bool) -> tuple[PyTree, Array | None]:
         """What the `mlp` is to take, and the `Embedding`'s parts."""
         spec, sizes = self.spec, (self.embedding_size, self.num_blocks)
-        if self._kind == "set":
+        if self.kind == "set":
             x, rest, placed = structured.read_set(spec, obs, self._activate, *sizes, self.num_heads)
-        elif self._kind == "grid":
+        elif self.kind == "grid":
             x, rest, placed = structured.read_grid(spec, obs, self._activate, *sizes)
-        elif self._kind == "mlp":
+        elif self.kind == "mlp":
             return encode(spec, obs.features), None
         else:
             features = encode(spec, obs.features)
@@ -163,37 +163,6 @@ class Torso:
         with hk.name_scope(name):
             whole, _ = self._read(obs, by_parts=False)
             return mlp((whole, action), self.hidden_sizes, self.activation, self.layer_norm)
-
-
-def check_signature(own: Callable[..., Any], inputs: Sequence[str], output: str) -> str:
-    """Raises `InputError` unless a network takes these inputs. Gives what is wanted, in words."""
-    wanted = f"This agent's network must be a function ({', '.join(inputs)}) -> {output}"
-    try:
-        inspect.signature(own).bind(*inputs)
-    except TypeError as error:
-        raise InputError(f"{wanted}: {error}.") from None
-    return wanted
-
-
-def embedder(torso: Torso, own: Callable[..., Array] | None, *inputs: str) -> Callable[..., Array]:
-    """A function from the named inputs to a vector: a user's `own` network, or else the torso.
-
-    Args:
-      torso: the built-in torso.
-      own: the user's Haiku function, or None. Its output is flattened.
-      *inputs: "obs", and perhaps "action".
-    """
-    if own is None:
-        return lambda obs, action=None: torso(obs, action=action)
-    wanted = check_signature(own, inputs, "one array")
-
-    def embed(*given: Any) -> Array:
-        out = own(*given)
-        if not isinstance(out, jax.Array):
-            raise InputError(f"{wanted}, but it gave a {type(out).__name__}.")
-        return out.ravel()
-
-    return embed
 
 
 def actor_critic(

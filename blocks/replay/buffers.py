@@ -178,7 +178,7 @@ def n_step(
     def read(contents: Contents, slot: Array, gamma: Scalar) -> NStep:
         window = ring.window(contents, slot, n)
         stop = window.last | (jnp.arange(n) == ring.age(contents, slot))
-        reward, discount, steps = returns.n_step(window.reward, gamma * window.discount, stop)
+        reward, discount, steps = returns.fold(window.reward, gamma * window.discount, stop)
         # The compiler drops whatever is read and not used, such as the observations in between.
         start, end = ring.read(contents, slot), ring.read(contents, slot, steps - 1)
         return NStep(start.obs, start.action, reward, discount, end.next_obs)

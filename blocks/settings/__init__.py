@@ -5,11 +5,10 @@ A `Config` is a frozen dataclass of whatever sets a shape, a loop length or a Py
 `setting` or `shared`; parsing, validation, `--help` and the manual's tables all derive from that.
 """
 
-from shoal.blocks.settings.common import OF_NETWORK, shared
+from shoal.blocks.settings.common import shared
 from shoal.blocks.settings.fields import Only, Setting, check, describe, hypers, setting, when
 
 __all__ = [
-    "OF_NETWORK",
     "Only",
     "Setting",
     "check",

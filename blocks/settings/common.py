@@ -3,7 +3,8 @@
 import math
 from typing import Any, TypeVar
 
-from shoal.blocks import networks, schedules, spaces
+from shoal.blocks import schedules, spaces
+from shoal.blocks.networks import torsos
 from shoal.blocks.settings.fields import Only, setting, when
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ _CONTINUOUS = Only("continuous actions", lambda _, spec: spaces.is_continuous(sp
 def _with_torso(*kinds: str) -> Only:
     return Only(
         f"network={' or '.join(kinds)}",
-        lambda config, spec: networks.torso_kind(config.network, spec) in kinds,
+        lambda config, spec: torsos.torso_kind(spec, config.network) in kinds,
     )
 
 
@@ -113,7 +114,7 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
         "How far the priorities' bias is undone at first; it rises to 1.",
         {"at_least": 0, "at_most": 1, "only": when("prioritized", True)},
     ),
-    "activation": ("The hidden layers' non-linearity.", {"choices": tuple(networks.ACTIVATIONS)}),
+    "activation": ("The hidden layers' non-linearity.", {"choices": tuple(torsos.ACTIVATIONS)}),
     "layer_norm": ("Whether each hidden layer is normalised before its activation.", {}),
     "shared_torso": ("Whether the policy and the value share one torso.", {}),
     "normalize_observations": (

@@ -1,5 +1,6 @@
 import haiku as hk
 import jax
+import jax.numpy as jnp
 import pytest
 
 from shoal import envs
@@ -44,6 +45,8 @@ def test_a_network_of_another_form_is_refused(module, network, message):
     [
         (lambda obs: obs.features, r"function \(obs, num_outputs\) -> \(outputs, value\)"),
         (lambda obs, size: (hk.Linear(size + 1)(obs.features), obs.features[0]), "gave"),
+        (lambda obs, size: (hk.Linear(size)(obs.features), jnp.zeros(2)), r"gave .*\(2,\)\)"),
+        (lambda obs, size: hk.Linear(size)(obs.features), r"and \(\), but it gave"),
     ],
 )
 def test_a_policy_and_value_of_another_form_is_refused(agent, network, message):

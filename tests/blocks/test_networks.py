@@ -87,7 +87,7 @@ def test_pooling_agrees_with_xlas():
 
 
 def test_orthogonal_weights_can_be_drawn_on_every_core_at_once():
-    net = transformed(lambda x: networks.dense(x, 64, scale=2.0))
+    net = transformed(lambda x: networks.dense(x, 64, gain=2.0))
     keys = jax.random.split(KEY, (2, 8))
     init = jax.pmap(jax.vmap(lambda key: net.init(key, jnp.zeros(64))))
     # A batched QR decomposition here can hang for good, and not on every run.

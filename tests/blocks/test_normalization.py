@@ -7,6 +7,11 @@ from dm_env import specs
 from hypothesis import strategies as st
 
 from shoal.blocks import normalization, spaces
+from shoal.blocks.types import EnvSpec, Observation
+
+
+def first_stats(features):
+    return normalization.init_observations(EnvSpec(Observation(features), specs.DiscreteArray(2)))
 
 
 def test_normalising_uses_the_moments_of_what_was_seen():
@@ -26,7 +31,7 @@ def test_moments_do_not_depend_on_how_data_is_batched(seed, sizes):
 
 
 def test_flags_labels_and_pixels_are_left_alone():
-    stats = normalization.init_observations(
+    stats = first_stats(
         {
             "count": specs.Array((), np.int32),
             "flag": specs.Array((), bool),
@@ -65,7 +70,7 @@ def test_items_share_their_moments_and_labels_positions_and_edges_have_none():
     }
     batch = jax.tree.map(lambda x: jnp.stack([x, x]), spaces.zeros(features))
     batch["size"] = jnp.array([[1.0, 3.0], [5.0, 7.0]])
-    stats = normalization.update_observations(normalization.init_observations(features), batch)
+    stats = normalization.update_observations(first_stats(features), batch)
     assert [name for name, moments in stats.items() if moments] == ["size"]
     one = spaces.zeros(features) | {"size": jnp.array([9.0, 4.0])}
     got = normalization.normalize_observations(stats, one)

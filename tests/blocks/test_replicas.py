@@ -23,7 +23,7 @@ def test_replicas_share_their_statistics():
 @pytest.mark.parametrize(("max_grad_norm", "step"), [(np.inf, -0.2), (1.5, -0.15)])
 def test_gradients_are_averaged_and_only_then_clipped(max_grad_norm, step):
     chain = optimizers.clipped(optax.sgd, 0.1, max_grad_norm, "data")
-    descend = on_two(lambda grad: optimizers.descend(chain, grad, 0.0, chain.init(0.0))[0])
+    descend = on_two(lambda grad: optimizers.apply_gradients(chain, grad, 0.0, chain.init(0.0))[0])
     np.testing.assert_allclose(descend(jnp.array([1.0, 3.0])), [step, step], rtol=1e-6)
 
 

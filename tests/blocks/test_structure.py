@@ -157,7 +157,7 @@ def test_a_torso_for_any_head_keeps_the_order_of_items_that_are_chosen_among():
 
 def test_the_spec_chooses_the_torso_and_any_image_can_be_a_grid():
     image = EnvSpec(Observation(specs.Array((5, 4, 3), bool)), specs.DiscreteArray(2))
-    kinds = [networks.torso_kind("auto", spec) for spec in (GRAPH, board((9, 7), GRID), image)]
+    kinds = [networks.Torso(spec).kind for spec in (GRAPH, board((9, 7), GRID), image)]
     assert kinds == ["set", "grid", "mlp"]
     assert outputs(image, network="grid")(Observation(np.ones((5, 4, 3), bool)))[0].shape == (2,)
 

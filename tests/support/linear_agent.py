@@ -42,7 +42,7 @@ def make(spec, config):
         return Actor(lambda: jnp.zeros(()) if config.counts else (), act)
 
     def init(key, hypers):
-        stats = normalization.init_observations(spec.observation.features)
+        stats = normalization.init_observations(spec)
         return {"weight": hypers.weight, "stats": stats if config.normalize_observations else None}
 
     def step(key, state, rollout, hypers, clock):

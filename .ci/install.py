@@ -1,0 +1,79 @@
+"""Installs Shoal as a user would, into a clean environment outside the checkout, and uses it.
+
+Usage: python .ci/install.py [--git] [EXTRA ...], with the Python to install for. It takes a wheel
+that it builds, or with --git the last commit. PIP_CONSTRAINT may pin the versions.
+"""
+
+import argparse
+import csv
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+MAIN_JOB = (
+    "shoal-train --agent=ppo --env=gymnax:Acrobot-v1 --steps=100_000 --seeds=2 "
+    "--sweep=entropy_cost=0,0.01 --out=first",
+    "shoal-report first --resamples=100 --out=report",
+    "shoal-evaluate first --eval_episodes=0 --export=best.safetensors",
+)
+EXTRAS = {
+    "brax": "shoal-train --agent=a2c --env=brax:inverted_pendulum --steps=512 --eval_episodes=0",
+    "envpool": "shoal-train --agent=a2c --env=envpool:CartPole-v1 --steps=512 --eval_episodes=2",
+    "optuna": "shoal-search --agent=a2c --env=toy:match --steps=512 --method=tpe --trials=2 "
+    "--finalists=1 --retest_seeds=2",
+    "tensorboard": "shoal-train --agent=a2c --env=toy:match --steps=512 --tensorboard",
+}
+# Python puts the current directory first, so this meets the user's own folders.
+PROGRAM = """
+import agents, envs
+from shoal.agents import experiment
+assert agents.MINE and envs.MINE and "site-packages" in experiment.__file__
+assert experiment.load_policy("best.safetensors")([1.0, 0, 1, 0, 0, 0]) in (0, 1, 2)
+"""
+
+
+def install(folder: Path, git: bool, extras: list[str]) -> Path:
+    """Makes the environment, and gives the folder of its commands."""
+    subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+    commands = folder / "venv" / "bin"
+    pip, source = [commands / "python", "-m", "pip", "--quiet"], f"git+{ROOT.as_uri()}"
+    if not git:
+        # Building in the checkout could pick up stale files from its build/ folder.
+        unwanted = shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__")
+        shutil.copytree(ROOT, folder / "source", ignore=unwanted)
+        subprocess.run([*pip, "wheel", "--no-deps", "-w", folder, folder / "source"], check=True)
+        source = next(folder.glob("*.whl")).as_uri()
+    subprocess.run([*pip, "install", f"shoal-rl[{','.join(extras)}] @ {source}"], check=True)
+    return commands
+
+
+def use(commands: Path, project: Path, extras: list[str]) -> None:
+    """Runs the main job and one for each extra, in a project with its own agents/ and envs/."""
+    for name in ("agents", "envs"):
+        (project / name).mkdir(parents=True)
+        (project / name / "__init__.py").write_text("MINE = True\n")
+    for line in (*MAIN_JOB, *(EXTRAS[name] for name in extras if name in EXTRAS)):
+        binary, *flags = line.split()
+        subprocess.run([commands / binary, *flags], check=True, cwd=project)
+    subprocess.run([commands / "python", "-c", PROGRAM], check=True, cwd=project)
+    if not json.loads((project / "first" / "manifest.json").read_text())["tuned"]:
+        sys.exit("The presets were not installed.")
+    with (project / "first" / "runs.csv").open(encoding="utf-8") as file:
+        # A policy that has learned nothing returns -500.
+        if max(float(row["eval_return"]) for row in csv.DictReader(file)) < -200:
+            sys.exit("No run learned.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("extras", nargs="*")
+    parser.add_argument("--git", action="store_true")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        installed = install(Path(name), options.git, options.extras)
+        use(installed, Path(name, "project"), options.extras)
+    print("Shoal installs and runs.")
