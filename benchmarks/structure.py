@@ -53,6 +53,7 @@ TASKS: dict[str, tuple[int, int, int, int, Callable[[Observation], Array] | None
     "TSP-v1": (2_000_000, 2, 10_000, 3, nearest_neighbour),
     "Snake-v1": (500_000, 4, 128, 1, None),
     "Game2048-v1": (1_000_000, 4, 128, 0, None),
+    "Maze-v0": (200_000, 2, 1000, 2, None),
     "Tetris-v0": (300_000, 2, 128, 0, None),
     "Minesweeper-v0": (150_000, 2, 256, 1, None),
 }
