@@ -12,6 +12,7 @@ from shoal.blocks import spaces
 from shoal.blocks.errors import InputError, did_you_mean
 from shoal.blocks.types import Env, HostEnv
 from shoal.envs import dm_env_adapter, imports, recipes, wrappers
+from shoal.envs.deferring import deferred
 
 # Each module has `ids()` and `recipe(id)`.
 SUITES = {
@@ -27,7 +28,9 @@ _ON_DEVICE = ("gymnax", "jumanji", "brax", "toy")
 
 
 def _suite(name: str) -> ModuleType:
-    return importlib.import_module(f"shoal.envs.{SUITES[name]}")
+    # gymnax imports it for one env's colours, which takes a second.
+    with deferred("seaborn"):
+        return importlib.import_module(f"shoal.envs.{SUITES[name]}")
 
 
 def comes_from(package: str, thing: Any) -> bool:

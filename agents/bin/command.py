@@ -1,5 +1,7 @@
 """What the binaries share: parsing flags, help, and showing mistakes with no traceback."""
 
+import atexit
+import gc
 import inspect
 import io
 import sys
@@ -91,6 +93,12 @@ class Command:
         """Calls `main` with the flags and the other arguments, and gives the exit status."""
         flags.DEFINE_bool("help", False, "Shows this help.", self.flags, short_name="h")
         flags.DEFINE_bool("version", False, "Shows Shoal's version.", self.flags)
+        if arguments is None:
+            # The process is ours. Imports and tracing make millions of objects that all stay alive,
+            # and by default Python would search them for garbage again and again.
+            gc.freeze()
+            gc.set_threshold(100_000)
+            atexit.register(gc.freeze)
         if isinstance(sys.stdout, io.TextIOWrapper):
             # A label that the terminal cannot encode must not end a command whose work is done.
             sys.stdout.reconfigure(errors="backslashreplace")

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shoal.agents.experiment import planning
+from shoal.agents.experiment import compiling, planning
 from shoal.agents.experiment.protocol import Protocol
 from shoal.agents.experiment.storage import serialization
 from shoal.blocks import evaluation, parallel, trees
@@ -94,7 +94,7 @@ class DeviceEvaluator:
 
     def compile(self) -> None:
         """Compiles the program, if that is still to be done."""
-        self._program = self._program or self._lowered.compile()
+        self._program = self._program or compiling.build(self._lowered)
 
     def _shared(self, first_episode: int) -> PyTree:
         return np.uint32(self._protocol.eval_seed), np.int32(first_episode)

@@ -12,7 +12,15 @@ from typing import Any
 
 import jax
 
-from shoal.agents.experiment import callbacks, driver, logs, memory, planning, resuming, runtime
+from shoal.agents.experiment import (
+    callbacks,
+    compiling,
+    driver,
+    logs,
+    memory,
+    planning,
+    resuming,
+)
 from shoal.agents.experiment.machines import leading
 from shoal.agents.experiment.planning import Plan
 from shoal.agents.experiment.programs import Program
@@ -113,7 +121,7 @@ def run(job: Job, path: Path, callback: callbacks.Callback | None, verbose: bool
     """Trains every unfinished run, in a directory that this process has claimed."""
     learners = [jax.local_devices().index(device) for device in job.plan.devices]
     with leading.together("plan", manifest=job.manifest, learners=learners):
-        runtime.use_cache()
+        compiling.use_cache()
     directory, plan = _open(job, path), job.plan
     listeners: list[callbacks.Callback] = [] if callback is None else [callback]
     if plan.tensorboard:

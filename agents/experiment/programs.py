@@ -10,7 +10,7 @@ import jax
 import jax.extend
 import numpy as np
 
-from shoal.agents.experiment import planning, runtime
+from shoal.agents.experiment import compiling, planning
 from shoal.agents.experiment.hosting.wiring import Acting, Wiring
 from shoal.agents.experiment.planning import Group, Plan
 from shoal.agents.experiment.storage import serialization
@@ -20,6 +20,8 @@ from shoal.blocks.types import Clock, HostEnv, PyTree
 
 # A chunk's metrics wait on the device in a buffer of this many iterations.
 MAX_CHUNK = 256
+# A run whose state has fewer bytes is initialised in a moment, even by code that is not optimised.
+_SMALL = 2**20
 
 
 class Compiled(NamedTuple):
@@ -155,17 +157,18 @@ class Program:
         if placement in self._compiled:
             meanwhile()
             return self._compiled[placement]
-        runtime.make_room_for_programs()
+        compiling.make_room_for_programs()
         (step, given), clock = self._step(placement), self.group.budget.clock(0)
         actors: Sequence[Acting] = ()
         with concurrent.futures.ThreadPoolExecutor() as pool:
             init = self._init(placement).lower(self.arguments(self.group.runs[:1], placement), ())
-            states, jobs = init.out_info, [pool.submit(init.compile)]
-            jobs.append(pool.submit(step.lower(states, *given).compile))
-            jobs.append(pool.submit(self._policy(placement).lower(states, clock).compile))
+            start = functools.partial(pool.submit, compiling.build)
+            states, jobs = init.out_info, [start(init, serialization.size(self.state) < _SMALL)]
+            jobs.append(start(step.lower(states, *given)))
+            jobs.append(start(self._policy(placement).lower(states, clock)))
             if self.is_hosted:
                 brief = parallel.over_runs(self.wiring.give_brief, placement)
-                jobs.append(pool.submit(brief.lower(states, (clock, np.bool_(False))).compile))
+                jobs.append(start(brief.lower(states, (clock, np.bool_(False)))))
                 copies = len(placement.local_devices) if placement.axis_name else 1
                 devices = self.plan.scaling.actors_beside(placement)
                 actors = self.wiring.compile_actors(placement.num_runs * copies, devices)

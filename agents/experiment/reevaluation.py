@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from shoal.agents.experiment import configurations, engines, planning, runtime
+from shoal.agents.experiment import compiling, configurations, engines, planning, runtime
 from shoal.agents.experiment.evaluator import Entry
 from shoal.agents.experiment.protocol import Protocol
 from shoal.agents.experiment.storage import serialization
@@ -113,8 +113,8 @@ def play(
     """The episodes of each run that had not diverged, at a step, at the last, or at "all"."""
     devices = runtime.use_devices(devices)
     for agent, count, entries in batches(stored, runs, step, settings):
-        runtime.use_cache()
-        runtime.make_room_for_programs()
+        compiling.use_cache()
+        compiling.make_room_for_programs()
         first = next(entries)
         evaluator = engines.evaluator(agent, first, count, chosen, devices)
         yield from evaluator.play(itertools.chain([first], entries))

@@ -1,19 +1,14 @@
-"""What experiments want of the process and its machine: devices, memory, a compilation cache."""
+"""What experiments want of the process and its machine: its devices and its memory."""
 
 import contextlib
-import gc
-import hashlib
 import math
 import os
-import platform
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import psutil
-from jax.experimental.compilation_cache import compilation_cache
 
 from shoal.agents.experiment import parsing
 from shoal.blocks.errors import InputError
@@ -97,41 +92,3 @@ def use_devices(count: int | str | None = None) -> list[Any]:
 def processes() -> int:
     """How many train together. Asking does not start JAX."""
     return jax.process_count() if jax.distributed.is_initialized() else 1
-
-
-def _processor() -> str:
-    """A name for this kind of CPU. Code compiled for one can crash another that shares the disk."""
-    features = platform.machine() + platform.processor()
-    with contextlib.suppress(OSError):
-        lines = re.findall(r"^(?:flags|Features).*", Path("/proc/cpuinfo").read_text(), re.M)
-        features += "".join(lines[:1])
-    return hashlib.sha256(features.encode()).hexdigest()[:12]
-
-
-def make_room_for_programs(limit: Path = Path("/proc/sys/vm/max_map_count")) -> None:
-    """Empties JAX's caches, if the process has used half of the memory maps that Linux allows.
-
-    On a CPU each compiled program holds hundreds, JAX keeps those that are no longer used, and XLA
-    crashes when there are no more. Programs that are still held go on working.
-    """
-    with contextlib.suppress(OSError, ValueError):
-        if 2 * Path("/proc/self/maps").read_bytes().count(b"\n") > int(limit.read_text()):
-            jax.clear_caches()
-            gc.collect()
-
-
-def use_cache() -> None:
-    """Keeps compiled programs on disk, unless the user has set JAX's cache up or turned it off."""
-    values = jax.config.values
-    if values["jax_compilation_cache_dir"] or not values["jax_enable_compilation_cache"]:
-        return
-    # With no home, or a read-only one, programs are just compiled each time.
-    with contextlib.suppress(OSError, RuntimeError):
-        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        folder = root / "shoal" / _processor()
-        folder.mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            jax.config.update("jax_compilation_cache_dir", str(folder))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-            # JAX remembers whether it had a cache at its first compilation.
-            compilation_cache.reset_cache()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from shoal.agents.experiment import compiling
 from shoal.agents.experiment.hosting.packing import Packer
 from shoal.blocks import loops, parallel
 from shoal.blocks.parallel import Placement
@@ -159,5 +160,5 @@ class Wiring:
             rows = shaped(np.zeros(self.packers[0].size, np.uint8), size * self.shape[1])
             memory = shaped(self._memory, size, self.shape[1])
             programs = load.lower(briefs), act.lower(shaped(self._params, size), memory, rows)
-            actors.append(Acting(device, size, *(program.compile() for program in programs)))
+            actors.append(Acting(device, size, *map(compiling.build, programs)))
         return actors

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from shoal.agents.experiment import engines, interrupts, parsing, resuming, runtime
+from shoal.agents.experiment import compiling, engines, interrupts, parsing, resuming, runtime
 from shoal.agents.experiment.machines import joining, lines
 from shoal.agents.experiment.programs import Program
 from shoal.agents.experiment.storage import serialization
@@ -33,7 +33,7 @@ class _Follower:
         steps = parsing.count("steps", self._given.get("steps", manifest["steps"]))
         if steps != manifest["steps"]:
             raise InputError(f"It has steps = {steps:,}, and process 0 has {manifest['steps']:,}.")
-        runtime.use_cache()
+        compiling.use_cache()
         given = self._given | {"devices": None, "learner_devices": learners}
         self._plan = resuming.plan(Path("Process 0's experiment"), manifest, given)
 

@@ -29,7 +29,7 @@ def _method(setup: Setup, journal: Journal) -> Method:
 
 def _train(setup: Setup, journal: Journal, proposals: Sequence[Proposal]) -> dict[int, Trial]:
     """Each proposal's trial. One that cannot be trained is invalid, and stops nothing."""
-    objective, trials, by_steps = setup.objective, {}, dict[int, dict[int, Any]]()
+    scorer, trials, by_steps = setup.scorer, {}, dict[int, dict[int, Any]]()
     if len({proposal.trial for proposal in proposals}) < len(proposals):
         raise InputError("The method proposed two trials with one number.")
     for number, raw, steps, parent in proposals:
@@ -42,8 +42,8 @@ def _train(setup: Setup, journal: Journal, proposals: Sequence[Proposal]) -> dic
         if before and before.status != "paused":
             raise InputError(f"The method proposed trial {number} again, which is {before.status}.")
         try:
-            plan = objective.plan([settings])
-            objective.lay_out(plan, plan.groups[0])
+            plan = scorer.plan([settings])
+            scorer.lay_out(plan, plan.groups[0])
         except InputError as error:
             warnings.warn(f"Trial {number} is invalid, and ranks last. {error}", stacklevel=4)
             trials[number] = Trial(settings, 0, "invalid", (-math.inf,))
@@ -53,7 +53,7 @@ def _train(setup: Setup, journal: Journal, proposals: Sequence[Proposal]) -> dic
         trial = before.with_settings(settings) if before else settings
         by_steps.setdefault(steps, {})[number] = trial
     for steps, some in by_steps.items():
-        trials |= zip(some, objective(some.values(), steps), strict=True)
+        trials |= zip(some, scorer(some.values(), steps), strict=True)
     return dict(sorted(trials.items()))
 
 

@@ -63,13 +63,13 @@ class Journal:
         self.id = str(self._saved["id"])
         self.batches: list[list[Result]] = []
         self.trials: dict[int, Trial] = {}
-        setup.objective.shelf = self.shelf = shelves.OnDisk(path)
+        setup.scorer.shelf = self.shelf = shelves.OnDisk(path)
 
     def _take(self, batch: Mapping[str, Any]) -> list[Result]:
         results = []
         for one in batch["trials"]:
             settings = self._setup.example.menu.values(one["settings"])
-            paused = one["paused"] and Paused(self._setup.objective, settings, one["paused"])
+            paused = one["paused"] and Paused(self._setup.scorer, settings, one["paused"])
             scores = tuple(map(float, one["scores"]))
             self.trials[one["trial"]] = trial = Trial(
                 settings, one["steps"], one["status"], scores, paused

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from shoal.agents.experiment import compiling
 from shoal.agents.experiment.searching import methods
 from shoal.agents.experiment.searching.methods import Problem, Proposal, Result
 from shoal.blocks import pbt
@@ -33,7 +34,7 @@ class Population:
         lowered = jax.jit(self._mutate).lower(
             np.uint32(0), 0, blank, dict.fromkeys(self._ranges, blank)
         )
-        self._compiled = lowered.compile()
+        self._compiled = compiling.build(lowered)
 
     def _mutate(self, seed: Any, round: Any, scores: Any, values: dict[str, Any]) -> Any:
         keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), round), 1 + len(scores))

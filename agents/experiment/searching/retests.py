@@ -13,7 +13,7 @@ from shoal.agents.experiment.evaluator import Entry
 from shoal.agents.experiment.searching import journals, populations
 from shoal.agents.experiment.searching.journals import Journal
 from shoal.agents.experiment.searching.methods import Result
-from shoal.agents.experiment.searching.objective import Objective
+from shoal.agents.experiment.searching.scoring import Scorer
 from shoal.agents.experiment.searching.setups import OF_RUNS, Setup
 from shoal.agents.experiment.searching.trials import Trial
 from shoal.agents.experiment.storage import files, serialization
@@ -50,8 +50,8 @@ def of_settings(setup: Setup, path: Path, finalists: Sequence[Result]) -> list[d
 
 def _best_policy(setup: Setup, finalist: Result, trial: Trial, fresh: Any) -> tuple[float, bytes]:
     """The return on new episodes of the policy of a trial's best seed, and that policy's file."""
-    plan, seed = setup.objective.plan([trial.settings]), int(np.argmax(trial.scores))
-    (group,), params = plan.groups, setup.objective.params(trial, seed)
+    plan, seed = setup.scorer.plan([trial.settings]), int(np.argmax(trial.scores))
+    (group,), params = plan.groups, setup.scorer.params(trial, seed)
     protocol = dataclasses.replace(
         plan.protocol,
         eval_seed=fresh["eval_seed"],
@@ -80,7 +80,7 @@ def of_schedules(
     """
     fresh = setup.retest([])
     request = {name: fresh[name] for name in OF_RUNS} | {"settings": setup.arguments["settings"]}
-    again = Objective(**request, measure=setup.described["measure"])
+    again = Scorer(**request, measure=setup.described["measure"])
     lines = [populations.schedule(journal.batches, one.trial) for one in finalists]
     again.shelf, trials = journal.shelf, list[Any]({} for _ in finalists)
     for stretches in zip(*lines, strict=True):

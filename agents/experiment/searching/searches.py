@@ -105,7 +105,7 @@ def of_setup(setup: Setup, path: Path | None, saved: dict[str, Any] | None) -> s
     """What is about to happen."""
     own, example = setup.described, setup.example
     begun = {one["trial"] for batch in (saved or {}).get("batches", ()) for one in batch["trials"]}
-    state = setup.objective.lay_out(example, example.groups[0]).footprint.state
+    state = setup.scorer.lay_out(example, example.groups[0]).footprint.state
     at_once = own["trials" if own["method"] == "pbt" else "trials_at_once"]
     lines = {
         "method": f"{own['method']}, {summary.counted(own['trials'], 'trial')} x "

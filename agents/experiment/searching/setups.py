@@ -12,7 +12,7 @@ from shoal.agents.experiment import configurations, parsing, planning, resuming,
 from shoal.agents.experiment.planning import Plan
 from shoal.agents.experiment.protocol import MAX_SEED
 from shoal.agents.experiment.searching import methods, spaces, studies
-from shoal.agents.experiment.searching.objective import Objective
+from shoal.agents.experiment.searching.scoring import Scorer
 from shoal.agents.experiment.storage import files
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import HostEnv
@@ -38,14 +38,14 @@ class Setup:
     """A search that is ready to run.
 
     Attributes:
-      objective: what trains its trials.
+      scorer: what trains its trials.
       problem: what its method is made from.
       arguments: all those of `search`.
       described: those that are plain data, checked, as they are stored.
       example: the plan of one trial.
     """
 
-    objective: Objective
+    scorer: Scorer
     problem: methods.Problem
     arguments: dict[str, Any]
     described: dict[str, Any]
@@ -57,7 +57,7 @@ class Setup:
 
     def in_use(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """What is set for all trials and some searched settings, less those with no effect."""
-        plan = self.objective.plan([settings])
+        plan = self.scorer.plan([settings])
         chosen = plan.choices.fixed | plan.choices.rows[0]
         return {name: value for name, value in chosen.items() if plan.uses(0, name)}
 
@@ -73,12 +73,12 @@ class Setup:
         }
 
 
-def _example(objective: Objective, space: spaces.Space) -> Plan:
+def _example(scorer: Scorer, space: spaces.Space) -> Plan:
     """The plan of some point of the space. Not every point need have settings that go together."""
     errors = []
     for shares in np.random.default_rng(0).random((_POINTS_TRIED, len(space))):
         try:
-            return objective.plan([spaces.point(space, shares)])
+            return scorer.plan([spaces.point(space, shares)])
         except InputError as error:
             errors.append(error)
     raise errors[0]
@@ -127,20 +127,20 @@ def new(arguments: dict[str, Any]) -> Setup:
         }.items()
     }
     seed = parsing.count("search_seed", arguments["search_seed"], 0, MAX_SEED)
-    objective = Objective(**{name: arguments[name] for name in (*OF_RUNS, "measure")})
+    scorer = Scorer(**{name: arguments[name] for name in (*OF_RUNS, "measure")})
     if arguments["space"]:
-        menu = configurations.Menu(*objective.named)
+        menu = configurations.Menu(*scorer.named)
         space = spaces.read(menu, arguments["space"], arguments["settings"] or ())
     else:
-        space = spaces.default(objective.plan([{}]))
-    example = _example(objective, space)
+        space = spaces.default(scorer.plan([{}]))
+    example = _example(scorer, space)
     traced = vars(example.configurations[0].hypers)
     for name in space.keys() - traced.keys() if method == "pbt" else ():
         raise InputError(
             f"pbt changes settings while runs train, and {name} cannot change then. Set it, or "
             f"use another method. pbt can search {', '.join(traced)}."
         )
-    objective.keeps_ends = method == "pbt"
+    scorer.keeps_ends = method == "pbt"
     described = {
         **{"agent": example.rule.name, "env": example.env_name, "own_parts": [*example.parts]},
         **{"steps": example.steps, "seeds": len(example.seeds), "first_seed": example.seeds.start},
@@ -156,10 +156,10 @@ def new(arguments: dict[str, Any]) -> Setup:
     stretches = {"pbt": counts["pbt_rounds"], "halving": methods.FIRST_RUNG}
     if stretches.get(method, 1) > 1:
         _warn_of_pauses(example, method, example.steps // stretches[method])
-    setup = Setup(objective, problem, arguments, described, example)
+    setup = Setup(scorer, problem, arguments, described, example)
     retest = planning.plan(**training.defaults() | setup.retest([example.choices.rows[0]]))
     described |= {name: getattr(retest, name) for name in (*_OF_RETEST, "memory_limit")}
-    objective.lay_out(example, example.groups[0])
+    scorer.lay_out(example, example.groups[0])
     return setup
 
 

@@ -15,7 +15,7 @@ class Paused(NamedTuple):
     `donors` has a ticket for each run whose agent it is to take, or else is empty.
     """
 
-    objective: object
+    scorer: object
     settings: dict[str, Any]
     tickets: Sequence[Any]
     donors: Sequence[Any] = ()
@@ -30,6 +30,7 @@ class Trial:
       steps: how many each of its runs has taken.
       status: `ok` at the end of the budget, `paused` before it, or `diverged` if any run has.
       scores: each seed's, which is minus infinity if it diverged or has no return.
+      paused: what it would go on from, or None. Only its objective can read this.
     """
 
     settings: dict[str, Any]
@@ -57,12 +58,12 @@ class Trial:
         assert parent.paused
         if self.status != "paused" or not self.paused:
             return parent
-        check_same(self.paused.objective, parent.paused.objective)
+        check_same(self.paused.scorer, parent.paused.scorer)
         donors = parent.paused.donors or parent.paused.tickets
         return dataclasses.replace(parent, paused=self.paused._replace(donors=donors))
 
 
 def check_same(one: object, other: object) -> None:
-    """Raises `InputError` unless two objectives are one."""
+    """Raises `InputError` unless two trials' scorers are one."""
     if one is not other:
         raise InputError("That trial belongs to another objective.")

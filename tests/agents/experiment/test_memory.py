@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from commands import LINEAR, LINEAR_FLAGS, run, train_linear
 
-from shoal.agents.experiment import InputError, memory, parsing, runtime, training
+from shoal.agents.experiment import InputError, compiling, memory, parsing, runtime, training
 from shoal.agents.experiment.storage import ledger
 from shoal.blocks import parallel
 
@@ -131,6 +131,6 @@ def test_programs_that_are_no_longer_used_are_let_go_before_the_memory_maps_run_
     double = jax.jit(lambda x: 2 * x)
     for limit, compiled in ((10**9, 1), (10**9, 1), (2, 2)):
         Path("limit").write_text(f"{limit}\n")
-        runtime.make_room_for_programs(Path("limit"))
+        compiling.make_room_for_programs(Path("limit"))
         double(np.float32(1))
         assert len(compilations) == compiled

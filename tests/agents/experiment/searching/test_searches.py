@@ -15,6 +15,7 @@ from commands import LINEAR, LINEAR_FLAGS, contents, run
 from shoal.agents import experiment
 from shoal.agents.experiment import InputError, Objective, Problem, Proposal
 from shoal.agents.experiment.searching import journals, methods, retests
+from shoal.agents.experiment.searching.scoring import Scorer
 
 pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
 
@@ -30,7 +31,7 @@ def search(**options):
 @pytest.fixture
 def trained(monkeypatch):
     """The steps that each call of the objective adds, and a way to act before it."""
-    calls, hooks, call = [], [], Objective.__call__
+    calls, hooks, call = [], [], Scorer.__call__
 
     def counting(self, trials, steps=None):
         for hook in hooks:
@@ -40,7 +41,7 @@ def trained(monkeypatch):
         calls.append(sum(t.steps for t in after) - sum(getattr(t, "steps", 0) for t in trials))
         return after
 
-    monkeypatch.setattr(Objective, "__call__", counting)
+    monkeypatch.setattr(Scorer, "__call__", counting)
     return calls, hooks
 
 
@@ -137,7 +138,7 @@ def test_nothing_is_compiled_after_the_first_batch(method, compilations, monkeyp
     assert counts[0] == counts[-1] > 0
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_search_that_is_really_killed_loses_no_finished_trial():
     flags = [*LINEAR_FLAGS, "--steps=36", "--eval_episodes=1", "--space=weight=uniform:0:1"]
     flags += ["--method=halving", "--trials=27", "--trials_at_once=2", "--retest_seeds=2"]
@@ -251,7 +252,7 @@ def test_a_trial_that_does_not_fit_in_memory_is_invalid():
     assert sorted(found.trials["status"]) == ["invalid", "ok"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_processes_share_the_trials_of_one_storage(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3] / "support"))
     url = "sqlite:///shared.db"

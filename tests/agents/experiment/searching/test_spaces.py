@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from shoal.agents.experiment import InputError, Objective, catalog, configurations
+from shoal.agents.experiment import InputError, catalog, configurations
 from shoal.agents.experiment.searching import spaces
+from shoal.agents.experiment.searching.scoring import Scorer
 from shoal.envs import catalog as env_catalog
 
 MENU = configurations.Menu(catalog.rule("ppo"), env_catalog.recipe("toy:constant"))
@@ -58,8 +59,8 @@ def test_any_text_is_refused_or_gives_valid_values_and_reads_back(name, kind, pa
 @pytest.mark.parametrize("agent", catalog.AGENTS)
 def test_every_agent_has_a_default_space_of_settings_that_it_uses(agent):
     env = "gymnax:Pendulum-v1" if agent in ("td3", "ddpg") else "toy:match"
-    objective = Objective(agent, env, steps=10**5, settings={"discount": 0.9})
-    space = spaces.default(objective.plan([{}]))
+    scorer = Scorer(agent=agent, env=env, steps=10**5, settings={"discount": 0.9})
+    space = spaces.default(scorer.plan([{}]))
     assert "learning_rate" in space and "discount" not in space
     corners = [spaces.point(space, [share] * len(space)) for share in (0, 1)]
-    assert len(objective.plan(corners).groups) == 1
+    assert len(scorer.plan(corners).groups) == 1
