@@ -36,12 +36,17 @@ class Conv(hk.Module):
         stride: int = 1,
         *,
         gain: float = math.sqrt(2),
+        centered: bool = False,
         as_product: bool | None = None,
         name: str | None = None,
     ) -> None:
-        """`gain` scales the first weights. `as_product` picks the form, or the backend does."""
+        """`gain` scales the first weights. `as_product` picks the form, or the backend does.
+
+        If `centered`, each cell's outputs have their mean taken away, which costs next to nothing.
+        """
         super().__init__(name=name)
         self._channels, self._kernel, self._stride, self._gain = channels, kernel, stride, gain
+        self._centered = centered
         self._as_product = jax.default_backend() == "cpu" if as_product is None else as_product
 
     def __call__(self, image: Array) -> Array:
@@ -50,6 +55,8 @@ class Conv(hk.Module):
         shape = (kernel, kernel, image.shape[-1], self._channels)
         w = hk.get_parameter("w", shape, init=orthogonal(self._gain))
         b = hk.get_parameter("b", (self._channels,), init=jnp.zeros)
+        if self._centered:
+            w, b = (x - x.mean(axis=-1, keepdims=True) for x in (w, b))
         if not self._as_product:
             layout = ("NHWC", "HWIO", "NHWC")
             out = jax.lax.conv_general_dilated(
@@ -59,14 +66,17 @@ class Conv(hk.Module):
         if stride > 1 and kernel % stride == 0:
             image, w = _space_to_depth(image, stride), _space_to_depth(w, stride)
             kernel, stride = kernel // stride, 1
-        rows, columns = (size - kernel + 1 for size in image.shape[:2])
         depth = image.shape[2]
-        shifted = [
-            jax.lax.slice(image, (i, j, 0), (i + rows, j + columns, depth), (stride, stride, 1))
-            for i in range(kernel)
-            for j in range(kernel)
-        ]
+
+        def shifted(x: Array, axis: int) -> list[Array]:
+            span = x.shape[axis] - kernel + 1
+            return [jax.lax.slice_in_dim(x, i, i + span, stride, axis) for i in range(kernel)]
+
         if depth >= _WIDE:
-            each = zip(shifted, w.reshape(-1, depth, self._channels), strict=True)
+            slices = (x for rows in shifted(image, 0) for x in shifted(rows, 1))
+            each = zip(slices, w.reshape(-1, depth, self._channels), strict=True)
             return sum((x @ own for x, own in each), b[None, None])
-        return jnp.concatenate(shifted, axis=-1) @ w.reshape(-1, self._channels) + b[None, None]
+        # One axis at a time, so that what is copied comes in fewer and longer pieces.
+        for axis in (1, 0):
+            image = jnp.concatenate(shifted(image, axis), axis=-1)
+        return image @ w.reshape(-1, self._channels) + b[None, None]

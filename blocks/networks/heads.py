@@ -13,9 +13,31 @@ from shoal.blocks.errors import InputError
 from shoal.blocks.networks.initializers import orthogonal
 from shoal.blocks.types import Array, EnvSpec
 
+_NARROW = 8
+
+
+class _NarrowLinear(hk.Module):
+    """`hk.Linear`, with its parameters, for a few outputs.
+
+    On a CPU, the product that gives the weights' gradient is five times as fast with its narrow
+    side first. The barrier keeps XLA from turning it back.
+    """
+
+    def __init__(self, size: int, gain: float, name: str) -> None:
+        super().__init__(name=name)
+        self._size, self._gain = size, gain
+
+    def __call__(self, x: Array) -> Array:
+        w = hk.get_parameter("w", (x.shape[-1], self._size), x.dtype, orthogonal(self._gain))
+        b = hk.get_parameter("b", (self._size,), x.dtype, jnp.zeros)
+        out = jnp.inner(x, jax.lax.optimization_barrier(w.T))
+        return out + jnp.broadcast_to(b, out.shape)
+
 
 def dense(x: Array, size: int, gain: float = math.sqrt(2), name: str | None = None) -> Array:
     """A linear layer whose weights start orthogonal, with this `gain`."""
+    if 1 < size <= _NARROW < x.shape[-1] and jax.default_backend() == "cpu":
+        return _NarrowLinear(size, gain, name or "linear")(x)
     return hk.Linear(size, w_init=orthogonal(gain), name=name)(x)
 
 

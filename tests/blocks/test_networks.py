@@ -1,3 +1,4 @@
+import chex
 import haiku as hk
 import jax
 import jax.numpy as jnp
@@ -48,6 +49,38 @@ def test_a_torso_takes_any_pytree_under_jit_and_vmap(network, inputs):
     params = jax.jit(jax.vmap(net.init, (0, None)))(jax.random.split(KEY, 3), features)
     assert params["torso/linear"]["w"].shape == (3, inputs, 7)
     assert jax.jit(jax.vmap(net.apply, (0, None)))(params, features).shape == (3, 7)
+
+
+def assert_same_network(ours, plain, x):
+    """The same parameters, and from random values of them the same outputs and gradients."""
+    ours, plain = transformed(ours), transformed(plain)
+    shapes, rng = jax.eval_shape(plain.init, KEY, x), np.random.default_rng(0)
+    assert jax.eval_shape(ours.init, KEY, x) == shapes
+    params = jax.tree.map(lambda like: np.float32(rng.normal(size=like.shape) / 4), shapes)
+
+    def both(net):
+        return jax.jit(jax.value_and_grad(lambda p: jnp.sin(net.apply(p, x)).sum()))(params)
+
+    chex.assert_trees_all_close(both(ours), both(plain), rtol=1e-3, atol=1e-4)
+
+
+def test_a_narrow_dense_layer_is_a_linear_one():
+    x = np.float32(np.random.default_rng(1).normal(size=(5, 16)))
+    assert_same_network(lambda x: networks.dense(x, 3), lambda x: hk.Linear(3)(x), x)
+
+
+def test_normalised_convolutions_are_haikus_convolution_and_layer_norm():
+    def plain(x):
+        with hk.name_scope("torso"):
+            for channels in (4, 3):
+                x = hk.Conv2D(channels, 3, padding="VALID", name="conv")(x)
+                x = jnp.tanh(hk.LayerNorm(-1, create_scale=True, create_offset=True)(x))
+            return x.ravel()
+
+    spec = MIXED._replace(observation=Observation(specs.Array((6, 7, 2), np.float32)))
+    torso = networks.Torso(spec, "cnn", (), (4, 3), layer_norm=True)
+    x = np.float32(np.random.default_rng(1).normal(size=(6, 7, 2)))
+    assert_same_network(lambda x: torso(Observation(x)), plain, x)
 
 
 def test_convolutions_need_a_grid():
