@@ -5,17 +5,23 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
-.PHONY: demo test test-slow lint typecheck format benchmark install
+.PHONY: demo test test-slow test-exhaustive test-install lint typecheck docs format benchmark install
 
 demo: $(READY)
 	$(BIN)/shoal-train --agent=ppo --env=gymnax:CartPole-v1 --steps=200_000 --seeds=4 \
 		--sweep=learning_rate=3e-4,1e-3 --sweep=entropy_cost=0,0.01
 
 test: $(READY)
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not exhaustive"
 
 test-slow: $(READY)
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not exhaustive"
+
+test-exhaustive: $(READY)
+	$(PYTEST) -m exhaustive
+
+test-install:
+	PIP_CONSTRAINT="$(CURDIR)/constraints.txt" $(PYTHON) .ci/install.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -24,12 +30,16 @@ lint: $(READY)
 typecheck: $(READY) .typing/shoal
 	$(BIN)/mypy
 
+docs: $(READY) .typing/shoal
+	$(BIN)/mkdocs build
+
 format: $(READY)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/overheads.py
 
 install: $(READY)
 
@@ -40,7 +50,7 @@ $(READY): pyproject.toml setup.py constraints.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-# Type checkers cannot follow an editable install's hook, so they read the package through links.
+# Tools that read the source cannot follow an editable install's hook, so they go through links.
 .typing/shoal:
 	mkdir -p $@
 	for folder in blocks envs agents; do ln -s ../../$$folder $@/$$folder; done

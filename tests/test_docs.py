@@ -1,5 +1,6 @@
 """The manual's examples run, and its tables match the code."""
 
+import json
 import os
 import re
 import shlex
@@ -15,6 +16,7 @@ from shoal.agents.experiment import catalog, parsing
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "BUILD.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
 
 
 def blocks(page, language):
@@ -30,18 +32,41 @@ def python(*arguments):
     return done.stdout
 
 
+def follow(page, capsys):
+    """Saves the code that starts with a file's name, runs the commands, and then the other code."""
+    ran, code = 0, []
+    for block in blocks(page, "python"):
+        if named := re.match(r"# (\w+\.py)", block):
+            with Path(named[1]).open("a", encoding="utf-8") as file:
+                file.write(block)
+        else:
+            code.append(block)
+    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+        if line.startswith("shoal-"):
+            binary, *arguments = shlex.split(line, comments=True)
+            assert run(binary.removeprefix("shoal-"), *arguments) == 0, capsys.readouterr().err
+            ran += 1
+    if code:
+        python("-c", "\n".join(code))
+    return ran
+
+
 def test_the_commands_and_the_code_in_the_manual_run(capsys):
     """In one directory, and the README first, since later pages use the runs that it makes."""
-    ran = 0
-    for page in PAGES:
-        for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
-            if line.startswith("shoal-"):
-                binary, *arguments = shlex.split(line, comments=True)
-                assert run(binary.removeprefix("shoal-"), *arguments) == 0, capsys.readouterr().err
-                ran += 1
-        if code := "\n".join(blocks(page, "python")):
-            python("-c", code)
-    assert ran > 5
+    assert sum(follow(page, capsys) for page in PAGES if page != TUTORIAL) > 5
+
+
+def test_the_tutorials_tests_pass_and_its_agent_learns(capsys):
+    follow(TUTORIAL, capsys)
+    assert "2 passed" in python("-m", "pytest", "test_awr.py")
+    returns = pd.read_csv("runs/awr/runs.csv").groupby("temperature")["eval_return"].mean()
+    assert returns.max() > 200
+
+
+def test_the_notebook_runs():
+    cells = json.loads((ROOT / "examples/tour.ipynb").read_text(encoding="utf-8"))["cells"]
+    code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+    assert "iqm" in python("-c", "\n".join(code))
 
 
 # Each example's last printed number, and what it must exceed.

@@ -91,9 +91,9 @@ def test_agents_and_examples_use_only_public_names_so_that_users_can_copy_them()
                     elif name not in public.get(node.module, ()):
                         hidden.append(f"{path.name}: {node.module}.{name}")
         for node in nodes:
-            if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") in modules:
-                if node.attr not in modules[node.value.id]:
-                    hidden.append(f"{path.name}: {ast.unparse(node)}")
+            owner = getattr(node.value, "id", "") if isinstance(node, ast.Attribute) else ""
+            if owner in modules and node.attr not in modules[owner]:
+                hidden.append(f"{path.name}: {ast.unparse(node)}")
     assert not hidden
 
 

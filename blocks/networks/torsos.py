@@ -140,7 +140,7 @@ class Torso:
             standard = {"nature": vision.nature, "resnet": vision.resnet}
             return standard[self.kind](x, self._activate, self.conv_scale)
         for channels in self.conv_channels:
-            # Centring the weights, and not every cell, saves a fifth of pqn's time on MinAtar.
+            # Centring the weights is cheaper than centring every cell.
             x = Conv(channels, centered=self.layer_norm)(x)
             x = _CenteredLayerNorm(name="layer_norm")(x) if self.layer_norm else x
             x = ACTIVATIONS[self.activation](x)

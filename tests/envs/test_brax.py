@@ -73,7 +73,7 @@ def test_a_step_is_braxs_own_and_leaves_its_input_alone(brax):
         ("inverted_pendulum", {"backend": "mjx"}, 4, 1),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_task_is_made_quietly_on_each_backend(name, settings, observed, motors, capfd, tmp_path):
     env = envs.make(name, episode_length=7, **settings)
     spec = env.spec

@@ -1,4 +1,4 @@
-"""Parameters of which `make test` runs a few, and `make test-slow` the rest."""
+"""Parameters of which CI runs a few, and `make test-exhaustive` the rest."""
 
 import pytest
 
@@ -10,7 +10,7 @@ def quick_for(quick, names, values=None):
         pytest.param(
             *(values(name) if values else [name]),
             id=name,
-            marks=() if name in quick else pytest.mark.slow,
+            marks=() if name in quick else pytest.mark.exhaustive,
         )
         for name in names
     ]

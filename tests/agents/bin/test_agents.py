@@ -14,10 +14,10 @@ SMALL = ("--set=hidden_sizes=16x16", "--eval_episodes=16", "--steps=8192", "--se
 @pytest.mark.parametrize(
     ("agent", "kind"),
     [
-        pytest.param("rainbow", "joint", marks=pytest.mark.slow),
+        pytest.param("rainbow", "joint", marks=pytest.mark.exhaustive),
         ("pqn", "discrete"),
-        pytest.param("sac", "continuous", marks=pytest.mark.slow),
-        pytest.param("ddpg", "continuous", marks=pytest.mark.slow),
+        pytest.param("sac", "continuous", marks=pytest.mark.exhaustive),
+        pytest.param("ddpg", "continuous", marks=pytest.mark.exhaustive),
     ],
 )
 def test_an_agent_is_swept_evaluated_exported_and_loaded(agent, kind):

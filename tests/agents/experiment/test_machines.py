@@ -77,7 +77,7 @@ def assert_same_results(one, other):
 
 
 @pytest.mark.parametrize("processes", [1, 2])
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_raw_gradients_on_four_devices_are_those_of_one_and_replicas_stay_identical(processes):
     meeting = (address(), "2") if processes == 2 else ()
     script = (SUPPORT / "split_gradients.py", str(4 // processes), *meeting)
@@ -105,7 +105,7 @@ def test_two_processes_train_and_resume_as_one_process_does(split, devices):
     assert_same_results("one", "two")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_slurms_tasks_split_a_run_in_a_simulator():
     flags = (*PPO, "--env=envpool:CartPole-v1", "--steps=128", "--split=data", "--loop=pipelined")
     step = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "localhost", "SLURM_LOCALID": "0"}
@@ -118,7 +118,7 @@ def test_slurms_tasks_split_a_run_in_a_simulator():
 
 
 @pytest.mark.parametrize("victim", [0, 1])
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_when_a_process_is_killed_the_other_exits_with_a_message(victim):
     with pair(*ENDLESS) as processes:
         wait_for_rows(processes)
@@ -128,7 +128,7 @@ def test_when_a_process_is_killed_the_other_exits_with_a_message(victim):
     assert len(pd.read_csv("a/train.csv"))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_signal_to_any_process_saves_a_checkpoint_and_stops_them_all():
     with pair(*ENDLESS) as processes:
         wait_for_rows(processes)

@@ -124,7 +124,7 @@ def test_whatever_a_kill_leaves_goes_on_to_the_same_files(when, tmp_path):
         assert [path.name for path in folder.glob("checkpoint/*")] == ["group-0.step-32.rows-0-3"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_real_kills_lose_nothing():
     script = Path(__file__).parents[3] / "benchmarks" / "kills.py"
     done = subprocess.run([sys.executable, script, "--kills=4"], capture_output=True, text=True)

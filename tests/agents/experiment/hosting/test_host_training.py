@@ -49,7 +49,7 @@ def after_four_iterations(agent, env, settings, **options):
             "import:own_envs.small_snake",
             RECURRENT | {"memory": "gru"},
             "runs",
-            marks=pytest.mark.slow,
+            marks=pytest.mark.exhaustive,
         ),
         ("pqn", "toy:counter", RECURRENT | {"memory": "lstm"}, "data"),
         ("r2d2", "toy:counter", REPLAY | {"sequence_length": 3, "burn_in": 1}, "runs"),
@@ -58,9 +58,9 @@ def after_four_iterations(agent, env, settings, **options):
             "toy:counter",
             REPLAY | {"n_step": 3, "prioritized": True},
             "data",
-            marks=pytest.mark.slow,
+            marks=pytest.mark.exhaustive,
         ),
-        pytest.param("sac", "gymnax:Pendulum-v1", REPLAY, "runs", marks=pytest.mark.slow),
+        pytest.param("sac", "gymnax:Pendulum-v1", REPLAY, "runs", marks=pytest.mark.exhaustive),
         ("import:linear_agent", "import:own_envs.odd", {"counts": True, "num_envs": 2}, "runs"),
     ],
 )
@@ -176,7 +176,7 @@ def test_ctrl_c_saves_and_exits_though_a_simulator_is_stuck(steps):
 @pytest.mark.parametrize(
     ("agent", "more"), [("ppo", ["--devices=1"]), ("impala", ["--split=data", "--loop=pipelined"])]
 )
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_pong_trains_evaluates_and_saves(agent, more):
     flags = ["--env=envpool:Pong-v5", "--steps=64", "--set=num_envs=2", "--set=unroll_length=16"]
     flags += ["--set=conv_scale=0.25", "--set=hidden_sizes=16", "--eval_episodes=1", "--out=a"]
@@ -197,7 +197,7 @@ def test_ataris_logged_returns_are_of_whole_games_and_are_not_clipped():
 
 
 @pytest.mark.parametrize("method", ["halving", "pbt"])
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_search_works_in_a_simulator(method):
     options = {"steps": 36, "trials": 4, "retest_seeds": 2, "finalists": 1, "eval_episodes": 1}
     space = {"weight": "uniform:0:1"}
