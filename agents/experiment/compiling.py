@@ -16,7 +16,7 @@ from jax.experimental.compilation_cache import compilation_cache
 # XLA uses half of AVX-512's width unless it is told otherwise. Above level 1, compiling takes
 # longer, and the benchmarks' programs are no faster.
 _LEVEL = "xla_backend_optimization_level"
-_ON_CPU = {"xla_cpu_prefer_vector_width": 512, _LEVEL: 1}
+_ON_CPU: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512, _LEVEL: 1}
 
 
 @functools.cache
@@ -35,8 +35,10 @@ def _options() -> dict[str, Any]:
 
 def build(lowered: jax.stages.Lowered, fleeting: bool = False) -> jax.stages.Compiled:
     """The compiled program. One whose work is `fleeting` is not worth optimising."""
-    options = _options()
-    return lowered.compile(options | {_LEVEL: 0} if fleeting and _LEVEL in options else options)
+    options = dict(_options())
+    if fleeting and _LEVEL in options:
+        options[_LEVEL] = 0
+    return lowered.compile(options)
 
 
 def _processor() -> str:

@@ -162,7 +162,7 @@ class Program:
         actors: Sequence[Acting] = ()
         with concurrent.futures.ThreadPoolExecutor() as pool:
             init = self._init(placement).lower(self.arguments(self.group.runs[:1], placement), ())
-            start = functools.partial(pool.submit, compiling.build)
+            start: Any = functools.partial(pool.submit, compiling.build)
             states, jobs = init.out_info, [start(init, serialization.size(self.state) < _SMALL)]
             jobs.append(start(step.lower(states, *given)))
             jobs.append(start(self._policy(placement).lower(states, clock)))
