@@ -35,6 +35,7 @@ from shoal.blocks.types import (
     EnvSpec,
     Key,
     Metrics,
+    Observation,
     PyTree,
     Rollout,
 )
@@ -120,19 +121,32 @@ def make(
         weights = model.init(key, stats)
         return State(weights, stats, optimizers.init(optimizer, hypers, weights))
 
+    def best_value(_: PyTree, obs: Observation, q: Array) -> Array:
+        return jnp.sum(q * targets.greedy(q, choices.mask(obs.action_mask)))
+
+    def next_values(weights: hk.Params, stats: PyTree, rollout: Rollout) -> Array:
+        """The best value after each step, [T, B]. The actor noted those that it went on to see."""
+        steps = rollout.steps
+        memories, _ = model.unroll(weights, stats, rollout.memory, steps.obs, steps.first)
+        unseen = (steps.last & (steps.discount > 0)).at[-1].set(True)
+
+        def judge(memory: PyTree, obs: Observation) -> Array:
+            _, q = model.step(weights, stats, memory, obs, jnp.array(False))
+            return best_value(memory, obs, q)
+
+        def at_one_time(now: PyTree) -> Array:
+            unseen, noted, *inputs = now
+            judged = jax.lax.cond(unseen.any(), jax.vmap(judge), lambda *_: noted, *inputs)
+            return jnp.where(unseen, judged, noted)
+
+        noted = jnp.roll(steps.extras, -1, axis=0)
+        return parallel.in_slices(at_one_time, (unseen, noted, memories, steps.next_obs))
+
     def step(
         key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
     ) -> tuple[State, Metrics]:
         steps, (weights, stats, opt_state) = rollout.steps, state
-
-        def best_value(now: PyTree) -> Array:
-            memory, obs = now
-            _, q = model.step(weights, stats, memory, obs, jnp.array(False))
-            return jnp.sum(q * targets.greedy(q, choices.mask(obs.action_mask)))
-
-        memories, _ = model.unroll(weights, stats, rollout.memory, steps.obs, steps.first)
-        # On a CPU this takes a time step at a time, which stays in cache.
-        v_t = parallel.in_slices(jax.vmap(best_value), (memories, steps.next_obs))
+        v_t = next_values(weights, stats, rollout)
         target = jax.vmap(returns.lambda_returns, (1, 1, 1, 1, None), 1)(
             steps.reward, hypers.discount * steps.discount, steps.last, v_t, hypers.q_lambda
         )
@@ -156,4 +170,5 @@ def make(
     def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
         return PolicyParams(state.weights, state.obs_stats, q_policy.epsilon(hypers, clock))
 
-    return Agent(init, step, policy, *(q_policy.actor(model, choices, g) for g in (False, True)))
+    actors = (q_policy.actor(model, choices, g, extras=best_value) for g in (False, True))
+    return Agent(init, step, policy, *actors)

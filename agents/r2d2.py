@@ -223,5 +223,7 @@ def make(
         epsilon = jnp.where(warming_up, 1.0, q_policy.epsilon(hypers, clock))
         return PolicyParams(state.learner.weights, state.obs_stats, epsilon)
 
-    actors = (q_policy.actor(model, choices, g, notes_memory=True) for g in (False, True))
+    actors = (
+        q_policy.actor(model, choices, g, extras=lambda memory, *_: memory) for g in (False, True)
+    )
     return Agent(init, step, policy, *actors)

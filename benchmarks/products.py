@@ -27,8 +27,8 @@ DQN = (1 + 8 * (3 + 2)) * _CARTPOLE
 # 16 samples a step. For each, the actor and both critics learn (9), all judge the next observation
 # (3), and the actor's gradient goes through both critics (4). The three are about equally large.
 SAC = (1 + 16 * (9 + 3 + 4)) * _dense(3, 64, 64, 2)
-# Acting, the target and 2 epochs. No gradient goes back to the image.
-PQN = (2 + 2 * 2) * _CONVOLUTION + (2 + 2 * 3) * _HEAD
+# Acting, whose values serve the targets too, and 2 epochs. No gradient goes back to the image.
+PQN = (1 + 2 * 2) * _CONVOLUTION + (1 + 2 * 3) * _HEAD
 
 
 def flops() -> float:

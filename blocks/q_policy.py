@@ -63,15 +63,19 @@ def choose(
 
 
 def actor(
-    model: networks.Recurrent, choices: actions.Choices, greedy: bool, *, notes_memory: bool = False
+    model: networks.Recurrent,
+    choices: actions.Choices,
+    greedy: bool,
+    *,
+    extras: Callable[[PyTree, Observation, Array], PyTree] = lambda memory, obs, q: (),
 ) -> Actor:
-    """The actor of such a model. With `notes_memory`, its extras are its memory before the step."""
+    """The actor of such a model. `extras` gets its memory before the step, what it saw, and q."""
 
     def act(
         key: Key, params: PolicyParams, memory: PyTree, seen: ActorInput
     ) -> tuple[PyTree, Array, PyTree]:
         later, q = model.step(params.weights, params.obs_stats, memory, seen.obs, seen.first)
         action = choose(key, choices, q, seen.obs, None if greedy else params.epsilon)
-        return later, action, memory if notes_memory else ()
+        return later, action, extras(memory, seen.obs, q)
 
     return Actor(model.blank, act)

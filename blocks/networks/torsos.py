@@ -24,6 +24,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "elu": jax.nn.elu,
     "gelu": jax.nn.gelu,
 }
+_FEW_CHANNELS = 16
 
 
 def _activate(x: Array, activation: str, layer_norm: bool) -> Array:
@@ -38,7 +39,13 @@ class _CenteredLayerNorm(hk.Module):
     def __call__(self, x: Array) -> Array:
         scale = hk.get_parameter("scale", x.shape[-1:], init=jnp.ones)
         offset = hk.get_parameter("offset", x.shape[-1:], init=jnp.zeros)
-        x *= jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + 1e-5)
+        size = x.shape[-1]
+        if size <= _FEW_CHANNELS and jax.default_backend() == "cpu":
+            # XLA's reductions over a short axis are slow, and a broadcast's gradient is one too.
+            factor = jax.lax.rsqrt(sum(jnp.split(x * x, size, axis=-1)) / size + 1e-5)
+            x *= jax.lax.concatenate([factor] * size, x.ndim - 1)
+        else:
+            x *= jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + 1e-5)
         return x * jnp.broadcast_to(scale, x.shape) + jnp.broadcast_to(offset, x.shape)
 
 
