@@ -51,11 +51,13 @@ def follow(page, capsys):
     return ran
 
 
+@pytest.mark.slow
 def test_the_commands_and_the_code_in_the_manual_run(capsys):
     """In one directory, and the README first, since later pages use the runs that it makes."""
     assert sum(follow(page, capsys) for page in PAGES if page != TUTORIAL) > 5
 
 
+@pytest.mark.slow
 def test_the_tutorials_tests_pass_and_its_agent_learns(capsys):
     follow(TUTORIAL, capsys)
     assert "2 passed" in python("-m", "pytest", "test_awr.py")
@@ -63,6 +65,7 @@ def test_the_tutorials_tests_pass_and_its_agent_learns(capsys):
     assert returns.max() > 200
 
 
+@pytest.mark.slow
 def test_the_notebook_runs():
     cells = json.loads((ROOT / "examples/tour.ipynb").read_text(encoding="utf-8"))["cells"]
     code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
@@ -85,10 +88,12 @@ def test_every_example_is_run_here():
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.slow
 def test_an_example_runs_and_learns(name):
     assert float(re.findall(r"[\d.]+", python(ROOT / "examples" / name))[-1]) > EXAMPLES[name]
 
 
+@pytest.mark.slow
 def test_the_example_agent_is_short_and_is_swept_by_its_own_command(monkeypatch):
     source = (ROOT / "examples/expected_sarsa.py").read_text(encoding="utf-8")
     assert len(source.splitlines()) < 100

@@ -19,6 +19,8 @@ from shoal.blocks import evaluation, loops, parallel, rollout, schedules, settin
 from shoal.blocks.types import ActorInput
 from shoal.envs import toy
 
+pytestmark = pytest.mark.slow
+
 
 class Subject(NamedTuple):
     """An agent, settings that suit the toy envs, and the kinds of action to try it on.

@@ -15,6 +15,8 @@ from shoal.blocks.errors import InputError
 from shoal.blocks.types import Actor, Observation, Transition
 from shoal.envs import toy
 
+pytestmark = pytest.mark.slow
+
 KEY, CHAIN = jax.random.key(0), "gymnax:MemoryChain-bsuite"
 SMALL = {"num_envs": 16, "hidden_sizes": (16,), "memory_size": 16, "learning_rate": 0.01}
 

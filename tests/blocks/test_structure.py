@@ -92,7 +92,7 @@ def test_a_row_and_a_column_pick_out_the_cell_where_they_cross():
     }
     spec = EnvSpec(Observation(features), specs.DiscreteArray(2))
     read = networks.model(spec, lambda obs: structured.read_grid(spec, obs, jnp.tanh, 8, 0))
-    seen = Observation({"walls": np.zeros((3, 4), bool), "row": 2, "column": 1})
+    seen = Observation({"walls": np.zeros((3, 4), bool), "row": np.int32(2), "column": np.int32(1)})
     cells, (marked, _), placed = read.apply(read.init(KEY, None), None, seen)
     assert placed
     np.testing.assert_array_equal(marked, cells[2, 1][None])

@@ -12,6 +12,8 @@ from shoal import envs
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 
 

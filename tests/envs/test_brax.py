@@ -16,7 +16,7 @@ from shoal.blocks.types import Actor
 from shoal.envs import brax_adapter
 
 KEY = jax.random.key(0)
-pytestmark = pytest.mark.filterwarnings("ignore:::brax", "ignore:::jaxopt")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::brax", "ignore:::jaxopt")]
 
 
 @pytest.fixture(scope="module")

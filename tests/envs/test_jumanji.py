@@ -13,7 +13,10 @@ from shoal.blocks import distributions, networks, spaces
 from shoal.blocks.errors import InputError
 from shoal.envs import jumanji_adapter
 
-pytestmark = pytest.mark.filterwarnings("ignore:Sokoban-v0 plays two toy levels")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:Sokoban-v0 plays two toy levels"),
+]
 
 KEY = jax.random.key(0)
 # A set whose last mask is empty, a grid with a joint mask, and a team.

@@ -15,6 +15,8 @@ import pandas as pd
 import pytest
 from commands import LINEAR_FLAGS, run
 
+pytestmark = pytest.mark.slow
+
 SUPPORT = Path(__file__).parents[2] / "support"
 TRAIN = ("-m", "shoal.agents.bin.train")
 PPO = ("--agent=ppo", "--set=num_envs=4", "--set=unroll_length=8", "--set=hidden_sizes=8")

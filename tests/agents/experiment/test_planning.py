@@ -49,6 +49,7 @@ def test_values_may_come_from_numpy_jax_and_pandas():
 
 
 @pytest.mark.parametrize(("agent", "env"), TUNED)
+@pytest.mark.slow
 def test_every_preset_is_valid_for_its_env(agent, env, capsys):
     # Given as flags too, a setting that would have no effect is refused.
     tuned = presets.lookup(agent, env, "atari" * ("Pong" in env))

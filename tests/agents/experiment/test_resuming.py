@@ -19,7 +19,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from shoal.agents import experiment
 from shoal.agents.experiment import InputError, driver, evaluator, training
 
-pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Evaluation may take")]
 
 # Two groups of six runs, with noisy episodes that span iterations, and a third that diverge.
 SWEEP = {

@@ -16,7 +16,7 @@ from shoal.agents import experiment
 from shoal.agents.experiment import engines, training
 from shoal.blocks.types import HostEnv
 
-pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Evaluation may take")]
 
 SUPPORT = Path(__file__).parents[3] / "support"
 COUNT = {"agent": "import:linear_agent", "env": "import:own_simulators.count"}

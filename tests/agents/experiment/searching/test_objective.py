@@ -9,7 +9,7 @@ from shoal.agents import experiment, ppo
 from shoal.agents.experiment import InputError, Objective
 from shoal.blocks import objectives
 
-pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Evaluation may take")]
 
 
 def linear(**options):

@@ -17,7 +17,7 @@ from shoal.agents.experiment import InputError, Objective, Problem, Proposal
 from shoal.agents.experiment.searching import journals, methods, retests
 from shoal.agents.experiment.searching.scoring import Scorer
 
-pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Evaluation may take")]
 
 # An episode pays 16 times the weight, which 9 iterations of this growth multiply by 512.
 COMMON = {"steps": 36, "eval_episodes": 1, "settings": {"growth": 2}, "verbose": False}

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from shoal.agents import experiment
 from shoal.agents.experiment import InputError
 
-pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Evaluation may take")]
 
 SNAPSHOT = "policies/group-0/step-16.rows-0-1.safetensors"
 
