@@ -89,6 +89,10 @@ def adapt(env: Any) -> Any:
 
 
 def _from_object(name: str, source: Any) -> recipes.Recipe:
+    if isinstance(source, ModuleType):
+        raise InputError(
+            f"{name} is a module. Name the function that makes the env: {name}.FACTORY"
+        )
     if not callable(source):
         return recipes.Recipe(name, lambda: adapt(source), {})
     try:

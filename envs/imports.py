@@ -18,7 +18,9 @@ def load(name: str) -> Any:
     path = name.removeprefix(PREFIX)
     parts = path.split(".")
     if not all(part.isidentifier() for part in parts):
-        raise InputError(f"{name!r} is not of the form import:MODULE.NAME, with Python names.")
+        raise InputError(
+            f"{name!r} is not of the form import:MODULE.NAME: Python names, joined by dots."
+        )
     if not {"", os.getcwd()} & set(sys.path):  # noqa: PTH109 - sys.path holds strings
         sys.path.insert(0, os.getcwd())  # noqa: PTH109
     importlib.invalidate_caches()

@@ -73,6 +73,13 @@ class Command:
             hint = did_you_mean(f"--{error.flagname}", [f"--{n}" for n in self.flags], otherwise)
             if error.flagname == "seed" and "first_seed" in self.flags:
                 hint = "--seeds is how many there are, and --first_seed is the first."
+            elif error.flagname == "sweep" and "set" in self.flags:
+                searches = "space" in self.flags
+                hint = (
+                    "Use --space=NAME=choice:A,B."
+                    if searches
+                    else "Use --set, once for each value."
+                )
             elif "set" in self.flags and hint == otherwise:
                 hint = f"For a setting, say --set={error.flagname}=VALUE. {hint}"
             raise InputError(f"Unknown flag --{error.flagname}. {hint}") from None

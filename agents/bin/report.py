@@ -24,12 +24,13 @@ _USAGE = """
 _OPTIONS = {
     "reference": ("TABLE", "The columns task, low and high, which normalise to 0 and 1."),
     "evaluations": ("FILE.csv", "A file of shoal-evaluate's in each DIR, in place of eval.csv."),
+    "env_sweeps": ("algorithms|tasks", "What the values of a swept env.NAME count as."),
     "diverged": (
         "omit|lowest",
         "Leaves diverged runs out, or gives them their task's lowest score.",
     ),
     "resamples": ("N", "For each bootstrap interval."),
-    "seed": ("N", "Of the resampling."),
+    "bootstrap_seed": ("N", "Of the resampling."),
 }
 
 

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shoal.agents.experiment import catalog, parsing
+from shoal.agents.experiment import catalog, own_code, parsing
 from shoal.agents.experiment.storage import serialization
-from shoal.blocks.errors import InputError
 from shoal.blocks.types import Agent, Clock, Env, EnvSpec, HostEnv, PyTree
 
 
@@ -49,14 +48,7 @@ def rebuild(
       env: one to play in. Its features' classes replace the saved ones, and a planner steps it.
     """
     name = description["agent"]
-    if agent is None and ":" in name:
-        how = f"--agent={name}, or agent={name!r}" if name.startswith("import:") else "agent=..."
-        raise InputError(f"This was trained with your own agent, {name}. Give it again: {how}.")
-    if network is None and "network" in description["own_parts"]:
-        raise InputError(
-            "This was trained with your own network, and code is not saved. Load it from Python, "
-            "and give it again: network=..."
-        )
+    own_code.require("This", description, {"agent": agent, "network": network})
     rule = catalog.rule(name if agent is None else agent)
     saved = description["settings"]
     config, hypers = rule.split(

@@ -7,6 +7,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
+
 from shoal.blocks import settings
 from shoal.blocks.errors import InputError, did_you_mean
 from shoal.blocks.types import Agent, Env, EnvSpec, HostEnv
@@ -138,7 +140,8 @@ def rule(agent: Any) -> Rule:
         raise InputError(
             f"An agent has Config, Hypers and make. {name} lacks {', '.join(missing)}."
         )
-    if not (dataclasses.is_dataclass(source.Config) and dataclasses.is_dataclass(source.Hypers)):
+    declared = dataclasses.is_dataclass(source.Config) and dataclasses.is_dataclass(source.Hypers)
+    if not (declared and jax.tree_util.is_tree_node(source.Hypers)):
         raise InputError(f"{name}'s Config must be a dataclass, and its Hypers @settings.hypers.")
     if not {"num_envs", "unroll_length"} <= settings.describe(source.Config).keys():
         raise InputError(f"{name}'s Config needs the fields num_envs and unroll_length.")

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from shoal.agents.experiment import parsing, tables
+from shoal.agents.experiment import own_code, parsing, tables
 from shoal.agents.experiment.catalog import Rule
 from shoal.blocks.errors import InputError, did_you_mean
 from shoal.blocks.settings import Setting
@@ -15,6 +15,19 @@ from shoal.envs.recipes import Recipe
 
 ENV = "env."
 MAX_RUNS = 100_000
+# What other libraries call some settings.
+_ELSEWHERE = {
+    "clip_range": "clip_epsilon",
+    "buffer_size": "replay_capacity",
+    "ent_coef": "entropy_cost",
+    "gamma": "discount",
+    "learning_starts": "warmup_steps",
+    "lr": "learning_rate",
+    "n_steps": "unroll_length",
+    "num_steps": "unroll_length",
+    "tau": "polyak_rate",
+    "vf_coef": "value_cost",
+}
 
 
 class Choices(NamedTuple):
@@ -41,14 +54,23 @@ class Menu:
             of_env = str(name).startswith(ENV)
             same_kind = [known for known in self.settings if known.startswith(ENV) == of_env]
             otherwise = f"Choose from: {', '.join(same_kind)}." if same_kind else "It has none."
-            hint = did_you_mean(str(name), same_kind if of_env else self.settings, otherwise)
+            ours = _ELSEWHERE.get(str(name).casefold())
+            meant = ours if ours and ours in self.settings else str(name)
+            hint = did_you_mean(meant, same_kind if of_env else self.settings, otherwise)
             owner = self._env if of_env else self._agent
             raise InputError(f"Unknown setting {name!r} for {owner}. {hint}")
 
     def value(self, name: str, raw: Any) -> Any:
         """A checked value of the named setting."""
         self.check_name(name)
-        return parsing.value(self.settings[name], raw)
+        setting = self.settings[name]
+        try:
+            return parsing.value(setting, raw)
+        except InputError as error:
+            if name.startswith(ENV) and setting.kind is int and own_code.is_own(self._env):
+                hint = f"To allow fractions, write its default as {float(setting.default)}."
+                raise InputError(f"{error} {hint}") from None
+            raise
 
     def values(self, raw: Mapping[str, Any]) -> dict[str, Any]:
         """Checked values of several."""

@@ -8,6 +8,8 @@ from shoal.blocks.evaluation import FALLBACK_MAX_STEPS
 from shoal.blocks.types import Actor, Agent, EnvSpec
 
 ACTIONS = ("greedy", "sampled")
+# These change what a return measures. The others change only how well it is measured.
+OF_PLAY = ("eval_actions", "eval_max_steps")
 MAX_SEED = 2**32 - 1
 
 

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from shoal.agents.experiment import compiling, configurations, engines, planning, runtime
+from shoal.agents.experiment import compiling, configurations, engines, own_code, planning
 from shoal.agents.experiment.evaluator import Entry
-from shoal.agents.experiment.protocol import Protocol
+from shoal.agents.experiment.protocol import OF_PLAY, Protocol
 from shoal.agents.experiment.storage import serialization
 from shoal.agents.experiment.storage.stored import Stored
 from shoal.blocks import spaces
@@ -34,35 +34,44 @@ def _shapes(spec: EnvSpec) -> dict[str, Any]:
     return shapes | {kind: spec.action.shape if kind != "choices" else spaces.num_values(spec)}
 
 
-def _envs(stored: Stored, runs: Sequence[int], settings: Mapping[str, Any]) -> list[Env | HostEnv]:
-    """Each run's env: as it was in training, and then with `settings`."""
-    trained_on = stored.manifest["env"]
-    own = trained_on.startswith(("import:", "python:"))
-    if stored.env is None and own:
-        how = f"--env={trained_on}" if trained_on.startswith("import:") else "env=..., from Python"
-        raise InputError(f"This was trained on your own env, {trained_on}. Give it again: {how}.")
-    recipe = env_catalog.recipe(trained_on if stored.env is None else stored.env)
-    for name in settings:
-        if not name.startswith(configurations.ENV):
-            raise InputError(f"Only env.NAME settings can change after training, not {name!r}.")
-    menu = configurations.Menu(None, recipe)
-    changes = menu.values(settings)
-    same = recipe.name == trained_on
-    # Another env takes those of the settings that it has.
-    chosen = (*stored.manifest["given"], *stored.manifest["varying"])
-    carried = [name for name in chosen if same or name in menu.settings]
+class Stage:
+    """Where a directory's policies play: the env of training or another, under `settings`."""
 
-    envs = []
-    for run in runs:
-        values = stored.settings(run)
-        env = recipe.make(**configurations.of_env({n: values[n] for n in carried} | changes))
-        trained = _shapes(serialization.spec_from_json(stored.describe(run)["spec"]))
+    def __init__(self, stored: Stored, settings: Mapping[str, Any]) -> None:
+        given = {"agent": stored.agent, "env": stored.env, "network": stored.network}
+        own_code.require(stored.path, stored.manifest, given)
+        self.stored, trained_on = stored, stored.manifest["env"]
+        self._recipe = env_catalog.recipe(trained_on if stored.env is None else stored.env)
+        for name in settings:
+            if not name.startswith(configurations.ENV):
+                raise InputError(f"Only env.NAME settings can change after training, not {name!r}.")
+        menu = configurations.Menu(None, self._recipe)
+        self._changes, self._is_same = menu.values(settings), self._recipe.name == trained_on
+        # Another env takes those of the settings that it has.
+        chosen = (*stored.manifest["given"], *stored.manifest["varying"])
+        self._carried = [name for name in chosen if self._is_same or name in menu.settings]
+
+    def _settings(self, run: int) -> dict[str, Any]:
+        values = self.stored.settings(run)
+        return {name: values[name] for name in self._carried} | self._changes
+
+    def conditions(self, run: int, chosen: Protocol) -> dict[str, Any]:
+        """What makes a run's returns here measure something else than those in eval.csv do."""
+        of_play = {name: getattr(chosen, name) for name in OF_PLAY}
+        of_play = {name: v for name, v in of_play.items() if v != self.stored.manifest[name]}
+        if self._is_same:
+            return self._changes | of_play
+        return {"env": self._recipe.name} | self._settings(run) | of_play
+
+    def env(self, run: int) -> Env | HostEnv:
+        """A run's env. Raises `InputError` unless its policy fits it."""
+        env = self._recipe.make(**configurations.of_env(self._settings(run)))
+        trained = _shapes(serialization.spec_from_json(self.stored.describe(run)["spec"]))
         if _shapes(env.spec) != trained:
             raise InputError(
                 f"Run {run} was trained on {trained}; this env has {_shapes(env.spec)}."
             )
-        envs.append(env)
-    return envs
+        return env
 
 
 def _steps(stored: Stored, run: int, step: Any) -> list[int]:
@@ -76,11 +85,12 @@ def _steps(stored: Stored, run: int, step: Any) -> list[int]:
 
 
 def batches(
-    stored: Stored, runs: Sequence[int], step: Any, settings: Mapping[str, Any]
+    stage: Stage, runs: Sequence[int], step: Any
 ) -> Iterator[tuple[Agent, int, Iterator[Entry]]]:
     """For each set of runs that share a program: the agent, how many entries, and the entries."""
     members: dict[Any, list[tuple[int, Env | HostEnv]]] = {}
-    for run, env in zip(runs, _envs(stored, runs, settings), strict=True):
+    stored = stage.stored
+    for run, env in zip(runs, map(stage.env, runs), strict=True):
         members.setdefault((stored.slots[run][0], planning.program(env)), []).append((run, env))
 
     def entries(template: Any, due: dict[int, dict[int, Env | HostEnv]]) -> Iterator[Entry]:
@@ -103,16 +113,10 @@ def batches(
 
 
 def play(
-    stored: Stored,
-    runs: Sequence[int],
-    step: Any,
-    settings: Mapping[str, Any],
-    chosen: Protocol,
-    devices: Any,
+    stage: Stage, runs: Sequence[int], step: Any, chosen: Protocol, devices: Sequence[Any]
 ) -> Iterator[tuple[Entry, Episodes]]:
     """The episodes of each run that had not diverged, at a step, at the last, or at "all"."""
-    devices = runtime.use_devices(devices)
-    for agent, count, entries in batches(stored, runs, step, settings):
+    for agent, count, entries in batches(stage, runs, step):
         compiling.use_cache()
         compiling.make_room_for_programs()
         first = next(entries)

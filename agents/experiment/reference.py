@@ -5,6 +5,7 @@ from typing import Any
 from shoal.agents import presets
 from shoal.agents.experiment import catalog, configurations, parsing
 from shoal.envs import catalog as env_catalog
+from shoal.envs import parameters
 
 
 def sections(agent: Any, env: Any) -> dict[str, dict[str, str]]:
@@ -20,7 +21,10 @@ def sections(agent: Any, env: Any) -> dict[str, dict[str, str]]:
             preset = f" Preset: {parsing.text(tuned[name])}." if name in tuned else ""
             entries[f"{name}={parsing.text(setting.default)}{traced}"] = setting.meaning + preset
     if recipe:
-        defaults = recipe.defaults().items()
-        names = [parsing.label({configurations.ENV + name: value}) for name, value in defaults]
+        in_program = parameters.scalars(recipe.make().params)
+        names = [
+            parsing.label({configurations.ENV + name: value}) + "*" * (name in in_program)
+            for name, value in recipe.defaults().items()
+        ]
         found[f"Settings of {recipe.name}"] = dict.fromkeys(names or ["none"], "")
     return found

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from shoal.agents.experiment import configurations, parsing, planning, runtime, scaling
+from shoal.agents.experiment import configurations, own_code, parsing, planning, runtime, scaling
 from shoal.agents.experiment.planning import Plan
 from shoal.agents.experiment.storage import checkpoints, files, ledger, manifests
 from shoal.blocks.errors import InputError
@@ -21,15 +21,9 @@ def _changed(path: Path, name: str, before: Any, after: Any) -> InputError:
 
 
 def check_own_code(path: Path, saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    """Code that a manifest names is never imported on its say-so."""
-    needed = [name for name in ("agent", "env") if saved[name].startswith(("import:", "python:"))]
-    if absent := [name for name in (*needed, *saved["own_parts"]) if name not in given]:
-        flags = [n for n in absent if n in needed and saved[n].startswith("import:")]
-        how = (f"--{n}={saved[n]}" if n in flags else f"{n}=..., from Python" for n in absent)
-        raise InputError(
-            f"{path} was trained with your own {' and '.join(absent)}, and code is not saved. "
-            f"Give it again: {' '.join(how)}."
-        )
+    """Raises `InputError` unless the same parts are the user's own as before."""
+    parts = ("agent", "env", "network", "optimizer")
+    own_code.require(path, saved, {part: given.get(part) for part in parts})
     for name in {"network", "optimizer"} & given.keys() - {*saved["own_parts"]}:
         raise _changed(path, name, None, "your own")
 
@@ -143,16 +137,19 @@ def manifest(path: Path, saved: Mapping[str, Any], resumed: Plan) -> dict[str, A
     """The manifest to go on under."""
     fresh, updated = manifests.describe(resumed), copy.deepcopy(dict(saved))
     updated["earlier"].append({name: saved[name] for name in ("steps", "packages", "devices")})
-    updated |= {name: fresh[name] for name in (*manifests.OPEN, "packages", "devices")}
+    updated |= {name: fresh[name] for name in (*manifests.OPEN, "packages", "devices", "sources")}
     for number, (group, new) in enumerate(zip(updated["groups"], fresh["groups"], strict=True)):
         spans = _without_deleted(path, saved, number, new["steps"])
         group |= {"steps": new["steps"], "iterations": new["iterations"]}
         group["progress"] = [span._asdict() for span in spans]
-    if not manifests.is_finished(updated) and saved["packages"] != fresh["packages"]:
-        moved = [name for name, v in fresh["packages"].items() if saved["packages"].get(name) != v]
+    moved = [name for name, v in fresh["packages"].items() if saved["packages"].get(name) != v]
+    causes = [f"The version of {', '.join(moved)}"] if moved else []
+    sources = saved.get("sources", {}).items()
+    causes += [f"The file of {n}" for n, old in sources if fresh["sources"].get(n) != old]
+    for cause in () if manifests.is_finished(updated) else causes:
         warnings.warn(
-            f"The version of {', '.join(moved)} has changed since {path} was last trained, so its "
-            "numbers may differ from those of a run that was never stopped.",
+            f"{cause} has changed since {path} was last trained, so its numbers may differ from "
+            "those of a run that was never stopped.",
             stacklevel=2,
         )
     return updated

@@ -169,7 +169,8 @@ class Runs:
           devices: as in `train`.
 
         Returns:
-          A row for each episode, with the columns of eval.csv. Nothing is written.
+          A row for each episode, with the columns of eval.csv; and one for each of `env`, its
+          settings, `eval_actions` and `eval_max_steps` that was changed. Nothing is written.
         """
         import pandas as pd
 
@@ -180,15 +181,17 @@ class Runs:
             eval_actions=eval_actions,
             eval_max_steps=eval_max_steps,
         )
-        played = reevaluation.play(
-            self._stored, self._numbers, step, settings or {}, protocol, devices
-        )
+        # An env's suite may start JAX, so the devices come first.
+        used, stage = runtime.use_devices(devices), reevaluation.Stage(self._stored, settings or {})
+        played = reevaluation.play(stage, self._numbers, step, protocol, used)
         rows = [row for entry, episodes in played for row in evaluator.rows(entry, episodes)]
         if not rows:
             raise InputError(
                 "These runs diverged, or saved no policy: there is nothing to evaluate."
             )
         table = pd.DataFrame(rows, columns=directory.EVAL_COLUMNS)
+        conditions = ({"run": run} | stage.conditions(run, protocol) for run in {*self._numbers})
+        table = table.merge(pd.DataFrame(conditions), on="run")
         return table.sort_values(["run", "step", "episode"], ignore_index=True)
 
 
@@ -238,7 +241,8 @@ class Run:
             eval_actions=eval_actions,
             eval_max_steps=eval_max_steps,
         )
-        for agent, _, entries in reevaluation.batches(stored, [self.number], step, settings or {}):
+        stage = reevaluation.Stage(stored, settings or {})
+        for agent, _, entries in reevaluation.batches(stage, [self.number], step):
             return files.create(target, video.gif(agent, next(entries), protocol))
         raise InputError(
             f"Run {self.number} diverged, or saved no policy: there is nothing to film."

@@ -44,8 +44,9 @@ def color(index: int) -> str:
 
 
 def line(index: int) -> dict[str, Any]:
-    """The colour and dashes of the nth series."""
-    return {"color": color(index), "linestyle": _DASHES[index // len(_COLORS) % len(_DASHES)]}
+    """The colour and dashes of the nth series. Through the dashes, one that it ties with shows."""
+    dashes = _DASHES[(index + index // len(_COLORS)) % len(_DASHES)]
+    return {"color": color(index), "linestyle": dashes}
 
 
 def wrap(label: str, width: int = 48) -> str:

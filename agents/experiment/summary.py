@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from shoal.agents.experiment import parsing
+from shoal.agents.experiment import configurations, parsing
 from shoal.agents.experiment.runs import Runs
 from shoal.agents.experiment.storage import directory
 
@@ -62,6 +62,8 @@ def of_results(runs: Runs) -> str:
         lines.append(f"and {len(ranked) - _MAX_ROWS:,} more in {directory.RUNS}.")
     lines.append("")
 
+    if of_env := [name for name in varying if name.startswith(configurations.ENV)]:
+        lines.append(f"The ranks compare different envs, as {', '.join(of_env)} varies.")
     diverged = table[table["status"] == "diverged"]
     if len(diverged):
         some = [f"run {r.run} at step {r.steps:,}" for r in diverged.head(8).itertuples()]
@@ -74,10 +76,11 @@ def of_results(runs: Runs) -> str:
     lines += of_cuts(runs.evaluations)
     timing = manifest["timing"]
     seconds = timing["train_seconds"]
+    in_all = ", before and after resuming" if manifest["earlier"] else ""
     lines += [
         f"Compiled in {timing['compile_seconds']:.1f} s, trained in {seconds:.1f} s "
         f"({table['steps'].sum() / seconds:,.0f} steps/s) and evaluated in "
-        f"{timing['eval_seconds']:.1f} s.",
+        f"{timing['eval_seconds']:.1f} s{in_all}.",
         f"The runs are in {runs.path}, and their learning curves in {directory.CURVES} there.",
     ]
     return "\n".join(lines)

@@ -42,6 +42,10 @@ def odd(limited: bool = True):
     return Env(spec_for(Params()), Params(), init, step, spec_for)
 
 
+def twin():
+    return odd()
+
+
 class View(NamedTuple):
     zeta: jax.Array
     alpha: jax.Array

@@ -1,6 +1,7 @@
 """A report's figures. Draw and save them inside `style.context()`."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -108,7 +109,9 @@ def _sweep(rows: pd.DataFrame) -> Figure:
             axes.plot(*np.transpose(sorted(points)), "o-", color=style.color(0), ms=4, lw=1)
         axes.set_xlabel(name)
     all_axes[0].set_ylabel("Final return")
-    fig.suptitle(style.wrap(rows["task"].iloc[0], 80), fontsize=10)
+    fig.suptitle(
+        style.wrap(f"{Path(rows['source'].iloc[0]).name}: {rows['task'].iloc[0]}", 80), fontsize=10
+    )
     return fig
 
 
@@ -141,9 +144,10 @@ def plates(report: "Report") -> Iterator[Plate]:
         parts = [overall, by_task] if len(overall) else [by_task]
         for own, suffix in zip(parts, ("", " by task"), strict=False):
             if own.duplicated(["algorithm", "task"]).any():
-                figure = _curves(own, report.shown, unit)
+                figure = _curves(own, report.shown, unit + " in training" * (name == "training"))
                 yield Plate(name + suffix.replace(" ", "_"), title + suffix, caption, figure)
-    for number, (source, rows) in enumerate(report.sweeps.groupby("source", sort=False), start=1):
+    sweeps = report.sweeps.groupby(["source", "task"], sort=False)
+    for number, ((source, _), rows) in enumerate(sweeps, start=1):
         caption = (
             "Grey dots are runs, and blue ones are the means of configurations. A line joins "
             "configurations that differ in that setting alone."

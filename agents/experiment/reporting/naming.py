@@ -11,8 +11,11 @@ from typing import Any
 
 from shoal.agents.experiment import parsing
 from shoal.agents.experiment.configurations import ENV
+from shoal.agents.experiment.protocol import OF_PLAY
 from shoal.agents.experiment.runs import Runs
 from shoal.blocks.errors import InputError
+
+_TRAINED = "trained "
 
 
 @dataclasses.dataclass
@@ -22,10 +25,12 @@ class Entrant:
     Attributes:
       runs: those runs.
       stem: the agent's name, or the user's label for the directory.
-      task: the env's name, with the env settings that were set for all runs.
+      task: the env's name, with the env settings that were set for all runs or for evaluation.
       facts: all that could make its scores differ from another's.
       chosen: the names of the facts that the user chose.
       shown: the names of those that go into its algorithm's name.
+      swept: the values that tell it from its directory's other configurations on its task.
+      trained_here: whether it was trained on its task, and not only evaluated there.
     """
 
     runs: Runs
@@ -34,6 +39,8 @@ class Entrant:
     facts: dict[str, Any]
     chosen: set[str]
     shown: set[str]
+    swept: dict[str, Any]
+    trained_here: bool
 
     @property
     def algorithm(self) -> str:
@@ -44,29 +51,49 @@ def _named(stem: str, values: dict[str, Any]) -> str:
     return f"{stem} ({parsing.label(values)})" if values else stem
 
 
-def _entrants(label: str | None, runs: Runs, env: str) -> Iterable[Entrant]:
-    manifest, table = runs.manifest, runs.table
-    conditions = {
-        "agent": manifest["agent"],
-        **{name: manifest[name] for name in ("preset", "steps", "eval_actions", "eval_max_steps")},
-        "measure": runs.measure,
+def _conditions(runs: Runs) -> dict[str, Any]:
+    """What was changed when a configuration was evaluated again, from the columns that say so."""
+    episodes, found = runs.evaluations, {}
+    for name in (n for n in episodes if n in ("env", *OF_PLAY) or n.startswith(ENV)):
+        values = episodes[name].drop_duplicates().tolist()
+        if len(values) > 1:
+            raise InputError(
+                f"The evaluations in {runs.path} mix several values of {name}. Give each its own "
+                "file, and a report of its own."
+            )
+        if values:
+            found[name] = values[0]
+    return found
+
+
+def _entrant(label: str | None, runs: Runs, env: str, env_sweeps: str) -> Entrant:
+    manifest, settings, changed = runs.manifest, runs[0].settings, _conditions(runs)
+    about = {
+        name: changed.get(name, manifest[name]) for name in ("agent", "preset", "steps", *OF_PLAY)
     }
+    about["measure"] = runs.measure
     if label is None:
         # Code is not saved, so only the user's label can say that two directories' own is the same.
         own = [*manifest["own_parts"], *["agent"] * manifest["agent"].startswith("python:")]
-        conditions |= {f"own_{part}": str(runs.path) for part in own}
-    for _, rows in table.groupby("configuration"):
-        members = runs[rows.index.to_numpy()]
-        settings = members[0].settings
-        of_task = {n: settings[n] for n in sorted(manifest["given"]) if n.startswith(ENV)}
-        yield Entrant(
-            members,
-            label or manifest["agent"],
-            _named(env, of_task),
-            settings | conditions,
-            {*manifest["given"], *manifest["varying"], *conditions},
-            set(manifest["varying"]),
-        )
+        about |= {f"own_{part}": str(runs.path) for part in own}
+    # An env or a setting that evaluation replaced now describes the agent's past, and not its task.
+    past = {n for n in settings if n.startswith(ENV) and (n in changed or "env" in changed)}
+    about |= {f"{_TRAINED}env": env} if "env" in changed else {}
+    known_as = {name: _TRAINED * (name in past) + name for name in settings}
+    fixed = manifest["given"] + (manifest["varying"] if env_sweeps == "tasks" else [])
+    values = {name: settings[name] for name in fixed if name not in past} | changed
+    of_task = {name: values[name] for name in sorted(values) if name.startswith(ENV)}
+    swept = {known_as[n]: settings[n] for n in manifest["varying"] if known_as[n] not in of_task}
+    return Entrant(
+        runs,
+        label or manifest["agent"],
+        _named(changed.get("env", env), of_task),
+        {known_as[name]: value for name, value in settings.items()} | about,
+        {*(known_as[name] for name in manifest["given"] + manifest["varying"]), *about},
+        set(swept),
+        swept,
+        trained_here=not past and "env" not in changed,
+    )
 
 
 def _differing(entrants: Sequence[Entrant]) -> set[str]:
@@ -102,15 +129,23 @@ def _envs(directories: Sequence[Runs], tasks: Mapping[Any, str], notes: list[str
 
 
 def name(
-    directories: Sequence[tuple[str | None, Runs]], tasks: Mapping[Any, str], notes: list[str]
+    directories: Sequence[tuple[str | None, Runs]],
+    tasks: Mapping[Any, str],
+    env_sweeps: str,
+    notes: list[str],
 ) -> list[Entrant]:
     """The configurations of some directories, each with an optional label, named."""
     envs = _envs([runs for _, runs in directories], tasks, notes)
     entrants = [
-        entrant
+        _entrant(label, runs[rows.index.to_numpy()], env, env_sweeps)
         for (label, runs), env in zip(directories, envs, strict=True)
-        for entrant in _entrants(label, runs, env)
+        for _, rows in runs.table.groupby("configuration")
     ]
+    if unlike := sorted({n for one in entrants for n in one.swept if n.startswith(ENV)}):
+        notes.append(
+            f"Algorithms that differ in {', '.join(unlike)} played different envs, and an easier "
+            "env flatters. To compare like with like, give --env_sweeps=tasks."
+        )
     for family in _grouped(entrants, "stem"):
         telling = set().union(*map(_differing, _grouped(family, "task")))
         for entrant in family:

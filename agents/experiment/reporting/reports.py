@@ -84,6 +84,18 @@ def _directories(given: Iterable[Any], evaluations: Any) -> list[tuple[str | Non
     return found
 
 
+def _evaluated(runs: Runs, notes: list[str]) -> Runs:
+    """The configurations of which a run was evaluated again, or could not be."""
+    table = runs.table
+    counted = table["run"].isin(runs.evaluations["run"]) | (table["status"] != "ok")
+    kept = counted.groupby(table["configuration"]).transform("any")
+    if kept.all() or not kept.any():
+        return runs
+    absent = samples.listed(table["run"][~kept])
+    notes.append(f"Left out of {runs.path}, as they were not evaluated again: run {absent}.")
+    return runs[kept]
+
+
 def _normalize(rows: pd.DataFrame, bounds: pd.DataFrame | None) -> pd.DataFrame:
     rows = rows.assign(raw=rows["score"])
     if bounds is not None:
@@ -98,8 +110,8 @@ def _sweeps(entrants: list[naming.Entrant], final: pd.DataFrame) -> pd.DataFrame
         own = final[(final["algorithm"] == one.algorithm) & (final["task"] == one.task)]
         own = own[own["seed"].isin(one.runs.table["seed"].astype(str))]
         rows += [
-            (str(one.runs.path), one.task, one.algorithm, name, one.facts[name], run.seed, run.raw)
-            for name in one.runs.manifest["varying"]
+            (str(one.runs.path), one.task, one.algorithm, name, value, run.seed, run.raw)
+            for name, value in one.swept.items()
             for run in own.itertuples()
         ]
     columns = ["source", "task", "algorithm", "setting", "value", "seed", "raw"]
@@ -128,9 +140,10 @@ def report(
     reference: Any = None,
     evaluations: files.PathLike | None = None,
     tasks: Mapping[Any, str] | None = None,
+    env_sweeps: str = "algorithms",
     diverged: str = "omit",
     resamples: int | str = 10_000,
-    seed: int | str = 0,
+    bootstrap_seed: int | str = 0,
     out: files.PathLike | None = None,
 ) -> Report:
     """Compares algorithms over tasks and seeds. Each configuration is an algorithm of its own.
@@ -142,19 +155,24 @@ def report(
       reference: a file or a DataFrame with `task`, `low` and `high`, which normalise to 0 and 1.
       evaluations: a file of `shoal-evaluate`'s, in each directory, to use in place of eval.csv.
       tasks: your own names for the envs of some directories, by their paths.
+      env_sweeps: whether the values of a swept `env.NAME` make other `algorithms` or other `tasks`.
       diverged: `omit` leaves diverged runs out, and `lowest` gives them their task's lowest score.
       resamples: for each bootstrap interval of an aggregate. Those in curves get a fifth as many.
-      seed: of the resampling.
+      bootstrap_seed: of the resampling.
       out: a directory to write the report into, as `Report.write` does.
     """
     parsing.check_choice("diverged", diverged, ("omit", "lowest"))
-    resamples, seed = parsing.count("resamples", resamples, 2, 10**7), parsing.count("seed", seed)
+    parsing.check_choice("env_sweeps", env_sweeps, ("algorithms", "tasks"))
+    resamples = parsing.count("resamples", resamples, 2, 10**7)
+    seed = parsing.count("bootstrap_seed", bootstrap_seed)
     if out is not None:
         exports.check_free(out)
     notes: list[str] = []
-    entrants = naming.name(_directories(runs, evaluations), tasks or {}, notes)
+    directories = _directories(runs, evaluations)
     if evaluations is not None:
         notes.append(f"Evaluations come from {evaluations}, in place of eval.csv.")
+        directories = [(label, _evaluated(own, notes)) for label, own in directories]
+    entrants = naming.name(directories, tasks or {}, env_sweeps, notes)
     tables = scores if isinstance(scores, list) else [] if scores is None else [scores]
     outside = [sources.from_table(table) for table in tables]
     sources.check_apart(entrants, outside)
@@ -180,16 +198,22 @@ def report(
 
     analysis = Analysis(final, spans, resamples, seed)
     summary = analysis.summary(everything["algorithm"].unique())
+    theirs = {name for table in outside for name in table["algorithm"]}
     iqms = summary[summary["metric"] == "iqm"].dropna(subset="estimate")
     ranked = list(iqms.sort_values("estimate", ascending=False, kind="stable")["algorithm"])
     shown = ranked[:MAX_SHOWN]
+    if len(sure := iqms[(iqms["low"] == iqms["high"]) & ~iqms["algorithm"].isin(theirs)]):
+        notes.append(
+            f"The intervals of {samples.listed(sure['algorithm'])} have no width, as the runs "
+            "scored alike. They all played the same episodes, whose luck no interval shows."
+        )
     if len(ranked) > MAX_SHOWN:
         notes.append(
             f"The figures show the {MAX_SHOWN} of {len(ranked)} algorithms with the best IQM."
         )
     logged = everything[:0]
-    if entrants:
-        logged = sources.join([sources.training(one) for one in entrants])
+    if trained := [sources.training(one) for one in entrants if one.trained_here]:
+        logged = sources.join(trained)
     logged = _normalize(logged[(logged["status"] == "ok") & np.isfinite(logged["score"])], bounds)
     result = Report(
         summary=summary,

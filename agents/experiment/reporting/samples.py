@@ -42,6 +42,11 @@ def usable(scores: pd.DataFrame, floors: pd.DataFrame | None, notes: list[str]) 
                 f"{listed(lost['seed'])})."
             )
     counted = pd.concat(kept, ignore_index=True)
+    if counted.empty and (scores["status"] == "unfinished").all():
+        raise InputError(
+            "No run has finished, so there is nothing to report. To go on with one: shoal-train "
+            "--out=DIR --resume"
+        )
     if counted.empty:
         raise InputError("No run has a finite final score, so there is nothing to report.")
     return counted

@@ -44,7 +44,7 @@ def _retests(rows: pd.DataFrame, names: Sequence[str]) -> Figure:
     colors = [style.color(names.index(name)) for name in rows["name"]]
     layouts.bars(axes, rows.rename(columns={"retest": "estimate"}), colors)
     axes.plot(rows["score"], range(len(rows)), "x", color="black")
-    axes.set_xlabel("Score")
+    axes.set_xlabel("Score in the re-test (bar), and in the search (cross)")
     return fig
 
 

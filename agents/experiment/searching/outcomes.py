@@ -73,13 +73,16 @@ class Search:
                 f"{journals.POLICY} and {journals.SCHEDULE} in {self.path}. {journals.BEST} has "
                 "only the schedule's last values.",
             )
+        by = "policy" if "policy" in best else "retest"
+        tied = ", ".join(str(row["trial"]) for row in rows[1:] if row[by] == best[by])
+        tie = f" It ties with trial {tied}." if tied else ""
         return "\n".join(
             [
                 f"Trials: {', '.join(f'{count:,} {status}' for status, count in counts.items())}.",
                 "The best, trained again on new seeds and evaluated on new episodes:",
                 summary.columns([*best], [[*row.values()] for row in rows]),
                 "",
-                f"{verdict[0]} Its score in the search, {best['score']:.5g}, is optimistic.",
+                f"{verdict[0]}{tie} Its score in the search, {best['score']:.5g}, is optimistic.",
                 verdict[1],
             ]
         )

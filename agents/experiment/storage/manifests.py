@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
+from shoal.agents.experiment import own_code
 from shoal.agents.experiment.storage import checkpoints, files, ledger, schema, serialization
 from shoal.blocks.errors import InputError
 
@@ -135,6 +136,7 @@ def describe(plan: "Plan") -> dict[str, Any]:
         "rows": {"train.csv": 0, "eval.csv": 0},
         "packages": {"python": platform.python_version()}
         | {name: metadata.version(name) for name in (*_PACKAGES, *simulator)},
+        "sources": own_code.digests([plan.rule.name, plan.env_name]),
         "devices": [f"{device.platform}: {device.device_kind}" for device in plan.devices]
         * jax.process_count(),
         "earlier": [],
@@ -190,6 +192,8 @@ def read(root: Path) -> dict[str, Any]:
     source = root / NAME
     if not source.is_file():
         what = f"has no {NAME}" if root.exists() else "does not exist"
+        if (root / "retest" / NAME).is_file():
+            what = f"is a search, whose finalists' runs are in {root / 'retest'}"
         raise InputError(f"{root} is not a run directory: it {what}.")
     manifest = schema.read(source.read_bytes(), _FORM, source, "a manifest")
     if contradiction := _contradiction(manifest):

@@ -111,6 +111,12 @@ class Stored:
     @functools.cached_property
     def evaluations(self) -> "pd.DataFrame":
         """eval.csv."""
+        if self.other_evaluations and not (self._root / self.other_evaluations).exists():
+            raise InputError(
+                f"{self.path} has no {self.other_evaluations}. A file of evaluations is looked for "
+                f"inside its run directory, so write it there: shoal-evaluate {self.path} "
+                f"--out={self.path / Path(self.other_evaluations).name}"
+            )
         table = self._read(self.other_evaluations or directory.EVAL, directory.EVAL_COLUMNS)
         return table.sort_values(["run", "step", "episode"])
 

@@ -1,0 +1,51 @@
+import dataclasses
+import sys
+import types
+import warnings
+from pathlib import Path
+
+import linear_agent
+import pytest
+from commands import LINEAR_FLAGS, resume_linear, run, train_linear
+
+from shoal.agents.experiment import InputError
+
+pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
+
+
+def test_resuming_warns_if_the_file_of_an_env_was_edited(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    source, name = Path("edited_env.py"), "import:edited_env.make"
+    source.write_text("import own_envs\ndef make(): return own_envs.odd()\n")
+    train_linear(env=name, out="out")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*has changed")
+        resume_linear("out", env=name, steps=20)
+    source.write_text(source.read_text() + "COST = 0.5\n")
+    with pytest.warns(UserWarning, match=r"The file of import:edited_env\.make has changed"):
+        resume_linear("out", env=name, steps=24)
+
+
+def test_all_the_missing_code_is_asked_for_at_once(capsys):
+    assert run("evaluate", train_linear().path) == 2
+    assert f"Give it again: {' '.join(LINEAR_FLAGS)}" in capsys.readouterr().err
+
+
+def test_hypers_that_are_a_plain_dataclass_are_refused():
+    plain = dataclasses.make_dataclass("Hypers", [("weight", float, 1.0)], frozen=True)
+    agent = types.SimpleNamespace(Config=linear_agent.Config, Hypers=plain, make=linear_agent.make)
+    with pytest.raises(InputError, match=r"Hypers @settings\.hypers"):
+        train_linear(agent=agent)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"env": "import:own_envs"}, r"is a module.*import:own_envs\.FACTORY"),
+        ({"sweep": {"env.length": [2, 0.5]}}, r"write its default as 4\.0"),
+        ({"agent": "ppo", "settings": {"gamma": 0.9}}, "Did you mean 'discount'"),
+    ],
+)
+def test_a_newcomers_mistake_gets_its_remedy(options, message):
+    with pytest.raises(InputError, match=message):
+        train_linear(**options)
