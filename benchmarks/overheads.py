@@ -3,6 +3,7 @@
 Usage: python benchmarks/overheads.py [PART ...]. Use an idle machine.
 """
 
+import compileall
 import statistics
 import subprocess
 import sys
@@ -76,7 +77,7 @@ def alone() -> None:
 
         caches: list[str] = []
         sides = {"Rejax": lambda: _seconds(*peer), "Shoal, with an empty cache": cold}
-        _in_turns(sides | {"Shoal, with a warm one": lambda: shoal(caches[-1])}, 3)
+        _in_turns(sides | {"Shoal, with a warm one": lambda: shoal(caches[-1])}, 5)
 
 
 def population(*sizes: str) -> None:
@@ -85,8 +86,11 @@ def population(*sizes: str) -> None:
         f"{runs:,} runs": lambda runs=runs: speed.shoal(runs, "--steps=16_384")
         for runs in map(int, sizes or (16, 160, 1600))
     }
-    speed.compare(sides, 1)
+    speed.compare(sides, 3)
 
 
 if __name__ == "__main__":
+    # As pip does when it installs. Under PYTHONDONTWRITEBYTECODE a checkout would have none.
+    for package in ("blocks", "envs", "agents"):
+        compileall.compile_dir(launch.HERE.parent / package, quiet=1)
     launch.parts(__doc__, startup, alone, population)

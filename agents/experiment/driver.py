@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from shoal.agents.experiment import callbacks, engines, evaluator, interrupts, logs, waves
+from shoal.agents.experiment import callbacks, engines, evaluator, interrupts, logs, runtime, waves
 from shoal.agents.experiment.evaluator import Entry, Evaluator
 from shoal.agents.experiment.machines import leading
 from shoal.agents.experiment.memory import Layout
@@ -30,6 +30,7 @@ _CHUNK_SECONDS, _SECONDS_A_BATCH = 0.5, 0.025
 # The most runs times iterations in a chunk, which bounds the memory that logging takes.
 _MAX_METRICS = 2**16
 _LOG = "log"
+_NEEDED_AT_THE_END = ("orbax.checkpoint", "pandas")
 
 
 class Outlets(NamedTuple):
@@ -70,8 +71,11 @@ def train_group(layout: Layout, outlets: Outlets) -> None:
     batch = layout.placement.num_runs
     with out.timed("compile_seconds"), leading.together("compile", group=group.number, batch=batch):
         compiled = program.compile(layout.placement, meanwhile=prepare_evaluation)
-    for rows in unfinished:
-        Driver(program, compiled, judge, rows, outlets).run()
+    # Users' callbacks and simulators might import the same modules at the same time.
+    alone = not (outlets.listeners or program.is_hosted)
+    with runtime.importing(_NEEDED_AT_THE_END if alone else (), busy=len(layout.placement.devices)):
+        for rows in unfinished:
+            Driver(program, compiled, judge, rows, outlets).run()
 
 
 class Driver:

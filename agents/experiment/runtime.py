@@ -1,6 +1,8 @@
 """What experiments want of the process and its machine: its devices and its memory."""
 
+import concurrent.futures
 import contextlib
+import importlib
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -26,6 +28,15 @@ def cores() -> int:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         return min(found or 1, math.ceil(quota / period))
     return found or 1
+
+
+@contextlib.contextmanager
+def importing(modules: Sequence[str], busy: int) -> Iterator[None]:
+    """Imports modules meanwhile, if `busy` cores leave one free. An error waits for their use."""
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        for name in modules if busy < cores() else ():
+            pool.submit(importlib.import_module, name)
+        yield
 
 
 def memory_quotas(membership: str, root: Path = Path("/sys/fs/cgroup")) -> Iterator[int]:
