@@ -162,7 +162,10 @@ class Program:
         actors: Sequence[Acting] = ()
         with concurrent.futures.ThreadPoolExecutor() as pool:
             init = self._init(placement).lower(self.arguments(self.group.runs[:1], placement), ())
-            start: Any = functools.partial(pool.submit, compiling.build)
+
+            def start(lowered: jax.stages.Lowered, fleeting: bool = False) -> Any:
+                return pool.submit(compiling.build, lowered, fleeting)
+
             states, jobs = init.out_info, [start(init, serialization.size(self.state) < _SMALL)]
             jobs.append(start(step.lower(states, *given)))
             jobs.append(start(self._policy(placement).lower(states, clock)))

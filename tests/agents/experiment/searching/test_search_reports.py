@@ -118,5 +118,5 @@ def test_mistakes_are_refused_by_name(found, capsys):
     assert run("report", runs.path, found[0].path, "--out=page") != 0
     assert "is a search" in capsys.readouterr().err
     assert run("report", found[0].path, "--bootstrap_seed=3", "--out=page") != 0
-    assert "--seed is for run directories" in capsys.readouterr().err
+    assert "--bootstrap_seed is for run directories" in capsys.readouterr().err
     assert not Path("page").exists()
