@@ -81,7 +81,7 @@ def test_evaluation_on_the_host_plays_the_episodes_that_the_device_would():
     runs = train(**options, env="gymnax:CartPole-v1", eval_episodes=130, eval_max_steps=30, out="a")
     hosted = experiment.load("a", env=envs.on_host(envs.make("gymnax:CartPole-v1")))
     assert 0 < runs.evaluations["cut"].mean() < 0.5
-    pd.testing.assert_frame_equal(hosted.evaluate(), runs.evaluate())
+    pd.testing.assert_frame_equal(hosted.evaluate().drop(columns="env"), runs.evaluate())
 
 
 @pytest.mark.parametrize(
