@@ -40,7 +40,9 @@ def install(folder: Path, git: bool, extras: list[str]) -> Path:
     """Makes the environment, and gives the folder of its commands."""
     subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
     commands = folder / "venv" / "bin"
-    pip, source = [commands / "python", "-m", "pip", "--quiet"], f"git+{ROOT.as_uri()}"
+    pip = [commands / "python", "-m", "pip", "--quiet"]
+    # The pip that comes with Python 3.11 and 3.12 refuses a git URL that has no host.
+    source = ROOT.as_uri().replace("file://", "git+file://localhost")
     if not git:
         # Building in the checkout could pick up stale files from its build/ folder.
         unwanted = shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__")
