@@ -206,7 +206,8 @@ def test_code_that_a_directory_names_is_never_imported_on_its_say_so(linear):
     assert runs.best().eval_return == 48
     with pytest.raises(InputError, match="Give it again: --agent=import:linear_agent"):
         runs.policy()
-    with pytest.raises(InputError, match=r"linear_agent --env=import:own_envs\.odd"):
+    both = r"Give it again: --agent=import:linear_agent --env=import:own_envs\.odd"
+    with pytest.raises(InputError, match=both):
         runs.evaluate()
 
 
