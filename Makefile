@@ -17,8 +17,9 @@ test: $(READY)
 test-slow: $(READY)
 	$(PYTEST) -m "slow and not exhaustive"
 
+# With XLA_FLAGS set, tests/conftest.py leaves the compiler as users have it.
 test-exhaustive: $(READY)
-	$(PYTEST) -m exhaustive
+	XLA_FLAGS="$(XLA_FLAGS)" $(PYTEST) -m exhaustive
 
 test-install:
 	PIP_CONSTRAINT="$(CURDIR)/constraints.txt" $(PYTHON) .ci/install.py

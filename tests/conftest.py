@@ -8,6 +8,12 @@ jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)
 os.environ["MPLBACKEND"] = "agg"
 
+# Tests mostly compile, and these take a third off that. jax 0.11 has no older emitters.
+_QUICK = ["--xla_backend_optimization_level=1"]
+if jax.__version_info__ < (0, 11):
+    _QUICK.append("--xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_FLAGS", " ".join(_QUICK))
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, max_examples=25, deadline=None, database=None
 )
