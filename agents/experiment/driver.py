@@ -30,7 +30,6 @@ _CHUNK_SECONDS, _SECONDS_A_BATCH = 0.5, 0.025
 # The most runs times iterations in a chunk, which bounds the memory that logging takes.
 _MAX_METRICS = 2**16
 _LOG = "log"
-_NEEDED_AT_THE_END = ("orbax.checkpoint", "pandas")
 
 
 class Outlets(NamedTuple):
@@ -71,9 +70,10 @@ def train_group(layout: Layout, outlets: Outlets) -> None:
     batch = layout.placement.num_runs
     with out.timed("compile_seconds"), leading.together("compile", group=group.number, batch=batch):
         compiled = program.compile(layout.placement, meanwhile=prepare_evaluation)
+    needed_later = ["pandas"] if plan.checkpoint_every == 0 else ["orbax.checkpoint", "pandas"]
     # Users' callbacks and simulators might import the same modules at the same time.
     alone = not (outlets.listeners or program.is_hosted)
-    with runtime.importing(_NEEDED_AT_THE_END if alone else (), busy=len(layout.placement.devices)):
+    with runtime.importing(needed_later if alone else (), busy=len(layout.placement.devices)):
         for rows in unfinished:
             Driver(program, compiled, judge, rows, outlets).run()
 
