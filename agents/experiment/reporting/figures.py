@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from shoal.agents.experiment import style
+from shoal.agents.experiment import parsing, style
 from shoal.agents.experiment.reporting import layouts
 from shoal.agents.experiment.reporting.layouts import Plate
 
@@ -24,6 +24,7 @@ METRIC_TITLES = {
     "optimality_gap": "Optimality gap",
 }
 _ALL_PAIRS_UP_TO = 5
+_NAMED_LINES_UP_TO = 8
 
 
 def _aggregates(report: "Report", unit: str) -> Figure:
@@ -97,17 +98,24 @@ def _sweep(rows: pd.DataFrame) -> Figure:
     )
     means, names = rows.groupby("algorithm")["raw"].mean(), list(rows["setting"].unique())
     fig, all_axes = layouts.panels(len(names))
+    named: dict[str, Line2D] = {}
     for axes, name in zip(all_axes, names, strict=True):
         own = rows[rows["setting"] == name]
         place = layouts.positions(axes, list(own["value"]))
         axes.plot([place[v] for v in own["value"]], own["raw"], ".", color="#999999", alpha=0.6)
         lines: dict[str, list[tuple[float, float]]] = {}
         for algorithm, settings in values.iterrows():
-            others = repr(settings.drop(name).tolist())
+            others = parsing.label(settings.drop(name).to_dict())
             lines.setdefault(others, []).append((place[settings[name]], means[algorithm]))
-        for points in lines.values():
-            axes.plot(*np.transpose(sorted(points)), "o-", color=style.color(0), ms=4, lw=1)
+        with_names = len(names) > 1 and len(named) + len(lines) <= _NAMED_LINES_UP_TO
+        for others, points in lines.items():
+            look = style.line(len(named)) if with_names else {"color": "#444444"}
+            (drawn,) = axes.plot(*np.transpose(sorted(points)), marker="o", ms=4, lw=1, **look)
+            if with_names:
+                named[others] = drawn
         axes.set_xlabel(name)
+    if named:
+        style.legend(fig, list(named.values()), list(named))
     all_axes[0].set_ylabel("Final return")
     fig.suptitle(
         style.wrap(f"{Path(rows['source'].iloc[0]).name}: {rows['task'].iloc[0]}", 80), fontsize=10
@@ -149,7 +157,8 @@ def plates(report: "Report") -> Iterator[Plate]:
     sweeps = report.sweeps.groupby(["source", "task"], sort=False)
     for number, ((source, _), rows) in enumerate(sweeps, start=1):
         caption = (
-            "Grey dots are runs, and blue ones are the means of configurations. A line joins "
-            "configurations that differ in that setting alone."
+            "Small dots are runs, and large ones are the means of configurations. A line joins "
+            "configurations that differ in that setting alone. Where lines are few, the legend "
+            "gives their other settings."
         )
         yield Plate(f"sweep_{number}", f"The sweep in {source}", caption, _sweep(rows))

@@ -11,7 +11,7 @@ from PIL import Image
 
 from shoal.agents import experiment
 from shoal.agents.experiment import InputError
-from shoal.agents.experiment.reporting import page
+from shoal.agents.experiment.reporting import figures, page
 
 pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
 
@@ -80,6 +80,25 @@ def test_each_configuration_is_an_algorithm_and_every_figure_is_written(sweep, t
         assert (tmp_path / f"out/{name}.pdf").read_bytes().startswith(b"%PDF")
     with pytest.raises(InputError, match="already exists"):
         report(sweep, out="out")
+
+
+def test_a_sweeps_lines_are_named_by_their_other_settings():
+    runs = train_linear(sweep={"weight": [1, 3], "env.scale": [1, 2]})
+    figure = {plate.name: plate.figure for plate in figures.plates(report(runs))}["sweep_1"]
+    (legend,) = figure.legends
+    lines = [line for axes in figure.axes for line in axes.lines[1:]]
+    heights = {line.get_color(): line.get_ydata().tolist() for line in lines}
+    shown = {
+        text.get_text().strip(): heights[key.get_color()]
+        for text, key in zip(legend.get_texts(), legend.legend_handles, strict=True)
+    }
+    # A return is 16 times the weight times the scale.
+    assert shown == {
+        "env.scale=1": [16, 48],
+        "env.scale=2": [32, 96],
+        "weight=1": [16, 32],
+        "weight=3": [48, 96],
+    }
 
 
 def test_directories_pool_only_where_nothing_but_the_seed_differs():
