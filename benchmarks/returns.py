@@ -57,7 +57,7 @@ ROWS = (
     Row("ppo", PENDULUM, 500_000),
     *(Row(agent, PENDULUM, 20_000) for agent in ("sac", "td3", "ddpg")),
     Row("pqn", "gymnax:Asterix-MinAtar", 2_000_000, seeds=2),
-    Row("pqn", "gymnax:Breakout-MinAtar", 10_000_000, seeds=2),
+    Row("pqn", "gymnax:Breakout-MinAtar", 10_000_000),
     Row("pqn", "gymnax:Freeway-MinAtar", 4_000_000, seeds=2),
     Row("pqn", "gymnax:SpaceInvaders-MinAtar", 5_000_000, seeds=2),
     Row("ppo", "brax:halfcheetah", 500_000, episodes=32),
