@@ -13,6 +13,7 @@ from shoal.blocks.errors import InputError
 
 _RULE = "Only steps, devices, memory_limit, checkpoint_every and tensorboard can change."
 _DEVICES = ("devices", "learner_devices", "actor_devices")
+_OF_PROCESS = ("packages", "devices", "sources")
 
 
 def _changed(path: Path, name: str, before: Any, after: Any) -> InputError:
@@ -136,15 +137,15 @@ def _without_deleted(path: Path, saved: Any, number: int, end: int) -> list[ledg
 def manifest(path: Path, saved: Mapping[str, Any], resumed: Plan) -> dict[str, Any]:
     """The manifest to go on under."""
     fresh, updated = manifests.describe(resumed), copy.deepcopy(dict(saved))
-    updated["earlier"].append({name: saved[name] for name in ("steps", "packages", "devices")})
-    updated |= {name: fresh[name] for name in (*manifests.OPEN, "packages", "devices", "sources")}
+    updated["earlier"].append({name: saved[name] for name in ("steps", *_OF_PROCESS)})
+    updated |= {name: fresh[name] for name in (*manifests.OPEN, *_OF_PROCESS, "jax_modes")}
     for number, (group, new) in enumerate(zip(updated["groups"], fresh["groups"], strict=True)):
         spans = _without_deleted(path, saved, number, new["steps"])
         group |= {"steps": new["steps"], "iterations": new["iterations"]}
         group["progress"] = [span._asdict() for span in spans]
     moved = [name for name, v in fresh["packages"].items() if saved["packages"].get(name) != v]
     causes = [f"The version of {', '.join(moved)}"] if moved else []
-    sources = saved.get("sources", {}).items()
+    sources = saved["sources"].items()
     causes += [f"The file of {n}" for n, old in sources if fresh["sources"].get(n) != old]
     for cause in () if manifests.is_finished(updated) else causes:
         warnings.warn(

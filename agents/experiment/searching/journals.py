@@ -13,7 +13,7 @@ from shoal.agents.experiment.searching import shelves, studies
 from shoal.agents.experiment.searching.methods import Result
 from shoal.agents.experiment.searching.setups import Setup
 from shoal.agents.experiment.searching.trials import Paused, Trial
-from shoal.agents.experiment.storage import checkpoints, files, manifests, schema
+from shoal.agents.experiment.storage import checkpoints, files, manifests, migrations, schema
 from shoal.blocks.errors import InputError
 
 NAME, TRIALS, FINALISTS, BEST = "search.json", "trials.csv", "finalists.csv", "best.flags"
@@ -41,7 +41,7 @@ def read(path: Path) -> dict[str, Any]:
     saved = schema.read(source.read_bytes(), _FORM, source, "a search")
     fingerprint = saved.pop("fingerprint")
     schema.check_fingerprint(saved, fingerprint, source)
-    return saved
+    return migrations.search(saved)
 
 
 class Journal:

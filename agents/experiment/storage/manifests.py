@@ -8,8 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from shoal.agents.experiment import own_code
-from shoal.agents.experiment.storage import checkpoints, files, ledger, schema, serialization
+from shoal.agents.experiment import jax_modes, own_code
+from shoal.agents.experiment.storage import (
+    checkpoints,
+    files,
+    ledger,
+    migrations,
+    schema,
+    serialization,
+)
 from shoal.blocks.errors import InputError
 
 if TYPE_CHECKING:
@@ -67,6 +74,7 @@ _FORM = {
     "earlier": [{"steps": int}],
     "timing": dict.fromkeys(TIMERS, int | float),
 }
+_SINCE_VERSION_2 = {"jax_modes": dict, "sources": dict, "earlier": [{"sources": dict}]}
 _PACKAGES = (
     *("shoal-rl", "jax", "jaxlib", "numpy", "dm-haiku", "optax", "rlax", "mctx"),
     *("gymnax", "jumanji"),
@@ -81,7 +89,8 @@ def _identity(manifest: Mapping[str, Any]) -> Any:
 
 def check_unchanged(manifest: Mapping[str, Any], root: Path) -> None:
     """Raises `InputError` unless agents that are made from a manifest are those that trained."""
-    schema.check_fingerprint(_identity(manifest), manifest["fingerprint"], root / NAME)
+    saved = manifest.get("migrated", manifest)["fingerprint"]
+    schema.check_fingerprint(_identity(manifest), saved, root / NAME)
 
 
 def describe(plan: "Plan") -> dict[str, Any]:
@@ -136,6 +145,7 @@ def describe(plan: "Plan") -> dict[str, Any]:
         "rows": {"train.csv": 0, "eval.csv": 0},
         "packages": {"python": platform.python_version()}
         | {name: metadata.version(name) for name in (*_PACKAGES, *simulator)},
+        "jax_modes": jax_modes.current(),
         "sources": own_code.digests([plan.rule.name, plan.env_name]),
         "devices": [f"{device.platform}: {device.device_kind}" for device in plan.devices]
         * jax.process_count(),
@@ -198,4 +208,6 @@ def read(root: Path) -> dict[str, Any]:
     manifest = schema.read(source.read_bytes(), _FORM, source, "a manifest")
     if contradiction := _contradiction(manifest):
         raise InputError(f"{source} is damaged: {contradiction}.")
+    manifest = migrations.manifest(manifest, _identity)
+    schema.check_form(manifest, _SINCE_VERSION_2, source, "a manifest")
     return manifest

@@ -8,7 +8,7 @@ from typing import Any
 from shoal.agents.experiment.storage import files
 from shoal.blocks.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def _flaw(value: Any, form: Any, where: str) -> str | None:
@@ -41,6 +41,12 @@ def check_fingerprint(described: Any, saved: str, source: Path) -> None:
         )
 
 
+def check_form(description: Any, form: dict[str, Any], source: Path, kind: str) -> None:
+    """Raises `InputError` unless a description has the keys and types of `form`."""
+    if flaw := _flaw(description, form, ""):
+        raise InputError(f"{source} is damaged, or is not {kind}: {flaw}.")
+
+
 def read(text: str | bytes, form: dict[str, Any], source: Path, kind: str) -> dict[str, Any]:
     """A description, if this version can read it and it has the keys and types of `form`."""
     try:
@@ -55,6 +61,5 @@ def read(text: str | bytes, form: dict[str, Any], source: Path, kind: str) -> di
             f"{source} has format version {version}, and this Shoal reads up to {FORMAT_VERSION}. "
             "Upgrade Shoal."
         )
-    if flaw := _flaw(description, form, ""):
-        raise InputError(f"{source} is damaged, or is not {kind}: {flaw}.")
+    check_form(description, form, source, kind)
     return description

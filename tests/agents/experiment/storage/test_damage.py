@@ -33,7 +33,7 @@ def flip(data):
 
 
 def newer(data):
-    return data.replace(b'version": 1', b'version": 2').replace(b'version\\": 1', b'version\\": 2')
+    return data.replace(b'version": 2', b'version": 3').replace(b'version\\": 2', b'version\\": 3')
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +100,7 @@ def test_a_manifest_may_be_laid_out_anew_but_with_other_settings_it_gives_only_t
         ("manifest.json", cut, "manifest.json is damaged"),
         ("manifest.json", lambda data: b"[" * 10**5, "manifest.json is damaged"),
         ("manifest.json", lambda data: b'{"name": "an app"}', "not a manifest of Shoal's"),
-        ("manifest.json", newer, "format version 2, and this Shoal reads up to 1"),
+        ("manifest.json", newer, "format version 3, and this Shoal reads up to 2"),
         ("manifest.json", lambda data: data.replace(b'"group-0.', b'"../group-0.'), "impossible"),
         ("runs.csv", lambda data: data[: data.rindex(b"\n1,")], "it needs 2 runs"),
         ("runs.csv", lambda data: data[:-12], "a cell under configuration is missing"),

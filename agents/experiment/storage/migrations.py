@@ -1,0 +1,73 @@
+"""Brings what an earlier format version stored up to date as it is read. No file is changed.
+
+Reading only changes the copy in memory. An experiment that is resumed is written in today's format.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from shoal.agents.experiment.storage import schema
+
+# By agent: version 1's value of each setting that is new, or has another default, in version 2.
+_VERSION_1_DEFAULTS: dict[str, dict[str, Any]] = {}
+
+
+def _missing_settings(agent: str, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that version 1 did not store, with the values that reproduce what it did."""
+    defaults = _VERSION_1_DEFAULTS.get(agent, {})
+    return {name: value for name, value in defaults.items() if name not in saved}
+
+
+def _spec(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A spec of version 1, as `serialization.spec_to_json` would write it today."""
+    return dict(saved)
+
+
+def _new_keys() -> dict[str, Any]:
+    """What all three kinds of file gain. Version 1 did not record JAX's modes."""
+    return {"format_version": schema.FORMAT_VERSION, "jax_modes": {}}
+
+
+def manifest(saved: dict[str, Any], identity: Callable[[Mapping[str, Any]], Any]) -> dict[str, Any]:
+    """A manifest in today's format.
+
+    Its `fingerprint` stays, because every snapshot repeats it. The fingerprint of the migrated
+    settings goes under `migrated`, unless the old one shows that they had been edited.
+
+    Args:
+      saved: the manifest as it was read.
+      identity: selects the part of a manifest that its fingerprint covers.
+    """
+    if saved["format_version"] == schema.FORMAT_VERSION:
+        return saved
+    varying = (one["settings"] for one in saved["configurations"])
+    stored = saved["settings"] | next(varying, {})
+    new = saved | _new_keys()
+    new["settings"] = saved["settings"] | _missing_settings(saved["agent"], stored)
+    new["groups"] = [group | {"spec": _spec(group["spec"])} for group in saved["groups"]]
+    new["sources"] = saved.get("sources", {})
+    # Version 1 kept only the latest digests of the user's code.
+    new["earlier"] = [one | {"sources": new["sources"]} for one in saved["earlier"]]
+    intact = schema.fingerprint(identity(saved)) == saved["fingerprint"]
+    fingerprint = schema.fingerprint(identity(new)) if intact else ""
+    return new | {"migrated": {"from_version": 1, "fingerprint": fingerprint}}
+
+
+def policy(saved: dict[str, Any]) -> dict[str, Any]:
+    """A policy file's description in today's format. Check its fingerprint first."""
+    if saved["format_version"] == schema.FORMAT_VERSION:
+        return saved
+    settings = saved["settings"] | _missing_settings(saved["agent"], saved["settings"])
+    return saved | _new_keys() | {"settings": settings, "spec": _spec(saved["spec"])}
+
+
+def search(saved: dict[str, Any]) -> dict[str, Any]:
+    """search.json in today's format. Check its fingerprint first.
+
+    A search stores its preset and not its defaults, so the former defaults join the preset.
+    """
+    if saved["format_version"] == schema.FORMAT_VERSION:
+        return saved
+    arguments = saved["arguments"]
+    tuned = arguments["tuned"] | _missing_settings(arguments["agent"], arguments["tuned"])
+    return saved | _new_keys() | {"arguments": arguments | {"tuned": tuned}}
