@@ -116,6 +116,11 @@ def recipe(env: Any) -> recipes.Recipe:
         return _from_object(env, imports.load(env))
 
     suite, _, env_id = env.rpartition(":")
+    if imports.module_of(env):
+        imports.load(env)
+        found = recipe(f"gymnasium:{env_id}")
+        found.name = env
+        return found
     if suite and suite not in SUITES:
         hint = did_you_mean(suite, [*SUITES, "import"])
         raise InputError(f"Unknown env suite {suite!r} in {env!r}. {hint}")

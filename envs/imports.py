@@ -10,17 +10,22 @@ from shoal.blocks.errors import InputError, did_you_mean
 PREFIX = "import:"
 
 
+def module_of(name: str) -> str | None:
+    """Returns the MODULE of `gymnasium:MODULE:ID`, whose import registers the id; or else None."""
+    suite, *rest = name.split(":")
+    return rest[0] if suite == "gymnasium" and len(rest) == 2 else None
+
+
 def load(name: str) -> Any:
     """The module, or the attribute of a module, that `name` stands for.
 
     The current directory is searched first, as `python -m` would; console scripts leave it out.
     """
-    path = name.removeprefix(PREFIX)
+    path = module_of(name) or name.removeprefix(PREFIX)
     parts = path.split(".")
     if not all(part.isidentifier() for part in parts):
-        raise InputError(
-            f"{name!r} is not of the form import:MODULE.NAME: Python names, joined by dots."
-        )
+        form = "gymnasium:MODULE:ID" if module_of(name) else "import:MODULE.NAME"
+        raise InputError(f"{name!r} is not of the form {form}: Python names, joined by dots.")
     if not {"", os.getcwd()} & set(sys.path):  # noqa: PTH109 - sys.path holds strings
         sys.path.insert(0, os.getcwd())  # noqa: PTH109
     importlib.invalidate_caches()
