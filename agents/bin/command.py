@@ -13,7 +13,7 @@ from typing import Any
 
 from absl import flags
 
-from shoal.agents.bin import flagfiles
+from shoal.agents.bin import flagfiles, repeats
 from shoal.blocks.errors import InputError, did_you_mean
 
 
@@ -59,15 +59,19 @@ class Command:
 
     def help(self) -> str:
         """The usage, and the flags in the order of their definition."""
-        flagfile = entry("--flagfile=FILE", "Reads more flags from a file, one a line.")
+        flagfile = entry(
+            "--flagfile=FILE", "Reads more flags from a file. Later flags override it."
+        )
         return "\n".join(
             [textwrap.dedent(self._usage).strip(), "", "Flags:", *self._help, flagfile]
         )
 
     def _parse(self, arguments: Sequence[str]) -> list[str]:
-        expanded = flagfiles.expand(arguments, list(self.flags) if self._only_flags else None)
+        typed = [*map(flagfiles.Argument, arguments)]
+        expanded = flagfiles.expand(typed, self.name, takes_others=not self._only_flags)
+        given = list(repeats.with_values(expanded, self.flags))
         try:
-            others = self.flags([self.name, *expanded])[1:]
+            others = self.flags([self.name, *repeats.resolve(given, self.flags)])[1:]
         except flags.UnrecognizedFlagError as error:
             otherwise = f"See {self.name} --help."
             hint = did_you_mean(f"--{error.flagname}", [f"--{n}" for n in self.flags], otherwise)
@@ -86,8 +90,11 @@ class Command:
         except flags.Error as error:
             raise InputError(f"{error}.") from None
         if others and self._only_flags:
+            stray = next(one for one in given if one.text == others[0])
+            hint = ", and a title or a comment starts with #" if stray.included_by else ""
             raise InputError(
-                f"Unexpected argument {others[0]!r}. Flags have the form --NAME=VALUE."
+                f"Unexpected argument {stray.text!r} in {stray.where}. Flags have the form "
+                f"--NAME=VALUE{hint}."
             )
         return others
 

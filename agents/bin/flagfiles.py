@@ -1,69 +1,128 @@
-"""Flagfiles, as people write and save them. absl's own reader takes each line as it stands."""
+"""Flagfiles, as people write them or paste them from a script.
 
+absl's own reader takes each line as one argument. Here every word that is not a comment, or the
+command's own name, becomes part of an argument, or else the file is refused.
+"""
+
+import io
 import re
-from collections.abc import Collection, Iterator, Sequence
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from shoal.agents.experiment import tables
 from shoal.blocks.errors import InputError
 
 _MAX_NESTING = 16
-_COMMENT_OR_BACKSLASH = re.compile(r"^(#|//).*|(^|\s)\\$")
-_FLAG = re.compile(
-    r"""(--?[\w-]+)
-    (?: (?: \s*=\s* | \s+(?!\s|--|\#) )
-        ( "[^"]*" | '[^']*' | .*? ) )?      # An unquoted path may have spaces in it.
-    (?: \s+(?=--) | \s+\#(?!\d).* | $ )     # The next flag, a comment, or the end.
-    """,
-    re.VERBOSE,
-)
-_ASSIGNMENT = re.compile(r"""["']?-+\w|[\w.]+\s*=""")
+_FLAG = re.compile(r"--|-[^\W\d]")
+_COMMENT = re.compile(r"\s*#(?!\d)")
+_CONTINUATION = re.compile(r"(\\|\s[`^])\s*$")
+# Variables, substitutions, redirections, pipes and separators, in a word with no single quotes.
+_SHELL_SYNTAX = re.compile(r"\$[\w{(@*]|`|^\d?[<>|&;]|[;&]$")
 
 
-def _unquoted(text: str) -> str:
-    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
+class Argument(NamedTuple):
+    """One argument of a command.
+
+    Attributes:
+      text: the argument itself.
+      included_by: the position of each `--flagfile` that leads to it, from the command line in.
+      where: its file and line, for messages.
+    """
+
+    text: str
+    included_by: tuple[int, ...] = ()
+    where: str = "the command line"
 
 
-def _arguments(line: str) -> Iterator[str]:
-    line, at = _unquoted(line), 0
-    while match := _FLAG.match(line, at):
-        yield match[1] if match[2] is None else f"{match[1]}={_unquoted(match[2])}"
-        at = match.end()
-    if line[at:]:
-        yield line[at:]
+def _words(line: str) -> Iterator[str]:
+    """A line's words, split as a shell would. A backslash is no escape, as in Windows' paths."""
+    line = "" if line.lstrip().startswith(("#", "//")) else _CONTINUATION.sub("", line)
+    stream = io.StringIO(line.replace("\N{NO-BREAK SPACE}", " "))
+    lexer = shlex.shlex(stream, posix=True)
+    lexer.whitespace_split, lexer.commenters, lexer.escape = True, "", ""
+    while not _COMMENT.match(line, start := stream.tell()):
+        if (word := lexer.get_token()) is None:
+            return
+        typed = line[start : stream.tell()].strip()
+        if _SHELL_SYNTAX.search(re.sub(r"'[^']*'", "''", typed)):
+            raise ValueError(f"{typed} needs a shell. If it is plain text, put it in single quotes")
+        if typed != "\\":
+            yield word
 
 
-def _is_title(line: str, names: Collection[str]) -> bool:
-    """Whether a line is neither a flag, nor one that lacks its dashes."""
-    first, *others = line.split()
-    return not (_ASSIGNMENT.match(line) or (first.casefold() in names and len(others) < 2))
+def _flag(words: Sequence[str], takes_others: bool) -> str:
+    """A flag and the words of its value as one argument. A path need not be in quotes."""
+    if len(words) == 1:
+        return words[0]
+    name, value = re.split(r"\s*=\s*|\s+", " ".join(words), maxsplit=1)
+    *before, last = words
+    if value != last and (takes_others or re.search(r"\\ | [^\s=]+=", value)):
+        raise ValueError(
+            f"it is unclear where the value of {name} ends. Put it in quotes, or put {last!r} on a "
+            f"line of its own, and not after {before[-1]!r}"
+        )
+    return f"{name}={value}"
 
 
-def _read(path: str, names: Collection[str] | None) -> list[str]:
-    lines = (line.strip() for line in tables.read_text(path).splitlines())
-    found: list[str] = []
-    for line in filter(None, (_COMMENT_OR_BACKSLASH.sub("", line).strip() for line in lines)):
-        if found or names is None or not _is_title(line, names):
-            found += _arguments(line)
-    return found
+def _arguments(words: Iterable[str], takes_others: bool) -> Iterator[str]:
+    flags: list[list[str]] = []
+    for word in words:
+        if _FLAG.match(word):
+            flags.append([word])
+        elif flags:
+            flags[-1].append(word)
+        else:
+            yield word
+    yield from (_flag(flag, takes_others) for flag in flags)
 
 
-def expand(arguments: Sequence[str], names: Collection[str] | None, depth: int = 0) -> list[str]:
+def _length_of_command(words: Sequence[str], command: str) -> int:
+    """How many of a script's first words are the command's own name."""
+    module = f"shoal.agents.bin.{command.removeprefix('shoal-')}"
+    if re.fullmatch(rf"(\S*/)?{command}", words[0]):
+        return 1
+    return 3 if re.fullmatch(rf"(\S*/)?python[\d.]* -m {module}", " ".join(words[:3])) else 0
+
+
+def _read(path: str, command: str, takes_others: bool) -> Iterator[tuple[str, str]]:
+    """Each argument of a file, with where it is."""
+    is_script = None
+    for number, line in enumerate(tables.read_text(path).splitlines(), start=1):
+        where = f"{path}, line {number}"
+        try:
+            words = list(_words(line))
+            if words and is_script is None:
+                length = _length_of_command(words, command)
+                is_script, words = length > 0, words[length:]
+            # In a script the shell's rules say where a value ends.
+            found = words if is_script else list(_arguments(words, takes_others))
+        except ValueError as error:
+            raise InputError(f"{where}: {error}.") from None
+        yield from ((text, where) for text in found)
+
+
+def expand(
+    arguments: Sequence[Argument], command: str, takes_others: bool = False
+) -> Iterator[Argument]:
     """The arguments, with the contents of each `--flagfile` in its place.
 
     Args:
-      arguments: those of the command.
-      names: its flags, if it takes nothing else. Other text above a file's flags is then a title.
-      depth: how many flagfiles this is inside.
+      arguments: those of the command line, or of a flagfile.
+      command: its name, with which a file that was pasted from a script begins.
+      takes_others: whether it takes arguments that are not flags.
     """
-    expanded, remaining = [], iter(arguments)
-    for argument in remaining:
-        name, equals, path = argument.partition("=")
+    remaining = enumerate(arguments)
+    for position, argument in remaining:
+        name, equals, path = argument.text.partition("=")
         if name not in ("--flagfile", "-flagfile"):
-            expanded.append(argument)
-        elif depth == _MAX_NESTING:
+            yield argument
+            continue
+        path = path if equals else next(remaining, (0, Argument("")))[1].text
+        if not path:
+            raise InputError(f"--flagfile needs a file's name, in {argument.where}.")
+        if len(argument.included_by) == _MAX_NESTING:
             raise InputError(f"The flagfile {path} includes itself.")
-        else:
-            expanded += expand(
-                _read(path if equals else next(remaining, ""), names), names, depth + 1
-            )
-    return expanded
+        chain, found = (*argument.included_by, position), _read(path, command, takes_others)
+        inner = [Argument(text, chain, where) for text, where in found]
+        yield from expand(inner, command, takes_others)

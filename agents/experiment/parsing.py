@@ -107,10 +107,8 @@ def assignments(flag: str, items: Iterable[str]) -> dict[str, str]:
         name, equals, rest = (part.strip() for part in item.partition("="))
         if not (name and equals):
             raise InputError(f"--{flag}={item} must have the form --{flag}=NAME=VALUE.")
-        if name in found and flag == "sweep":
-            raise InputError(f"{name} is swept twice. Give its values once, joined by commas.")
-        if name in found and flag == "space":
-            raise InputError(f"{name} has two spaces. Give it one.")
+        if found.get(name, rest) != rest:
+            raise InputError(f"--{flag}={name} is given twice, as {found[name]!r} and as {rest!r}.")
         found[name] = rest
     return found
 

@@ -1,55 +1,160 @@
-import contextlib
+import random
+import re
 from pathlib import Path
 
-import hypothesis
 import pytest
 from commands import run
-from hypothesis import strategies as st
 
 from shoal.agents.bin import flagfiles
+from shoal.agents.bin.command import Command
 from shoal.blocks.errors import InputError
 
 CLEAN = "--seeds=4\n--set=a=-1\n--resume\n--out=C:\\my runs\\été #2\n"
+QUOTED = CLEAN.replace("C:", '"C:').replace("#2", '#2"')
 
 
-def read(data, names=("seeds",)):
-    Path("my flägs").write_bytes(data if isinstance(data, bytes) else data.encode())
-    return flagfiles.expand(["--flagfile", "my flägs"], names)
+def parse(*arguments, only_flags=True, **texts):
+    """What a command gets from some arguments, once each of some files holds its text."""
+    for name, text in texts.items():
+        Path(name).write_bytes(text.encode())
+    command = Command("shoal-train", "", only_flags)
+    for name in ("seeds", "out"):
+        command.text(name, "", "")
+    for name in ("set", "sweep", "scores"):
+        command.repeated(name, "", "")
+    command.switch("resume", "")
+    others = command._parse(arguments)
+    found = {name: flag.value for name in command.flags if (flag := command.flags[name]).present}
+    return found | ({"others": others} if others else {})
 
 
 @pytest.mark.parametrize(
-    "data",
+    "text",
     [
-        *(CLEAN.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252")),
+        f"\N{BYTE ORDER MARK}{CLEAN}",
         *(
             CLEAN.replace("\n", end)
-            for end in ("\r\n", "\r", "\n\n\t", " \\\n", "  # why\n", " #why\n", " ")
+            for end in (
+                "\r\n",
+                "\r",
+                "\n\n\t",
+                " \\\n",
+                "\\\n",
+                " ^\n",
+                "  # Bob's\n",
+                " #a\n",
+                " ",
+            )
         ),
-        *(CLEAN.replace("seeds=", f"seeds{between}") for between in (" ", "\t", " = ")),
-        CLEAN.replace("C:", '"C:').replace("#2", '#2"').replace("a=-1", "'a=-1'"),
+        *(CLEAN.replace("seeds=", f"seeds{between}") for between in (" ", "\t", " = ", " \\\n")),
+        QUOTED.replace("a=-1", "'a=-1'"),
         "\n".join(f'"{line}"' for line in CLEAN.splitlines()),
-        f"Seeds for the paper, lr = 0.1\n-----\n\n// A comment\n{CLEAN}",
+        f"# Seeds for the paper, lr = 0.1\n\n// A comment\n{CLEAN}",
+        *(
+            f"#!/bin/sh\n{name} " + QUOTED.replace("\n", " \\\n  ")
+            for name in (
+                "shoal-train",
+                ".venv/bin/shoal-train",
+                "python3 -m shoal.agents.bin.train",
+            )
+        ),
     ],
 )
-def test_a_flagfile_is_read_however_it_was_written(data):
-    assert read(data) == CLEAN.splitlines()
+def test_a_flagfile_is_read_however_it_was_written(text):
+    expected = {"seeds": "4", "set": ["a=-1"], "resume": True, "out": "C:\\my runs\\été #2"}
+    assert parse("--flagfile", "my flägs", **{"my flägs": text}) == expected
 
 
 @pytest.mark.parametrize(
-    ("line", "names"), [("seeds 4", ["seeds"]), ("sed=4", []), ("a dir", None)]
+    ("line", "message"),
+    [
+        ("Eight seeds", "'Eight' in f, line 2. .* a title or a comment starts with #"),
+        ("seeds=8", "'seeds=8' in f, line 2"),
+        ("srun shoal-train --seeds=8", "'srun' in f, line 2"),
+        ("shoal-search --seeds=8", "'shoal-search' in f, line 2"),
+        ("shoal-train --seeds=8\nshoal-train --out=a", "'shoal-train' in f, line 3"),
+        ("--out=runs/$NAME", r"f, line 2: --out=runs/\$NAME needs a shell"),
+        ('--out="${HOME}/a"', "needs a shell"),
+        ("--out=a > log", "> needs a shell"),
+        ("--out=a 2>&1", "2>&1 needs a shell"),
+        ("--out=a; echo done", "needs a shell"),
+        ("--out=a seeds=8", "unclear where the value of --out ends"),
+        ("--out=my\\ runs", "unclear where the value of --out ends"),
+        ("--out=Bob's", "f, line 2: No closing quotation"),
+        ("--out\n--seeds=8", "--out has no value, in f, line 2"),
+        ("--out", "--out has no value, in f, line 2"),
+        ("--flagfile=f", "The flagfile f includes itself"),
+    ],
 )
-def test_what_could_be_a_flag_or_a_directory_is_not_taken_for_a_title(line, names):
-    assert read(f"{line}\n--resume", names) == [line, "--resume"]
+def test_what_is_no_flag_is_refused_with_its_line(line, message):
+    with pytest.raises(InputError, match=message):
+        parse("--flagfile=f", "a", f=f"# Flags\n{line}\n")
 
 
-def test_a_flagfile_that_includes_itself_is_refused(capsys):
-    Path("loop").write_text("--flagfile=loop")
-    assert run("train", "--flagfile=loop") == 2
-    assert "includes itself" in capsys.readouterr().err
+def test_a_directory_after_a_flag_does_not_become_part_of_its_value():
+    def read(text):
+        return parse("--flagfile=f", only_flags=False, f=text)
+
+    expected = {"out": "page", "others": ["a", "b c"]}
+    assert read("shoal-train --out page a 'b c'") == read("a\n--out page\n'b c'") == expected
+    assert read("--out='my page'") == read("--out 'my page'") == {"out": "my page"}
+    with pytest.raises(InputError, match="unclear where the value of --out ends"):
+        read("--out=page a")
 
 
-@hypothesis.settings(max_examples=300, suppress_health_check=["function_scoped_fixture"])
-@hypothesis.given(st.lists(st.sampled_from([*"-= \t\n\"'\\ab", "--", "--a"])).map("".join))
-def test_no_word_of_any_flagfile_is_lost(text):
-    with contextlib.suppress(InputError):
-        assert [c for c in "".join(read(text, None)) if c.isalpha()] == [*filter(str.isalpha, text)]
+@pytest.mark.parametrize("takes_others", [False, True])
+def test_no_word_of_any_flagfile_is_lost(takes_others):
+    """Each word has a number of its own. All but the command's name are kept, in their order."""
+    pieces = ["--w{}", "--w{}=w{}", "-w{}", "w{}", "'w{} w{}'", '"w{}"', "=", "\\", "-", "'", "&"]
+    chance, read = random.Random(0), 0
+    for _ in range(400):
+        some = chance.choices(pieces, [8, 8, 2, 8, 2, 2, 2, 2, 1, 1, 1], k=chance.randint(1, 6))
+        form = "".join(one + chance.choice([" ", " ", "\t", "\n", " \\\n", ""]) for one in some)
+        text = chance.choice(["", "shoal-train "]) + form.format(*range(12))
+        Path("f").write_text(text)
+        try:
+            typed = [flagfiles.Argument("--flagfile=f")]
+            found = [one.text for one in flagfiles.expand(typed, "shoal-train", takes_others)]
+        except InputError as error:
+            assert str(error).startswith("f, line ")
+            continue
+        read += 1
+        assert re.findall(r"w\d+", " ".join(found)) == re.findall(r"w\d+", text), text
+    assert read > 250
+
+
+def test_what_follows_a_flagfile_overrides_it():
+    texts = {"base": "--seeds=1 --set=a=1 --set=b=1 --sweep=c=1,2 --resume --scores=x"}
+    texts["more"] = "--flagfile=base --set=b=2 --out=more"
+    flags = ["--seeds", "8", "--set=a = 3", "--sweep=c=5", "--noresume", "--scores=y", "--seeds=8"]
+    assert parse("--flagfile=more", "--flagfile=last", *flags, **texts, last="--out=last") == {
+        **{"seeds": "8", "set": ["a = 3", "b=2"], "sweep": ["c=5"]},
+        **{"resume": False, "scores": ["x", "y"], "out": "last"},
+    }
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("train --env=a --env b", "--env is given twice, as 'a' and as 'b', in the command line"),
+        ("train --agent=ppo -agent=dqn", "Run the command once for each"),
+        ("train --set=a=1 --set=b=1 --set=a=2", "To try both, use --sweep=a=A,B"),
+        ("train --sweep=a=1 --sweep=a=2", "joined by commas"),
+        ("train --resume --noresume", "--resume is given twice"),
+        ("train --seeds=8 --flagfile=f", "f, line 1. To override a flagfile, put the flag after"),
+        ("train --flagfile=twice", "as '1' and as '2', in twice, line 1 and twice, line 3"),
+        ("train --flagfile=f --seeds=2 --seeds=3", "as '2' and as '3'"),
+        ("train --seeds=1 --flagfile=f --seeds=2", "as '1' and as '2'"),
+        ("search --space=a=int:1:2 --space=a=int:1:3", "--space=a is given twice"),
+        ("search --trials=2 --trials=3", "--trials is given twice"),
+        ("evaluate dir --set=env.g=1 --set=env.g=2", "--set=env.g is given twice"),
+        ("evaluate dir --runs=1 --runs=2", "--runs is given twice"),
+        ("report dir --reference=a --reference=b", "--reference is given twice"),
+        ("report --out --scores=a", "--out has no value"),
+    ],
+)
+def test_a_flag_with_two_values_is_refused_by_every_binary(command, message, capsys):
+    Path("f").write_text("--seeds=1")
+    Path("twice").write_text("--seeds=1\n--steps=4\n--seeds=2")
+    assert run(*command.split()) == 2
+    assert message in capsys.readouterr().err

@@ -61,7 +61,9 @@ def support_on_path(monkeypatch):
     ],
 )
 def test_a_mistake_gets_a_short_message_and_nothing_is_written(flags, message, capsys, tmp_path):
-    assert run("train", *PPO, *flags.split()) == 2
+    changed = {flag.partition("=")[0] for flag in flags.split()}
+    kept = (flag for flag in PPO if flag.partition("=")[0] not in changed)
+    assert run("train", *kept, *flags.split()) == 2
     printed = capsys.readouterr()
     assert message in printed.err
     assert (printed.out, printed.err.count("\n"), list(tmp_path.iterdir())) == ("", 1, [])

@@ -1,0 +1,76 @@
+"""Flags that are given more than once. absl would keep the last one without a word."""
+
+from collections.abc import Iterable, Iterator
+
+from absl import flags
+
+from shoal.agents.bin.flagfiles import Argument
+from shoal.blocks.errors import InputError
+
+# These are repeated for different names, as in --set=NAME=VALUE.
+_BY_NAME = ("set", "sweep", "space")
+
+
+def _name(text: str) -> str:
+    return text.partition("=")[0].lstrip("-") if text.startswith("-") else ""
+
+
+def with_values(arguments: Iterable[Argument], known: flags.FlagValues) -> Iterator[Argument]:
+    """The arguments, with each `--NAME VALUE` as `--NAME=VALUE`."""
+    remaining = iter(arguments)
+    for argument in remaining:
+        name = _name(argument.text)
+        if name in known and not known[name].boolean and "=" not in argument.text:
+            value = next(remaining, None)
+            if not value or value.included_by != argument.included_by or value.text[:2] == "--":
+                raise InputError(f"--{name} has no value, in {argument.where}.")
+            argument = argument._replace(text=f"--{name}={value.text}")
+        yield argument
+
+
+def _assignment(text: str, known: flags.FlagValues) -> tuple[str, str] | None:
+    """What an argument sets, and to which value; or None if it can be repeated freely."""
+    name, (_, equals, value) = _name(text), text.partition("=")
+    if name not in known:
+        negated = name.removeprefix("no")
+        return (f"--{negated}", "false") if negated in known and known[negated].boolean else None
+    if name in _BY_NAME:
+        setting, _, value = value.partition("=")
+        return f"--{name}={setting.strip()}", value.strip()
+    if isinstance(known[name], flags.MultiFlag):
+        return None
+    return f"--{name}", value if equals else "true"
+
+
+def resolve(arguments: Iterable[Argument], known: flags.FlagValues) -> list[str]:
+    """The arguments that hold. What follows a `--flagfile` overrides what is in that file.
+
+    Raises:
+      InputError: if a flag has two values in any other way.
+    """
+    kept: dict[str | int, tuple[Argument, str]] = {}
+    for position, argument in enumerate(arguments):
+        key, value = _assignment(argument.text, known) or (position, "")
+        first, former = kept.get(key, (argument, value))
+        has_ended = first.included_by != argument.included_by[: len(first.included_by)]
+        if former != value and not has_ended:
+            places = " and ".join(dict.fromkeys((first.where, argument.where)))
+            raise InputError(
+                f"{key} is given twice, as {former!r} and as {value!r}, in {places}. "
+                + _remedy(str(key), first.included_by != argument.included_by, known)
+            )
+        if has_ended or key not in kept:
+            kept[key] = argument, value
+    return [argument.text for argument, _ in kept.values()]
+
+
+def _remedy(key: str, precedes_file: bool, known: flags.FlagValues) -> str:
+    if precedes_file:
+        return "To override a flagfile, put the flag after --flagfile."
+    if key in ("--agent", "--env"):
+        return "Run the command once for each."
+    if key.startswith("--set=") and "sweep" in known:
+        return f"To try both, use --sweep={key.removeprefix('--set=')}=A,B."
+    if key.startswith("--sweep="):
+        return "Give its values once, joined by commas."
+    return "Give it once."
