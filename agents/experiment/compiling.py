@@ -7,6 +7,8 @@ import hashlib
 import os
 import platform
 import re
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,11 @@ from jax.experimental.compilation_cache import compilation_cache
 # longer, and the benchmarks' programs are no faster.
 _LEVEL = "xla_backend_optimization_level"
 _ON_CPU: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512, _LEVEL: 1}
+
+MAX_CACHE_BYTES = 2**30
+
+_WORTH_KEEPING_SECONDS = 0.2
+_FOLDER, _MIN_SECONDS = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
 
 
 @functools.cache
@@ -38,9 +45,11 @@ def build(lowered: jax.stages.Lowered, fleeting: bool = False) -> jax.stages.Com
     options = dict(_options())
     if fleeting and _LEVEL in options:
         options[_LEVEL] = 0
-    return lowered.compile(options)
+    with _CACHE.in_use():
+        return lowered.compile(options)
 
 
+@functools.cache
 def _processor() -> str:
     """A name for this kind of CPU. Code compiled for one can crash another that shares the disk."""
     features = platform.machine() + platform.processor()
@@ -62,18 +71,77 @@ def make_room_for_programs(limit: Path = Path("/proc/sys/vm/max_map_count")) -> 
             gc.collect()
 
 
-def use_cache() -> None:
-    """Keeps compiled programs on disk, unless the user has set JAX's cache up or turned it off."""
-    values = jax.config.values
-    if values["jax_compilation_cache_dir"] or not values["jax_enable_compilation_cache"]:
-        return
+def trim_cache(root: Path, limit: int) -> None:
+    """Deletes the least recently used programs until the rest take at most `limit` bytes.
+
+    JAX's own limit stops all writing once a single entry lacks its record of use, as after a kill.
+    """
+    entries = []
+    for path in root.glob("*/*-cache"):
+        with contextlib.suppress(OSError):  # Another process may be trimming too.
+            status = path.stat()
+            entries.append((max(status.st_atime, status.st_mtime), status.st_size, path))
+    for _, size, path in sorted(entries, reverse=True):
+        if (limit := limit - size) < 0:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def _cache_folder() -> Path | None:
+    """Shoal's, unless the user has set JAX's cache up or turned it off."""
+    if jax.config.values[_FOLDER] or not jax.config.values["jax_enable_compilation_cache"]:
+        return None
     # With no home, or a read-only one, programs are just compiled each time.
     with contextlib.suppress(OSError, RuntimeError):
         root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         folder = root / "shoal" / _processor()
         folder.mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            jax.config.update("jax_compilation_cache_dir", str(folder))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-            # JAX remembers whether it had a cache at its first compilation.
-            compilation_cache.reset_cache()
+        return folder if os.access(folder, os.W_OK) else None
+    return None
+
+
+@contextlib.contextmanager
+def _caching_in(folder: Path) -> Iterator[None]:
+    def configure(values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()  # JAX remembers the folder that it first used.
+
+    before = {name: jax.config.values[name] for name in (_FOLDER, _MIN_SECONDS)}
+    modified = folder.stat().st_mtime_ns
+    configure({_FOLDER: str(folder), _MIN_SECONDS: _WORTH_KEEPING_SECONDS})
+    try:
+        yield
+    finally:
+        configure(before)
+        with contextlib.suppress(OSError):
+            if folder.stat().st_mtime_ns != modified:
+                trim_cache(folder.parent, MAX_CACHE_BYTES)
+
+
+class _Cache:
+    """JAX has one cache for the whole process, so it is on only while a thread is in `build`."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._stack = threading.Lock(), 0, contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        with self._lock:
+            if not self._users and (folder := _cache_folder()):
+                self._stack.enter_context(_caching_in(folder))
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._stack.close()
+
+
+_CACHE = _Cache()
+
+
+def use_cache() -> None:
+    """Does nothing: `build` uses the cache."""

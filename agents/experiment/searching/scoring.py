@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from shoal.agents.experiment import (
-    compiling,
     engines,
     evaluator,
     memory,
@@ -87,7 +86,6 @@ class Scorer:
         plan = self.plan([one.settings if isinstance(one, Trial) else one for one in given])
         steps = plan.steps if steps is None else parsing.count("steps", steps, 1, plan.steps)
         found = {i: one for i, one in enumerate(given) if isinstance(one, Trial)}
-        compiling.use_cache()
         # Every refusal comes before any training.
         batches = [batch for one in plan.groups for batch in self._batches(plan, one, found, steps)]
         seeds = len(plan.seeds)

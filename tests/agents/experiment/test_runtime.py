@@ -1,3 +1,4 @@
+import os
 import sys
 
 import jax
@@ -39,3 +40,28 @@ def test_xla_takes_our_options_for_a_cpu_unless_the_user_has_set_them(flags, lev
         wanted = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": level}
         wanted = {name: value for name, value in wanted.items() if value is not None}
         assert given[-1] == (wanted if jax.default_backend() == "cpu" else {})
+
+
+def test_the_cache_takes_only_shoals_programs_and_drops_the_least_recently_used(
+    tmp_path, monkeypatch
+):
+    def lowered(name):
+        def program(x):
+            return jnp.sin(x)
+
+        program.__name__ = name
+        return jax.jit(program).lower(jnp.ones(3))
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(compiling, "_WORTH_KEEPING_SECONDS", 0.0)
+    (tmp_path / "shoal/other").mkdir(parents=True)
+    for used, name in enumerate(("oldest", "newer")):
+        with (tmp_path / f"shoal/other/{name}-cache").open("wb") as file:
+            file.truncate(compiling.MAX_CACHE_BYTES // 2)
+        os.utime(file.name, (used, used))
+    before = jax.config.values
+    compiling.build(lowered("ours"))
+    lowered("theirs").compile()
+    assert jax.config.values == before
+    kept = {path.name.partition("-")[0] for path in tmp_path.glob("shoal/*/*-cache")}
+    assert kept == {"jit_ours", "newer"}
