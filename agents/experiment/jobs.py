@@ -14,8 +14,8 @@ import jax
 
 from shoal.agents.experiment import (
     callbacks,
-    compiling,
     driver,
+    jax_modes,
     logs,
     memory,
     planning,
@@ -85,13 +85,15 @@ def resumed(out: files.PathLike, given: Mapping[str, Any], verbose: bool) -> Job
     path = Path(out).expanduser()
     claims.check_idle(path)
     saved = manifests.read(path)
-    plan = resuming.plan(path, saved, given)
-    manifest = resuming.manifest(path, saved, plan)
-    if manifests.is_finished(manifest):
-        return Job(plan, path, saved, saved, 0, [])
-    job = _fit(plan, files.check_folder(path), saved, manifest, verbose)
-    for number, layout in enumerate(job.layouts):
-        resuming.verify(path, saved, manifest, number, driver.checkpoint_shapes(layout.program))
+    with jax_modes.using(saved["jax_modes"], all_threads=True):
+        plan = resuming.plan(path, saved, given)
+        manifest = resuming.manifest(path, saved, plan)
+        if manifests.is_finished(manifest):
+            return Job(plan, path, saved, saved, 0, [])
+        job = _fit(plan, files.check_folder(path), saved, manifest, verbose)
+        for number, layout in enumerate(job.layouts):
+            shapes = driver.checkpoint_shapes(layout.program)
+            resuming.verify(path, saved, manifest, number, shapes)
     return job
 
 
@@ -119,9 +121,13 @@ def _how_to_go_on(job: Job, path: Path) -> str:
 
 def run(job: Job, path: Path, callback: callbacks.Callback | None, verbose: bool) -> None:
     """Trains every unfinished run, in a directory that this process has claimed."""
+    with jax_modes.using(job.manifest["jax_modes"], all_threads=True):
+        _run(job, path, callback, verbose)
+
+
+def _run(job: Job, path: Path, callback: callbacks.Callback | None, verbose: bool) -> None:
     learners = [jax.local_devices().index(device) for device in job.plan.devices]
-    with leading.together("plan", manifest=job.manifest, learners=learners):
-        compiling.use_cache()
+    leading.ask_all("plan", manifest=job.manifest, learners=learners)
     directory, plan = _open(job, path), job.plan
     listeners: list[callbacks.Callback] = [] if callback is None else [callback]
     if plan.tensorboard:

@@ -1,13 +1,13 @@
 """The side of every process but 0: it trains its part of whatever it is told to."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from shoal.agents.experiment import compiling, engines, interrupts, parsing, resuming, runtime
+from shoal.agents.experiment import engines, interrupts, jax_modes, parsing, resuming, runtime
 from shoal.agents.experiment.machines import joining, lines
 from shoal.agents.experiment.programs import Program
 from shoal.agents.experiment.storage import serialization
@@ -21,9 +21,10 @@ def is_follower() -> bool:
 
 
 class _Follower:
-    """Each public method is an order. It takes the order's arrays, and gives those of the reply."""
+    """Each method in `ORDERS` takes an order's arrays, and returns those of the reply."""
 
-    def __init__(self, given: Mapping[str, Any]) -> None:
+    def __init__(self, given: Mapping[str, Any], until_the_end: contextlib.ExitStack) -> None:
+        self._until_the_end = until_the_end
         self._given = {name: value for name, value in given.items() if value is not None}
         self._kept: list[Arrays] = []
         self._wave: Wave | None = None
@@ -33,7 +34,7 @@ class _Follower:
         steps = parsing.count("steps", self._given.get("steps", manifest["steps"]))
         if steps != manifest["steps"]:
             raise InputError(f"It has steps = {steps:,}, and process 0 has {manifest['steps']:,}.")
-        compiling.use_cache()
+        self._until_the_end.enter_context(jax_modes.using(manifest["jax_modes"], all_threads=True))
         given = self._given | {"devices": None, "learner_devices": learners}
         self._plan = resuming.plan(Path("Process 0's experiment"), manifest, given)
 
@@ -74,6 +75,19 @@ class _Follower:
         self._wave, self._stream = None, iter(())
 
 
+ORDERS: dict[str, Callable[..., Arrays | None]] = {
+    "plan": _Follower.plan,
+    "compile": _Follower.compile,
+    "meet": _Follower.meet,
+    "keep": _Follower.keep,
+    "begin": _Follower.begin,
+    "advance": _Follower.advance,
+    "policies": _Follower.policies,
+    "states": _Follower.states,
+    "next": _Follower.next,
+}
+
+
 def _obey(follower: _Follower, signals: interrupts.Held) -> dict[str, Any]:
     """Gives the last order."""
     line, told = lines.to(0), set[int]()
@@ -82,7 +96,9 @@ def _obey(follower: _Follower, signals: interrupts.Held) -> dict[str, Any]:
         if (do := order.pop("do")) == "end":
             return order
         try:
-            answer = getattr(follower, do)(arrays, **order)
+            if do not in ORDERS:
+                raise InputError(f"It got the unknown order {do!r}. Is every Shoal one version?")
+            answer = ORDERS[do](follower, arrays, **order)
         except Exception as error:
             is_mistake = isinstance(error, InputError)
             cause = str(error) if is_mistake else f"{type(error).__name__}: {error}"
@@ -100,7 +116,8 @@ def serve(given: Mapping[str, Any]) -> Path:
     `given` is this process's own arguments of `train`, which must not contradict the leader's.
     """
     try:
-        with interrupts.held() as signals, contextlib.closing(_Follower(given)) as follower:
+        with interrupts.held() as signals, contextlib.ExitStack() as stack:
+            follower = stack.enter_context(contextlib.closing(_Follower(given, stack)))
             end = _obey(follower, signals)
         if "error" in end:
             kind = InputError if end["is_mistake"] else ConnectionAbortedError

@@ -2,8 +2,12 @@
 
 import atexit
 import faulthandler
+import ipaddress
 import os
 import re
+import socket
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,7 +23,45 @@ _SECONDS_TO_LEAVE = 10
 # A process that has finished waits for the others, which may have work of their own left.
 _SECONDS_FOR_THE_OTHERS = 7 * 24 * 3600
 _MAX_PROCESSES = 2**16
-_LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
+_BIND = "JAX_COORDINATOR_BIND_ADDRESS"
+
+
+def from_slurm(variables: Mapping[str, str]) -> dict[str, str]:
+    """The arguments of `use_machines` for a task of SLURM's. The port is the one that JAX picks."""
+    try:
+        # In node[03-05,09],gpu1 the first node is node03.
+        nodes = re.sub(r"\[(\d+)[^\]]*\]", r"\1", variables["SLURM_STEP_NODELIST"])
+        port = (
+            variables.get("JAX_COORDINATOR_PORT") or 61440 + int(variables["SLURM_JOB_ID"]) % 4096
+        )
+        return {
+            "coordinator": variables.get("JAX_COORDINATOR_ADDRESS")
+            or f"{nodes.split(',')[0]}:{port}",
+            "num_processes": variables["SLURM_STEP_NUM_TASKS"],
+            "process_id": variables["SLURM_PROCID"],
+        }
+    except KeyError as error:
+        raise InputError(
+            f"SLURM has not set {error.args[0]}. Give --coordinator, --num_processes and "
+            "--process_id."
+        ) from None
+
+
+def _check_can_listen(host: str) -> None:
+    """Raises `InputError` if process 0 cannot listen there, or other nodes could not reach it."""
+    remedy = (
+        f"Give --coordinator the address of process 0's machine in the cluster, or set {_BIND} to "
+        "the ADDRESS:PORT to listen on."
+    )
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+    except OSError as error:
+        raise InputError(f"The coordinator's host {host} is unknown: {error}. {remedy}") from None
+    is_local = all(ipaddress.ip_address(one[4][0]).is_loopback for one in found)
+    if is_local and os.environ.get("SLURM_STEP_NUM_NODES", "1") != "1":
+        raise InputError(
+            f"Here {host} is a loopback address, which the other nodes cannot reach. {remedy}"
+        )
 
 
 def use_machines(
@@ -35,6 +77,7 @@ def use_machines(
 
     Args:
       coordinator: HOST:PORT, where HOST is the machine of process 0, and the port is free there.
+        Process 0 listens on that address only.
       num_processes: how many there are.
       process_id: this one's number, from 0.
       devices: on a CPU, how many devices this process needs at least.
@@ -42,22 +85,41 @@ def use_machines(
     Returns:
       This process's number.
     """
-    given = {"coordinator": coordinator, "num_processes": num_processes, "process_id": process_id}
-    missing = [name for name, value in given.items() if value is None]
+    given: dict[str, Any] = {
+        "coordinator": coordinator,
+        "num_processes": num_processes,
+        "process_id": process_id,
+    }
+    given, names = {name: v for name, v in given.items() if v is not None}, [*given]
     in_slurm = os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"
-    total = None
-    if num_processes is not None:
-        total = parsing.count("num_processes", num_processes, 1, _MAX_PROCESSES)
-    if process_id is not None:
-        process_id = parsing.count("process_id", process_id, 0, (total or _MAX_PROCESSES) - 1)
-    if total == 1 or (len(missing) == len(given) and not in_slurm):
+    if not (given or in_slurm):
         return 0
-    if missing and not in_slurm:
-        raise InputError(f"Several processes need {' and '.join(f'--{n}' for n in missing)} too.")
-    address = re.fullmatch(r"(.+):([0-9]{1,5})", coordinator or "")
-    if coordinator is not None and not (address and 0 < int(address[2]) < 2**16):
+    total = parsing.count(
+        "num_processes", given.get("num_processes", _MAX_PROCESSES), 1, _MAX_PROCESSES
+    )
+    parsing.count("process_id", given.get("process_id", 0), 0, total - 1)
+    if total == 1:
+        return 0
+    own_gpu = None
+    if missing := [name for name in names if name not in given]:
+        if not in_slurm:
+            raise InputError(
+                f"Several processes need {' and '.join(f'--{n}' for n in missing)} too."
+            )
+        given = from_slurm(os.environ) | given
+        if "JAX_LOCAL_DEVICE_IDS" not in os.environ:
+            own_gpu = int(os.environ.get("SLURM_LOCALID", "0"))
+    coordinator, total = (
+        str(given["coordinator"]),
+        parsing.count("num_processes", given["num_processes"]),
+    )
+    number = parsing.count("process_id", given["process_id"], 0, total - 1)
+    address = re.fullmatch(r"(.+):([0-9]{1,5})", coordinator)
+    if not (address and 0 < int(address[2]) < 2**16):
         raise InputError(f"coordinator must be HOST:PORT, such as node1:8476, not {coordinator!r}.")
     if not jax.distributed.is_initialized():
+        if number == 0 and not os.environ.get(_BIND):
+            _check_can_listen(address[1])
         runtime.split_cpu(parsing.count("devices", devices or 1, 1, runtime.MAX_DEVICES))
         # JAX's own handler would swallow the SIGTERM that is to save a checkpoint.
         jax.config.update("jax_enable_preemption_service", False)
@@ -65,13 +127,13 @@ def use_machines(
             jax.distributed.initialize(
                 coordinator,
                 total,
-                process_id,
-                cluster_detection_method="slurm" if missing else "deactivate",
+                number,
+                own_gpu,
+                cluster_detection_method="deactivate",
                 heartbeat_timeout_seconds=SECONDS_TO_NOTICE_A_DEATH,
                 shutdown_timeout_seconds=_SECONDS_FOR_THE_OTHERS,
-                coordinator_bind_address=address[0]
-                if address and address[1] in _LOOPBACK
-                else None,
+                # By default JAX would listen on every interface.
+                coordinator_bind_address=os.environ.get(_BIND) or coordinator,
             )
         except (RuntimeError, ValueError) as error:
             cause = str(error).splitlines()[0]

@@ -41,6 +41,12 @@ def _replies(processes: Iterable[int]) -> list[Arrays]:
     return found
 
 
+def ask_all(do: str, **details: Any) -> None:
+    """Has any followers carry out an order, and waits until they have."""
+    _order(followers(), do, **details)
+    _replies(followers())
+
+
 @contextlib.contextmanager
 def together(do: str, **details: Any) -> Iterator[None]:
     """Has any followers carry out an order while the block runs here."""

@@ -12,8 +12,12 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 from commands import LINEAR_FLAGS, run
+
+from shoal.agents.experiment import InputError
+from shoal.agents.experiment.machines import joining
 
 pytestmark = pytest.mark.slow
 
@@ -37,7 +41,8 @@ def started(commands, variables=({}, {})):
         processes = []
         for i, (command, more) in enumerate(zip(commands, variables, strict=False)):
             log = stack.enter_context(Path(f"{i}.log").open("w"))
-            environment = os.environ | {"PYTHONPATH": str(SUPPORT)} | more
+            paths = filter(None, (str(SUPPORT), os.environ.get("PYTHONPATH")))
+            environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | more
             process = subprocess.Popen(
                 [sys.executable, *command], stdout=log, stderr=log, env=environment
             )
@@ -140,8 +145,61 @@ def test_a_signal_to_any_process_saves_a_checkpoint_and_stops_them_all():
 
 
 def test_processes_that_disagree_are_refused_and_write_nothing():
-    with pair(*ENDLESS, second=["--seeds=3"]) as processes:
+    Path("common.flags").write_text("\n".join(ENDLESS))
+    with pair("--flagfile=common.flags", second=["--seeds=3"]) as processes:
         expect(processes, 2, 2)
     assert "Process 1 failed" in log(0)
     assert "seeds = 2, and this has 3" in log(0)
     assert not Path("a/manifest.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [
+        ("n1", "n1"),
+        ("a,b[1-2]", "a"),
+        ("n[03-05,09],gpu1", "n03"),
+        ("r[2-3]n[07,09]-ib", "r2n07-ib"),
+    ],
+)
+def test_slurms_coordinator_is_its_first_node(nodes, first):
+    step = {"SLURM_JOB_ID": "4097", "SLURM_STEP_NUM_TASKS": "8", "SLURM_PROCID": "5"}
+    found = joining.from_slurm(step | {"SLURM_STEP_NODELIST": nodes})
+    assert found == {"coordinator": f"{first}:61441", "num_processes": "8", "process_id": "5"}
+
+
+def slurm_step():
+    step = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_STEP_NUM_TASKS": "2"}
+    return step | {"JAX_COORDINATOR_PORT": address().partition(":")[2], "SLURM_PROCID": "0"}
+
+
+def test_a_coordinator_that_other_nodes_cannot_reach_is_refused(monkeypatch):
+    for name, value in (slurm_step() | {"SLURM_STEP_NUM_NODES": "2"}).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(InputError, match="loopback address, which the other nodes cannot reach"):
+        joining.use_machines()
+
+
+def test_under_slurm_only_the_named_host_listens_and_a_follower_takes_only_known_orders():
+    leader = """
+import pathlib, sys, time
+from shoal.agents import experiment
+from shoal.agents.experiment.machines import leading
+experiment.use_machines()
+pathlib.Path("joined").touch()
+while pathlib.Path("joined").exists():
+    time.sleep(0.1)
+leading.ask_all("close")
+"""
+    step = slurm_step()
+    with started([("-c", leader), TRAIN], [step, step | {"SLURM_PROCID": "1"}]) as processes:
+        while not Path("joined").exists():
+            assert all(process.poll() is None for process in processes), log(0) + log(1)
+            time.sleep(0.1)
+        sockets = psutil.Process(processes[0].pid).net_connections()
+        Path("joined").unlink()
+        expect(processes, 1, 2)
+    port = int(step["JAX_COORDINATOR_PORT"])
+    hosts = {one.laddr.ip for one in sockets if (one.status, one.laddr.port) == ("LISTEN", port)}
+    assert {host.removeprefix("::ffff:") for host in hosts} == {"127.0.0.1"}
+    assert "Process 1 failed: It got the unknown order 'close'" in log(0)
