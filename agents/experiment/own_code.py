@@ -1,8 +1,10 @@
 """Users' own agents, envs, networks and optimisers, of which files hold only the names."""
 
+import ast
 import hashlib
 import inspect
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +34,52 @@ def require(subject: object, saved: Mapping[str, Any], given: Mapping[str, Any])
         )
 
 
-def digests(names: Iterable[str]) -> dict[str, str]:
-    """For each `import:` name, the SHA-256 of the file that defines it, if there is one."""
-    found = {}
-    for name in (name for name in names if name.startswith(imports.PREFIX)):
-        source = getattr(inspect.getmodule(imports.load(name)), "__file__", None)
-        if source and Path(source).is_file():
-            found[name] = hashlib.sha256(Path(source).read_bytes()).hexdigest()
+def _files(root: Path, module: str) -> Iterator[Path]:
+    """The source files under `root` that importing a dotted name would run."""
+    for part in filter(None, module.split(".")):
+        root /= part
+        yield from filter(Path.is_file, (root / "__init__.py", root.with_suffix(".py")))
+
+
+def _imported_by(source: Path, root: Path) -> Iterator[Path]:
+    """The files under `root` that a file's import statements name."""
+    try:
+        tree = ast.parse(source.read_bytes())
+    except (SyntaxError, ValueError):
+        return  # It is being edited, or is never imported. Its own text still counts.
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                yield from _files(root, alias.name)
+        elif isinstance(node, ast.ImportFrom):
+            base = source.joinpath(*[".."] * node.level).resolve() if node.level else root
+            for alias in node.names:
+                yield from _files(base, f"{node.module or ''}.{alias.name}")
+
+
+def _sources(name: str) -> list[Path]:
+    """The files of an `import:` name: its module, and the user's other modules that it imports."""
+    defining = getattr(inspect.getmodule(imports.load(name)), "__file__", None)
+    dotted = name.removeprefix(imports.PREFIX)
+    package = sys.modules[dotted.partition(".")[0]]
+    places = getattr(package, "__path__", None) or [getattr(package, "__file__", None)]
+    root = Path(next(iter(places)) or ".").resolve().parent
+    found = list(_files(root, dotted))
+    # An installed package's neighbours are other libraries, and are not followed.
+    if root.name in ("site-packages", "dist-packages") or package.__name__ == "shoal" or not found:
+        return [Path(defining)] if defining and Path(defining).is_file() else []
+    for source in found:
+        for other in _imported_by(source, root):
+            if other not in found and not other.is_relative_to(root / "shoal"):
+                found.append(other)
     return found
+
+
+def digests(names: Iterable[str]) -> dict[str, str]:
+    """For each `import:` name that has source files, the SHA-256 of their contents."""
+    sources = {name: _sources(name) for name in names if name.startswith(imports.PREFIX)}
+    return {
+        name: hashlib.sha256(b"\0".join(map(Path.read_bytes, paths))).hexdigest()
+        for name, paths in sources.items()
+        if paths
+    }

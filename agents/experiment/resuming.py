@@ -8,10 +8,11 @@ from typing import Any
 
 from shoal.agents.experiment import configurations, own_code, parsing, planning, runtime, scaling
 from shoal.agents.experiment.planning import Plan
-from shoal.agents.experiment.storage import checkpoints, files, ledger, manifests
+from shoal.agents.experiment.storage import checkpoints, files, manifests
 from shoal.blocks.errors import InputError
 
 _RULE = "Only steps, devices, memory_limit, checkpoint_every and tensorboard can change."
+_PUT_BACK = "Put back an intact copy, or train again into another directory."
 _DEVICES = ("devices", "learner_devices", "actor_devices")
 _OF_PROCESS = ("packages", "devices", "sources")
 
@@ -112,10 +113,13 @@ def plan(path: Path, saved: Mapping[str, Any], given: Mapping[str, Any]) -> Plan
     return found
 
 
-def _without_deleted(path: Path, saved: Any, number: int, end: int) -> list[ledger.Span]:
-    """A group's spans, with those unfinished ones that have no checkpoint back at step 0."""
-    spans, present = manifests.spans(saved, number), checkpoints.present(path)
-    for span in list(spans):
+def _check_checkpoints(path: Path, saved: Any, number: int, end: int) -> None:
+    """Raises `InputError` if a group's unfinished runs have lost their checkpoint.
+
+    Training them again from step 0 would delete their logs and snapshots.
+    """
+    present = checkpoints.present(path)
+    for span in manifests.spans(saved, number):
         if not span.step or span.checkpoint in present or span.evaluated == end:
             continue
         named = {one["checkpoint"] for group in saved["groups"] for one in group["progress"]}
@@ -127,11 +131,10 @@ def _without_deleted(path: Path, saved: Any, number: int, end: int) -> list[ledg
         if span.evaluated == saved["groups"][number]["steps"]:
             why = "was deleted" if span.checkpoint else "was not kept (checkpoint_every = 0)"
             raise InputError(f"{path} cannot be extended: its last checkpoint {why}.")
-        warnings.warn(
-            f"The checkpoint {span.checkpoint} is gone. Its runs start again.", stacklevel=2
+        raise InputError(
+            f"{path} cannot be resumed: {checkpoints.FOLDER}/{span.checkpoint} is missing. Nothing "
+            f"was changed, and its logs and snapshots can still be read. {_PUT_BACK}"
         )
-        spans = ledger.mark(spans, span.rows, step=0, evaluated=0, checkpoint=None, sha256=None)
-    return spans
 
 
 def manifest(path: Path, saved: Mapping[str, Any], resumed: Plan) -> dict[str, Any]:
@@ -140,13 +143,12 @@ def manifest(path: Path, saved: Mapping[str, Any], resumed: Plan) -> dict[str, A
     updated["earlier"].append({name: saved[name] for name in ("steps", *_OF_PROCESS)})
     updated |= {name: fresh[name] for name in (*manifests.OPEN, *_OF_PROCESS, "jax_modes")}
     for number, (group, new) in enumerate(zip(updated["groups"], fresh["groups"], strict=True)):
-        spans = _without_deleted(path, saved, number, new["steps"])
+        _check_checkpoints(path, saved, number, new["steps"])
         group |= {"steps": new["steps"], "iterations": new["iterations"]}
-        group["progress"] = [span._asdict() for span in spans]
     moved = [name for name, v in fresh["packages"].items() if saved["packages"].get(name) != v]
     causes = [f"The version of {', '.join(moved)}"] if moved else []
     sources = saved["sources"].items()
-    causes += [f"The file of {n}" for n, old in sources if fresh["sources"].get(n) != old]
+    causes += [f"The code of {n}" for n, old in sources if fresh["sources"].get(n) != old]
     for cause in () if manifests.is_finished(updated) else causes:
         warnings.warn(
             f"{cause} has changed since {path} was last trained, so its numbers may differ from "
@@ -161,7 +163,7 @@ def verify(path: Path, saved: Any, going_on: Any, group: int, like: Mapping[str,
     old_end, end = (one["groups"][group]["steps"] for one in (saved, going_on))
     unfinished = (span for span in manifests.spans(going_on, group) if span.evaluated < end)
     for name, span in {span.checkpoint: span for span in unfinished if span.checkpoint}.items():
-        remedy = "Put back a sound copy, or delete it to train its runs again from step 0."
+        remedy = _PUT_BACK
         if span.evaluated == old_end:
             remedy = "Its runs' results are whole, but only a sound copy can extend them."
         checkpoints.verify(path / checkpoints.FOLDER / name, span.sha256, like, remedy)

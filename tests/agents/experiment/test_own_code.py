@@ -8,7 +8,7 @@ import linear_agent
 import pytest
 from commands import LINEAR_FLAGS, resume_linear, run, train_linear
 
-from shoal.agents.experiment import InputError
+from shoal.agents.experiment import InputError, own_code
 
 pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
 
@@ -22,8 +22,36 @@ def test_resuming_warns_if_the_file_of_an_env_was_edited(monkeypatch):
         warnings.filterwarnings("error", ".*has changed")
         resume_linear("out", env=name, steps=20)
     source.write_text(source.read_text() + "COST = 0.5\n")
-    with pytest.warns(UserWarning, match=r"The file of import:edited_env\.make has changed"):
-        resume_linear("out", env=name, steps=24)
+    with pytest.warns(UserWarning, match=r"The code of import:edited_env\.make has changed"):
+        manifest = resume_linear("out", env=name, steps=24).manifest
+    first, second, third = (one["sources"][name] for one in (*manifest["earlier"], manifest))
+    assert first == second != third
+
+
+@pytest.mark.parametrize(
+    ("edited", "counts"),
+    [
+        *((name, True) for name in ("lab/task.py", "lab/costs.py", "lab/__init__.py", "units.py")),
+        ("lab/plots.py", False),
+    ],
+)
+def test_a_digest_covers_the_users_modules_that_a_name_imports(edited, counts, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("lab").mkdir()
+    for name, text in {
+        "lab/task.py": "import functools\nfrom .costs import C\nmake = functools.partial(print, C)",
+        "lab/costs.py": "from units import C",
+        "units.py": "import math\nC = 1",
+        "lab/__init__.py": "",
+        "lab/plots.py": "",
+    }.items():
+        Path(name).write_text(text)
+    before = own_code.digests(["import:lab.task.make", "ppo"])
+    Path(edited).write_text(Path(edited).read_text() + "\nD = 2")
+    after = own_code.digests(["import:lab.task.make", "ppo"])
+    for name in ("lab", "lab.task", "lab.costs", "units"):
+        del sys.modules[name]
+    assert ([*before], before != after) == (["import:lab.task.make"], counts)
 
 
 def test_all_the_missing_code_is_asked_for_at_once(capsys):

@@ -77,17 +77,13 @@ def test_a_sweep_goes_on_to_the_same_end_on_other_devices_and_says_from_where(
     ]
 
 
-@pytest.mark.filterwarnings("ignore:The checkpoint .* is gone")
-@pytest.mark.parametrize("then_deleted", [False, True])
-def test_a_wave_is_split_if_there_is_less_memory_on_resuming(stopped, unbroken, then_deleted):
+def test_a_wave_is_split_if_there_is_less_memory_on_resuming(stopped, unbroken):
     two_runs = training.prepare(LINEAR | SWEEP | {"sweep": {"counts": [True]}}, None, False)
     with pytest.raises(KeyboardInterrupt):
         limit = 1.1 * two_runs.layouts[0].peak
         resume_linear(stopped, memory_limit=limit, callback=stop_at(32, run=8))
     spans = experiment.load(stopped).manifest["groups"][0]["progress"]
     assert [(one["stop"], one["evaluated"]) for one in spans] == [(2, 32), (4, 32), (6, 16)]
-    if then_deleted:
-        shutil.rmtree(stopped / "checkpoint")
     assert_same(resume_linear(stopped, memory_limit="1GiB"), unbroken)
 
 
@@ -172,15 +168,15 @@ def test_by_default_checkpoints_go_by_the_clock(monkeypatch):
 
 
 def test_the_same_command_starts_resumes_and_then_changes_nothing(capsys):
-    command = ["train", *LINEAR_FLAGS, "--steps=16", "--sweep=weight=1,2", "--set=growth=2"]
+    command = ["train", *LINEAR_FLAGS, "--sweep=weight=1,2", "--set=growth=2"]
     command += ["--eval_episodes=1", "--out=out", "--resume"]
-    assert run(*command) == 0
+    assert run(*command, "--steps=16") == 0
 
     def stamps():
         return {path: path.stat().st_mtime_ns for path in (Path("out"), *Path("out").rglob("*"))}
 
     before = contents("out"), stamps()
-    assert run(*command) == run(*command, "--steps=19") == 0
+    assert run(*command, "--steps=16") == run(*command, "--steps=19") == 0
     assert capsys.readouterr().out.count("Every run in out has finished") == 2
     assert (contents("out"), stamps()) == before
     shutil.rmtree("out/checkpoint")
@@ -202,10 +198,13 @@ def test_more_steps_extend_a_finished_run_and_stretch_its_schedules(capsys):
     pd.testing.assert_frame_equal(runs.table, train_linear(steps=80, **options).table)
 
 
-def test_with_its_checkpoints_deleted_a_stopped_sweep_starts_again(stopped, unbroken):
+def test_with_its_checkpoint_missing_a_stopped_sweep_is_refused_and_loses_nothing(stopped):
     shutil.rmtree(stopped / "checkpoint")
-    with pytest.warns(UserWarning, match="is gone. Its runs start again"):
-        assert_same(train_linear(**SWEEP, out=stopped, resume=True), unbroken)
+    before = contents(stopped)
+    assert any(name.startswith("policies/") for name in before)
+    with pytest.raises(InputError, match=r"checkpoint/group-0\.step-24\.rows-0-5 is missing"):
+        train_linear(**SWEEP, out=stopped, resume=True)
+    assert contents(stopped) == before
 
 
 def test_an_extension_can_be_lowered_and_a_small_one_has_a_training_return_of_its_own():
@@ -266,24 +265,24 @@ def test_empty_cells_odd_texts_and_functions_in_a_config_do_not_stand_in_the_way
 )
 def test_any_other_change_is_refused_by_name(stopped, flag, message, capsys):
     before = contents(stopped)
-    assert run("train", f"--out={stopped}", "--resume", *LINEAR_FLAGS, *flag.split()) == 2
+    Path("own.flags").write_text("\n".join(["--resume", *LINEAR_FLAGS]))
+    assert run("train", f"--out={stopped}", "--flagfile=own.flags", *flag.split()) == 2
     assert message in capsys.readouterr().err
     assert contents(stopped) == before
 
 
-@pytest.mark.filterwarnings("ignore:The checkpoint .* is gone")
 def test_a_changed_default_does_not_reach_a_run_that_has_begun():
     def agent(hypers):
         return types.SimpleNamespace(
             Config=linear_agent.Config, Hypers=hypers, make=linear_agent.make
         )
 
+    sweep = {"sweep": {"tag": ["begun", "not begun"]}}
     later = dataclasses.make_dataclass("Hypers", [("weight", float, 5.0), ("growth", float, 1.0)])
     with pytest.raises(KeyboardInterrupt):
-        train_linear(agent=agent(linear_agent.Hypers), out="out", callback=stop_at(4))
-    shutil.rmtree("out/checkpoint")
+        train_linear(agent=agent(linear_agent.Hypers), out="out", callback=stop_at(4), **sweep)
     runs = resume_linear("out", agent=agent(jax.tree_util.register_dataclass(later)))
-    assert runs[0].eval_return == 16
+    assert runs.table["eval_return"].tolist() == [16, 16]
 
 
 def test_resuming_imports_nothing_on_the_directorys_say_so(stopped, capsys):
