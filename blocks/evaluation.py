@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from shoal.blocks import trees
+from shoal.blocks import sums, trees
 from shoal.blocks.types import Actor, ActorInput, Array, Env, Key, Observation, PyTree
 
 __all__ = ["Episodes", "episode_keys", "evaluate"]
@@ -27,7 +27,7 @@ class Episodes(NamedTuple):
 
 
 class Play(NamedTuple):
-    """An episode in progress, with its return and length so far."""
+    """An episode in progress, with its return and length so far. `sums.add` keeps `remainder`."""
 
     key: Key
     env_state: PyTree
@@ -36,6 +36,7 @@ class Play(NamedTuple):
     total: Any
     length: Any
     ended: Any
+    remainder: Any
 
 
 def episode_keys(seed: int | Array, episodes: Array) -> Key:
@@ -58,7 +59,7 @@ def episode(
         key, start_key = jax.random.split(key)
         env_state, timestep = env.init(start_key, env_params)
         return trees.as_arrays(
-            Play(key, env_state, timestep.observation, actor.init(), 0.0, 0, False)
+            Play(key, env_state, timestep.observation, actor.init(), 0.0, 0, False, 0.0)
         )
 
     def advance(now: Play, params: PyTree) -> Play:
@@ -66,10 +67,9 @@ def episode(
         seen = ActorInput(now.obs, now.length == 0, now.env_state)
         memory, action, _ = actor.step(act_key, params, now.memory, seen)
         env_state, timestep = env.step(step_key, now.env_state, action)
-        total, length = now.total + timestep.reward, now.length + 1
-        return Play(
-            now.key, env_state, timestep.observation, memory, total, length, timestep.last()
-        )
+        total, remainder = sums.add(now.total, now.remainder, timestep.reward)
+        obs, length = timestep.observation, now.length + 1
+        return Play(now.key, env_state, obs, memory, total, length, timestep.last(), remainder)
 
     return start, advance
 

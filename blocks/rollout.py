@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from shoal.blocks import replicas, trees
+from shoal.blocks import replicas, sums, trees
 from shoal.blocks.types import (
     Actor,
     ActorInput,
@@ -24,13 +24,17 @@ __all__ = ["Collector", "CollectorState", "collector", "episode_metrics", "step_
 
 
 class Lane(NamedTuple):
-    """One environment and its actor, with the return and length of the episode so far."""
+    """One environment and its actor, with the return and length of the episode so far.
+
+    `return_remainder` is what rounding has left out of the return: see `sums.add`.
+    """
 
     env_state: PyTree
     obs: Observation
     memory: PyTree
     episode_return: Array
     episode_length: Array
+    return_remainder: Array
 
 
 class CollectorState(NamedTuple):
@@ -60,8 +64,8 @@ def episode_metrics(
     The means are NaN when none ended: that is missing data, not a return of zero. With an
     `axis_name`, they are over the episodes of all those replicas.
     """
-    sums = jnp.stack([jnp.where(last, x, 0.0).sum() for x in (returns, lengths)])
-    episodes, (total, length) = replicas.total((last.sum(), sums), axis_name)
+    totals = jnp.stack([jnp.where(last, x, 0.0).sum() for x in (returns, lengths)])
+    episodes, (total, length) = replicas.total((last.sum(), totals), axis_name)
     return {"episodes": episodes, "return": total / episodes, "length": length / episodes}
 
 
@@ -96,7 +100,9 @@ def collector(
     def start(key: Key, env_params: PyTree, memory: PyTree) -> Lane:
         env_state, timestep = env.init(key, env_params)
         return trees.as_arrays(
-            Lane(env_state, timestep.observation, memory, jnp.zeros(()), jnp.int32(0))
+            Lane(
+                env_state, timestep.observation, memory, jnp.zeros(()), jnp.int32(0), jnp.zeros(())
+            )
         )
 
     def advance(keys: Key, lane: Lane, params: PyTree) -> tuple[Lane, Transition]:
@@ -110,8 +116,9 @@ def collector(
         transition = Transition(
             lane.obs, first, action, reward, timestep.discount, last, next_obs, extras
         )
-        total, length = lane.episode_return + reward, lane.episode_length + 1
-        return trees.as_arrays(Lane(env_state, next_obs, memory, total, length)), transition
+        total, remainder = sums.add(lane.episode_return, lane.return_remainder, reward)
+        lane = Lane(env_state, next_obs, memory, total, lane.episode_length + 1, remainder)
+        return trees.as_arrays(lane), transition
 
     def restart(keys: Key, lanes: Lane, ended: Array, env_params: PyTree) -> Lane:
         def fresh(rows: Any) -> Lane:

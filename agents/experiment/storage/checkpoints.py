@@ -38,6 +38,9 @@ _FORM = {
     "stretches": [{"start": int, "stop": int, "pieces": int}],
 }
 
+# The arrays that version 1 lacks, and which start at zero, by the array whose shape each has.
+_SINCE_VERSION_2 = {"collector/lanes/episode_return": "collector/lanes/return_remainder"}
+
 
 def name_for(group: int, step: int, rows: range) -> str:
     return f"group-{group}.step-{step}.rows-{rows[0]}-{rows[-1]}"
@@ -166,6 +169,16 @@ def _contents(folder: Path) -> dict[str, Any]:
     return schema.read(path.read_bytes(), _FORM, path, "a checkpoint")
 
 
+def _added(contents: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Describes the arrays that today's state has, and a checkpoint of an earlier version lacks."""
+    older = contents["arrays"] if contents["format_version"] == 1 else []
+    return [
+        one | {"name": _SINCE_VERSION_2[one["name"]]}
+        for one in older
+        if one["name"] in _SINCE_VERSION_2
+    ]
+
+
 def check_digest(folder: Path, sha256: str | None, remedy: str) -> None:
     """Raises `InputError` unless a folder is as it was written."""
     if _digest(folder) != sha256:
@@ -178,7 +191,9 @@ def check_digest(folder: Path, sha256: str | None, remedy: str) -> None:
 def verify(folder: Path, sha256: str | None, like: Mapping[str, Any], remedy: str) -> None:
     """`check_digest`, and that the folder holds arrays like those of one run."""
     check_digest(folder, sha256, remedy)
-    saved = {one["name"]: (one["shape"], one["dtype"]) for one in _contents(folder)["arrays"]}
+    contents = _contents(folder)
+    described = contents["arrays"] + _added(contents)
+    saved = {one["name"]: (one["shape"], one["dtype"]) for one in described}
     serialization.check_fit(saved, like, (), folder)
 
 
@@ -194,6 +209,8 @@ def _read_stretch(folder: Path, contents: Any, stretch: Any, wanted: range) -> l
         views = _cut(arrays, number, pieces)
         for key, array in _load(_piece(folder, rows, number), views).items():
             views[key][...] = array
+    for one in _added(contents):
+        arrays[one["name"]] = np.zeros((len(rows), *one["shape"]), one["dtype"])
     return [{name: x[row - rows.start] for name, x in arrays.items()} for row in needed]
 
 
