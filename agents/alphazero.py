@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from shoal.blocks import (
     actions,
     actor_critic,
+    gradients,
     losses,
     minibatches,
     networks,
@@ -165,6 +166,7 @@ def make(
 
         return Actor(tuple, act)
 
+    @gradients.differentiable
     def step(
         key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
     ) -> tuple[State, Metrics]:

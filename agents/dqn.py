@@ -16,6 +16,7 @@ import optax
 from shoal.blocks import (
     actions,
     distributions,
+    gradients,
     networks,
     normalization,
     off_policy,
@@ -275,6 +276,7 @@ def make(
         weights = model.init(key, stats, key, None)
         return State(off_policy.init_learner(optimizer, hypers, weights), stats, trainer.init())
 
+    @gradients.differentiable
     def step(
         key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
     ) -> tuple[State, Metrics]:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from shoal.blocks import (
     actor_critic,
+    gradients,
     losses,
     normalization,
     optimizers,
@@ -118,6 +119,7 @@ def make(
     """
     model = actor_critic.model(spec, config, network)
 
+    @gradients.differentiable
     def step(
         key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
     ) -> tuple[State, Metrics]:

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from shoal.blocks import (
     actor_critic,
+    gradients,
     losses,
     minibatches,
     normalization,
@@ -165,6 +166,7 @@ def make(
     """
     model = actor_critic.model(spec, config, network)
 
+    @gradients.differentiable
     def step(
         key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
     ) -> tuple[State, Metrics]:

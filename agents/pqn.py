@@ -15,6 +15,7 @@ import optax
 from shoal.blocks import (
     action_values,
     actions,
+    gradients,
     losses,
     minibatches,
     normalization,
@@ -142,6 +143,7 @@ def make(
         noted = jnp.roll(steps.extras, -1, axis=0)
         return parallel.in_slices(at_one_time, (unseen, noted, memories, steps.next_obs))
 
+    @gradients.differentiable
     def step(
         key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
     ) -> tuple[State, Metrics]:

@@ -17,6 +17,7 @@ import rlax
 from shoal.blocks import (
     action_values,
     actions,
+    gradients,
     losses,
     normalization,
     off_policy,
@@ -181,6 +182,7 @@ def make(
         weights = model.init(key, stats)
         return State(off_policy.init_learner(optimizer, hypers, weights), stats, trainer.init())
 
+    @gradients.differentiable
     def step(
         key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
     ) -> tuple[State, Metrics]:

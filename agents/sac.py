@@ -19,6 +19,7 @@ from shoal.blocks import (
     action_values,
     actions,
     distributions,
+    gradients,
     losses,
     networks,
     normalization,
@@ -177,7 +178,7 @@ def loss(
       log_temperature: the logarithm of the entropy's weight.
       target_entropy: what the temperature steers the entropy toward.
     """
-    temperature = jax.lax.stop_gradient(jnp.exp(log_temperature))
+    temperature = gradients.constant(jnp.exp(log_temperature), (q, now))
     target = step.reward + step.discount * (following.value + temperature * following.entropy)
     critic_loss = losses.squared_error(q, jnp.full_like(q, target)).sum()
     actor_loss = -(now.value + temperature * now.entropy)
@@ -252,6 +253,7 @@ def make(
             Learner(weights, jax.tree.map(jnp.copy, own), opt_state), stats, trainer.init()
         )
 
+    @gradients.differentiable
     def step(
         key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
     ) -> tuple[State, Metrics]:

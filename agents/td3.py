@@ -17,6 +17,7 @@ import optax
 
 from shoal.blocks import (
     actions,
+    gradients,
     losses,
     networks,
     normalization,
@@ -187,6 +188,7 @@ def make(
         parts = (off_policy.init_learner(optimizer, hypers, own) for own in both)
         return State(Learner(*parts), stats, trainer.init())
 
+    @gradients.differentiable
     def step(
         key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
     ) -> tuple[State, Metrics]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shoal.blocks import replicas, rollout, schedules, trees
+from shoal.blocks import gradients, replicas, rollout, schedules, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import (
     Agent,
@@ -109,7 +109,7 @@ def on_device(agent: Agent, env: Env, config: RolloutShape, axis_name: str | Non
         learner, metrics = _learn(agent, learn_key, state, experience, clock, axis_name)
         return RunState(key, learner, envs, state.hypers), episodes | metrics
 
-    return Loop(init, step)
+    return Loop(init, gradients.differentiable(step))
 
 
 class Fed(NamedTuple):
@@ -158,6 +158,8 @@ def whole_run(
     agent: Agent, env: Env, config: RolloutShape, steps: int, axis_name: str | None = None
 ) -> Callable[..., Trained]:
     """Training from initialisation on, as one pure function for your own jit, vmap and pmap.
+
+    Its derivatives pass through targets and through the env: see `gradients.differentiable`.
 
     Args:
       agent: the learning rule.

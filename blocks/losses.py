@@ -1,8 +1,9 @@
 """Policy-gradient and value losses.
 
 Each takes one example and gives one loss. Those of scalars also take arrays of one shape and give
-that shape: none averages over a batch, and none broadcasts. Gradients never flow into targets,
-advantages or behaviour probabilities. `targets` and `returns` make the targets.
+that shape: none averages over a batch, and none broadcasts. Targets, advantages and behaviour
+probabilities are constants in a loss's gradient, but not in a derivative of that gradient: see
+`gradients.constant`. `targets` and `returns` make the targets.
 """
 
 import chex
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import rlax
 
+from shoal.blocks.gradients import constant
 from shoal.blocks.types import Array, Scalar
 
 __all__ = [
@@ -37,7 +39,7 @@ def policy_gradient(log_prob: Array, advantage: Array) -> Array:
     (Williams, 1992).
     """
     _check_shapes(log_prob, advantage)
-    return -log_prob * jax.lax.stop_gradient(advantage)
+    return -log_prob * constant(advantage, log_prob)
 
 
 def clipped_surrogate(
@@ -55,8 +57,8 @@ def clipped_surrogate(
       epsilon: how far the ratio may move from 1 and still be rewarded; may be traced.
     """
     _check_shapes(log_prob, behavior_log_prob, advantage)
-    advantage = jax.lax.stop_gradient(advantage)
-    ratio = jnp.exp(log_prob - jax.lax.stop_gradient(behavior_log_prob))
+    advantage = constant(advantage, log_prob)
+    ratio = jnp.exp(log_prob - constant(behavior_log_prob, log_prob))
     return -jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - epsilon, 1 + epsilon) * advantage)
 
 
@@ -69,9 +71,9 @@ def penalized_surrogate(
     `approximate_kl`, so this serves every kind of distribution.
     """
     _check_shapes(log_prob, behavior_log_prob, advantage)
-    ratio = jnp.exp(log_prob - jax.lax.stop_gradient(behavior_log_prob))
+    ratio = jnp.exp(log_prob - constant(behavior_log_prob, log_prob))
     penalty = kl_cost * approximate_kl(log_prob, behavior_log_prob)
-    return penalty - ratio * jax.lax.stop_gradient(advantage)
+    return penalty - ratio * constant(advantage, log_prob)
 
 
 def discovered_surrogate(
@@ -83,8 +85,8 @@ def discovered_surrogate(
     advantage and c = beta. See "Discovered Policy Optimisation" (Lu et al., 2022), section 7.
     """
     _check_shapes(log_prob, behavior_log_prob, advantage)
-    advantage = jax.lax.stop_gradient(advantage)
-    log_ratio = log_prob - jax.lax.stop_gradient(behavior_log_prob)
+    advantage = constant(advantage, log_prob)
+    log_ratio = log_prob - constant(behavior_log_prob, log_prob)
     x = jnp.where(advantage >= 0, jnp.expm1(log_ratio), log_ratio) * advantage
     c = jnp.where(advantage >= 0, alpha, beta)
     return jax.nn.relu(x - c * jnp.tanh(x / c)) - jnp.exp(log_ratio) * advantage
@@ -93,20 +95,20 @@ def discovered_surrogate(
 def approximate_kl(log_prob: Array, behavior_log_prob: Array) -> Array:
     """ratio - 1 - log ratio: an unbiased, non-negative estimate of KL(behaviour || policy)."""
     _check_shapes(log_prob, behavior_log_prob)
-    log_ratio = log_prob - jax.lax.stop_gradient(behavior_log_prob)
+    log_ratio = log_prob - constant(behavior_log_prob, log_prob)
     return jnp.expm1(log_ratio) - log_ratio
 
 
 def squared_error(value: Array, target: Array) -> Array:
     """The value loss, (target - value)^2 / 2."""
     _check_shapes(value, target)
-    return rlax.l2_loss(jnp.asarray(jax.lax.stop_gradient(target) - value, float))
+    return rlax.l2_loss(jnp.asarray(constant(target, value) - value, float))
 
 
 def huber(value: Array, target: Array, delta: Scalar = 1.0) -> Array:
     """`squared_error` for errors up to `delta`, which may be traced, and linear beyond."""
     _check_shapes(value, target)
-    return rlax.huber_loss(jnp.asarray(jax.lax.stop_gradient(target) - value, float), delta)
+    return rlax.huber_loss(jnp.asarray(constant(target, value) - value, float), delta)
 
 
 def categorical_kl(logits: Array, target_probs: Array) -> Array:
@@ -116,7 +118,7 @@ def categorical_kl(logits: Array, target_probs: Array) -> Array:
     """
     chex.assert_rank([logits, target_probs], 1)
     _check_shapes(logits, target_probs)
-    target_probs = jax.lax.stop_gradient(target_probs)
+    target_probs = constant(target_probs, logits)
     log_target = jnp.log(jnp.where(target_probs > 0, target_probs, 1.0))
     return jnp.sum(target_probs * (log_target - jax.nn.log_softmax(logits)))
 
@@ -136,7 +138,7 @@ def quantile_regression(quantiles: Array, levels: Array, targets: Array, delta: 
     """
     chex.assert_rank([quantiles, levels, targets], 1)
     _check_shapes(quantiles, levels)
-    errors = jax.lax.stop_gradient(targets)[None, :] - quantiles[:, None]
+    errors = constant(targets, quantiles)[None, :] - quantiles[:, None]
     weights = jnp.abs(levels[:, None] - (errors < 0))
     return jnp.sum(weights * rlax.huber_loss(errors, delta)) / (delta * len(targets))
 
@@ -148,4 +150,4 @@ def temperature_tuning(log_temperature: Array, entropy: Array, target_entropy: A
     has the logarithm in the temperature's place, so its gradient does not vanish as that falls.
     """
     _check_shapes(log_temperature, entropy, target_entropy)
-    return log_temperature * jax.lax.stop_gradient(entropy - target_entropy)
+    return log_temperature * constant(entropy - target_entropy, log_temperature)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from shoal.blocks import replicas, schedules
@@ -26,10 +27,13 @@ __all__ = [
 OptimizerFn: TypeAlias = Callable[[Scalar], optax.GradientTransformation]
 """From a learning rate to an optimiser, as `optax.adam` and `optax.sgd` are."""
 
+# Far too small to change a step. It keeps a meta-gradient finite where a weight's gradient is 0.
+_UNDER_THE_ROOT = 1e-36
+
 
 def adam(learning_rate: Scalar) -> optax.GradientTransformation:
     """Adam with epsilon 1e-5, over all parameters as one vector, which compiles and runs faster."""
-    return optax.flatten(optax.adam(learning_rate, eps=1e-5))
+    return optax.flatten(optax.adam(learning_rate, eps=1e-5, eps_root=_UNDER_THE_ROOT))
 
 
 def clipped(
@@ -42,6 +46,8 @@ def clipped(
 
     With an `axis_name`, they are first averaged over those replicas. The state is the same.
     """
+    # An infinite norm would make a meta-gradient NaN.
+    max_grad_norm = jnp.minimum(max_grad_norm, jnp.finfo(jnp.float32).max)
     chain = optax.chain(optax.clip_by_global_norm(max_grad_norm), optimizer(learning_rate))
 
     def update(grads: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:

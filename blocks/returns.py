@@ -2,13 +2,16 @@
 
 Each function takes one trajectory, which may span episodes. It bootstraps from the value of the
 true next observation, and cuts its trace wherever an episode ended.
+
+Rewards, values and ratios are `gradients.constant`, so the weights' gradient does not flow into a
+target. Derivatives by the discount and by lambda do.
 """
 
 import chex
-import jax
 import jax.numpy as jnp
 import rlax
 
+from shoal.blocks.gradients import constant
 from shoal.blocks.types import Array, Scalar
 
 __all__ = ["advantages", "fold", "lambda_returns", "n_step_returns", "vtrace"]
@@ -30,14 +33,15 @@ def lambda_returns(
       lambda_: the trace decay; may be traced.
 
     Returns:
-      The targets, [T], with gradients stopped.
+      The targets, [T].
     """
     chex.assert_rank([r_t, discount_t, last_t, v_t], 1)
     chex.assert_equal_shape([r_t, discount_t, last_t, v_t])
     r_t, discount_t, v_t, trace_t = (
         jnp.asarray(x, float) for x in (r_t, discount_t, v_t, jnp.where(last_t, 0.0, lambda_))
     )
-    return jax.lax.stop_gradient(rlax.lambda_returns(r_t, discount_t, v_t, trace_t))
+    r_t, v_t = constant((r_t, v_t))
+    return rlax.lambda_returns(r_t, discount_t, v_t, trace_t)
 
 
 def advantages(
@@ -58,10 +62,10 @@ def advantages(
       lambda_: the trace decay; may be traced.
 
     Returns:
-      The advantages, [T], with gradients stopped.
+      The advantages, [T].
     """
     chex.assert_equal_shape([v_tm1, v_t])
-    return lambda_returns(r_t, discount_t, last_t, v_t, lambda_) - jax.lax.stop_gradient(v_tm1)
+    return lambda_returns(r_t, discount_t, last_t, v_t, lambda_) - constant(v_tm1, (r_t, v_t))
 
 
 def vtrace(
@@ -90,16 +94,19 @@ def vtrace(
       max_rho: where ratios are clipped; may be traced. Those in the trace are clipped at 1 too.
 
     Returns:
-      The targets and the advantages, each [T], with gradients stopped.
+      The targets and the advantages, each [T].
     """
     chex.assert_rank([r_t, discount_t, last_t, v_tm1, v_t, rho_tm1], 1)
     chex.assert_equal_shape([r_t, discount_t, last_t, v_tm1, v_t, rho_tm1])
     r_t, discount_t, v_tm1, v_t, rho_tm1, trace_t = (
-        jax.lax.stop_gradient(jnp.asarray(x, float))
+        jnp.asarray(x, float)
         for x in (r_t, discount_t, v_tm1, v_t, rho_tm1, jnp.where(last_t, 0.0, lambda_))
     )
+    r_t, v_tm1, v_t, rho_tm1 = constant((r_t, v_tm1, v_t, rho_tm1))
     rho_tm1 = jnp.minimum(rho_tm1, max_rho)
-    errors = rlax.vtrace(v_tm1, v_t, r_t, discount_t, rho_tm1, trace_t, max_rho)
+    errors = rlax.vtrace(
+        v_tm1, v_t, r_t, discount_t, rho_tm1, trace_t, max_rho, stop_target_gradients=False
+    )
     following = v_t + trace_t * jnp.append(errors[1:], 0.0)
     return v_tm1 + errors, rho_tm1 * (r_t + discount_t * following - v_tm1)
 
@@ -137,11 +144,12 @@ def n_step_returns(r_t: Array, discount_t: Array, last_t: Array, v_t: Array, n: 
       n: the longest window.
 
     Returns:
-      The targets, [T], with gradients stopped.
+      The targets, [T].
     """
     chex.assert_rank([r_t, discount_t, last_t, v_t], 1)
     chex.assert_equal_shape([r_t, discount_t, last_t, v_t])
+    r_t, v_t = constant((r_t, v_t))
     stop_t, target = last_t.at[-1].set(True), r_t + discount_t * v_t
     for _ in range(min(n, len(r_t)) - 1):
         target = r_t + discount_t * jnp.where(stop_t, v_t, jnp.roll(target, -1))
-    return jax.lax.stop_gradient(target)
+    return target

@@ -1,7 +1,10 @@
-"""Bootstrapped targets for action values, each for one step. Gradients never flow through them.
+"""Bootstrapped targets for action values, each for one step.
 
 `discount_t` has gamma in it, and is 0 after a termination. Whatever has the suffix `_t` belongs to
 the next observation, and so does the mask that goes with it.
+
+Whatever a network may have computed is `gradients.constant`, so the weights' gradient does not flow
+into a target. Derivatives by the discount and by other hyperparameters do.
 """
 
 import chex
@@ -10,6 +13,7 @@ import jax.numpy as jnp
 import rlax
 
 from shoal.blocks.distributions import Categorical
+from shoal.blocks.gradients import constant
 from shoal.blocks.types import Array, Key, Scalar
 
 __all__ = ["categorical", "expected", "greedy", "munchausen", "smoothed_action"]
@@ -38,8 +42,9 @@ def expected(r_t: Scalar, discount_t: Scalar, q_t: Array, probs_t: Array) -> Arr
     """
     chex.assert_rank([r_t, discount_t, probs_t, q_t], [0, 0, 1, {1, 2}])
     chex.assert_equal_shape_prefix([q_t, probs_t], 1)
+    r_t, q_t, probs_t = constant((r_t, q_t, probs_t))
     weighted = jax.vmap(jnp.multiply)(probs_t, q_t)
-    return jax.lax.stop_gradient(r_t + discount_t * weighted.sum(axis=0))
+    return r_t + discount_t * weighted.sum(axis=0)
 
 
 def categorical(r_t: Scalar, discount_t: Scalar, support: Array, probs_t: Array) -> Array:
@@ -56,8 +61,8 @@ def categorical(r_t: Scalar, discount_t: Scalar, support: Array, probs_t: Array)
     """
     chex.assert_rank([r_t, discount_t, support, probs_t], [0, 0, 1, 1])
     chex.assert_equal_shape([support, probs_t])
-    moved = r_t + discount_t * support
-    return jax.lax.stop_gradient(rlax.categorical_l2_project(moved, probs_t, support))
+    r_t, probs_t = constant((r_t, probs_t))
+    return rlax.categorical_l2_project(r_t + discount_t * support, probs_t, support)
 
 
 def munchausen(
@@ -83,8 +88,8 @@ def munchausen(
       scale: its alpha.
       clip: the negative of its l_0.
     """
-    bonus = scale * jnp.maximum(temperature * policy_tm1.log_prob(a_tm1), -clip)
-    return jax.lax.stop_gradient(bonus + discount_t * temperature * policy_t.entropy())
+    log_prob, entropy = constant((policy_tm1.log_prob(a_tm1), policy_t.entropy()))
+    return scale * jnp.maximum(temperature * log_prob, -clip) + discount_t * temperature * entropy
 
 
 def smoothed_action(key: Key, action_t: Array, std: Scalar, clip: Scalar) -> Array:
@@ -94,4 +99,4 @@ def smoothed_action(key: Key, action_t: Array, std: Scalar, clip: Scalar) -> Arr
     equation 14.
     """
     noise = jnp.clip(std * jax.random.normal(key, action_t.shape), -clip, clip)
-    return jax.lax.stop_gradient(jnp.clip(action_t + noise, -1, 1))
+    return jnp.clip(constant(action_t) + noise, -1, 1)
