@@ -18,6 +18,7 @@ from shoal.agents.experiment import (
     jax_modes,
     logs,
     memory,
+    own_code,
     planning,
     resuming,
 )
@@ -115,7 +116,7 @@ def _how_to_go_on(job: Job, path: Path) -> str:
     names = {"agent": job.plan.rule.name, "env": job.plan.env_name}
     if job.plan.parts or any(name.startswith("python:") for name in names.values()):
         return f"experiment.resume({str(path)!r}), with your own code again"
-    own = [f"--{flag}={name}" for flag, name in names.items() if name.startswith("import:")]
+    own = [f"--{flag}={name}" for flag, name in names.items() if own_code.is_imported(name)]
     return shlex.join(["shoal-train", f"--out={path}", "--resume", *own])
 
 

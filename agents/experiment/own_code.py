@@ -12,9 +12,14 @@ from shoal.blocks.errors import InputError
 from shoal.envs import imports
 
 
+def is_imported(name: str) -> bool:
+    """Whether an agent's or an env's name makes Shoal import a user's module."""
+    return name.startswith(imports.PREFIX) or imports.module_of(name) is not None
+
+
 def is_own(name: str) -> bool:
     """Whether an agent's or an env's name stands for a user's code."""
-    return name.startswith((imports.PREFIX, "python:"))
+    return is_imported(name) or name.startswith("python:")
 
 
 def require(subject: object, saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
@@ -25,7 +30,7 @@ def require(subject: object, saved: Mapping[str, Any], given: Mapping[str, Any])
     own = [part for part in ("agent", "env") if is_own(saved[part])] + saved["own_parts"]
     if absent := [part for part in own if part in given and given[part] is None]:
         names = {part: saved.get(part, "") for part in absent}
-        flags = [f"--{part}={name}" for part, name in names.items() if name.startswith("import:")]
+        flags = [f"--{part}={name}" for part, name in names.items() if is_imported(name)]
         in_python = f"from Python, as {', '.join(f'{part}=...' for part in absent)}"
         how = f"{' '.join(flags)}; or {in_python}" if len(flags) == len(absent) else in_python
         raise InputError(
@@ -58,9 +63,9 @@ def _imported_by(source: Path, root: Path) -> Iterator[Path]:
 
 
 def _sources(name: str) -> list[Path]:
-    """The files of an `import:` name: its module, and the user's other modules that it imports."""
+    """The files of an imported name: its module, and the user's other modules that it imports."""
     defining = getattr(inspect.getmodule(imports.load(name)), "__file__", None)
-    dotted = name.removeprefix(imports.PREFIX)
+    dotted = imports.module_of(name) or name.removeprefix(imports.PREFIX)
     package = sys.modules[dotted.partition(".")[0]]
     places = getattr(package, "__path__", None) or [getattr(package, "__file__", None)]
     root = Path(next(iter(places)) or ".").resolve().parent
@@ -76,8 +81,8 @@ def _sources(name: str) -> list[Path]:
 
 
 def digests(names: Iterable[str]) -> dict[str, str]:
-    """For each `import:` name that has source files, the SHA-256 of their contents."""
-    sources = {name: _sources(name) for name in names if name.startswith(imports.PREFIX)}
+    """For each imported name that has source files, the SHA-256 of their contents."""
+    sources = {name: _sources(name) for name in names if is_imported(name)}
     return {
         name: hashlib.sha256(b"\0".join(map(Path.read_bytes, paths))).hexdigest()
         for name, paths in sources.items()

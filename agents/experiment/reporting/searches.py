@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from shoal.agents.experiment import parsing
+from shoal.agents.experiment import configurations, parsing
 from shoal.agents.experiment.reporting import exports, page, search_figures
 from shoal.agents.experiment.searching import journals, populations, setups
-from shoal.agents.experiment.searching.methods import Result
+from shoal.agents.experiment.searching.methods import BASELINE, Result
 from shoal.agents.experiment.searching.outcomes import Search
 from shoal.agents.experiment.storage import files
 from shoal.blocks.errors import InputError
@@ -136,7 +136,9 @@ def _trials(one: _Found) -> Iterator[dict[str, Any]]:
 def _schedules(one: _Found) -> Iterator[dict[str, Any]]:
     if one.saved["arguments"]["method"] != "pbt":
         return
-    line = populations.schedule(one.batches, one.winner.trial) if one.winner else []
+    line = []
+    if one.winner and one.winner.trial != BASELINE:
+        line = populations.schedule(one.batches, one.winner.trial)
     won, start = {(stretch.trial, stretch.stop) for stretch in line}, 0
     for results in one.batches:
         for trial, settings, stop, _, score, _ in results:
@@ -145,9 +147,15 @@ def _schedules(one: _Found) -> Iterator[dict[str, Any]]:
         start = max(result.steps for result in results)
 
 
+def _task(arguments: Mapping[str, Any]) -> str:
+    """The env with its settings. Scores on different ones cannot be compared."""
+    own = {n: v for n, v in arguments["settings"].items() if n.startswith(configurations.ENV)}
+    return ", ".join(filter(None, (arguments["env"], parsing.label(dict(sorted(own.items()))))))
+
+
 def _winner(one: _Found) -> dict[str, Any]:
     *_, spent = {"steps": 0, "seconds": 0.0}, *_progress(one)
-    row = {"task": one.saved["arguments"]["env"], "steps": spent["steps"]}
+    row = {"task": _task(one.saved["arguments"]), "steps": spent["steps"]}
     row |= {"seconds": spent["seconds"], **dict.fromkeys(_OF_A_WINNER, math.nan), "settings": ""}
     if one.winner:
         source = one.path / journals.FINALISTS
@@ -164,12 +172,16 @@ def _notes(found: Mapping[str, _Found]) -> Iterator[str]:
     by_task: dict[str, list[dict[str, Any]]] = {}
     for label, one in found.items():
         arguments = one.saved["arguments"]
-        by_task.setdefault(arguments["env"], []).append(arguments)
+        by_task.setdefault(_task(arguments), []).append(arguments)
         if not one.winner:
             yield f"{label} has not finished, so it has no winner."
         if arguments["own_storage"]:
             yield f"{label} used a shared storage. Only the trials that it trained are shown."
-        if arguments["method"] == "pbt":
+        if any(name.startswith(configurations.ENV) for name in arguments["space"]):
+            yield f"{label} searched the env's settings, so its winner may have the easiest task."
+        if one.winner and one.winner.trial == BASELINE:
+            yield f"No trial of {label} beat the baseline: the settings that it started from."
+        elif arguments["method"] == "pbt":
             yield f"{label} found a schedule. Its winner's settings are only the last of them."
     # Repeats differ in their seeds, and agents in their spaces, and can be compared all the same.
     free = ("agent", "first_seed", "eval_seed", "space", "tuned")

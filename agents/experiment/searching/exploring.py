@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from shoal.agents.experiment.searching import methods, populations, studies
+from shoal.agents.experiment.searching import methods, populations, spaces, studies
 from shoal.agents.experiment.searching.journals import Journal
 from shoal.agents.experiment.searching.methods import Method, Proposal, Result
 from shoal.agents.experiment.searching.setups import Setup
@@ -34,6 +34,9 @@ def _train(setup: Setup, journal: Journal, proposals: Sequence[Proposal]) -> dic
         raise InputError("The method proposed two trials with one number.")
     for number, raw, steps, parent in proposals:
         number, settings = int(number), setup.example.menu.values(raw)
+        spaces.check_one_task(settings.keys() - setup.problem.space.keys())
+        if number < 0:
+            raise InputError(f"The method proposed trial {number}. Trials are numbered from 0.")
         before = journal.trials.get(number)
         if parent is not None:
             if parent not in journal.trials:
@@ -67,9 +70,12 @@ def explore(setup: Setup, journal: Journal, verbose: bool) -> list[Result]:
 
     for results in journal.replay():
         tell(results)
+    start, count = time.perf_counter(), setup.described["trials_at_once"]
+    proposals = list(method.ask(count))
+    if proposals or setup.scorer.keeps_ends:
+        journal.shelf.check_present(journal.tickets())
     journal.tidy()
-    start = time.perf_counter()
-    while proposals := list(method.ask(setup.described["trials_at_once"])):
+    while proposals:
         parents = {int(one.trial): one.parent for one in proposals}
         results = journal.add(
             _train(setup, journal, proposals), parents, time.perf_counter() - start
@@ -84,6 +90,7 @@ def explore(setup: Setup, journal: Journal, verbose: bool) -> list[Result]:
                 f"this batch has {best.score:.5g} at step {best.steps:,}.",
                 file=sys.stderr,
             )
+        proposals = list(method.ask(count))
     journal.prune(list(journal.trials))
     journal.tidy()
     return method.finished() if isinstance(method, studies.Study) else complete

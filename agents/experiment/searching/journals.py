@@ -1,8 +1,9 @@
 """A search's directory. search.json is replaced after each batch, and the tables follow from it."""
 
 import dataclasses
+import math
 import os
-import re
+import shlex
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 from shoal.agents.experiment import parsing
 from shoal.agents.experiment.searching import shelves, studies
-from shoal.agents.experiment.searching.methods import Result
+from shoal.agents.experiment.searching.methods import BASELINE, Result
 from shoal.agents.experiment.searching.setups import Setup
 from shoal.agents.experiment.searching.trials import Paused, Trial
 from shoal.agents.experiment.storage import checkpoints, files, manifests, migrations, schema
@@ -58,7 +59,7 @@ class Journal:
     def __init__(self, path: Path, setup: Setup, saved: dict[str, Any] | None) -> None:
         blank = {"format_version": schema.FORMAT_VERSION, "id": uuid.uuid4().hex}
         self._saved: dict[str, Any] = saved or blank | {"batches": [], "finalists": []}
-        self._saved["arguments"] = setup.described
+        self._saved |= {"arguments": setup.described, "jax_modes": setup.jax_modes}
         self.path, self._setup = path, setup
         self.id = str(self._saved["id"])
         self.batches: list[list[Result]] = []
@@ -136,39 +137,62 @@ class Journal:
             for n, one in sorted(self.trials.items())
         )
         self.write_table(TRIALS, rows)
+        self.shelf.keep_only(self.tickets(also))
+
+    def tickets(self, also: Iterable[Trial] = ()) -> list[Any]:
+        """Those of the paused states of `trials` and of some others."""
         paused = (one.paused for one in (*self.trials.values(), *also))
-        self.shelf.keep_only(ticket for one in paused if one for ticket in one.tickets)
+        return [ticket for one in paused if one for ticket in one.tickets]
+
+    def _choose_finalists(self, candidates: Sequence[Result]) -> list[Result]:
+        setup, own = self._setup, self._setup.described
+
+        def label(settings: Mapping[str, Any]) -> str:
+            return parsing.label(setup.in_use(settings))
+
+        had = setup.baseline()
+        # A schedule that ends on the baseline's values is still another schedule.
+        same = None if had is None or own["method"] == "pbt" else label(had)
+        distinct: dict[str | None, Result] = {}
+        for one in sorted(candidates, key=lambda one: -one.score):
+            if len(distinct.keys() - {same}) < own["finalists"]:
+                distinct.setdefault(label(one.settings), one)
+        score = distinct.pop(same).score if same in distinct else math.nan
+        baseline = [] if had is None else [Result(BASELINE, had, own["steps"], "ok", score)]
+        return [*distinct.values(), *baseline]
 
     def finalists(self, candidates: Sequence[Result]) -> list[Result]:
-        """The best few that differ, chosen once: other processes may add to a study later."""
-        if not self._saved["finalists"]:
-            distinct: dict[str, Result] = {}
-            for one in sorted(candidates, key=lambda one: -one.score):
-                if len(distinct) < self._setup.described["finalists"]:
-                    distinct.setdefault(parsing.label(self._setup.in_use(one.settings)), one)
-            self._saved["finalists"] = files.plain([one._asdict() for one in distinct.values()])
+        """The best few that differ, and then the baseline.
+
+        They are chosen once: other processes may add to a study later.
+        """
+        if candidates and not self._saved["finalists"]:
+            chosen = self._choose_finalists(candidates)
+            self._saved["finalists"] = files.plain([one._asdict() for one in chosen])
             self.save()
         parse = self._setup.example.menu.values
         return [
-            Result(**one | {"settings": parse(one["settings"])}) for one in self._saved["finalists"]
+            Result(**one | {"settings": parse(one["settings"]), "score": float(one["score"])})
+            for one in self._saved["finalists"]
         ]
 
     @property
     def winner(self) -> int:
-        """The winner's place among `finalists`. Setting it saves."""
+        """The winner's place among `finalists`."""
         return self._saved["winner"]
 
-    @winner.setter
-    def winner(self, place: int) -> None:
-        self._saved["winner"] = place
-        self.save()
+    @property
+    def best(self) -> Result:
+        """The finalist whose settings are to be used. Only for `pbt` can that be another."""
+        return self.finalists(())[self._saved.get("best", self.winner)]
 
-    def write_best(self, settings: Mapping[str, Any]) -> None:
-        """Writes the flagfile for `shoal-train`. It is the last file, so it marks the end."""
-        flags = [
-            (name, self._setup.described[name]) for name in ("agent", "env", "steps", "preset")
-        ]
-        flags += [("set", f"{name}={parsing.text(value)}") for name, value in settings.items()]
-        texts = ((name, str(value)) for name, value in flags)
-        lines = (f'--{n}="{v}"\n' if re.search(r"\s", v) else f"--{n}={v}\n" for n, v in texts)
+    def finish(self, winner: int, best: int) -> None:
+        """Saves `winner` and `best` by trial number. The last file, best.flags, marks the end."""
+        numbers = [one.trial for one in self.finalists(())]
+        self._saved |= {"winner": numbers.index(winner), "best": numbers.index(best)}
+        self.save()
+        request = self._setup.after(self.best.settings)
+        settings = request.pop("settings").items()
+        flags = [*request.items(), *(("set", f"{n}={parsing.text(v)}") for n, v in settings)]
+        lines = (f"--{name}={shlex.quote(str(value))}\n" for name, value in flags)
         files.replace(self.path / BEST, "".join(lines).encode())

@@ -14,6 +14,9 @@ _FACTOR, _RUNGS = 3, 3
 FIRST_RUNG = _FACTOR ** (_RUNGS - 1)
 """The budget is this many times the steps of successive halving's first rung."""
 
+BASELINE = -1
+"""The trial number of the settings that the user had before the search, which are a finalist."""
+
 
 class Problem(NamedTuple):
     """What a method is made from.

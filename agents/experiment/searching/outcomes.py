@@ -1,11 +1,13 @@
 """What a search found: its trials, and the re-test of the best of them."""
 
 import dataclasses
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shoal.agents.experiment import policies, runs, summary
 from shoal.agents.experiment.searching import journals
+from shoal.agents.experiment.searching.methods import BASELINE
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -17,20 +19,31 @@ def _table(path: Path) -> "pd.DataFrame":
     return pd.read_csv(path)
 
 
+def _name(trial: int) -> str:
+    return "the baseline" if trial == BASELINE else f"trial {trial}"
+
+
+def _retest(row: dict[str, Any]) -> str:
+    return f"{row['retest']:.5g} (95% interval {row['low']:.5g} to {row['high']:.5g})"
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Search:
     """A finished search.
 
     Attributes:
       path: its directory.
-      settings: the winner's, with those that were set for all trials, for `train`. For `pbt` they
-        are only the last of its `schedule`.
+      settings: those of best.flags: the winner's, with those that were set for all trials. For
+        `pbt` they are the last of its `schedule`, or the baseline's if those did better.
+      train_arguments: best.flags for Python, as in `train(**found.train_arguments, seeds=8)`. It
+        has seeds and evaluation episodes that played no part in the search.
     """
 
     path: Path
     settings: dict[str, Any]
+    train_arguments: dict[str, Any] = dataclasses.field(repr=False)
     _configuration: int = dataclasses.field(repr=False)
-    _own_code: dict[str, Any] = dataclasses.field(repr=False)
+    _trial_of_settings: int = dataclasses.field(repr=False)
 
     @property
     def trials(self) -> "pd.DataFrame":
@@ -39,7 +52,7 @@ class Search:
 
     @property
     def finalists(self) -> "pd.DataFrame":
-        """finalists.csv, with the winner first."""
+        """finalists.csv, with the winner first. Trial -1 is the baseline: your own settings."""
         return _table(self.path / journals.FINALISTS)
 
     @property
@@ -49,40 +62,62 @@ class Search:
         return _table(path) if path.exists() else None
 
     def policy(self) -> policies.Policy:
-        """The winner's policies from the re-test, as a batch; or the one that `pbt` trained."""
+        """The winner's policies from the re-test, as a batch; or for `pbt`, the best policy."""
+        own = {name: self.train_arguments.get(name) for name in ("agent", "network")}
         if self.schedule is not None:
-            own = {name: self._own_code[name] for name in ("agent", "network")}
             return policies.load_policy(self.path / journals.POLICY, **own)
-        retest = runs.load(self.path / journals.RETEST, **self._own_code)
+        retest = runs.load(self.path / journals.RETEST, env=self.train_arguments["env"], **own)
         return retest[retest.table["configuration"] == self._configuration].policy()
+
+    def _verdict(self, rows: list[dict[str, Any]]) -> Iterator[str]:
+        best, *others = rows
+        is_pbt = "policy" in best
+        if best["trial"] == BASELINE:
+            yield f"No trial beats the baseline, which has {_retest(best)}. Keep your settings."
+            return
+        if is_pbt:
+            yield (
+                f"Trial {best['trial']} wins: its policy returns {best['policy']:.5g} on new "
+                f"episodes, and its schedule gives new seeds {_retest(best)}."
+            )
+        else:
+            yield f"Trial {best['trial']} wins, with {_retest(best)}."
+        by = "policy" if is_pbt else "retest"
+        if tied := [_name(row["trial"]) for row in others if row[by] == best[by]]:
+            yield f"It ties with {', '.join(tied)}."
+        yield f"Its score in the search, {best['score']:.5g}, is optimistic."
+        yield from (f"The baseline has {_retest(r)}." for r in others if r["trial"] == BASELINE)
+
+    def _files(self, rows: list[dict[str, Any]]) -> str:
+        if "policy" not in rows[0]:
+            return (
+                f"The winner's flags for shoal-train are in {journals.BEST}, and its policies in "
+                f"{journals.RETEST}/, in {self.path}."
+            )
+        owner, winner = max(rows, key=lambda row: row["policy"])["trial"], rows[0]["trial"]
+        flags = "the baseline" if winner == BASELINE else "the schedule's last values"
+        if self._trial_of_settings != winner:
+            flags = f"the baseline, which {flags} do not beat as fixed settings"
+        return (
+            f"In {self.path}, {journals.POLICY} has the best policy, that of {_name(owner)}, and "
+            f"{journals.SCHEDULE} the winner's schedule. {journals.BEST} has {flags}."
+        )
 
     def __str__(self) -> str:
         rows, counts = self.finalists.to_dict("records"), self.trials["status"].value_counts()
-        best = rows[0]
-        again = f"{best['retest']:.5g} (95% interval {best['low']:.5g} to {best['high']:.5g})"
-        verdict = (
-            f"Trial {best['trial']} wins, with {again}.",
-            f"Its flags for shoal-train are in {journals.BEST}, and its policies in "
-            f"{journals.RETEST}/, in {self.path}.",
-        )
-        if "policy" in best:
-            verdict = (
-                f"Trial {best['trial']} wins: its policy returns {best['policy']:.5g} on new "
-                f"episodes, and its schedule gives new seeds {again}.",
-                f"The result is that policy and that schedule, and no fixed settings: see "
-                f"{journals.POLICY} and {journals.SCHEDULE} in {self.path}. {journals.BEST} has "
-                "only the schedule's last values.",
-            )
-        by = "policy" if "policy" in best else "retest"
-        tied = ", ".join(str(row["trial"]) for row in rows[1:] if row[by] == best[by])
-        tie = f" It ties with trial {tied}." if tied else ""
+        cells = [
+            [*(row | {"trial": "baseline"} if row["trial"] == BASELINE else row).values()]
+            for row in rows
+        ]
+        has_baseline = any(row["trial"] == BASELINE for row in rows)
+        which = "The best, and your own settings as the baseline" if has_baseline else "The best"
         return "\n".join(
             [
                 f"Trials: {', '.join(f'{count:,} {status}' for status, count in counts.items())}.",
-                "The best, trained again on new seeds and evaluated on new episodes:",
-                summary.columns([*best], [[*row.values()] for row in rows]),
+                f"{which}, trained on new seeds and evaluated on new episodes:",
+                summary.columns([*rows[0]], cells),
                 "",
-                f"{verdict[0]}{tie} Its score in the search, {best['score']:.5g}, is optimistic.",
-                verdict[1],
+                " ".join(self._verdict(rows)),
+                self._files(rows),
             ]
         )

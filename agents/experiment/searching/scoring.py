@@ -56,6 +56,7 @@ class Scorer:
       named: the agent's rule and the env's recipe.
       shelf: where the states of paused trials wait.
       keeps_ends: whether a trial keeps its state at the end of the budget too, for `params`.
+      earlier: for a stored search, the `earlier` of `planning.plan`, with its preset and defaults.
     """
 
     def __init__(self, measure: str = "final", **arguments: Any) -> None:
@@ -69,13 +70,14 @@ class Scorer:
         self.named = planning.resolve(request["agent"], request["env"], request["devices"])
         self.shelf: shelves.Shelf = shelves.InMemory()
         self.keeps_ends = False
+        self.earlier: Mapping[str, Any] | None = None
         self._programs: dict[Any, Program] = {}
         self._evaluators: dict[Any, Evaluator] = {}
 
     def plan(self, rows: Sequence[Mapping[str, Any]]) -> Plan:
         """The runs of trials with these settings. Raises `InputError` if any cannot be trained."""
         request: dict[str, Any] = self._request | {"configs": rows}
-        return planning.plan(**request, named=self.named, sampled=True)
+        return planning.plan(**request, earlier=self.earlier, named=self.named, sampled=True)
 
     def __call__(
         self, trials: Iterable[Mapping[str, Any] | Trial], steps: int | float | str | None = None

@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from shoal.agents.experiment import outline, parsing, summary, training
+from shoal.agents.experiment import jax_modes, outline, parsing, summary, training
 from shoal.agents.experiment.searching import (
     exploring,
     journals,
     retests,
+    schedules,
     setups,
 )
 from shoal.agents.experiment.searching.journals import Journal
@@ -59,12 +60,16 @@ def search(
 ) -> Search:
     """Searches for the best settings, and trains the best few again on seeds that none has had.
 
+    The settings that you already have, from the preset and `settings`, are always trained with
+    those few, and win unless one of them does better.
+
     The arguments that are not listed here are those of `train`. Of them, `log_every`, `eval_every`,
     `eval_when`, `checkpoint_every` and `tensorboard` are for the re-test.
 
     Args:
       space: for each setting, `log:LOW:HIGH`, `uniform:LOW:HIGH`, `int:LOW:HIGH`, `choice:A,B`, or
-        a list of choices. By default, the agent's usual traced settings.
+        a list of choices. By default, the agent's usual traced settings. The env's settings
+        cannot be searched, because they change the task.
       method: `random`, `sobol`, `halving`, `tpe` or `pbt`; an Optuna sampler or study; or a class
         of your own that is made from a `Problem`, and has the `ask` and `tell` of a `Method`.
       trials: how many configurations are tried, each with `seeds` seeds.
@@ -93,7 +98,8 @@ def prepare(
         claims.check_idle(path)
         if resume and (path / journals.NAME).exists():
             saved = journals.read(path)
-            return setups.resumed(path, saved["arguments"], given, defaults), path, saved
+            with jax_modes.using(saved["jax_modes"], all_threads=True):
+                return setups.resumed(path, saved["arguments"], given, defaults), path, saved
         journals.check_free(path)
     if missing := ", ".join(f"--{name}" for name in training.REQUIRED if name not in given):
         nothing = f"There is no search in {out} to resume. " if resume else ""
@@ -105,7 +111,8 @@ def of_setup(setup: Setup, path: Path | None, saved: dict[str, Any] | None) -> s
     """What is about to happen."""
     own, example = setup.described, setup.example
     begun = {one["trial"] for batch in (saved or {}).get("batches", ()) for one in batch["trials"]}
-    state = setup.scorer.lay_out(example, example.groups[0]).footprint.state
+    with jax_modes.using(setup.jax_modes, all_threads=True):
+        state = setup.scorer.lay_out(example, example.groups[0]).footprint.state
     at_once = own["trials" if own["method"] == "pbt" else "trials_at_once"]
     lines = {
         "method": f"{own['method']}, {summary.counted(own['trials'], 'trial')} x "
@@ -114,7 +121,8 @@ def of_setup(setup: Setup, path: Path | None, saved: dict[str, Any] | None) -> s
         "set": parsing.label(own["settings"]),
         "steps": f"at most {own['steps']:,} a run",
         "measure": own["measure"],
-        "re-test": f"the best {own['finalists']:,}, with {own['retest_seeds']:,} new seeds",
+        "re-test": f"the best {own['finalists']:,} and your own settings, with "
+        f"{own['retest_seeds']:,} new seeds",
         "memory": f"{parsing.size_text(state)} a run, in a trial drawn from the space",
         "resuming": f"after {summary.counted(len(begun), 'trial')}" if saved else "",
         "out": str(path or ""),
@@ -123,7 +131,6 @@ def of_setup(setup: Setup, path: Path | None, saved: dict[str, Any] | None) -> s
 
 
 def _finish(setup: Setup, journal: Journal, verbose: bool) -> None:
-    journal.save()
     finalists = journal.finalists(exploring.explore(setup, journal, verbose))
     if not (finalists or journal.trials):
         raise InputError("There was no trial left to train: other processes may hold them all.")
@@ -132,19 +139,22 @@ def _finish(setup: Setup, journal: Journal, verbose: bool) -> None:
             f"No trial ended with a finite score. See {journal.path / journals.TRIALS}."
         )
     if verbose:
-        print(f"Training the best {len(finalists):,} again", file=sys.stderr)
+        print(f"Training {summary.counted(len(finalists), 'finalist')} again", file=sys.stderr)
     if setup.described["method"] == "pbt":
-        rows = retests.of_schedules(setup, journal, finalists)
+        rows, best = schedules.retest(setup, journal, finalists)
     else:
         rows = retests.of_settings(setup, journal.path, finalists)
+        best = rows[0]["trial"]
     journal.write_table(journals.FINALISTS, rows)
-    journal.winner = [one.trial for one in finalists].index(rows[0]["trial"])
-    journal.write_best(setup.in_use(finalists[journal.winner].settings))
+    journal.finish(rows[0]["trial"], best)
 
 
 def execute(setup: Setup, out: Path | None, saved: dict[str, Any] | None, verbose: bool) -> Search:
     """Runs whatever is left of a search."""
-    with claims.claim(out, setup.described["agent"], setup.described["env"]) as path:
+    with (
+        jax_modes.using(setup.jax_modes, all_threads=True),
+        claims.claim(out, setup.described["agent"], setup.described["env"]) as path,
+    ):
         if saved is None:
             journals.check_free(path)
         elif journals.read(path) != saved:
@@ -152,6 +162,8 @@ def execute(setup: Setup, out: Path | None, saved: dict[str, Any] | None, verbos
         if verbose:
             print(of_setup(setup, path, saved), end="\n\n", flush=True)
         journal = Journal(path, setup, saved)
+        if saved is None:
+            journal.save()
         if not (path / journals.BEST).exists():
             try:
                 _finish(setup, journal, verbose)
@@ -163,9 +175,10 @@ def execute(setup: Setup, out: Path | None, saved: dict[str, Any] | None, verbos
                     print(f"Stopped early. To go on, add --out={path} --resume.", file=sys.stderr)
                 raise
         journal.shelf.keep_only(())
-    settings = setup.in_use(journal.finalists(())[journal.winner].settings)
-    own = {name: setup.arguments[name] for name in ("agent", "env", "network")}
-    found = Search(path, settings, journal.winner, own)
+        request, best = setup.after(journal.best.settings), journal.best.trial
+    own = {name: setup.arguments[name] for name in ("agent", "env", "network", "optimizer")}
+    request |= {name: part for name, part in own.items() if part is not None}
+    found = Search(path, request["settings"], request, journal.winner, best)
     if verbose:
         print(found, flush=True)
     return found

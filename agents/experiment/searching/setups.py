@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shoal.agents.experiment import configurations, parsing, planning, resuming, training
+from shoal.agents.experiment import configurations, jax_modes, parsing, planning, resuming, training
 from shoal.agents.experiment.planning import Plan
 from shoal.agents.experiment.protocol import MAX_SEED
 from shoal.agents.experiment.searching import methods, spaces, studies
@@ -28,6 +28,7 @@ OF_SCORES = (
     *("agent", "env", "own_parts", "steps", "seeds", "first_seed", "settings", "preset", "measure"),
     *("eval_episodes", "eval_seed", "eval_actions", "eval_max_steps", "space", "tuned"),
 )
+_OF_PLAY = ("eval_episodes", "eval_actions", "eval_max_steps")
 _MAY_CHANGE = ("memory_limit", "checkpoint_every", "tensorboard", "trials_at_once")
 _POINTS_TRIED = 64
 _EPISODES_A_STRETCH = 4
@@ -43,6 +44,8 @@ class Setup:
       arguments: all those of `search`.
       described: those that are plain data, checked, as they are stored.
       example: the plan of one trial.
+      jax_modes: those under which it trains.
+      outdated: the settings whose preset or default has changed since it began, as they were.
     """
 
     scorer: Scorer
@@ -50,6 +53,8 @@ class Setup:
     arguments: dict[str, Any]
     described: dict[str, Any]
     example: Plan
+    jax_modes: dict[str, Any]
+    outdated: dict[str, Any]
 
     @property
     def meaning_of_scores(self) -> Any:
@@ -58,8 +63,27 @@ class Setup:
     def in_use(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """What is set for all trials and some searched settings, less those with no effect."""
         plan = self.scorer.plan([settings])
-        chosen = plan.choices.fixed | plan.choices.rows[0]
+        chosen = self.outdated | plan.choices.fixed | plan.choices.rows[0]
         return {name: value for name, value in chosen.items() if plan.uses(0, name)}
+
+    def baseline(self) -> dict[str, Any] | None:
+        """The values that the searched settings have with no search, unless they cannot train."""
+        menu = self.example.menu
+        had = self.described["defaults"] | self.described["tuned"]
+        try:
+            settings = menu.values(
+                {name: had.get(name, menu.settings[name].default) for name in self.problem.space}
+            )
+            plan = self.scorer.plan([settings])
+            self.scorer.lay_out(plan, plan.groups[0])
+        except InputError as error:
+            warnings.warn(
+                f"Your settings cannot be trained without the search's, so no baseline is among "
+                f"the finalists. {error}",
+                stacklevel=5,
+            )
+            return None
+        return settings
 
     def retest(self, finalists: list[Mapping[str, Any]]) -> dict[str, Any]:
         """The arguments of `train` for some trials, on seeds and episodes that none has had."""
@@ -70,6 +94,17 @@ class Setup:
             "seeds": own["retest_seeds"],
             "first_seed": own["first_seed"] + own["seeds"],
             "eval_seed": (own["eval_seed"] + 1) % 2**32,
+        }
+
+    def after(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Plain arguments of `train`, on seeds and episodes that played no part in the search."""
+        own, defaults = self.described, training.defaults()
+        changed = {name: own[name] for name in _OF_PLAY if own[name] not in (0, defaults[name])}
+        return {name: own[name] for name in ("agent", "env", "steps", "preset")} | {
+            "first_seed": own["first_seed"] + own["seeds"] + own["retest_seeds"],
+            "eval_seed": (own["eval_seed"] + 2) % 2**32,
+            **changed,
+            "settings": {n: v for n, v in self.in_use(settings).items() if v is not None},
         }
 
 
@@ -113,8 +148,21 @@ def _warn_of_pauses(example: Plan, pauses: str, steps: int) -> None:
         )
 
 
-def new(arguments: dict[str, Any]) -> Setup:
-    """Checks every argument of `search`. Nothing is trained or written."""
+def _keep_settings(scorer: Scorer, today: Plan, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives a scorer a stored search's preset and defaults. Returns those that differ today."""
+    defaults = {name: v for name, v in saved["defaults"].items() if name not in saved["tuned"]}
+    scorer.earlier = {"tuned": saved["tuned"], "settings": defaults, "groups": []}
+    (then,), (now,) = scorer.plan(today.choices.rows).configurations, today.configurations
+    return {name: value for name, value in then.values.items() if value != now.values[name]}
+
+
+def new(arguments: dict[str, Any], saved: Mapping[str, Any] | None = None) -> Setup:
+    """Checks every argument of `search`. Nothing is trained or written.
+
+    Args:
+      arguments: all those of `search`.
+      saved: the stored arguments, if this resumes a search. Its preset and defaults hold.
+    """
     method = _method_name(arguments["method"], arguments["storage"])
     counts = {
         name: parsing.count(name, arguments[name], at_least, configurations.MAX_RUNS)
@@ -133,7 +181,17 @@ def new(arguments: dict[str, Any]) -> Setup:
         space = spaces.read(menu, arguments["space"], arguments["settings"] or ())
     else:
         space = spaces.default(scorer.plan([{}]))
+    try:
+        spaces.check_one_task(space)
+    except InputError as error:
+        if saved is None:
+            raise
+        warnings.warn(
+            f"The winner of this search may just have the easiest task. {error}", stacklevel=5
+        )
+    outdated = _keep_settings(scorer, _example(scorer, space), saved) if saved else {}
     example = _example(scorer, space)
+    defaults = {name: setting.default for name, setting in example.rule.settings.items()}
     traced = vars(example.configurations[0].hypers)
     for name in space.keys() - traced.keys() if method == "pbt" else ():
         raise InputError(
@@ -148,6 +206,7 @@ def new(arguments: dict[str, Any]) -> Setup:
         **{"measure": arguments["measure"], "method": method, "search_seed": seed, **counts},
         "space": {n: one.values if one.kind == "choice" else str(one) for n, one in space.items()},
         "tuned": example.tuned,
+        "defaults": files.plain(defaults) | (saved["defaults"] if saved else {}),
         # A database's URL may hold a password.
         "own_storage": bool(arguments["storage"]),
     }
@@ -156,7 +215,7 @@ def new(arguments: dict[str, Any]) -> Setup:
     stretches = {"pbt": counts["pbt_rounds"], "halving": methods.FIRST_RUNG}
     if stretches.get(method, 1) > 1:
         _warn_of_pauses(example, method, example.steps // stretches[method])
-    setup = Setup(scorer, problem, arguments, described, example)
+    setup = Setup(scorer, problem, arguments, described, example, jax_modes.current(), outdated)
     retest = planning.plan(**training.defaults() | setup.retest([example.choices.rows[0]]))
     described |= {name: getattr(retest, name) for name in (*_OF_RETEST, "memory_limit")}
     scorer.lay_out(example, example.groups[0])
@@ -175,9 +234,11 @@ def resumed(path: Path, saved: Mapping[str, Any], given: Mapping[str, Any], defa
             **given,
             "space": {name: space[name] for name in saved["space"] if name in space} | space,
         }
-    setup = new(defaults | {name: v for name, v in saved.items() if name in defaults} | given)
+    setup = new(
+        defaults | {name: v for name, v in saved.items() if name in defaults} | given, saved
+    )
     for name, now in files.plain(setup.described).items():
-        if name not in _MAY_CHANGE and now != saved[name]:
+        if name not in (*_MAY_CHANGE, "defaults") and now != saved[name]:
             raise InputError(
                 f"{path} was searched with {name} = {saved[name]}, and this has {now}. Only "
                 f"devices, {', '.join(_MAY_CHANGE)} can change."

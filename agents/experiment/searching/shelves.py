@@ -11,6 +11,7 @@ import numpy as np
 
 from shoal.agents.experiment.storage import checkpoints
 from shoal.agents.experiment.storage.serialization import Arrays
+from shoal.blocks.errors import InputError
 
 
 class Shelf(Protocol):
@@ -58,6 +59,15 @@ class OnDisk:
             rows = range(min(wanted), max(wanted) + 1)
             found = zip(rows, checkpoints.read(folder, rows), strict=True)
             yield from (state for row, state in found if row in wanted)
+
+    def check_present(self, tickets: Iterable[Any]) -> None:
+        """Raises `InputError` if the checkpoint of any of these is missing."""
+        if lost := {ticket["checkpoint"] for ticket in tickets} - checkpoints.present(self._root):
+            raise InputError(
+                f"{self._root} cannot be resumed: {checkpoints.FOLDER}/{min(lost)} is missing, and "
+                "paused trials need it. Nothing was changed. Put back an intact copy, or search "
+                "again into another directory."
+            )
 
     def keep_only(self, tickets: Iterable[Any]) -> None:
         """Deletes the checkpoints that none of these is for."""

@@ -104,6 +104,16 @@ def parse(menu: Menu, name: str, raw: Any) -> Dimension:
         raise InputError(f"The space {name}={raw} is refused. {error}") from None
 
 
+def check_one_task(names: Iterable[str]) -> None:
+    """Raises `InputError` for a setting of the env: the easiest task would always win."""
+    for name in (name for name in names if name.startswith(configurations.ENV)):
+        raise InputError(
+            f"{name} cannot be searched: it changes the task, and returns on different tasks "
+            f"cannot be ranked. Search once for each value with --set={name}=VALUE, or compare "
+            "values with shoal-train --sweep."
+        )
+
+
 def read(menu: Menu, given: Mapping[str, Any], fixed: Iterable[str]) -> Space:
     """A space from the user's texts."""
     for name in given.keys() & set(fixed):

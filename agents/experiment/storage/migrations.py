@@ -62,12 +62,9 @@ def policy(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def search(saved: dict[str, Any]) -> dict[str, Any]:
-    """search.json in today's format. Check its fingerprint first.
-
-    A search stores its preset and not its defaults, so the former defaults join the preset.
-    """
+    """search.json in today's format. Check its fingerprint first."""
     if saved["format_version"] == schema.FORMAT_VERSION:
         return saved
     arguments = saved["arguments"]
-    tuned = arguments["tuned"] | _missing_settings(arguments["agent"], arguments["tuned"])
-    return saved | _new_keys() | {"arguments": arguments | {"tuned": tuned}}
+    arguments = arguments | {"defaults": _missing_settings(arguments["agent"], {})}
+    return saved | _new_keys() | {"arguments": arguments}

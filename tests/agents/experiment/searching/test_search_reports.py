@@ -20,8 +20,8 @@ class Scripted:
 
     def __init__(self, problem):
         self.batches = [
-            [Proposal(n, {"weight": w, "tag": "<b>"}, 4) for n, w in enumerate((1, 3))],
-            [Proposal(0, {"weight": 1, "tag": "<b>"})],
+            [Proposal(n, {"weight": w, "tag": "<b>"}, 4) for n, w in enumerate((2, 6))],
+            [Proposal(0, {"weight": 2, "tag": "<b>"})],
             [Proposal(2, {"weight": 3e38, "tag": "$a$"})],
         ]
 
@@ -42,7 +42,7 @@ def found(tmp_path_factory):
     return (
         experiment.search(**common, method=Scripted, space=space, out=root / "own"),
         experiment.search(
-            **common, method="pbt", trials=4, space={"weight": "uniform:0:1"}, out=root / "pbt"
+            **common, method="pbt", trials=4, space={"weight": "uniform:1:2"}, out=root / "pbt"
         ),
     )
 
@@ -51,15 +51,15 @@ def test_progress_counts_each_step_of_each_seed_once(found):
     report = experiment.report_searches({"own": found[0]}, found[1].path)
     own, pbt = (rows for _, rows in report.progress.groupby("search", sort=False))
     assert own["steps"].tolist() == [16, 32, 56]
-    assert own["best"].tolist() == [96, 128, 128]
+    assert own["best"].tolist() == [192, 256, 256]
     assert pbt["steps"].tolist() == [32, 64, 96]
     batches = json.loads((found[0].path / "search.json").read_text())["batches"]
     np.testing.assert_allclose(own["seconds"], np.cumsum([one["seconds"] for one in batches]))
     winner = report.winners.iloc[0]
-    assert winner[["search", "steps", "score", "retest"]].tolist() == ["own", 56, 128, 128]
+    assert winner[["search", "steps", "score", "retest"]].tolist() == ["own", 56, 256, 256]
     trials = report.trials[report.trials["search"] == "own"]
     assert trials["status"].tolist() == ["ok", "pruned", "diverged"]
-    assert trials["score"].tolist() == [128, 96, -math.inf]
+    assert trials["score"].tolist() == [256, 192, -math.inf]
 
 
 def test_the_figures_draw_the_trials_and_the_winners_schedule(found):
@@ -70,7 +70,7 @@ def test_the_figures_draw_the_trials_and_the_winners_schedule(found):
     assert [len(axes.lines) for axes in figures["progress"].axes] == [2, 2]
     weights = figures["settings_1"].axes[0]
     early, whole, failed = (line.get_xydata().tolist() for line in weights.lines)
-    assert (early, whole, failed) == ([[3, 96]], [[1, 128]], [[3e38, 0]])
+    assert (early, whole, failed) == ([[6, 192]], [[2, 256]], [[3e38, 0]])
     assert weights.get_xscale() == "log"
     figures["settings_2"].draw_without_rendering()
     assert figures["settings_2"].axes[0].get_position().width > 0.8
@@ -89,7 +89,7 @@ def test_the_command_writes_a_page_in_which_labels_stay_text(found, capsys):
     assert "<i>" not in html
     assert "<b>" not in html
     assert html.count("<img") == len(list(Path("page").glob("*.pdf"))) == 5
-    assert pd.read_csv("page/winners.csv")["retest"][0] == 128
+    assert pd.read_csv("page/winners.csv")["retest"][0] == 256
     assert contents(found[0].path) == before
 
 

@@ -6,22 +6,24 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import optuna
+import own_envs
 import pandas as pd
 import pytest
 from commands import LINEAR, LINEAR_FLAGS, contents, run
 
-from shoal.agents import experiment
-from shoal.agents.experiment import InputError, Objective, Problem, Proposal
-from shoal.agents.experiment.searching import journals, methods, retests
+from shoal.agents import experiment, ppo
+from shoal.agents.experiment import InputError, Problem, Proposal
+from shoal.agents.experiment.searching import journals, methods, populations, retests, searches
 from shoal.agents.experiment.searching.scoring import Scorer
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Evaluation may take")]
 
 # An episode pays 16 times the weight, which 9 iterations of this growth multiply by 512.
 COMMON = {"steps": 36, "eval_episodes": 1, "settings": {"growth": 2}, "verbose": False}
-COMMON |= {"space": {"weight": "uniform:0:1"}, "retest_seeds": 2, "finalists": 2, "out": "out"}
+COMMON |= {"space": {"weight": "uniform:1:2"}, "retest_seeds": 2, "finalists": 2, "out": "out"}
 
 
 def search(**options):
@@ -57,34 +59,102 @@ def test_the_command_writes_trials_and_flags_that_train_the_winner(capsys):
     np.testing.assert_allclose(trials["score"], 64 * trials["weight"], rtol=1e-6)
     assert f"Trial {trials['score'].idxmax()} wins" in capsys.readouterr().out
     retest = experiment.load("my search/retest")
-    assert (retest.table["seed"].tolist(), retest.manifest["eval_seed"]) == ([2, 3] * 3, 1)
-    assert run("train", "--flagfile=my search/best.flags", "--eval_episodes=1", "--out=best") == 0
-    best = experiment.load("best")[0]
+    assert (retest.table["seed"].tolist(), retest.manifest["eval_seed"]) == ([2, 3] * 4, 1)
+    assert run("train", "--flagfile=my search/best.flags", "--seeds=2", "--out=best") == 0
+    runs = experiment.load("best")
+    assert (runs.table["seed"].tolist(), runs.manifest["eval_seed"]) == ([4, 5], 2)
+    assert runs.manifest["eval_episodes"] == 1
+    best = runs[0]
     assert (best.eval_return, best.settings["tag"]) == (
         pytest.approx(trials["score"].max()),
         "=a b",
     )
 
 
-def test_the_winner_is_chosen_on_new_episodes_and_the_searchs_own_score_stands_beside():
-    def luck(eval_seed):
-        objective = Objective(**LINEAR, steps=4, eval_episodes=1, eval_seed=eval_seed)
-        return objective([{"weight": 0, "env.noise": 1}])[0].score
+def gamble():
+    """`odd`, with each reward multiplied by a random number."""
+    inner = own_envs.odd()
 
-    first = next(seed for seed in range(20) if luck(seed) > 0 > luck(seed + 1))
-    space = {"env.noise": [1, 2]}
-    found = search(space=space, settings={"weight": 0}, trials=4, eval_seed=first)
-    assert found.settings == {"weight": 0, "env.noise": 1}
-    np.testing.assert_allclose(
-        found.finalists[["score", "retest"]], np.outer([1, 2], [luck(first), luck(first + 1)])
+    def step(key, state, action):
+        state, timestep = inner.step(key, state, action)
+        return state, timestep._replace(reward=timestep.reward * jax.random.normal(key))
+
+    return inner._replace(step=step)
+
+
+def test_the_winner_is_chosen_on_new_episodes_and_then_trained_on_yet_others():
+    options = {"agent": LINEAR["agent"], "env": gamble, "steps": 4, "eval_episodes": 1}
+    runs = experiment.train(**options, verbose=False)
+    luck = [runs.evaluate(eval_seed=seed)["return"].item() for seed in range(8)]
+    first = next(seed for seed in range(6) if luck[seed] > 0 > luck[seed + 1])
+    space = {"weight": [0.25, 0.5]}
+    found = search(**options, space=space, settings=None, trials=4, eval_seed=first)
+    assert (found.settings, found.finalists["weight"].tolist()) == (
+        {"weight": 0.25},
+        [0.25, 0.5, 1],
     )
-    assert found.policy()([1.0]).tolist() == [[0], [0]]
+    expected = np.outer([0.25, 0.5], luck[first : first + 2])
+    np.testing.assert_allclose(found.finalists[["score", "retest"]][:2], expected, rtol=1e-5)
+    assert found.policy()([1.0]).tolist() == [[0.25], [0.25]]
+    (after,) = experiment.train(**found.train_arguments, verbose=False)
+    assert (after.seed, after.eval_return) == (3, pytest.approx(0.25 * luck[first + 2], rel=1e-5))
 
 
-def test_an_interval_is_students():
+@pytest.mark.parametrize("method", ["random", "halving", "tpe", "pbt"])
+def test_the_settings_that_the_user_had_win_unless_a_trial_beats_them(method):
+    found = search(method=method, trials=3, space={"weight": "uniform:0:0.9"}, pbt_rounds=2)
+    winner, *others = found.finalists.to_dict("records")
+    assert (winner["trial"], winner["weight"], winner["retest"]) == (-1, 1, 16 * 512)
+    assert 0 < max(row["retest"] for row in others) <= 0.9 * 16 * 512
+    assert found.settings == {"growth": 2, "weight": 1}
+    assert "--set=weight=1\n" in Path("out/best.flags").read_text()
+    assert np.ravel(found.policy()([1.0]))[0] == 512
+    assert "No trial beats the baseline" in str(found)
+    report = experiment.report_searches(found)
+    assert report.winners[["retest", "settings"]].to_numpy().tolist() == [[16 * 512, "weight=1"]]
+
+
+def test_the_baseline_has_the_preset_and_is_not_trained_twice():
+    given = {"agent": "ppo", "env": "Acrobot-v1", "steps": 1e5, "finalists": 1}
+    space = {"learning_rate": [1e-9, 1], "hidden_sizes": [8]}
+    setup, *_ = searches.prepare(given | {"space": space}, None, False)
+    had = {name: setup.example.tuned.get(name, vars(ppo.Config()).get(name)) for name in space}
+    assert setup.baseline() == had
+    assert had["learning_rate"] != ppo.Hypers().learning_rate
+    trials = [had, had | {"learning_rate": 1.0}, had | {"learning_rate": 1e-9}]
+    results = [methods.Result(n, one, 1, "ok", -n) for n, one in enumerate(trials)]
+    finalists = journals.Journal(Path(), setup, None).finalists(results)
+    assert [(one.trial, one.score) for one in finalists] == [(1, -1), (-1, 0)]
+
+
+def test_the_last_values_of_a_schedule_are_not_passed_on_if_the_baseline_beats_them(monkeypatch):
+    def scripted(self, count):
+        """Two iterations each with a growth of 4 and then 0.5 multiply the weight by 4."""
+        rounds = [[Proposal(0, {"growth": 4}, 8)], [Proposal(0, {"growth": 0.5}, 16)], []]
+        return rounds[len(self._told)]
+
+    monkeypatch.setattr(populations.Population, "ask", scripted)
+    found = search(method="pbt", trials=1, steps=16, space={"growth": "log:0.5:4"}, settings=None)
+    assert found.finalists[["trial", "policy", "retest"]].to_numpy().tolist() == [
+        [0, 64, 64],
+        [-1, 16, 16],
+    ]
+    assert (found.schedule["growth"].tolist(), found.settings) == ([4, 0.5], {"growth": 1})
+    assert "best.flags has the baseline" in str(found)
+
+
+def test_an_interval_is_students_for_the_trimmed_mean():
     # The standard error is 1 / sqrt(3), and t with 2 degrees of freedom is 4.3027.
     expected = {"retest": 2, "low": -0.4841, "high": 4.4841}
     assert retests.interval(np.array([1.0, 2, 3])) == pytest.approx(expected, abs=1e-4)
+    # Winsorised, these are 1, 1, 2, 3, 3, whose squares sum to 4. The error is sqrt(4 / (3 * 2)).
+    expected = {"retest": 2, "low": -1.5131, "high": 5.5131}
+    assert retests.interval(np.array([3, -np.inf, 1, 90, 2])) == pytest.approx(expected, abs=1e-4)
+
+
+def test_finalists_rank_by_their_iqm_and_the_baseline_wins_a_tie():
+    scores = {0: [1, 1, 1, 900], 1: [2, 2, 2, 2], -1: [0, 2, 2, 3], 2: [-np.inf, 2, 2, 9]}
+    assert sorted(scores, key=lambda n: retests.rank(n, scores[n])) == [-1, 1, 2, 0]
 
 
 def test_halving_goes_on_from_where_survivors_stopped(trained):
@@ -108,7 +178,7 @@ def test_whatever_a_kill_leaves_goes_on_to_the_same_end_and_repeats_no_batch(met
     for batch, copy in {1: copies[1], len(copies) - 1: copies[-1]}.items():
         calls.clear()
         assert run("search", *LINEAR_FLAGS, f"--out={copy}", "--resume") == 0
-        # The re-test of a schedule, which takes pbt's last nine calls, starts again.
+        # The re-test of a schedule, which takes all of pbt's calls after the ninth, starts again.
         assert calls == whole[min(batch, 9) :]
         for name in (journals.TRIALS, journals.FINALISTS, journals.BEST):
             assert contents(copy)[name] == contents("out")[name]
@@ -161,7 +231,7 @@ def test_a_search_that_is_really_killed_loses_no_finished_trial():
 def test_pbt_gives_a_policy_and_the_schedule_that_made_it(capsys):
     options = {"space": {"growth": "log:0.5:2"}, "settings": None, "seeds": 2, "verbose": True}
     found = search(method="pbt", trials=4, steps=64, pbt_rounds=8, **options)
-    assert "that policy and that schedule" in capsys.readouterr().out
+    assert "best.flags has the schedule's last values" in capsys.readouterr().out
     schedule, lineage = found.schedule, pd.read_csv("out/lineage.csv")
     assert schedule["start"].tolist() == list(range(0, 64, 8))
     assert (len(lineage), lineage["parent"].count()) == (32, 7)
@@ -200,21 +270,21 @@ def test_tpe_learns_from_its_batches_and_optuna_opens_the_study():
     study = optuna.load_study(study_name="shoal", storage="sqlite:///out/optuna.db")
     assert study.best_params == {"weight": found.settings["weight"]}
     assert [trial.value for trial in study.trials] == pytest.approx(found.trials["score"].tolist())
-    assert found.trials["weight"][16:].median() > 0.75
+    assert found.trials["weight"][16:].median() > 1.75
 
 
 def test_a_sampler_or_a_study_of_your_own():
     study = optuna.create_study(direction="maximize", sampler=optuna.samplers.RandomSampler(0))
-    study.enqueue_trial({"weight": 1.0})
-    assert search(method=study, trials=3).finalists["score"][0] == study.best_value == 16 * 512
+    study.enqueue_trial({"weight": 2.0})
+    assert search(method=study, trials=3).finalists["score"][0] == study.best_value == 32 * 512
     with pytest.raises(InputError, match="trials of another agent, env, budget or space"):
         search(method=study, trials=5, steps=8, out="other")
     with pytest.raises(InputError, match="maximize"):
         search(method=optuna.create_study(), out="minimising")
     assert not Path("minimising").exists()
-    grid = optuna.samplers.GridSampler({"weight": [0.25, 0.5]})
+    grid = optuna.samplers.GridSampler({"weight": [1.25, 1.5]})
     found = search(method=grid, trials=9, trials_at_once=2, out="grid")
-    assert sorted(found.trials["weight"]) == [0.25, 0.5]
+    assert sorted(found.trials["weight"]) == [1.25, 1.5]
 
 
 def test_a_seeded_sampler_repeats_nothing_after_a_kill_in_the_middle_of_asking(trained):
@@ -230,13 +300,19 @@ def test_a_seeded_sampler_repeats_nothing_after_a_kill_in_the_middle_of_asking(t
     )
 
 
-def test_a_space_may_be_given_again_in_another_order(trained):
+def test_resuming_needs_the_checkpoints_and_takes_the_space_in_any_order(trained):
     (calls, hooks), space = trained, {"weight": "uniform:0:1", "growth": "uniform:1:2"}
     options = {"method": "halving", "trials": 3, "settings": None, "resume": True}
     hooks.append(lambda: calls and sys.exit())
     with pytest.raises(SystemExit):
         search(space=space, **options)
     hooks.clear()
+    Path("out/checkpoint").rename("elsewhere")
+    before = contents("out")
+    with pytest.raises(InputError, match=r"checkpoint/paused-\w+ is missing"):
+        search(space=space, **options)
+    assert contents("out") == before
+    Path("elsewhere").rename("out/checkpoint")
     before = pd.read_csv("out/trials.csv")[[*space]]
     assert search(space=dict(reversed(space.items())), **options).trials[[*space]].equals(before)
 
@@ -273,6 +349,19 @@ def test_two_processes_share_the_trials_of_one_storage(monkeypatch):
     best = max(pd.read_csv(f"{out}/finalists.csv")["score"].max() for out in "ab")
     assert best == pytest.approx(study.best_value)
     assert url not in Path("a/search.json").read_text()
+
+
+def test_the_envs_settings_are_not_searched():
+    with pytest.raises(InputError, match=r"env\.scale cannot be searched: it changes the task"):
+        search(space={"weight": [1, 2], "env.scale": [1, 100]})
+
+    class Sly:
+        def __init__(self, problem):
+            self.ask = lambda count: [Proposal(0, {"weight": 1, "env.scale": 100})]
+
+    with pytest.raises(InputError, match=r"env\.scale cannot be searched"):
+        search(method=Sly)
+    assert not Path("out").exists()
 
 
 def test_a_method_that_repeats_a_finished_trial_is_told_so():

@@ -1,5 +1,6 @@
 """What each format version stored still opens. The files under tests/saved are never made again."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -8,8 +9,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import safetensors.numpy
+from commands import run
 
-from shoal.agents import experiment
+from shoal.agents import experiment, presets
 from shoal.agents.experiment.storage import schema
 
 pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take", "ignore:The version of")
@@ -48,4 +50,23 @@ def test_a_directory_of_version_1_is_read_evaluated_resumed_and_extended():
     assert Path("run/train.csv").read_text().startswith(before)
     assert longer.training["step"].tolist() == [32, 64, 96, 128, 160] * 4
     # The normaliser has counted every step, so it came from the checkpoints.
-    assert [float(run.policy().params.obs_stats.count) for run in longer] == [160] * 4
+    assert [float(one.policy().params.obs_stats.count) for one in longer] == [160] * 4
+
+
+def test_a_search_of_version_1_is_reported_and_resumed_with_its_own_preset(monkeypatch):
+    """Successive halving of three PPO trials, stopped after its first rung."""
+    path = shutil.copytree(SAVED / "version-1/search", Path("search"))
+    before = (path / "search.json").read_bytes()
+    assert experiment.report_searches(path).trials["score"].tolist() == [100, 9, 9]
+    assert (path / "search.json").read_bytes() == before
+    stored, lookup = json.loads(before)["arguments"], presets.lookup
+    monkeypatch.setattr(presets, "lookup", lambda *names: lookup(*names) | {"discount": 0.5})
+    assert run("search", f"--out={path}", "--resume") == 0
+    saved = json.loads((path / "search.json").read_text())
+    assert (saved["format_version"], saved["arguments"]["tuned"]) == (2, stored["tuned"])
+    # These are the scores that version 1 itself went on to.
+    assert [batch["trials"][0]["scores"] for batch in saved["batches"]] == [[100], [14.5], [9]]
+    retest = experiment.load(path / "retest")
+    assert [one.settings["discount"] for one in retest] == [0.99] * 4
+    assert retest.table["eval_return"][:2].mean() == 11.75
+    assert "--set=discount=0.99\n" in (path / "best.flags").read_text()
