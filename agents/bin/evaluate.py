@@ -1,15 +1,20 @@
 """shoal-evaluate: plays, films and exports the policies of a run directory."""
 
+import functools
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from shoal.agents import experiment
 from shoal.agents.bin.command import Command
-from shoal.agents.experiment import parsing, summary, video
+from shoal.agents.experiment import parsing, ranking, summary
 from shoal.agents.experiment.protocol import ACTIONS
-from shoal.agents.experiment.storage import files
+from shoal.agents.experiment.runs import by_task
+from shoal.agents.experiment.storage import files, outputs
 from shoal.blocks.errors import InputError
 
 _USAGE = """
@@ -43,11 +48,24 @@ def _command() -> Command:
     return command
 
 
-def _select(runs: experiment.Runs, which: str) -> experiment.Runs:
+def _best_of_each_task(runs: experiment.Runs) -> dict[str, int]:
+    finished = np.isfinite(ranking.scores(runs.table, runs.measure))
+    tasks = by_task(runs[finished] if finished.any() else runs)
+    return {task: own.best().number for task, own in tasks.items()}
+
+
+def _select(runs: experiment.Runs, which: str, of_one: bool) -> experiment.Runs:
     if which == "all":
         return runs
     if which == "best":
-        return runs[[runs.best().number]]
+        best = _best_of_each_task(runs)
+        if of_one and len(best) > 1:
+            some = [f"--runs={run} for {task}" for task, run in best.items()][:8]
+            raise InputError(
+                "These runs played different tasks, so no one run is the best. Choose the best of "
+                f"one: {'; '.join(some)}."
+            )
+        return runs[[*best.values()]]
     try:
         numbers = [parsing.count("run", text, 0, len(runs) - 1) for text in which.split(",")]
     except InputError as error:
@@ -56,18 +74,25 @@ def _select(runs: experiment.Runs, which: str) -> experiment.Runs:
 
 
 def _check_outputs(flags: Any) -> None:
-    paths = [files.check_new(path) for path in (flags.out, flags.video, flags.export) if path]
+    paths = [outputs.check_new(path) for path in (flags.out, flags.video, flags.export) if path]
     if len({path.resolve() for path in paths}) < len(paths):
         raise InputError("--out, --video and --export must name different files.")
     if flags.eval_actions:
         parsing.check_choice("eval_actions", flags.eval_actions, ACTIONS)
-    if flags.video:
-        video.check_path(flags.video)
+    if flags.video and Path(flags.video).suffix.casefold() != ".gif":
+        raise InputError(f"--video={flags.video} must end in .gif.")
     if flags.export and Path(flags.export).suffix not in (".safetensors", ".jax"):
         raise InputError(
             "--export must end in .safetensors, for weights that Shoal loads, or in .jax, for a "
             "jax.export artifact that runs without it."
         )
+
+
+def _in_memory(name: str, save: Callable[[Path], None]) -> bytes:
+    """What a function would write to a file, so that all outputs can appear together."""
+    with tempfile.TemporaryDirectory() as folder:
+        save(path := Path(folder, Path(name).name))
+        return path.read_bytes()
 
 
 def _evaluate(flags: Any, others: list[str]) -> int:
@@ -77,7 +102,7 @@ def _evaluate(flags: Any, others: list[str]) -> int:
     experiment.use_devices(flags.devices)
     of_one = flags.video or flags.export
     runs = experiment.load(others[0], agent=flags.agent, env=flags.env)
-    runs = _select(runs, flags.runs or ("best" if of_one else "all"))
+    runs = _select(runs, flags.runs or ("best" if of_one else "all"), bool(of_one))
     if of_one and (len(runs) > 1 or flags.step == "all"):
         raise InputError("--video and --export take one policy. Choose one by --runs and --step.")
     if of_one and runs[0].status == "diverged" and flags.step is None:
@@ -90,21 +115,23 @@ def _evaluate(flags: Any, others: list[str]) -> int:
         raise InputError("--set changes the env, and with --eval_episodes=0 none is played.")
 
     # The video comes first, so that an env that cannot be drawn costs no evaluation.
+    contents = {}
     if flags.video:
-        runs[0].save_video(flags.video, **options)
+        contents[flags.video] = _in_memory(flags.video, lambda p: runs[0].save_video(p, **options))
     if plays:
         episodes = runs.evaluate(
             **options, eval_episodes=flags.eval_episodes, devices=flags.devices
         )
         print(summary.of_episodes(runs, episodes, protocol | settings))
     if flags.out:
-        files.create(flags.out, files.table_as_csv(episodes))
-    if flags.export and flags.export.endswith(".jax"):
-        sampled = protocol["eval_actions"] == "sampled"
-        runs[0].policy(flags.step).export(flags.export, sampled=sampled)
-    elif flags.export:
-        runs[0].policy(flags.step).save(flags.export)
-    for path in filter(None, (flags.out, flags.video, flags.export)):
+        contents[flags.out] = files.table_as_csv(episodes)
+    if flags.export:
+        policy, sampled = runs[0].policy(flags.step), protocol["eval_actions"] == "sampled"
+        export = functools.partial(policy.export, sampled=sampled)
+        save = export if flags.export.endswith(".jax") else policy.save
+        contents[flags.export] = _in_memory(flags.export, save)
+    outputs.create_all(contents)
+    for path in contents:
         print(f"Wrote {path}")
     return 0
 

@@ -54,26 +54,48 @@ def sort_key(*tasks: Any) -> tuple[float, float, float]:
 
 
 def scores(table: "pd.DataFrame", measure: str) -> "pd.Series":
-    """Each run's `measure`, or NaN if the run did not finish with a finite one."""
-    values = table[measure].astype(float)
-    return values.where((table["status"] == "ok") & np.isfinite(values))
+    """Each run's `measure`: -inf if the run diverged, and NaN if it has no result."""
+    values, ended = table[measure].astype(float), table["status"] == "ok"
+    # A training return is also NaN if no episode ended in time.
+    broken = np.isinf(values) if measure == "train_return" else ~np.isfinite(values)
+    return values.where(ended).mask((table["status"] == "diverged") | (ended & broken), -np.inf)
 
 
-def configurations(table: "pd.DataFrame", varying: Sequence[str], measure: str) -> "pd.DataFrame":
-    """A row for each configuration, best first.
+def configurations(
+    table: "pd.DataFrame",
+    varying: Sequence[str],
+    measure: str,
+    tasks: "pd.Series | None" = None,
+    floors: "pd.Series | None" = None,
+) -> "pd.DataFrame":
+    """A row for each configuration: task by task, and best first.
 
-    Those that lost seeds come after those that lost fewer: the mean of the survivors flatters them.
+    Args:
+      table: rows of runs.csv.
+      varying: the settings that tell configurations apart.
+      measure: the column to rank by.
+      tasks: each row's task. Returns on different tasks are not compared. By default there is one.
+      floors: what each row counts as if it diverged. By default, the lowest score on its task.
     """
-    marked = table.assign(_score=scores(table, measure), _diverged=table["status"] == "diverged")
-    ranked = marked.groupby("configuration").agg(
+    rows = table.assign(_score=scores(table, measure), _task="" if tasks is None else tasks)
+    finite = rows["_score"].where(np.isfinite(rows["_score"]))
+    floors = finite.groupby(rows["_task"]).transform("min") if floors is None else floors
+    lost = np.isinf(rows["_score"])
+    rows = rows.assign(_finite=finite, _lost=lost, _counted=finite.mask(lost, floors))
+    ranked = rows.groupby("configuration").agg(
         **{name: (name, "first") for name in varying},
-        mean=("_score", "mean"),
-        std=("_score", "std"),
-        min=("_score", "min"),
-        max=("_score", "max"),
-        seeds=("_score", "count"),
-        diverged=("_diverged", "sum"),
+        iqm=("_counted", lambda x: score(x.dropna()) if x.count() else np.nan),
+        **{name: ("_counted", name) for name in ("mean", "std", "min", "max")},
+        seeds=("_finite", "count"),
+        diverged=("_lost", "sum"),
     )
-    kept = ranked["seeds"] / marked.groupby("configuration").size()
-    order = np.lexsort((-ranked["mean"].fillna(-np.inf), -kept))
-    return ranked.iloc[order].reset_index()
+    order: list[int] = []
+    ranks: list[int] = []
+    for _, task in rows.groupby("_task", sort=False):
+        keys = {
+            number: sort_key(own.dropna()) if own.count() else (np.inf,) * 3
+            for number, own in task.groupby("configuration")["_score"]
+        }
+        order += sorted(keys, key=keys.__getitem__)
+        ranks += range(1, len(keys) + 1)
+    return ranked.loc[order].assign(rank=ranks).reset_index()

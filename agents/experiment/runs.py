@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shoal.agents.experiment import evaluator, planning, policies, ranking, reevaluation, runtime
+from shoal.agents.experiment import jax_modes, planning, policies, ranking, reevaluation, runtime
 from shoal.agents.experiment.policies import Policy
-from shoal.agents.experiment.storage import directory, files
+from shoal.agents.experiment.storage import files, outputs
 from shoal.agents.experiment.storage.stored import Stored
 from shoal.blocks.errors import InputError
 
@@ -66,8 +66,26 @@ class Runs:
 
     @property
     def ranking(self) -> "pd.DataFrame":
-        """The configurations, best first, with the mean and spread of `measure` over seeds."""
-        return ranking.configurations(self.table, self.manifest["varying"], self.measure)
+        """The configurations, ranked by the IQM of `measure` over seeds, as reports rank them.
+
+        `iqm`, `mean`, `std`, `min` and `max` count a diverged run as the lowest return seen on its
+        task. `seeds` is how many finished, and `diverged` how many did not. Configurations with
+        other `env.NAME` values are another task: they follow, with a `rank` that starts again.
+        """
+        table, floors = self._results(), None
+        if np.isinf(ranking.scores(table, self.measure)).any():
+            floors = table["run"].map(self._stored.floors)
+        tasks = table["run"].map(self._stored.tasks)
+        return ranking.configurations(table, self.manifest["varying"], self.measure, tasks, floors)
+
+    def _results(self) -> "pd.DataFrame":
+        """`table`, in which a run that a later evaluation left out has not finished."""
+        table = self.table
+        if self._stored.other_evaluations:
+            played = set(zip(self.evaluations["run"], self.evaluations["step"], strict=True))
+            absent = [end not in played for end in zip(table["run"], table["steps"], strict=True)]
+            table.loc[(table["status"] == "ok") & np.array(absent, bool), "status"] = "running"
+        return table
 
     @property
     def snapshots(self) -> list[int]:
@@ -107,22 +125,37 @@ class Runs:
         return f"Runs({len(self)} of {self.manifest['agent']} on {self.manifest['env']})"
 
     def _scores(self) -> "pd.Series":
-        scores = ranking.scores(self.table, self.measure)
-        if scores.isna().all():
+        scores = ranking.scores(self._results(), self.measure)
+        if not np.isfinite(scores).any():
             raise InputError(f"No run here finished with a finite {self.measure}, so none is best.")
+        if len(tasks := by_task(self)) > 1:
+            first, second, *_ = tasks
+            raise InputError(
+                f"These runs played {len(tasks)} different tasks, such as {first} and {second}. "
+                "The highest return would only show which is easiest. Select one task first, as in "
+                "runs[runs.table['env.NAME'] == VALUE]."
+            )
         return scores
 
     def best(self) -> "Run":
-        """The run with the highest `measure`. Being chosen by it, its own score is optimistic."""
+        """The run with the highest `measure`. Being chosen by it, its own score is optimistic.
+
+        Raises:
+          InputError: if none finished, or if the runs differ in an `env.NAME` setting.
+        """
         return self[int(self._scores().idxmax())]
 
     def best_configuration(self) -> "Runs":
-        """The runs of the first configuration in `ranking`."""
+        """The runs of the first configuration in `ranking`. Raises `InputError` as `best` does."""
         self._scores()
         return self[self.table["configuration"] == self.ranking["configuration"][0]]
 
     def policy(self, step: int | None = None) -> Policy:
         """One batched policy for these runs, from the snapshot at `step`, or else the last."""
+        with jax_modes.using(self.manifest["jax_modes"]):
+            return self._policy(step)
+
+    def _policy(self, step: int | None) -> Policy:
         stored = self._stored
         # Only in an experiment that was stopped do a group's runs end at different steps.
         places: dict[tuple[int, int], list[int]] = {}
@@ -139,7 +172,7 @@ class Runs:
             if step is None:
                 stored.warn_if_unfinished(members, at)
             if lost := [run for run in members if stored.diverged_by(run, at)]:
-                warnings.warn(f"Runs {lost} diverged, so their actions mean nothing.", stacklevel=2)
+                warnings.warn(f"Runs {lost} diverged, so their actions mean nothing.", stacklevel=3)
             in_order = sorted(set(members))
             own = dict(zip(in_order, stored.params(in_order, at, blueprint.template), strict=True))
             params.append(jax.tree.map(jnp.asarray, planning.stack([own[run] for run in members])))
@@ -157,7 +190,10 @@ class Runs:
         eval_max_steps: int | str | None = None,
         devices: int | str | None = None,
     ) -> "pd.DataFrame":
-        """Plays these runs' policies again. Runs that diverged or saved none are left out.
+        """Plays these runs' policies again. Unfinished runs that saved none are left out.
+
+        A diverged run is not played. It has as many rows as the others, with a `length` of 0 and
+        the lowest mean return seen on its task, so that it counts in any mean that you take.
 
         Args:
           step: the snapshot to play: a step, "all", or by default the last.
@@ -170,9 +206,11 @@ class Runs:
 
         Returns:
           A row for each episode, with the columns of eval.csv; and one for each of `env`, its
-          settings, `eval_actions` and `eval_max_steps` that was changed. Nothing is written.
+          settings, `eval_actions` and `eval_max_steps` that was changed. If a run diverged, the
+          column `diverged` is 1 in its rows. A table of only some runs, of one `step` or of another
+          number of episodes has its length in the column `rows`. Nothing is written.
         """
-        import pandas as pd
+        from shoal.agents.experiment import evaluation_tables
 
         protocol = reevaluation.protocol(
             self._stored,
@@ -182,17 +220,27 @@ class Runs:
             eval_max_steps=eval_max_steps,
         )
         # An env's suite may start JAX, so the devices come first.
-        used, stage = runtime.use_devices(devices), reevaluation.Stage(self._stored, settings or {})
-        played = reevaluation.play(stage, self._numbers, step, protocol, used)
-        rows = [row for entry, episodes in played for row in evaluator.rows(entry, episodes)]
-        if not rows:
-            raise InputError(
-                "These runs diverged, or saved no policy: there is nothing to evaluate."
-            )
-        table = pd.DataFrame(rows, columns=directory.EVAL_COLUMNS)
-        conditions = ({"run": run} | stage.conditions(run, protocol) for run in {*self._numbers})
-        table = table.merge(pd.DataFrame(conditions), on="run")
-        return table.sort_values(["run", "step", "episode"], ignore_index=True)
+        used = runtime.use_devices(devices)
+        with jax_modes.using(self.manifest["jax_modes"], all_threads=True):
+            stage = reevaluation.Stage(self._stored, settings or {})
+            return evaluation_tables.play(stage, self._numbers, step, protocol, used)
+
+
+def by_task(runs: Runs) -> dict[str, Runs]:
+    """Some runs, split by the text of the `env.NAME` values in which they differ."""
+    tasks = runs.table["run"].map(runs._stored.tasks)
+    return {task: runs[own.index.to_numpy()] for task, own in tasks.groupby(tasks, sort=False)}
+
+
+def floors(runs: Runs) -> "pd.Series":
+    """What each run counts as if it diverges, by its number."""
+    return runs._stored.floors
+
+
+def final_scores(runs: Runs) -> "pd.Series":
+    """As `ranking.scores`. Raises `InputError` if the evaluations behind them were cut short."""
+    runs._stored.check_evaluations()
+    return ranking.scores(runs._results(), runs.measure)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -241,9 +289,10 @@ class Run:
             eval_actions=eval_actions,
             eval_max_steps=eval_max_steps,
         )
-        stage = reevaluation.Stage(stored, settings or {})
-        for agent, _, entries in reevaluation.batches(stage, [self.number], step):
-            return files.create(target, video.gif(agent, next(entries), protocol))
+        with jax_modes.using(stored.manifest["jax_modes"], all_threads=True):
+            stage = reevaluation.Stage(stored, settings or {})
+            for agent, _, entries in reevaluation.batches(stage, [self.number], step):
+                return outputs.create(target, video.gif(agent, next(entries), protocol))
         raise InputError(
             f"Run {self.number} diverged, or saved no policy: there is nothing to film."
         )

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from shoal.agents.experiment import configurations, parsing
-from shoal.agents.experiment.runs import Runs
+from shoal.agents.experiment import parsing
+from shoal.agents.experiment.runs import Runs, by_task
 from shoal.agents.experiment.storage import directory
 
 if TYPE_CHECKING:
@@ -46,33 +46,39 @@ def of_cuts(episodes: "pd.DataFrame") -> list[str]:
 def of_results(runs: Runs) -> str:
     """The configurations, ranked; then what went wrong, the speed, and where the files are."""
     ranked, table, manifest = runs.ranking, runs.table, runs.manifest
-    varying, measures = manifest["varying"], ["mean", "std", "min", "max"]
+    varying, measures = manifest["varying"], ["iqm", "mean", "std", "min", "max"]
+    shown = ranked.nsmallest(_MAX_ROWS, "rank").sort_index()
     rows = [
-        [rank if row["seeds"] else "-"]
+        [row["rank"] if row["seeds"] else "-"]
         + [parsing.text(row[name]) for name in varying]
-        + [row[name] for name in measures]
+        + [row[name] if row["seeds"] else "-" for name in measures]
         + [f"{row['seeds']} of {manifest['seeds']}"]
-        for rank, row in enumerate(ranked.head(_MAX_ROWS).to_dict("records"), start=1)
+        for row in shown.to_dict("records")
     ]
     title = "Evaluation return"
     if runs.measure != "eval_return":
         title = "Training return in the last tenth of the steps (evaluation was off)"
-    lines = [f"{title}, over seeds:", columns(["rank", *varying, *measures, "seeds"], rows)]
+    header = ["rank", *varying, "IQM", *measures[1:], "seeds"]
+    lines = [f"{title}, over seeds:", columns(header, rows)]
     if len(ranked) > _MAX_ROWS:
         lines.append(f"and {len(ranked) - _MAX_ROWS:,} more in {directory.RUNS}.")
     lines.append("")
 
-    if of_env := [name for name in varying if name.startswith(configurations.ENV)]:
-        lines.append(f"The ranks compare different envs, as {', '.join(of_env)} varies.")
+    if len(tasks := by_task(runs)) > 1:
+        lines.append(f"The env's settings make {len(tasks):,} tasks, and each is ranked alone.")
     diverged = table[table["status"] == "diverged"]
     if len(diverged):
         some = [f"run {r.run} at step {r.steps:,}" for r in diverged.head(8).itertuples()]
         lines.append(
             f"{len(diverged):,} of {counted(len(table), 'run')} diverged, with a non-finite loss "
-            f"or weights, and went unranked: {', '.join(some)}{', ...' * (len(diverged) > 8)}."
+            f"or weights: {', '.join(some)}{', ...' * (len(diverged) > 8)}."
         )
-    if unscored := len(table) - len(diverged) - ranked["seeds"].sum():
-        lines.append(f"{counted(unscored, 'run')} had no finite {runs.measure}, and went unranked.")
+    if broken := ranked["diverged"].sum() - len(diverged):
+        lines.append(f"{counted(broken, 'run')} ended with a non-finite {runs.measure}.")
+    if ranked["diverged"].any():
+        lines.append("Each of those counts as the lowest return seen on its task.")
+    if unscored := len(table) - ranked["diverged"].sum() - ranked["seeds"].sum():
+        lines.append(f"{counted(unscored, 'run')} had no {runs.measure}, and went unranked.")
     lines += of_cuts(runs.evaluations)
     timing = manifest["timing"]
     seconds = timing["train_seconds"]
@@ -96,14 +102,18 @@ def of_episodes(runs: Runs, episodes: "pd.DataFrame", conditions: Mapping[str, A
         error=("return", "sem"),
         length=("length", "mean"),
     )
+    if "diverged" in episodes:
+        lost = episodes.groupby(["run", "step"])["diverged"].max().to_numpy(bool)
+        means.loc[lost, ["error", "length"]] = math.nan
+        means["diverged"] = ["yes" if one else "no" for one in lost]
     table = about.join(means.set_index("run"), how="inner").reset_index()
     header = [{"mean": "return", "error": "std error"}.get(name, name) for name in table]
     lines = [
         f"Evaluated with {parsing.label(dict(conditions))}:",
         columns(header, [[*row.values()] for row in table.to_dict("records")]),
     ]
+    if "diverged" in episodes:
+        lines.append("A diverged run counts as the lowest return seen on its task.")
     if absent := sorted(set(about.index) - set(means["run"])):
-        lines.append(
-            f"Left out, having diverged or saved no policy: run {', '.join(map(str, absent))}."
-        )
+        lines.append(f"Left out, having saved no policy: run {', '.join(map(str, absent))}.")
     return "\n".join(lines + of_cuts(episodes))

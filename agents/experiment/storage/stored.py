@@ -9,8 +9,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from shoal.agents.experiment import blueprints, parsing
 from shoal.agents.experiment.blueprints import Blueprint
+from shoal.agents.experiment.configurations import ENV
 from shoal.agents.experiment.storage import directory, files, logfiles, manifests
 from shoal.agents.experiment.storage.snapshots import Snapshots
 from shoal.blocks.errors import InputError
@@ -89,10 +92,73 @@ class Stored:
             values = (one[name] for one in settings)
             table[name] = [parsing.text(v) if isinstance(v, tuple) else v for v in values]
         if self.other_evaluations:
+            self._check_other_evaluations(table)
             means = mean_returns(self.evaluations)
             ends = zip(table["run"], table["steps"], strict=True)
             table["eval_return"] = [means.get(end, math.nan) for end in ends]
         return table
+
+    def _cut_short(self, name: files.PathLike, why: str) -> InputError:
+        return InputError(
+            f"{self.path / name} has been cut short or edited: {why}. To evaluate again: "
+            f"shoal-evaluate {self.path} --out={self.path / 'NEW.csv'}, and then report with "
+            "--evaluations=NEW.csv."
+        )
+
+    def _check_other_evaluations(self, table: "pd.DataFrame") -> None:
+        episodes, name = self.evaluations, self.other_evaluations or ""
+        counts = episodes.groupby(["run", "step"]).size()
+        if "rows" in episodes:
+            if episodes["rows"].dtype.kind != "i" or len(episodes) < episodes["rows"].max():
+                raise self._cut_short(
+                    name, f"it has {len(episodes):,} rows, and its column rows says more"
+                )
+        # Format version 1 had no such column, whichever runs and episodes were played.
+        elif "migrated" not in self.manifest:
+            expected = max(self.manifest["eval_episodes"], 1)
+            for run in table[table["status"] == "ok"].itertuples():
+                if (found := counts.get((run.run, run.steps), 0)) < expected:
+                    why = f"it has {found:,} of the {expected:,} final episodes of run {run.run}"
+                    raise self._cut_short(name, why)
+        if counts.nunique() > 1:
+            why = f"its evaluations have {counts.min():,} to {counts.max():,} episodes"
+            raise self._cut_short(name, why)
+
+    def check_evaluations(self) -> None:
+        """Raises `InputError` if eval.csv is in use, and has lost rows."""
+        found, written = len(self.evaluations), self.manifest["rows"][directory.EVAL]
+        if not self.other_evaluations and found < written:
+            why = f"it has {found:,} of the {written:,} rows that were written to it"
+            raise self._cut_short(directory.EVAL, why)
+
+    @functools.cached_property
+    def tasks(self) -> "pd.Series":
+        """Each run's task, as the text of the `env.NAME` values that differ among the runs."""
+        table = self.table
+        values = table[[name for name in self.manifest["varying"] if name.startswith(ENV)]]
+        if self.other_evaluations:
+            # A later evaluation may have played runs of several tasks on the same one.
+            played = self.evaluations
+            same = [
+                n for n in values if (played[n].nunique() == 1 if n in played else "env" in played)
+            ]
+            values = values.drop(columns=same)
+        records = values.to_dict("records") if values.columns.size else [{}] * len(table)
+        return table.assign(task=[parsing.label(record) for record in records])["task"]
+
+    @functools.cached_property
+    def floors(self) -> "pd.Series":
+        """What each run counts as if it diverges: the lowest mean return seen on its task.
+
+        Training returns are included, since they begin with those of an untrained policy.
+        """
+        import pandas as pd
+
+        table, training = self.table, self.training.set_index("run")["return"].astype(float)
+        finished = training[training.index.isin(table["run"][table["status"] == "ok"])]
+        seen = pd.concat([mean_returns(self.evaluations).droplevel("step"), finished])
+        lowest = seen[np.isfinite(seen)].groupby(level=0).min().reindex(table["run"].to_numpy())
+        return lowest.groupby(self.tasks).transform("min")
 
     @functools.cached_property
     def statuses(self) -> list[str]:
@@ -118,6 +184,9 @@ class Stored:
                 f"--out={self.path / Path(self.other_evaluations).name}"
             )
         table = self._read(self.other_evaluations or directory.EVAL, directory.EVAL_COLUMNS)
+        if "diverged" in table:
+            # Such a return only stands for a divergence, and the floor depends on what is compared.
+            table["return"] = table["return"].mask(table["diverged"] == 1)
         return table.sort_values(["run", "step", "episode"])
 
     def _configuration(self, run: int) -> dict[str, Any]:
@@ -144,7 +213,8 @@ class Stored:
 
     def describe(self, run: int, step: int | None = None) -> dict[str, Any]:
         """The plain data from which a run's agent can be rebuilt, and which run and step it is."""
-        names = {name: self._sound_manifest[name] for name in ("agent", "env", "own_parts")}
+        keys = ("agent", "env", "own_parts", "jax_modes")
+        names = {name: self._sound_manifest[name] for name in keys}
         spec = self.manifest["groups"][self.slots[run][0]]["spec"]
         origin = {"run": run, "seed": int(self.table["seed"][run]), "step": step}
         return names | origin | {"settings": self.settings(run), "spec": spec}

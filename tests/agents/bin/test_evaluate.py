@@ -23,8 +23,23 @@ def path(tmp_path_factory):
 
 def test_with_no_flags_it_repeats_the_final_evaluation(path, tmp_path, capsys):
     assert run("evaluate", path, *LINEAR_FLAGS, "--out=again.csv") == 0
-    assert (tmp_path / "again.csv").read_text() == (path / "eval.csv").read_text()
-    assert "having diverged or saved no policy: run 2" in capsys.readouterr().out
+    again = pd.read_csv("again.csv")
+    played = again.query("diverged == 0").drop(columns="diverged").reset_index(drop=True)
+    assert played.equals(pd.read_csv(path / "eval.csv"))
+    assert "A diverged run counts as the lowest" in capsys.readouterr().out
+    # Run 3 played shorter episodes, which are another task, so its returns are no floor for run 2.
+    lowest = min(
+        pd.read_csv(path / "train.csv").query("run < 2")["return"].min(),
+        played["return"][:3].mean(),
+    )
+    assert again.query("run == 2")["return"].tolist() == pytest.approx([lowest] * 3)
+    result = experiment.report(path, evaluations=tmp_path / "again.csv", resamples=2)
+    assert result.scores["diverged"].tolist() == [False, False, True, False]
+
+
+def test_the_best_runs_are_one_for_each_task(path):
+    assert run("evaluate", path, *LINEAR_FLAGS, "--runs=best", "--out=best.csv") == 0
+    assert pd.read_csv("best.csv")["run"].unique().tolist() == [1, 3]
 
 
 def test_other_runs_episodes_and_env_parameters(path, capsys):
@@ -52,12 +67,16 @@ def test_a_stopped_sweep_evaluates_what_it_saved_and_says_what_did_not_finish(ca
 
 
 def test_an_artifact_samples_if_training_was_evaluated_so(path, tmp_path):
-    assert run("evaluate", path, LINEAR_FLAGS[0], "--eval_episodes=0", "--export=p.jax") == 0
+    assert (
+        run("evaluate", path, LINEAR_FLAGS[0], "--runs=1", "--eval_episodes=0", "--export=p.jax")
+        == 0
+    )
     artifact = jax.export.deserialize(bytearray((tmp_path / "p.jax").read_bytes()))
     assert [aval.shape for aval in artifact.in_avals] == [(1,), (2,)]
 
 
-def test_the_best_policy_is_exported(path):
+def test_the_best_policy_is_exported():
+    path = train_linear(sweep={"weight": [1, 3, 2]}).path
     assert (
         run("evaluate", path, LINEAR_FLAGS[0], "--eval_episodes=0", "--export=p.safetensors") == 0
     )
@@ -86,7 +105,8 @@ def test_a_video_shows_the_first_evaluation_episode(tmp_path):
         ("--set=env.scal=1", "Did you mean 'env.scale'?"),
         ("--env=toy:constant", "was trained on"),
         ("--eval_episodes=0", "nothing to evaluate"),
-        ("--video=a.gif --out=a.csv", "cannot be drawn"),
+        ("--export=p.jax", "--runs=1 for env.length=4; --runs=3 for env.length=2"),
+        ("--runs=0 --video=a.gif --out=a.csv", "cannot be drawn"),
         ("--video=a.mp4", "must end in .gif"),
         ("--export=p.pkl", "must end in .safetensors"),
         ("--export=p.jax --runs=all", "take one policy"),
@@ -97,7 +117,8 @@ def test_a_video_shows_the_first_evaluation_episode(tmp_path):
 def test_a_mistake_gets_a_short_message_and_nothing_is_written(
     path, flags, message, capsys, tmp_path
 ):
-    assert run("evaluate", path, *LINEAR_FLAGS, *flags.split()) == 2
+    own = LINEAR_FLAGS[:1] if "--env=" in flags else LINEAR_FLAGS
+    assert run("evaluate", path, *own, *flags.split()) == 2
     printed = capsys.readouterr()
     assert message in printed.err
     assert (printed.out, list(tmp_path.iterdir())) == ("", [])

@@ -8,7 +8,7 @@ import pytest
 from commands import run, train_linear
 
 from shoal.agents import experiment, presets
-from shoal.agents.experiment import parsing, ranking
+from shoal.agents.experiment import parsing
 from shoal.blocks.settings import Setting
 
 EXAMPLES = {
@@ -76,19 +76,3 @@ def test_a_preset_gives_way(flag, tuned, capsys):
 def test_a_setting_of_the_built_in_network_is_refused_beside_your_own():
     with pytest.raises(experiment.InputError, match="hidden_sizes shapes the built-in network"):
         experiment.train("ppo", "toy:match", steps=1e4, settings={"hidden_sizes": 8}, network=print)
-
-
-def test_a_configuration_that_lost_seeds_ranks_below_those_that_did_not():
-    table = pd.DataFrame(
-        {
-            "configuration": [0, 0, 1, 1, 2, 2],
-            "status": ["ok", "diverged", "ok", "ok", "ok", "ok"],
-            "eval_return": [9, np.nan, 1, 3, 4, 4],
-        }
-    )
-    ranked = ranking.configurations(table, [], "eval_return")
-    assert ranked[["configuration", "mean", "seeds"]].to_numpy().tolist() == [
-        [2, 4, 2],
-        [1, 2, 2],
-        [0, 9, 1],
-    ]
