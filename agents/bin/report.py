@@ -1,6 +1,7 @@
 """shoal-report: statistics, figures and a page, from run directories and outside scores."""
 
 import inspect
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,8 +9,8 @@ from typing import Any
 
 from shoal.agents import experiment
 from shoal.agents.bin.command import Command
-from shoal.agents.experiment import summary
-from shoal.agents.experiment.reporting import figures, page, searches
+from shoal.agents.experiment import parsing, summary
+from shoal.agents.experiment.reporting import page, searches
 from shoal.blocks.errors import InputError
 
 _USAGE = """
@@ -24,11 +25,10 @@ _USAGE = """
 _OPTIONS = {
     "reference": ("TABLE", "The columns task, low and high, which normalise to 0 and 1."),
     "evaluations": ("FILE.csv", "A file of shoal-evaluate's in each DIR, in place of eval.csv."),
-    "env_sweeps": ("algorithms|tasks", "What the values of a swept env.NAME count as."),
-    "diverged": (
-        "omit|lowest",
-        "Leaves diverged runs out, or gives them their task's lowest score.",
-    ),
+    "blank_scores": ("refuse|skip|diverged", "What a run's blank last score in a table means."),
+    "env_sweeps": ("tasks|algorithms", "What the values of a swept env.NAME count as."),
+    "diverged": ("lowest|omit", "Gives diverged runs their task's lowest score, or omits them."),
+    "intervals": ("expanded|percentile", "Widened for few runs, or as rliable makes them."),
     "resamples": ("N", "For each bootstrap interval."),
     "bootstrap_seed": ("N", "Of the resampling."),
 }
@@ -37,7 +37,15 @@ _OPTIONS = {
 def _command() -> Command:
     command = Command("shoal-report", _USAGE)
     command.text("out", "DIR", "Where the report is written. Required.")
-    command.repeated("scores", "TABLE", "The columns algorithm, task, seed, score and maybe step.")
+    command.repeated(
+        "scores",
+        "TABLE",
+        "The columns algorithm, task, seed, score and maybe step; or task, and one for each "
+        "algorithm; or rliable's arrays, as .npz or .json.",
+    )
+    command.repeated("columns", "NAME=TITLE,...", "Your tables' titles, as in score=return.")
+    command.switch("normalized", "The scores are on one scale already, so tasks can be pooled.")
+    command.repeated("task", "NAME=DIR", "Your own name for a directory's env.")
     command.options(_OPTIONS, inspect.signature(experiment.report))
     return command
 
@@ -52,7 +60,7 @@ def _is_search(source: Any) -> bool:
 
 
 def _of_searches(flags: Any, sources: list[Any]) -> tuple[str, list[str]]:
-    for name in ("scores", *_OPTIONS):
+    for name in ("scores", "columns", "normalized", "task", *_OPTIONS):
         if flags[name].present:
             raise InputError(f"--{name} is for run directories, and these are searches.")
     report = experiment.report_searches(*sources, out=flags.out)
@@ -60,14 +68,24 @@ def _of_searches(flags: Any, sources: list[Any]) -> tuple[str, list[str]]:
     return summary.columns(shown["columns"], shown["data"]), report.notes
 
 
+def _tasks(items: list[str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for item in items:
+        ((name, path),) = parsing.assignments("task", [item]).items()
+        if found.setdefault(path, name) != name:
+            raise InputError(f"--task gives {path} two names: {found[path]} and {name}.")
+    return found
+
+
 def _of_runs(flags: Any, sources: list[Any]) -> tuple[str, list[str]]:
-    options = {name: flags[name].value for name in _OPTIONS}
-    report = experiment.report(*sources, scores=flags.scores, out=flags.out, **options)
-    rows = [
-        [algorithm, *(" ".join(filter(None, cell)) for cell in cells)]
-        for algorithm, cells in page.aggregates(report).items()
-    ]
-    return summary.columns(["Algorithm", *figures.METRIC_TITLES.values()], rows), report.notes
+    options = {name: flags[name].value for name in ("scores", "normalized", "out", *_OPTIONS)}
+    # A title may have a comma in it, so only one before the next NAME= ends it.
+    pairs = [pair for item in flags.columns for pair in re.split(r",(?=\s*\w+\s*=)", item)]
+    columns = parsing.assignments("columns", pairs)
+    report = experiment.report(*sources, columns=columns, tasks=_tasks(flags.task), **options)
+    header, cells = page.aggregates(report)
+    rows = [[" ".join(filter(None, cell)) for cell in row] for row in cells]
+    return summary.columns(header, rows), report.notes
 
 
 def _report(flags: Any, others: list[str]) -> int:

@@ -1,18 +1,17 @@
-"""Reading the tables and text files that users bring, however they were saved."""
+"""Reading the tables and text files that users bring."""
 
-import codecs
 import csv
 import io
 import itertools
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from shoal.blocks.errors import InputError, did_you_mean
 
-MAX_BYTES = 256 * 2**20
+MAX_CHARACTERS = 256 * 2**20
 MAX_ROWS = 2_000_000
 _HEADER_WITHIN = 50
 
@@ -32,136 +31,219 @@ class Row(NamedTuple):
     cells: dict[str, str]
 
 
+class Part(NamedTuple):
+    """A header's place and titles, and the place and cells of each row under it."""
+
+    where: str
+    titles: Sequence[str]
+    records: list[tuple[str, Sequence[str]]]
+    delimiter: str = ","
+
+
 def read_text(path: str | os.PathLike[str]) -> str:
-    """A text file in UTF-8, in UTF-16 with a byte-order mark, or in Windows-1252."""
+    """A text file in UTF-8."""
+    advice = "Save it as UTF-8; from a spreadsheet, as CSV UTF-8."
     try:
-        with Path(path).expanduser().open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+        with Path(path).expanduser().open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_CHARACTERS + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{path} is larger than the limit of {MAX_BYTES // 2**20} MiB.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ("utf-16",) if wide else ("utf-8-sig", "cp1252"):
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text
-    raise InputError(f"{path} is not a text file. If it is a spreadsheet, save it as CSV.")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. {advice}") from None
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"{path} is longer than the limit of {MAX_CHARACTERS:,} characters.")
+    if "\0" in text:
+        raise InputError(f"{path} is not UTF-8 text. {advice}")
+    return text
 
 
-def _fold(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().casefold())
+def fold(title: str) -> str:
+    """A column's title in lower case, with `_` for spaces and hyphens."""
+    return re.sub(r"[\s-]+", "_", title.strip().casefold())
 
 
-def _records(text: str, delimiter: str) -> Any:
-    lines = io.StringIO(text, newline="")
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+def _names(record: Sequence[str]) -> set[str]:
+    return {fold(cell) for cell in record if cell}
 
 
-def _find_header(text: str, known: Collection[str]) -> tuple[str, int]:
+def _numbers(record: Sequence[str]) -> int:
+    """How many of a record's cells are numbers."""
+    return sum(any(form.fullmatch(cell) for form in _NUMBER.values()) for cell in record if cell)
+
+
+def _records(text: str, delimiter: str) -> Iterator[tuple[int, tuple[str, ...]]]:
+    """The line number and the cells of each record that is not empty."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    stripped = (tuple(map(str.strip, record)) for record in reader)
+    return ((reader.line_num, record) for record in stripped if any(record))
+
+
+def _likeliest_header(text: str, known: Collection[str]) -> tuple[str, int]:
     """The delimiter, and the index of the record, under which most known columns are named."""
     best, found = (0, 0), (",", 0)
     for delimiter in ",;\t":
-        for index, record in zip(range(_HEADER_WITHIN), _records(text, delimiter), strict=False):
-            names = [_fold(cell) for cell in record if cell.strip()]
-            # Among rows with no known name, the widest is most likely the misspelt header.
+        first = itertools.islice(_records(text, delimiter), _HEADER_WITHIN)
+        for index, (_, record) in enumerate(first):
+            names = _names(record)
+            # Among rows with no known name, the widest with no number is the misspelt header.
             merit = (sum(name in known for name in names), len(names))
-            if merit > best and not any(_NUMBER["."].fullmatch(name) for name in names):
+            if merit > best and (merit[0] or not _numbers(record)):
                 best, found = merit, (delimiter, index)
     return found
 
 
-def _with_decimal_points(rows: list[Row], numeric: Collection[str], delimiter: str) -> None:
-    """Rewrites numbers as Python reads them, by the one convention that the whole table fits."""
-    readings = []
-    for row in rows:
-        for name in row.cells.keys() & numeric:
-            cell = _SPACES.sub("", row.cells[name]).replace("\u2212", "-")
-            marks = {mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(cell)}
-            if marks:
-                readings.append((row, name, cell, marks))
-    proven = {mark for *_, marks in readings if len(marks) == 1 for mark in marks}
-    for row, name, cell, marks in readings:
-        if len(marks) == 2 and len(proven) == 1:
-            marks = proven
-        elif len(marks) == 2 and ("," in cell or ("." in cell and delimiter == ";")):
+def _check_title(above: Sequence[tuple[str, Sequence[str]]], header: Part) -> None:
+    """Raises `InputError` if the lines above the header, which are skipped, look like rows."""
+    with_numbers = [(where, record) for where, record in above if _numbers(record)]
+    for where, record in with_numbers:
+        filled = sum(map(bool, record))
+        is_wide = filled >= min(len(_names(header.titles)), 3)
+        if is_wide or _numbers(record) == filled or len(with_numbers) > 1:
             raise InputError(
-                f"{row.where}: {name} = {cell} could have a decimal mark or a thousands separator. "
-                "Write numbers with a decimal point, and with no separators."
+                f"{where} looks like a row, but the first header is at {header.where}. Give it a "
+                "header with the right names, or delete it."
             )
-        point = "." in marks
+
+
+def _begins_a_part(record: Sequence[str], current: Part, where: str) -> bool:
+    """Whether a record with a header's names is one, and not a row with such a word in it."""
+    shared = _names(record) & _names(current.titles)
+    # A lone word may well be a value: a setting's choice can be another setting's name.
+    only_words = len(_names(record)) > 1 and not _numbers(record)
+    if not (len(shared) > 1 or only_words or fold(record[0]) in shared):
+        return False
+    width = len(current.titles)
+    if len(record) > width and _numbers(record[:width]) and not _names(record[:width]) & shared:
+        raise InputError(f"{where} has a row and then a header. Put a line break between them.")
+    return True
+
+
+def parts(
+    path: str | os.PathLike[str],
+    known: Collection[str],
+    is_header: Callable[[set[str]], bool],
+    max_rows: int = MAX_ROWS,
+) -> list[Part]:
+    """The parts of a table, each under its own header, as `cat` makes them from several files.
+
+    Cells are split by commas, semicolons or tabs. Titles above a header, and empty rows, are
+    skipped. If no record is a header, the likeliest is taken, for the caller to say what it lacks.
+
+    Args:
+      path: the file.
+      known: the folded names that a header may have.
+      is_header: whether a record's folded cells are the names that a header needs.
+      max_rows: the most rows that it may have.
+    """
+    # Each of the files that were joined may have begun with a byte-order mark.
+    text = read_text(path).replace("\ufeff", "")
+    try:
+        delimiter, start = _likeliest_header(text, known)
+        some = itertools.islice(_records(text, delimiter), start + max_rows + 2)
+        records = [(f"{path}, line {line}", record) for line, record in some]
+    except csv.Error as error:
+        raise InputError(f"{path} cannot be read as a table: {error}.") from None
+    if not records:
+        raise InputError(f"{path} is empty.")
+    if len(records) > start + max_rows + 1:
+        raise InputError(f"{path} has more than the limit of {max_rows:,} rows.")
+
+    start = next((i for i in range(start) if is_header(_names(records[i][1]))), start)
+    found = [Part(*records[start], [], delimiter)]
+    _check_title(records[:start], found[0])
+    for where, record in records[start + 1 :]:
+        current, rows = found[-1], found[-1].records
+        if is_header(_names(record)) and _begins_a_part(record, current, where):
+            while rows and len(rows[-1][1]) < len(current.titles) and not _numbers(rows[-1][1]):
+                rows.pop()  # The next part's title.
+            found.append(Part(where, record, [], delimiter))
+        else:
+            rows.append((where, record))
+    if not any(part.records for part in found):
+        raise InputError(f"{path} has a header and no rows.")
+    return [part for part in found if part.records]
+
+
+def _with_decimal_points(rows: list[Row], numeric: Collection[str], delimiter: str) -> None:
+    """Rewrites numbers as Python reads them. Raises `InputError` for one with two readings."""
+    readings, decimal, grouping = [], set(), set()
+    for row in rows:
+        for name in (name for name in row.cells if name in numeric):
+            cell = _SPACES.sub("", row.cells[name]).replace("\u2212", "-")
+            if marks := [mark for mark, form in _NUMBER.items() if form.fullmatch(cell)]:
+                readings.append((row, name, cell, marks))
+            if len(marks) == 1:
+                decimal.update(marks)
+                grouping.update({".", ","} & set(cell) - set(marks))
+    # What is usual where commas split the cells needs less proof.
+    usual = delimiter == "," and decimal == {"."}
+    for row, name, cell, marks in readings:
+        if len(marks) == 2 and (used := {".", ","} & set(cell)):
+            if decimal == used or (not decimal and used == {"."} and delimiter != ";"):
+                marks = list(used)
+            elif usual or (grouping == used and len(decimal) == 1):
+                marks = list(decimal)
+            else:
+                raise InputError(
+                    f"{row.where}: {name} = {cell} could have a decimal mark or a thousands "
+                    "separator. Write all numbers with a decimal point, and with no separators."
+                )
         row.cells[name] = (
-            cell.replace(",", "") if point else cell.replace(".", "").replace(",", ".")
+            cell.replace(",", "") if marks[0] == "." else cell.replace(".", "").replace(",", ".")
         )
+
+
+def rows_of(part: Part, header: Sequence[str | None], numeric: Collection[str]) -> list[Row]:
+    """A part's rows.
+
+    Args:
+      part: the part.
+      header: for each of its titles, the name to give that column, or None to skip it.
+      numeric: the names of those that hold numbers, which may have decimal commas.
+    """
+    titles, rows = part.titles, []
+    for column in header:
+        if column and header.count(column) > 1:
+            raise InputError(f"{part.where} has the column {column!r} twice.")
+    for where, record in part.records:
+        untitled = [cell for i, cell in enumerate(record) if i >= len(titles) or not titles[i]]
+        # pandas writes its index under an empty title.
+        if any(untitled if titles[0] else untitled[1:]):
+            raise InputError(
+                f"{where} has more cells than the header has names. A cell with "
+                f"{part.delimiter!r} in it, such as a number with a decimal comma, needs quotes."
+            )
+        if any(titles[len(record) :]):
+            raise InputError(
+                f"{where} has {len(record)} cells, and the header has {len(titles)}, split by "
+                f"{part.delimiter!r}."
+            )
+        cells = zip(header, record, strict=False)
+        rows.append(Row(where, {column: cell for column, cell in cells if column and cell}))
+    _with_decimal_points(rows, numeric, part.delimiter)
+    return rows
 
 
 def read(
     path: str | os.PathLike[str],
     columns: Collection[str],
     *,
-    required: Collection[str] = (),
     numeric: Collection[str] = (),
-    ignore_others: bool = False,
     max_rows: int = MAX_ROWS,
 ) -> list[Row]:
-    """The rows of a table whose cells are split by commas, semicolons or tabs.
+    """The rows of all the `parts` of a table.
 
     Args:
-      path: the file. Titles above the header, and empty rows, are skipped.
-      columns: the names that the header may have, in any letter case and with spaces for `_`.
-      required: those that it must have.
+      path: the file.
+      columns: the names that a header may have, in any letter case and with spaces for `_`.
       numeric: those that hold numbers, which may have decimal commas.
-      ignore_others: whether a column of another name is skipped, in place of being refused.
       max_rows: the most rows that it may have.
     """
-    text, known = read_text(path), {_fold(name): name for name in columns}
-    try:
-        delimiter, start = _find_header(text, known)
-        reader = _records(text, delimiter)
-        stripped = (tuple(map(str.strip, one)) for one in itertools.islice(reader, start, None))
-        filled = ((reader.line_num, record) for record in stripped if any(record))
-        records = list(itertools.islice(filled, max_rows + 2))
-    except csv.Error as error:
-        raise InputError(f"{path} cannot be read as a table: {error}.") from None
-    if not records:
-        raise InputError(f"{path} is empty.")
-    if len(records) > max_rows + 1:
-        raise InputError(f"{path} has more than the limit of {max_rows:,} rows.")
-
-    titles = records[0][1]
-    header = [known.get(_fold(title)) for title in titles]
-    for name in required:
-        if name not in header:
-            raise InputError(
-                f"{path} has no column {name!r}. It needs {', '.join(required)}, and it has "
-                f"{', '.join(filter(None, titles))}."
-            )
-    for title, column in zip(titles, header, strict=True):
-        if title and column is None and not ignore_others:
-            raise InputError(f"{path}: unknown column {title!r}. {did_you_mean(title, columns)}")
-        if column and header.count(column) > 1:
-            raise InputError(f"{path} has the column {column!r} twice.")
-
-    rows = []
-    for line, record in records[1:]:
-        if record == titles:
-            continue
-        where = f"{path}, line {line}"
-        untitled = [cell for i, cell in enumerate(record) if i >= len(titles) or not titles[i]]
-        # pandas writes its index under an empty title.
-        if any(untitled if titles[0] else untitled[1:]):
-            raise InputError(
-                f"{where} has more cells than the header has names. A cell with "
-                f"{delimiter!r} in it, such as a number with a decimal comma, needs quotes."
-            )
-        if len(record) < len(titles) and any(titles[len(record) :]):
-            raise InputError(f"{where} has {len(record)} cells, and the header has {len(titles)}.")
-        cells = zip(header, record, strict=False)
-        rows.append(Row(where, {column: cell for column, cell in cells if column and cell}))
-    if not rows:
-        raise InputError(f"{path} has a header and no rows.")
-    _with_decimal_points(rows, numeric, delimiter)
+    known, rows = {fold(name): name for name in columns}, []
+    for part in parts(path, known, lambda names: names <= known.keys(), max_rows):
+        for title in part.titles:
+            if title and fold(title) not in known:
+                hint = did_you_mean(title, columns)
+                raise InputError(f"{path}: unknown column {title!r}. {hint}")
+        rows += rows_of(part, [known.get(fold(title)) for title in part.titles], numeric)
     return rows

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from shoal.agents.experiment import parsing, style
+from shoal.agents.experiment import parsing, ranking, style
 from shoal.agents.experiment.reporting import layouts
 from shoal.agents.experiment.reporting.layouts import Plate
 
@@ -27,25 +27,49 @@ _ALL_PAIRS_UP_TO = 5
 _NAMED_LINES_UP_TO = 8
 
 
+def metrics(report: "Report") -> dict[str, str]:
+    """The titles of the metrics that a report has. Raw scores have no optimality gap."""
+    return {m: t for m, t in METRIC_TITLES.items() if report.normalized or m != "optimality_gap"}
+
+
+def _iqms(report: "Report") -> pd.DataFrame:
+    summary = report.summary
+    return summary[(summary["metric"] == "iqm") & summary["algorithm"].isin(report.shown)]
+
+
+def _labels(report: "Report") -> dict[str, str]:
+    """The name of each algorithm that is shown, with how many of its runs diverged if any did."""
+    counts = _iqms(report).groupby("algorithm")[["diverged", "runs"]].sum().loc[report.shown]
+    return {
+        name: f"{name} [{lost} of {runs} diverged]" if lost else name
+        for name, lost, runs in counts.itertuples()
+    }
+
+
 def _aggregates(report: "Report", unit: str) -> Figure:
-    fig, all_axes = layouts.with_rows(
-        [style.wrap(name, 30) for name in report.shown], len(METRIC_TITLES)
-    )
-    for axes, (metric, title) in zip(all_axes, METRIC_TITLES.items(), strict=True):
-        rows = report.summary[report.summary["metric"] == metric].set_index("algorithm")
-        layouts.bars(axes, rows.loc[report.shown], [*map(style.color, range(len(report.shown)))])
-        axes.set_title(title)
+    """A panel for each metric; or, if tasks are not pooled, one for the IQM on each task."""
+    summary, labels = report.summary, [style.wrap(text, 30) for text in _labels(report).values()]
+    panels = {title: summary[summary["metric"] == m] for m, title in metrics(report).items()}
+    if by_task := (summary["task"] != "").any():
+        panels = dict(iter(_iqms(report).groupby("task", sort=False)))
+    fig, all_axes = layouts.with_rows(labels, len(panels), 3 if by_task else 4)
+    for axes, (title, own) in zip(all_axes, panels.items(), strict=True):
+        rows = own.set_index("algorithm").reindex(report.shown)
+        layouts.bars(axes, rows, [*map(style.color, range(len(report.shown)))])
+        axes.set_title(style.wrap(title, 22))
         axes.xaxis.set_major_locator(MaxNLocator(3))
         axes.ticklabel_format(axis="x", useOffset=False)
-    fig.supxlabel(unit, fontsize="medium")
+    fig.supxlabel(f"{unit} (IQM)" if by_task else unit, fontsize="medium")
     return fig
 
 
 def _improvement(report: "Report") -> Figure:
-    rows = report.improvement
+    rows, labels = report.improvement, _labels(report)
     if len(report.shown) > _ALL_PAIRS_UP_TO:
         rows = rows[rows["algorithm"] == rows["algorithm"].iloc[0]]
-    left, right = ([style.wrap(name, 30) for name in rows[side]] for side in ("algorithm", "other"))
+    left, right = (
+        [style.wrap(labels[n], 30) for n in rows[side]] for side in ("algorithm", "other")
+    )
     fig, (axes,) = layouts.with_rows(left, 1)
     layouts.bars(axes, rows, [style.color(report.shown.index(name)) for name in rows["algorithm"]])
     others = axes.secondary_yaxis("right")
@@ -65,9 +89,10 @@ def _lines(axes: Any, rows: pd.DataFrame, x: str, shown: Sequence[str]) -> None:
         axes.plot(at, own["estimate"], marker=marker, markersize=3, **style.line(index))
 
 
-def _legend(fig: Figure, rows: pd.DataFrame, shown: Sequence[str]) -> None:
-    drawn = {name: i for i, name in enumerate(shown) if name in set(rows["algorithm"])}
-    style.legend(fig, [Line2D([], [], **style.line(i)) for i in drawn.values()], list(drawn))
+def _legend(fig: Figure, rows: pd.DataFrame, report: "Report") -> None:
+    labels = enumerate(_labels(report).items())
+    drawn = {i: label for i, (name, label) in labels if name in set(rows["algorithm"])}
+    style.legend(fig, [Line2D([], [], **style.line(i)) for i in drawn], list(drawn.values()))
 
 
 def _profiles(report: "Report", unit: str) -> Figure:
@@ -75,38 +100,42 @@ def _profiles(report: "Report", unit: str) -> Figure:
     axes = fig.subplots()
     _lines(axes, report.profiles, "threshold", report.shown)
     axes.set(xlabel=f"{unit} \u03c4", ylabel="Share of runs above \u03c4", ylim=(-0.02, 1.02))
-    _legend(fig, report.profiles, report.shown)
+    _legend(fig, report.profiles, report)
     return fig
 
 
-def _curves(rows: pd.DataFrame, shown: Sequence[str], unit: str) -> Figure:
+def _curves(rows: pd.DataFrame, report: "Report", unit: str) -> Figure:
     by_task = list(rows.groupby("task", sort=False))
     fig, all_axes = layouts.panels(len(by_task))
     for axes, (task, own) in zip(all_axes, by_task, strict=True):
-        _lines(axes, own, "step", shown)
+        _lines(axes, own, "step", report.shown)
         axes.set_title(style.wrap(task or "All tasks", 70 // min(len(by_task), 3)))
         axes.xaxis.set_major_locator(MaxNLocator(4 if len(by_task) > 1 else 8))
         style.label_steps(axes)
     all_axes[0].set_ylabel(f"{unit} (IQM)")
-    _legend(fig, rows, shown)
+    _legend(fig, rows, report)
     return fig
 
 
 def _sweep(rows: pd.DataFrame) -> Figure:
-    values = rows.drop_duplicates(["algorithm", "setting"]).pivot(
-        index="algorithm", columns="setting", values="value"
+    key = ["algorithm", "task"]
+    values = rows.drop_duplicates([*key, "setting"]).pivot(
+        index=key, columns="setting", values="value"
     )
-    means, names = rows.groupby("algorithm")["raw"].mean(), list(rows["setting"].unique())
+    runs, names = rows.drop_duplicates([*key, "seed"]), list(rows["setting"].unique())
+    iqms = runs.groupby(key)["raw"].agg(ranking.score)
     fig, all_axes = layouts.panels(len(names))
     named: dict[str, Line2D] = {}
     for axes, name in zip(all_axes, names, strict=True):
         own = rows[rows["setting"] == name]
         place = layouts.positions(axes, list(own["value"]))
-        axes.plot([place[v] for v in own["value"]], own["raw"], ".", color="#999999", alpha=0.6)
+        for lost, some in own.groupby("diverged"):
+            at = [place[value] for value in some["value"]]
+            axes.plot(at, some["raw"], "x" if lost else ".", color="#999999", alpha=0.6)
         lines: dict[str, list[tuple[float, float]]] = {}
-        for algorithm, settings in values.iterrows():
+        for configuration, settings in values.iterrows():
             others = parsing.label(settings.drop(name).to_dict())
-            lines.setdefault(others, []).append((place[settings[name]], means[algorithm]))
+            lines.setdefault(others, []).append((place[settings[name]], iqms[configuration]))
         with_names = len(names) > 1 and len(named) + len(lines) <= _NAMED_LINES_UP_TO
         for others, points in lines.items():
             look = style.line(len(named)) if with_names else {"color": "#444444"}
@@ -117,9 +146,10 @@ def _sweep(rows: pd.DataFrame) -> Figure:
     if named:
         style.legend(fig, list(named.values()), list(named))
     all_axes[0].set_ylabel("Final return")
-    fig.suptitle(
-        style.wrap(f"{Path(rows['source'].iloc[0]).name}: {rows['task'].iloc[0]}", 80), fontsize=10
-    )
+    title = Path(rows["source"].iloc[0]).name
+    title += f": {rows['task'].iloc[0]}" if rows["task"].nunique() == 1 else ""
+    title += f" [{lost} of {len(runs)} diverged]" if (lost := runs["diverged"].sum()) else ""
+    fig.suptitle(style.wrap(title, 80), fontsize=10)
     return fig
 
 
@@ -127,8 +157,9 @@ def plates(report: "Report") -> Iterator[Plate]:
     """Every figure that the report has data for."""
     unit = "Normalised score" if report.normalized else "Score"
     if report.shown:
-        caption = "Final scores over runs and tasks. Bars are 95% stratified bootstrap intervals."
+        caption = "Final scores. Bars are 95% intervals, from a stratified bootstrap."
         yield Plate("aggregates", "Aggregates", caption, _aggregates(report, unit))
+    if len(report.profiles):
         caption = (
             "The share of runs, over all tasks, that end above each score, with 95% intervals."
         )
@@ -152,13 +183,13 @@ def plates(report: "Report") -> Iterator[Plate]:
         parts = [overall, by_task] if len(overall) else [by_task]
         for own, suffix in zip(parts, ("", " by task"), strict=False):
             if own.duplicated(["algorithm", "task"]).any():
-                figure = _curves(own, report.shown, unit + " in training" * (name == "training"))
+                figure = _curves(own, report, unit + " in training" * (name == "training"))
                 yield Plate(name + suffix.replace(" ", "_"), title + suffix, caption, figure)
-    sweeps = report.sweeps.groupby(["source", "task"], sort=False)
-    for number, ((source, _), rows) in enumerate(sweeps, start=1):
+    sweeps = report.sweeps.groupby("source", sort=False)
+    for number, (source, rows) in enumerate(sweeps, start=1):
         caption = (
-            "Small dots are runs, and large ones are the means of configurations. A line joins "
-            "configurations that differ in that setting alone. Where lines are few, the legend "
-            "gives their other settings."
+            "Small dots are runs, crosses are diverged runs, and large dots are the IQMs of "
+            "configurations. A line joins configurations that differ in that setting alone. Where "
+            "lines are few, the legend gives their other settings."
         )
         yield Plate(f"sweep_{number}", f"The sweep in {source}", caption, _sweep(rows))

@@ -37,13 +37,17 @@ def bars(axes: Any, rows: pd.DataFrame, colors: Sequence[str]) -> None:
     axes.spines["left"].set_visible(False)
 
 
-def with_rows(labels: Sequence[str], count: int) -> tuple[Figure, Any]:
-    """A figure of panels side by side that share labelled rows."""
-    tallest = max(label.count("\n") + 1 for label in labels)
-    fig = style.figure(PAGE, 0.9 + len(labels) * (0.14 + 0.15 * tallest))
-    all_axes = fig.subplots(1, count, sharey=True, squeeze=False, gridspec_kw={"wspace": 0.08})[0]
-    all_axes[0].set_yticks(range(len(labels)), labels)
-    return fig, all_axes
+def with_rows(labels: Sequence[str], count: int, across: int = 4) -> tuple[Figure, list[Any]]:
+    """A figure of panels that share labelled rows, up to `across` side by side."""
+    tallest, down = max(label.count("\n") + 1 for label in labels), -(-count // across)
+    fig = style.figure(PAGE, down * (0.9 + len(labels) * (0.14 + 0.15 * tallest)))
+    grid = fig.subplots(
+        down, min(count, across), sharey=True, squeeze=False, gridspec_kw={"wspace": 0.08}
+    )
+    grid[0, 0].set_yticks(range(len(labels)), labels)
+    for spare in grid.flat[count:]:
+        spare.remove()
+    return fig, list(grid.flat[:count])
 
 
 def panels(count: int) -> tuple[Figure, list[Any]]:

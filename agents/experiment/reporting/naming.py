@@ -16,6 +16,7 @@ from shoal.agents.experiment.runs import Runs
 from shoal.blocks.errors import InputError
 
 _TRAINED = "trained "
+_CODE = "code"
 
 
 @dataclasses.dataclass
@@ -29,7 +30,7 @@ class Entrant:
       facts: all that could make its scores differ from another's.
       chosen: the names of the facts that the user chose.
       shown: the names of those that go into its algorithm's name.
-      swept: the values that tell it from its directory's other configurations on its task.
+      swept: the values that tell it from its directory's other configurations.
       trained_here: whether it was trained on its task, and not only evaluated there.
     """
 
@@ -66,16 +67,39 @@ def _conditions(runs: Runs) -> dict[str, Any]:
     return found
 
 
+def _digests(runs: Runs, part: str) -> str:
+    """The start of each digest that the agent's or the env's code had during training."""
+    manifest = runs.manifest
+    each = (one["sources"].get(manifest[part]) for one in (*manifest["earlier"], manifest))
+    return "+".join(dict.fromkeys(str(digest)[:7] for digest in each if digest))
+
+
+def _code(runs: Runs) -> dict[str, Any]:
+    """What tells the code of two directories apart, unless the user gives them one name."""
+    manifest = runs.manifest
+    # Objects have no file to take a digest of.
+    own = [*manifest["own_parts"], *["agent"] * manifest["agent"].startswith("python:")]
+    found = {f"own_{part}": str(runs.path) for part in own}
+    found["shoal"] = manifest["packages"].get("shoal-rl")
+    found |= (
+        {"format_version": manifest["migrated"]["from_version"]} if "migrated" in manifest else {}
+    )
+    return found | ({_CODE: digests} if (digests := _digests(runs, "agent")) else {})
+
+
 def _entrant(label: str | None, runs: Runs, env: str, env_sweeps: str) -> Entrant:
     manifest, settings, changed = runs.manifest, runs[0].settings, _conditions(runs)
     about = {
-        name: changed.get(name, manifest[name]) for name in ("agent", "preset", "steps", *OF_PLAY)
+        name: changed.get(name, manifest[name])
+        for name in ("agent", "preset", "steps", "loop", *OF_PLAY)
     }
     about["measure"] = runs.measure
-    if label is None:
-        # Code is not saved, so only the user's label can say that two directories' own is the same.
-        own = [*manifest["own_parts"], *["agent"] * manifest["agent"].startswith("python:")]
-        about |= {f"own_{part}": str(runs.path) for part in own}
+    # Schedules span the budget, so a run whose budget changed is not one that had it all along.
+    if budgets := [
+        one["steps"] for one in manifest["earlier"] if one["steps"] != manifest["steps"]
+    ]:
+        about["extended_from"] = "+".join(map(str, dict.fromkeys(budgets)))
+    about |= _code(runs) if label is None else {}
     # An env or a setting that evaluation replaced now describes the agent's past, and not its task.
     past = {n for n in settings if n.startswith(ENV) and (n in changed or "env" in changed)}
     about |= {f"{_TRAINED}env": env} if "env" in changed else {}
@@ -83,14 +107,14 @@ def _entrant(label: str | None, runs: Runs, env: str, env_sweeps: str) -> Entran
     fixed = manifest["given"] + (manifest["varying"] if env_sweeps == "tasks" else [])
     values = {name: settings[name] for name in fixed if name not in past} | changed
     of_task = {name: values[name] for name in sorted(values) if name.startswith(ENV)}
-    swept = {known_as[n]: settings[n] for n in manifest["varying"] if known_as[n] not in of_task}
+    swept = {known_as[n]: settings[n] for n in manifest["varying"]}
     return Entrant(
         runs,
         label or manifest["agent"],
         _named(changed.get("env", env), of_task),
         {known_as[name]: value for name, value in settings.items()} | about,
         {*(known_as[name] for name in manifest["given"] + manifest["varying"]), *about},
-        set(swept),
+        swept.keys() - of_task.keys(),
         swept,
         trained_here=not past and "env" not in changed,
     )
@@ -125,7 +149,30 @@ def _envs(directories: Sequence[Runs], tasks: Mapping[Any, str], notes: list[str
         )
         for i in unnamed:
             names[i] += f" in {directories[i].path}"
+    code = {i: _digests(directories[i], "env") for i, p in enumerate(places) if p not in given}
+    edited = [i for i in code if len({code[j] for j in code if names[j] == names[i]}) > 1]
+    for env in dict.fromkeys(names[i] for i in edited):
+        notes.append(
+            f"The code of {env} was edited between directories, so each version is a task of its "
+            "own. If the env is unchanged, give --task=NAME=DIR for each, with one NAME."
+        )
+    for i in edited:
+        names[i] = _named(names[i], {_CODE: code[i]})
     return names
+
+
+def _note_code(entrants: Sequence[Entrant], notes: list[str]) -> None:
+    for family in _grouped(entrants, "stem"):
+        if any(one.shown & {_CODE, "shoal", "format_version"} for one in family):
+            notes.append(
+                f"The code of {family[0].stem} differs between directories, so each version is an "
+                "algorithm of its own. If nothing changed, give each as NAME=DIR, with one NAME."
+            )
+    for same in _grouped(entrants, "algorithm"):
+        if len({_digests(one.runs, "agent") for one in same}) > 1:
+            notes.append(
+                f"{same[0].algorithm} pools runs from before and after its code was edited."
+            )
 
 
 def name(
@@ -141,13 +188,15 @@ def name(
         for (label, runs), env in zip(directories, envs, strict=True)
         for _, rows in runs.table.groupby("configuration")
     ]
-    if unlike := sorted({n for one in entrants for n in one.swept if n.startswith(ENV)}):
+    if unlike := sorted({n for one in entrants for n in one.shown if n.startswith(ENV)}):
         notes.append(
             f"Algorithms that differ in {', '.join(unlike)} played different envs, and an easier "
-            "env flatters. To compare like with like, give --env_sweeps=tasks."
+            "env flatters. To compare like with like, leave out --env_sweeps=algorithms."
         )
     for family in _grouped(entrants, "stem"):
         telling = set().union(*map(_differing, _grouped(family, "task")))
+        # Presets may differ from task to task, but edited code is another algorithm everywhere.
+        telling |= _differing(family) & {_CODE}
         for entrant in family:
             entrant.shown |= telling & entrant.chosen
     # What is left differs by no one's choice, as when a preset changed between two runs.
@@ -168,4 +217,5 @@ def name(
         names = [n for n in sorted(_differing(same) & chosen) if not n.startswith((ENV, "own_"))]
         if names:
             notes.append(f"{same[0].algorithm} differs from task to task in: {', '.join(names)}.")
+    _note_code(entrants, notes)
     return entrants

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2
 
-from shoal.agents.experiment.reporting.figures import METRIC_TITLES
+from shoal.agents.experiment import ranking
+from shoal.agents.experiment.reporting import figures
 
 if TYPE_CHECKING:
     from shoal.agents.experiment.reporting.reports import Report
@@ -30,17 +31,24 @@ def number(value: float, width: float = math.nan) -> str:
     return f"{value:,.{max(digits, size if size <= 12 else 0)}g}"
 
 
-def aggregates(report: "Report") -> dict[str, list[tuple[str, str]]]:
-    """For each algorithm, best first, the text of each metric's estimate and interval."""
-    iqms = report.summary[report.summary["metric"] == "iqm"]
-    order = iqms.sort_values("estimate", ascending=False, kind="stable")["algorithm"]
-    cells: dict[str, list[tuple[str, str]]] = {algorithm: [] for algorithm in order}
-    for row in report.summary.itertuples():
-        estimate, low, high = (
-            number(x, row.high - row.low) for x in (row.estimate, row.low, row.high)
-        )
-        cells[row.algorithm].append((estimate, "" if math.isnan(row.low) else f"[{low}, {high}]"))
-    return cells
+def aggregates(report: "Report") -> tuple[list[str], list[list[tuple[str, str]]]]:
+    """The summary as text: a header, and for each algorithm, best first, a row of cells.
+
+    A cell is a text and its interval. The task comes first, if there are rows for each.
+    """
+    metrics, summary = figures.metrics(report), report.summary
+    labels = ["task", "algorithm"] if (summary["task"] != "").any() else ["algorithm"]
+    rows = []
+    for _, task in summary[summary["metric"].isin(metrics)].groupby("task", sort=False):
+        for _, own in task.sort_values("rank", kind="stable").groupby("algorithm", sort=False):
+            first = own.iloc[0]
+            cells = [(first[label], "") for label in labels]
+            for row in own.itertuples():
+                ends = (row.estimate, row.low, row.high)
+                estimate, low, high = (number(x, row.high - row.low) for x in ends)
+                cells.append((estimate, "" if math.isnan(row.low) else f"[{low}, {high}]"))
+            rows.append([*cells, (f"{first['diverged']} of {first['runs']}", "")])
+    return [*map(str.title, labels), *metrics.values(), "Diverged"], rows
 
 
 def render(template: str, pictures: Sequence[Picture], **values: Any) -> bytes:
@@ -60,14 +68,17 @@ def render(template: str, pictures: Sequence[Picture], **values: Any) -> bytes:
 
 def of_runs(report: "Report", pictures: Sequence[Picture]) -> bytes:
     """The page that compares algorithms."""
-    by_task = report.scores.groupby(["task", "algorithm"], sort=False)["raw"]
-    spread = by_task.agg(["size", "mean", "std", "min", "max"]).reset_index()
+    by_task = report.scores.groupby(["task", "algorithm"], sort=False)
+    measures = {name: ("raw", name) for name in ("size", "mean", "std", "min", "max")}
+    spread = by_task.agg(iqm=("raw", ranking.score), diverged=("diverged", "sum"), **measures)
+    spread = spread.reset_index().sort_values(["task", "iqm"], ascending=[True, False])
+    header, rows = aggregates(report)
     return render(
         "runs.html",
         pictures,
         report=report,
-        metrics=METRIC_TITLES.values(),
-        aggregates=aggregates(report),
-        by_task=spread.sort_values(["task", "mean"], ascending=[True, False]).to_dict("records"),
-        tasks=report.scores["task"].nunique(),
+        header=header,
+        labels=header.index("Algorithm") + 1,
+        rows=rows,
+        by_task=spread.to_dict("records"),
     )

@@ -2,22 +2,31 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from shoal.agents.experiment import parsing
-from shoal.agents.experiment.reporting import exports, naming, samples, sources
-from shoal.agents.experiment.reporting.analysis import Analysis
+from shoal.agents.experiment.reporting import (
+    exports,
+    marl_eval,
+    naming,
+    samples,
+    score_arrays,
+    sources,
+    statistics,
+)
+from shoal.agents.experiment.reporting.analysis import Analysis, best_first
+from shoal.agents.experiment.reporting.score_tables import Reader, listed
 from shoal.agents.experiment.reporting.searches import is_search
 from shoal.agents.experiment.runs import Runs, load
 from shoal.agents.experiment.storage import files
 from shoal.blocks.errors import InputError
 
 MAX_SHOWN = 12
+_FEW_RUNS = 10
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,19 +34,22 @@ class Report:
     """A report's tables. `estimate` comes with `low` and `high`, the ends of its 95% interval.
 
     Attributes:
-      summary: `algorithm`, `metric`: iqm, mean, median and optimality_gap.
-      scores: `algorithm`, `task`, `seed`, `step`, `score`, `raw`: the final score of each run that
-        counts, after and before normalisation.
+      summary: `algorithm`, `metric`: iqm, mean, median and optimality_gap. `task` is empty if they
+        are over all tasks, and `rank` is by the IQM. Of its `runs`, some `diverged` or crashed.
+      scores: `algorithm`, `task`, `seed`, `step`, `score`, `raw`, `diverged`: the final score of
+        each run that counts, after and before normalisation.
       history: the same, for every step at which a run has a score.
       curves: `algorithm`, `task`, `step`: the IQM of `history`. An empty task means all of them.
       training_curves: the same, from the returns of training episodes.
       profiles: `algorithm`, `threshold`: the share of runs that score above it.
       improvement: `algorithm`, `other`: the chance that a run of the one beats one of the other.
-      sweeps: `source`, `task`, `algorithm`, `setting`, `value`, `seed`, `raw`: each swept value
-        of each run.
-      tasks: those that each algorithm is aggregated over.
+        `diverged` and `other_diverged` count such runs of each.
+      sweeps: `source`, `task`, `algorithm`, `setting`, `value`, `seed`, `raw`, `diverged`: each
+        swept value of each run.
+      tasks: those that each algorithm is compared on.
       shown: the algorithms in the figures, and so in the four tables behind them, best first.
-      normalized: whether a reference normalised the scores.
+      normalized: whether the scores of all tasks are on one scale.
+      intervals: the method of the intervals.
       notes: everything irregular about the data, and what was done about it.
     """
 
@@ -53,6 +65,7 @@ class Report:
     shown: list[str] = dataclasses.field(repr=False)
     normalized: bool
     notes: list[str]
+    intervals: str = "expanded"
 
     def write(self, out: files.PathLike) -> Path:
         """Writes the page, the figures and the tables into a directory. Gives the page's path."""
@@ -87,11 +100,12 @@ def _directories(given: Iterable[Any], evaluations: Any) -> list[tuple[str | Non
 def _evaluated(runs: Runs, notes: list[str]) -> Runs:
     """The configurations of which a run was evaluated again, or could not be."""
     table = runs.table
-    counted = table["run"].isin(runs.evaluations["run"]) | (table["status"] != "ok")
-    kept = counted.groupby(table["configuration"]).transform("any")
+    played, lost = table["run"].isin(runs.evaluations["run"]), table["status"] != "ok"
+    by = table["configuration"]
+    kept = played.groupby(by).transform("any") | lost.groupby(by).transform("all")
     if kept.all() or not kept.any():
         return runs
-    absent = samples.listed(table["run"][~kept])
+    absent = listed(table["run"][~kept])
     notes.append(f"Left out of {runs.path}, as they were not evaluated again: run {absent}.")
     return runs[kept]
 
@@ -110,12 +124,23 @@ def _sweeps(entrants: list[naming.Entrant], final: pd.DataFrame) -> pd.DataFrame
         own = final[(final["algorithm"] == one.algorithm) & (final["task"] == one.task)]
         own = own[own["seed"].isin(one.runs.table["seed"].astype(str))]
         rows += [
-            (str(one.runs.path), one.task, one.algorithm, name, value, run.seed, run.raw)
+            (
+                str(one.runs.path),
+                one.task,
+                one.algorithm,
+                name,
+                value,
+                run.seed,
+                run.raw,
+                run.diverged,
+            )
             for name, value in one.swept.items()
             for run in own.itertuples()
         ]
-    columns = ["source", "task", "algorithm", "setting", "value", "seed", "raw"]
-    return pd.DataFrame(rows, columns=columns, dtype=object).astype({"raw": float})
+    columns = ["source", "task", "algorithm", "setting", "value", "seed", "raw", "diverged"]
+    return pd.DataFrame(rows, columns=columns, dtype=object).astype(
+        {"raw": float, "diverged": bool}
+    )
 
 
 def _note_grids(history: pd.DataFrame, tasks: dict[str, list[str]], notes: list[str]) -> None:
@@ -134,35 +159,88 @@ def _note_grids(history: pd.DataFrame, tasks: dict[str, list[str]], notes: list[
             )
 
 
+def _check_any(everything: pd.DataFrame, history: pd.DataFrame) -> None:
+    if (everything["status"] == "unfinished").all():
+        raise InputError(
+            "No run has finished, or none was evaluated at its last step, so there is nothing to "
+            "report. To resume one: shoal-train --out=DIR --resume"
+        )
+    if history.empty:
+        raise InputError("No run has a finite final score, so there is nothing to report.")
+
+
+def _note_doubts(result: Report, notes: list[str]) -> None:
+    """Says where the intervals and the files tell less than they seem to."""
+    iqms = result.summary[(result.summary["metric"] == "iqm") & (result.summary["runs"] > 1)]
+    fewest = result.scores.groupby(["algorithm", "task"]).size().groupby("algorithm").min()
+    alike = iqms[~(iqms["low"] < iqms["high"]) & (iqms["algorithm"].map(fewest) > 1)]
+    if len(alike):
+        notes.append(
+            f"The runs of {listed(alike['algorithm'].unique())} scored alike, which leaves no "
+            "spread to make an interval of. That does not show that another seed would."
+        )
+    if result.intervals == "percentile":
+        notes.append(
+            "These are rliable's percentile intervals. They cover less than 95% when a task has "
+            "few runs: about 75% for three runs on one task."
+        )
+    elif (iqms["runs"][iqms["low"].notna()] < _FEW_RUNS).any():
+        notes.append(
+            f"Some intervals rest on fewer than {_FEW_RUNS} runs. They are widened for that, but "
+            "cannot allow for a kind of failure that none of those runs had."
+        )
+    if len(parts := marl_eval.environments(result.scores)) > 1:
+        notes.append(
+            "marl-eval needs the same number of runs for every algorithm and task, so "
+            f"marl_eval.json has them in {len(parts)} environments: {listed(parts)}."
+        )
+
+
 def report(
     *runs: Any,
     scores: Any = None,
     reference: Any = None,
     evaluations: files.PathLike | None = None,
-    tasks: Mapping[Any, str] | None = None,
-    env_sweeps: str = "algorithms",
-    diverged: str = "omit",
+    tasks: Mapping[Any, str] | Sequence[str] | None = None,
+    env_sweeps: str = "tasks",
+    diverged: str = "lowest",
     resamples: int | str = 10_000,
     bootstrap_seed: int | str = 0,
     out: files.PathLike | None = None,
+    normalized: bool = False,
+    columns: Mapping[str, str] | None = None,
+    blank_scores: str = "refuse",
+    intervals: str = "expanded",
 ) -> Report:
     """Compares algorithms over tasks and seeds. Each configuration is an algorithm of its own.
 
     Args:
       *runs: `Runs`, paths of run directories, lists of those, or dicts from your own names to them.
-      scores: outside scores, as a file or a DataFrame, or a list of those, with the columns
-        `algorithm`, `task`, `seed`, `score` and optionally `step`.
+      scores: outside scores, or a list of several. Each is a file or a DataFrame with the columns
+        `algorithm`, `task`, `score`, and optionally `seed` and `step`; or one with a column for
+        each algorithm; or rliable's dict from algorithms to normalised scores [runs, tasks].
       reference: a file or a DataFrame with `task`, `low` and `high`, which normalise to 0 and 1.
+        Without one, each task has aggregates of its own.
       evaluations: a file of `shoal-evaluate`'s, in each directory, to use in place of eval.csv.
-      tasks: your own names for the envs of some directories, by their paths.
-      env_sweeps: whether the values of a swept `env.NAME` make other `algorithms` or other `tasks`.
-      diverged: `omit` leaves diverged runs out, and `lowest` gives them their task's lowest score.
+      tasks: your own names for the envs of some directories, by their paths; or a list of the
+        names of the arrays' columns, which are then taken to hold raw scores.
+      env_sweeps: whether the values of a swept `env.NAME` make other `tasks` or other `algorithms`.
+      diverged: `lowest` gives diverged and crashed runs their task's lowest score, and `omit`
+        leaves them out, which flatters the rest.
       resamples: for each bootstrap interval of an aggregate. Those in curves get a fifth as many.
       bootstrap_seed: of the resampling.
       out: a directory to write the report into, as `Report.write` does.
+      normalized: whether the scores are on one scale already, so that tasks can be pooled.
+      columns: the titles that your tables have for our columns, as in `{"score": "return"}`.
+      blank_scores: whether to `refuse` a run whose last score is blank, to `skip` that cell, or to
+        count the run as `diverged`.
+      intervals: `expanded` intervals allow for few runs. `percentile` ones are rliable's.
     """
-    parsing.check_choice("diverged", diverged, ("omit", "lowest"))
-    parsing.check_choice("env_sweeps", env_sweeps, ("algorithms", "tasks"))
+    parsing.check_choice("diverged", diverged, ("lowest", "omit"))
+    parsing.check_choice("env_sweeps", env_sweeps, ("tasks", "algorithms"))
+    parsing.check_choice("intervals", intervals, statistics.INTERVALS)
+    if normalized and reference is not None:
+        raise InputError("Scores that are normalised already need no reference. Give one of them.")
     resamples = parsing.count("resamples", resamples, 2, 10**7)
     seed = parsing.count("bootstrap_seed", bootstrap_seed)
     if out is not None:
@@ -172,49 +250,50 @@ def report(
     if evaluations is not None:
         notes.append(f"Evaluations come from {evaluations}, in place of eval.csv.")
         directories = [(label, _evaluated(own, notes)) for label, own in directories]
-    entrants = naming.name(directories, tasks or {}, env_sweeps, notes)
-    tables = scores if isinstance(scores, list) else [] if scores is None else [scores]
-    outside = [sources.from_table(table) for table in tables]
-    sources.check_apart(entrants, outside)
-    parts = [sources.evaluations(one, notes) for one in entrants] + outside
-    if not parts:
+    of_directories, of_arrays = (tasks, []) if isinstance(tasks, Mapping) else ({}, tasks or [])
+    entrants = naming.name(directories, of_directories, env_sweeps, notes)
+    reader = Reader(columns or {}, blank_scores, notes)
+    tables = scores if isinstance(scores, list | tuple) else [] if scores is None else [scores]
+    outside = [sources.outside(table, reader, list(of_arrays), notes) for table in tables]
+    if not (entrants or outside):
         raise InputError("There is nothing to report. Give run directories, or a table of scores.")
-    everything = sources.join(parts)
-    bounds = (
-        None if reference is None else sources.reference(reference, everything["task"].unique())
-    )
-    if bounds is None:
+    everything = sources.join([sources.evaluations(one, notes) for one in entrants], outside)
+    every_task = list(everything["task"].unique())
+    bounds = None if reference is None else sources.bounds(reader.reference(reference), every_task)
+    reader.check_columns()
+    if bounds is None and all(task.startswith(score_arrays.UNNAMED) for task in every_task):
+        notes.append("Arrays with unnamed columns are taken to be normalised, as rliable's are.")
+        normalized = True
+    normalized = normalized or bounds is not None
+    if not normalized and len(every_task) > 1:
         notes.append(
-            "No reference was given, so scores are as they came. The optimality gap, which is the "
-            "shortfall below 1, and aggregates over several tasks mean little unless they came "
-            "normalised."
+            "Raw scores of different tasks cannot be pooled, so each task is shown alone. For "
+            "aggregates over tasks give --reference, or --normalized if the scores are already."
         )
-    everything = _normalize(everything, bounds)
-    floors = samples.lowest(everything, bounds) if diverged == "lowest" else None
-    history = samples.usable(everything, floors, notes)[[*sources.RUN, "step", "score", "raw"]]
+
+    everything, logged = _normalize(everything, bounds), everything[:0]
+    if entrants:
+        logged = pd.concat(
+            [sources.training(one).assign(here=one.trained_here) for one in entrants]
+        )
+    logged = _normalize(logged, bounds).reset_index(drop=True)
+    seen = pd.concat([everything, logged[logged["status"] == "ok"]])
+    floors = samples.lowest(seen, bounds) if diverged == "lowest" else None
+    history = samples.usable(everything, floors, notes)
+    _check_any(everything, history)
     final = samples.finals(history)
     spans = samples.comparable(everything, final, notes)
     _note_grids(history, spans, notes)
+    logged = samples.usable(logged[logged["here"]] if entrants else logged, floors, [])
 
-    analysis = Analysis(final, spans, resamples, seed)
+    pooled = len(every_task) == 1 or (normalized and bool(samples.common_tasks(everything)))
+    runs_tried = everything.drop_duplicates(sources.RUN)
+    analysis = Analysis(final, runs_tried, spans, normalized, pooled, resamples, seed, intervals)
     summary = analysis.summary(everything["algorithm"].unique())
-    theirs = {name for table in outside for name in table["algorithm"]}
-    iqms = summary[summary["metric"] == "iqm"].dropna(subset="estimate")
-    ranked = list(iqms.sort_values("estimate", ascending=False, kind="stable")["algorithm"])
+    ranked = best_first(summary)
     shown = ranked[:MAX_SHOWN]
-    if len(sure := iqms[(iqms["low"] == iqms["high"]) & ~iqms["algorithm"].isin(theirs)]):
-        notes.append(
-            f"The intervals of {samples.listed(sure['algorithm'])} have no width, as the runs "
-            "scored alike. They all played the same episodes, whose luck no interval shows."
-        )
     if len(ranked) > MAX_SHOWN:
-        notes.append(
-            f"The figures show the {MAX_SHOWN} of {len(ranked)} algorithms with the best IQM."
-        )
-    logged = everything[:0]
-    if trained := [sources.training(one) for one in entrants if one.trained_here]:
-        logged = sources.join(trained)
-    logged = _normalize(logged[(logged["status"] == "ok") & np.isfinite(logged["score"])], bounds)
+        notes.append(f"The figures show the best {MAX_SHOWN} of {len(ranked)} algorithms.")
     result = Report(
         summary=summary,
         scores=final,
@@ -226,9 +305,11 @@ def report(
         sweeps=_sweeps(entrants, final),
         tasks=spans,
         shown=shown,
-        normalized=bounds is not None,
+        normalized=normalized,
         notes=notes,
+        intervals=intervals,
     )
+    _note_doubts(result, notes)
     if out is not None:
         result.write(out)
     return result

@@ -1,55 +1,49 @@
 """From the long table of scores to the arrays that statistics take, saying what is irregular."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from shoal.agents.experiment.reporting.sources import RUN
-from shoal.blocks.errors import InputError
+from shoal.agents.experiment.reporting.score_tables import RUN, listed
 
-
-def listed(items: Iterable[object], most: int = 8) -> str:
-    """The first few items, for a sentence."""
-    texts = [str(item) for item in items]
-    return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")
+HISTORY = [*RUN, "step", "score", "raw", "diverged"]
+_LOST = {"diverged": "diverged", "crashed": "stopped early, before 80% of the others' steps"}
 
 
 def usable(scores: pd.DataFrame, floors: pd.DataFrame | None, notes: list[str]) -> pd.DataFrame:
-    """The rows that count, each with a finite score.
+    """The rows that count, each with a finite score, and with whether its run `diverged`.
 
     Args:
       scores: all rows.
-      floors: the `score` and `raw` score, by task, that diverged runs get from then on; or None to
-        leave them out.
+      floors: the `score` and `raw` score, by task, that diverged and crashed runs get from then on;
+        or None to leave them out.
       notes: gets a sentence for each irregularity.
     """
     finite = scores[np.isfinite(scores["score"])]
-    kept = [finite[finite["status"] == "ok"]]
+    kept = [finite[finite["status"] == "ok"].assign(diverged=False)]
     for (algorithm, task), rows in scores.groupby(RUN[:2], sort=False):
         runs = rows.drop_duplicates("seed")
         for status, lost in runs[runs["status"] != "ok"].groupby("status"):
-            fate = "diverged, and are left out, which flatters the rest"
-            if status == "unfinished":
+            if status not in _LOST:
                 fate = "did not finish, or have no final score, and are left out"
-            elif floors is not None and task in floors.index:
+            elif floors is None or task not in floors.index:
+                fate = f"{_LOST[status]}, and are left out, which flatters any others"
+            else:
                 floor = floors.loc[task]
-                fate = f"diverged, and count as {floor['raw']:.6g}, except in training curves"
-                kept.append(_at_floor(rows, lost, scores[scores["task"] == task], floor))
+                fate = f"{_LOST[status]}, and count as {floor['raw']:.6g}, the task's lowest score"
+                steps = _steps(rows, scores[scores["task"] == task])
+                kept += [
+                    _at_floor(rows[rows["seed"] == seed], steps, floor) for seed in lost["seed"]
+                ]
             notes.append(
                 f"{algorithm} on {task}: {len(lost)} of {len(runs)} runs {fate} (seed "
                 f"{listed(lost['seed'])})."
             )
-    counted = pd.concat(kept, ignore_index=True)
-    if counted.empty and (scores["status"] == "unfinished").all():
-        raise InputError(
-            "No run has finished, so there is nothing to report. To go on with one: shoal-train "
-            "--out=DIR --resume"
-        )
-    if counted.empty:
-        raise InputError("No run has a finite final score, so there is nothing to report.")
-    return counted
+    # Runs stay in their first order, so that no array has all of the diverged ones at its end.
+    order = scores[RUN].drop_duplicates()
+    return order.merge(pd.concat(kept, ignore_index=True), on=RUN)[HISTORY]
 
 
 def lowest(scores: pd.DataFrame, bounds: pd.DataFrame | None) -> pd.DataFrame:
@@ -62,16 +56,19 @@ def lowest(scores: pd.DataFrame, bounds: pd.DataFrame | None) -> pd.DataFrame:
     return seen.sort_values("score").drop_duplicates("task").set_index("task")
 
 
-def _at_floor(
-    rows: pd.DataFrame, lost: pd.DataFrame, task: pd.DataFrame, floor: pd.Series
-) -> pd.DataFrame:
-    """Rows for lost runs at the steps of their finished fellows, or failing those, of any run."""
+def _steps(rows: pd.DataFrame, task: pd.DataFrame) -> np.ndarray:
+    """The steps of an algorithm's finished runs on a task, or failing those, of any run there."""
     fellows = (rows[rows["status"] == "ok"], task[task["status"] == "ok"], task)
-    steps = next(some for some in fellows if len(some))[["step"]].drop_duplicates()
-    grid = lost.drop(columns=["step", "score", "raw"]).merge(steps, how="cross")
-    filled = grid.merge(rows[["seed", "step", "score", "raw"]], how="left", on=["seed", "step"])
-    valid = np.isfinite(filled["score"]) & (filled["step"] < filled["step"].max())
-    return filled.assign(**{name: filled[name].where(valid, floor[name]) for name in floor.index})
+    steps = np.unique(next(some for some in fellows if len(some))["step"])
+    return steps[~np.isnan(steps)] if len(steps) > 1 else steps
+
+
+def _at_floor(run: pd.DataFrame, steps: np.ndarray, floor: pd.Series) -> pd.DataFrame:
+    """A lost run's finite scores, and then the floor at each later step, and always at the last."""
+    before = run[np.isfinite(run["score"]) & (run["step"] < steps[-1])]
+    later = steps[steps > before["step"].max()] if len(before) else steps
+    after = run.iloc[[0] * len(later)].assign(step=later, **floor)
+    return pd.concat([before, after]).assign(diverged=True)
 
 
 def finals(counted: pd.DataFrame) -> pd.DataFrame:
@@ -81,20 +78,23 @@ def finals(counted: pd.DataFrame) -> pd.DataFrame:
     return ordered.drop_duplicates(RUN, keep="last").drop(columns="_order").reset_index(drop=True)
 
 
+def common_tasks(scores: pd.DataFrame) -> list[str]:
+    """The tasks that every algorithm has."""
+    counts = scores.groupby("task", sort=False)["algorithm"].nunique()
+    return list(counts.index[counts == scores["algorithm"].nunique()])
+
+
 def comparable(scores: pd.DataFrame, final: pd.DataFrame, notes: list[str]) -> dict[str, list[str]]:
-    """The tasks that each algorithm is aggregated over. One that cannot be is left out."""
+    """The tasks that each algorithm is compared on. One that cannot be is left out."""
     tried = {a: list(rows["task"].unique()) for a, rows in scores.groupby("algorithm", sort=False)}
-    every = list(scores["task"].unique())
-    common = [task for task in every if all(task in own for own in tried.values())]
+    every, common = list(scores["task"].unique()), common_tasks(scores)
     if not common:
-        notes.append(
-            "No task is common to all algorithms, so each is aggregated over its own tasks, and "
-            "the aggregates cannot be compared."
-        )
+        notes.append("No task is common to all algorithms, so each task is shown alone.")
     elif len(common) < len(every):
         notes.append(
-            f"Aggregates cover only the {len(common)} of {len(every)} tasks that every algorithm "
-            f"has. Shown by task alone: {listed(t for t in every if t not in common)}."
+            f"Comparisons over tasks cover only the {len(common)} of {len(every)} tasks that "
+            "every algorithm has. Shown by task alone: "
+            f"{listed(t for t in every if t not in common)}."
         )
     counts, tasks = final.groupby(RUN[:2]).size(), {}
     for algorithm, own in tried.items():
@@ -107,7 +107,7 @@ def comparable(scores: pd.DataFrame, final: pd.DataFrame, notes: list[str]) -> d
         if fewest < most:
             notes.append(
                 f"{algorithm} has {fewest} to {most} runs a task. All are used, and tasks weigh "
-                f"the same; but scores.npz needs one count, and has the first {fewest} of each."
+                "the same. In scores.npz they are padded with NaN, which rliable cannot use."
             )
         if fewest == 1:
             single = listed(task for task, count in runs.items() if count == 1)
@@ -125,9 +125,9 @@ def comparable(scores: pd.DataFrame, final: pd.DataFrame, notes: list[str]) -> d
     return tasks
 
 
-def by_task(rows: pd.DataFrame, tasks: Sequence[str]) -> list[np.ndarray]:
+def by_task(rows: pd.DataFrame, tasks: Sequence[str], column: str = "score") -> list[np.ndarray]:
     """One algorithm's final scores, as an array [runs] for each task."""
-    return [rows["score"][rows["task"] == task].to_numpy(float) for task in tasks]
+    return [rows[column][rows["task"] == task].to_numpy(float) for task in tasks]
 
 
 class Frames(NamedTuple):
@@ -138,11 +138,19 @@ class Frames(NamedTuple):
     exact: bool
 
 
+def common_steps(grids: Sequence[np.ndarray]) -> np.ndarray | None:
+    """The steps of the run with the fewest in the range that all runs cover, if it has any."""
+    if any(np.isnan(steps).any() for steps in grids):
+        return None
+    first, last = max(map(np.min, grids)), min(map(np.max, grids))
+    grid = min((steps[(first <= steps) & (steps <= last)] for steps in grids), key=len)
+    return np.sort(grid) if grid.size else None
+
+
 def frames(rows: pd.DataFrame, tasks: Sequence[str]) -> Frames | None:
     """One algorithm's runs on one grid of steps, or None if they have no range in common.
 
-    The grid is that of the run with the fewest scores in the range that all runs cover. Other runs
-    are interpolated onto it linearly, and none is extrapolated.
+    Runs are interpolated linearly onto their `common_steps`, and none is extrapolated.
     """
     runs = [
         [
@@ -152,11 +160,7 @@ def frames(rows: pd.DataFrame, tasks: Sequence[str]) -> Frames | None:
         for task in tasks
     ]
     grids = [steps for task in runs for steps, _ in task]
-    if not all(runs) or any(np.isnan(steps).any() for steps in grids):
-        return None
-    first, last = max(steps[0] for steps in grids), min(steps[-1] for steps in grids)
-    grid = min((steps[(first <= steps) & (steps <= last)] for steps in grids), key=len)
-    if not grid.size:
+    if not all(runs) or (grid := common_steps(grids)) is None:
         return None
     arrays = [np.stack([np.interp(grid, *run) for run in task], axis=-1) for task in runs]
     return Frames(grid.astype(np.int64), arrays, all(np.array_equal(s, grid) for s in grids))

@@ -17,7 +17,14 @@ def test_a_new_evaluation_can_take_the_place_of_the_first():
     train_linear(seeds=2, eval_episodes=0, out="a")
     assert run("evaluate", "a", *LINEAR_FLAGS, "--set=env.scale=2", "--out=a/fresh.csv") == 0
     assert run("report", "a", "--evaluations=fresh.csv", "--out=out") == 0
-    assert pd.read_csv("out/summary.csv")["estimate"].tolist() == [32, 32, 32, 0]
+    assert pd.read_csv("out/summary.csv")["estimate"].dropna().tolist() == [32, 32, 32]
+
+
+def test_titles_are_mapped_and_normalised_scores_are_pooled(tmp_path, capsys):
+    (tmp_path / "s.csv").write_text('agent,env,"return, final"\na,x,1\na,y,0.5\n')
+    flags = ["--columns=algorithm=agent,score=return, final", "--columns=task=env", "--normalized"]
+    assert run("report", "--scores=s.csv", *flags, "--out=out") == 0
+    assert capsys.readouterr().out.splitlines()[1].split()[:2] == ["a", "0.75"]
 
 
 def test_it_needs_something_to_report(capsys):

@@ -1,16 +1,14 @@
 """Any text gives a value, or an `InputError` of one line."""
 
 import contextlib
-import csv
-import io
 import math
 
 import hypothesis
 import pytest
 from hypothesis import strategies as st
 
-from shoal.agents.experiment import InputError, catalog, configurations, parsing, tables
-from shoal.agents.experiment.reporting import sources
+from shoal.agents.experiment import InputError, catalog, configurations, parsing
+from shoal.agents.experiment.reporting.score_tables import Reader
 from shoal.envs import catalog as env_catalog
 
 MENU = configurations.Menu(catalog.rule("dqn"), env_catalog.recipe("toy:constant"))
@@ -69,29 +67,6 @@ def test_a_table_of_any_kind(tmp_path, header, cells, tail):
     with or_a_clear_error():
         assert configurations.choose(MENU, {}, {}, path, 1).rows
     with or_a_clear_error():
-        assert len(sources.from_table(path))
+        assert len(Reader({}, "refuse", []).scores(path))
     with or_a_clear_error():
-        assert sources.reference(path, ["t"]).notna().all(axis=None)
-
-
-@many
-@hypothesis.given(
-    st.lists(st.tuples(st.text('ab ,;"é=', min_size=1), st.floats(-1e9, 1e9)), min_size=1),
-    st.sampled_from([(",", "."), (",", ","), (";", ","), (";", "."), ("\t", "."), ("\t", ",")]),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
-    st.sampled_from(["", "Results; second try, at last\n\n"]),
-)
-def test_a_table_saved_any_way_is_read_right_or_called_ambiguous(
-    tmp_path, rows, marks, code, title
-):
-    delimiter, point = marks
-    text = io.StringIO()
-    cells = [(f"x{label}x", repr(number).replace(".", point)) for label, number in rows]
-    csv.writer(text, delimiter=delimiter).writerows([("Label ", "FINAL score"), *cells])
-    (tmp_path / "table.csv").write_bytes((title + text.getvalue()).encode(code))
-    try:
-        got = tables.read(tmp_path / "table.csv", ["label", "final_score"], numeric=["final_score"])
-    except InputError as error:
-        assert "decimal mark or a thousands separator" in str(error)
-    else:
-        assert [(row.cells["label"][1:-1], float(row.cells["final_score"])) for row in got] == rows
+        assert all(low < high for low, high in Reader({}, "refuse", []).reference(path).values())

@@ -1,8 +1,14 @@
 """Reports on runs whose envs differ, in training or in a later evaluation."""
 
+import importlib
+import shutil
+import sys
+from pathlib import Path
+
+import linear_agent
 import pandas as pd
 import pytest
-from commands import LINEAR_FLAGS, run, stop_at, train_linear
+from commands import LINEAR_FLAGS, resume_linear, run, stop_at, train_linear
 
 from shoal.agents import experiment
 from shoal.agents.experiment import InputError
@@ -31,18 +37,18 @@ def scores(result):
     return {(row.algorithm, row.task): row.score for row in result.scores.itertuples()}
 
 
-def test_a_swept_env_is_warned_of_and_may_make_tasks(paths):
-    plain = experiment.report(paths, resamples=10)
+def test_a_swept_env_makes_tasks_unless_algorithms_are_asked_for(paths):
+    plain = experiment.report(paths, env_sweeps="algorithms", resamples=10)
     assert any("differ in env.scale played different envs" in note for note in plain.notes)
-    assert any("have no width" in note for note in plain.notes)
-    result = experiment.report(paths, env_sweeps="tasks", resamples=10)
+    assert any("scored alike" in note for note in plain.notes)
+    result = experiment.report(paths, resamples=10)
     assert scores(result) == {
         ("light", f"{ODD} (env.scale=1)"): 16,
         ("light", f"{ODD} (env.scale=10)"): 160,
         ("heavy", f"{ODD} (env.scale=1)"): 32,
         ("heavy", f"{ODD} (env.scale=10)"): 320,
     }
-    assert result.improvement.iloc[0].tolist() == ["heavy", "light", 1, 1, 1]
+    assert result.improvement.iloc[0].tolist()[:3] == ["heavy", "light", 1]
     assert not any("different envs" in note for note in result.notes)
 
 
@@ -78,6 +84,59 @@ def test_evaluations_under_two_conditions_are_not_averaged(paths):
     both.to_csv(runs.path / "both.csv", index=False)
     with pytest.raises(InputError, match=r"mix several values of env\.scale"):
         experiment.report(runs, evaluations="both.csv")
+
+
+def test_code_from_before_and_after_an_edit_is_not_pooled(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    texts = {
+        "edited_agent": Path(linear_agent.__file__).read_text(),
+        "edited_env": "import own_envs\n\ndef make():\n    return own_envs.odd()\n",
+    }
+    for seed, ending in enumerate(["", "", "EDITED = True\n"]):
+        for name, text in texts.items():
+            (tmp_path / f"{name}.py").write_text(text + ending)
+            monkeypatch.delitem(sys.modules, name, raising=False)
+        importlib.invalidate_caches()
+        own = {"agent": "import:edited_agent", "env": "import:edited_env.make"}
+        train_linear(**own, first_seed=seed, out=f"run{seed}")
+    folders = ["run0", "run1", "run2"]
+    apart = experiment.report(folders, resamples=10).scores
+    for name in ("algorithm", "task"):
+        assert apart[name][0] == apart[name][1] != apart[name][2]
+    named = experiment.report({"a": folders}, tasks=dict.fromkeys(folders, "x"), resamples=10)
+    assert scores(named) == {("a", "x"): 16}
+    assert any("before and after its code was edited" in note for note in named.notes)
+
+
+def test_extended_and_pipelined_runs_are_not_pooled_with_plain_ones():
+    train_linear(out="plain")
+    train_linear(steps=8, first_seed=1, out="extended")
+    resume_linear("extended", steps=16)
+    with pytest.raises(KeyboardInterrupt):
+        train_linear(first_seed=2, callback=stop_at(4), out="resumed")
+    resume_linear("resumed")
+    result = experiment.report({"a": ["plain", "extended", "resumed"]}, resamples=10)
+    assert result.scores["algorithm"].tolist() == ["a", "a (extended_from=8)", "a"]
+    other = shutil.copytree("plain", Path("pipelined")) / "manifest.json"
+    other.write_text(other.read_text().replace("synchronous", "pipelined"))
+    result = experiment.report({"a": ["resumed", "pipelined"]}, resamples=10)
+    assert result.scores["algorithm"].tolist() == ["a (loop=synchronous)", "a (loop=pipelined)"]
+
+
+@pytest.mark.filterwarnings("ignore:.*cut short")
+@pytest.mark.parametrize("flags", [None, [], ["--runs=0,1"], ["--eval_episodes=3"], ["--step=all"]])
+def test_evaluations_that_were_cut_short_anywhere_are_refused(paths, flags):
+    path = shutil.copytree(paths["light"], Path("copy"))
+    name = None if flags is None else "again.csv"
+    if name:
+        again(path, name, *flags)
+    assert len(experiment.report(path, evaluations=name, resamples=2).scores)
+    file = path / (name or "eval.csv")
+    lines = file.read_text().splitlines(keepends=True)
+    for kept in range(1, len(lines)):
+        file.write_text("".join(lines[:kept]))
+        with pytest.raises(InputError, match="cut short"):
+            experiment.report(path, evaluations=name)
 
 
 def test_mistakes_say_what_to_do(paths):

@@ -7,11 +7,12 @@ import own_envs
 import pandas as pd
 import pytest
 from commands import train_linear
+from matplotlib.text import Text
 from PIL import Image
 
 from shoal.agents import experiment
 from shoal.agents.experiment import InputError
-from shoal.agents.experiment.reporting import figures, page
+from shoal.agents.experiment.reporting import figures, marl_eval, page
 
 pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
 
@@ -51,7 +52,17 @@ def test_a_reference_normalises_each_task_and_the_arrays_have_rliables_shapes(tm
     reference = pd.DataFrame({"task": ["Y", "x"], "low": [10, 0], "high": [12, 1]})
     result = report(scores=table(*rows), reference=reference, out="out")
     summary = pd.read_csv(tmp_path / "out/summary.csv")
-    assert list(summary) == ["algorithm", "metric", "estimate", "low", "high"]
+    assert list(summary) == [
+        "algorithm",
+        "metric",
+        "estimate",
+        "low",
+        "high",
+        "task",
+        "rank",
+        "runs",
+        "diverged",
+    ]
     assert summary["metric"].tolist() == ["iqm", "mean", "median", "optimality_gap"]
     np.testing.assert_allclose(summary["estimate"], [6.5, 17.375, 17.375, 0.125])
     arrays = np.load(tmp_path / "out/scores.npz")
@@ -66,13 +77,13 @@ def test_a_reference_normalises_each_task_and_the_arrays_have_rliables_shapes(tm
         "absolute_metrics": {"return": [210]},
     }
     np.testing.assert_allclose(result.curves.query("task == ''")["estimate"], [5, 6.5])
-    assert not result.notes
+    assert len(result.notes) == 1 and noted(result, "fewer than 10 runs")
 
 
 def test_each_configuration_is_an_algorithm_and_every_figure_is_written(sweep, tmp_path):
     result = report({"mine": sweep.path}, out="out")
     assert estimates(result) == {"mine (weight=1)": 256, "mine (weight=2)": 512}
-    assert result.improvement.iloc[0].tolist() == ["mine (weight=2)", "mine (weight=1)", 1, 1, 1]
+    assert result.improvement.iloc[0].tolist()[:3] == ["mine (weight=2)", "mine (weight=1)", 1]
     assert result.curves["estimate"].tolist() == [128, 512, 64, 256]
     names = "aggregates performance_profiles improvement sample_efficiency training sweep_1"
     for name in names.split():
@@ -108,7 +119,7 @@ def test_directories_pool_only_where_nothing_but_the_seed_differs():
     assert report({"a": [first, more]}).scores["algorithm"].tolist() == ["a"] * 3
     assert estimates(report({"a": [first, heavier]})) == {"a": 16, "a (weight=3)": 48}
     assert list(estimates(report({"a": [first, longer]}))) == ["a (steps=16)", "a (steps=32)"]
-    assert estimates(report({"a": [first, other_task]})) == {"a": 24}
+    assert estimates(report({"a": [first, other_task]}, normalized=True)) == {"a": 24}
     with pytest.raises(InputError, match="with seed 0 comes twice"):
         report(first, first)
 
@@ -119,34 +130,81 @@ def test_outside_scores_join_on_an_envs_bare_id(sweep):
     assert result.scores["task"].nunique() == 1
 
 
-def test_a_diverged_run_is_said_and_may_count_as_the_lowest():
-    runs = train_linear(configs=[{"growth": 1e15}, {"weight": 2}], eval_every=4)
-    assert noted(report(runs), "(growth=1000000000000000, weight=1) has no aggregates")
+def test_a_diverged_run_counts_as_the_lowest_unless_it_is_to_be_left_out():
     scores = table(*grid("a", x=[4, np.nan, 6]), *grid("b", x=[2, 3, 4]))
-    assert estimates(report(scores=scores)) == {"a": 5, "b": 3}
-    assert noted(report(scores=scores), "a on x: 1 of 3 runs diverged, and are left out")
-    assert estimates(report(scores=scores, diverged="lowest")) == {"a": 4, "b": 3}
-    assert list(estimates(report(runs, diverged="lowest")).values()) == [32, 32]
+    assert estimates(report(scores=scores)) == {"a": 4, "b": 3}
+    reference = {"task": ["x"], "low": -1, "high": 0}
+    assert estimates(report(scores=scores, reference=reference)) == {"a": 4, "b": 4}
+    omitted = report(scores=scores, diverged="omit")
+    assert estimates(omitted) == {"a": 5, "b": 3}
+    assert omitted.summary[["runs", "diverged"]].iloc[0].tolist() == [3, 1]
+    assert noted(omitted, "a on x: 1 of 3 runs diverged, and are left out")
 
 
-def test_the_lowest_score_is_the_worst_where_lower_is_better():
-    scores, reference = table(*grid("a", x=[1, np.nan])), {"task": ["x"], "low": 10, "high": 0}
-    result = report(scores=scores, reference=reference, diverged="lowest")
-    assert result.scores[["score", "raw"]].to_numpy().tolist() == [[0.9, 1], [0, 10]]
-    assert noted(result, "diverged, and count as 10")
+def test_an_agent_that_mostly_diverges_loses_to_a_steady_one_and_every_output_says_so():
+    scores = table(*grid("wild", x=[200, 200, *[np.nan] * 8]), *grid("steady", x=[100] * 10))
+    result = report(scores=scores, out="out")
+    assert result.shown == ["steady", "wild"]
+    row = pd.read_csv("out/improvement.csv").iloc[0]
+    assert row[["algorithm", "estimate", "diverged", "other_diverged"]].tolist() == [
+        "steady",
+        0.8,
+        0,
+        8,
+    ]
+    summary = pd.read_csv("out/summary.csv").query("metric == 'iqm'")
+    assert summary[["rank", "runs", "diverged"]].to_numpy().tolist() == [[2, 10, 8], [1, 10, 0]]
+    assert pd.read_csv("out/scores.csv")["diverged"].sum() == 8
+    assert np.load("out/scores.npz")["diverged/wild"].ravel().tolist() == [0, 0, *[1] * 8]
+    assert result.profiles.query("algorithm == 'wild'")["estimate"].max() == 0.2
+    for plate in figures.plates(result):
+        texts = (text.get_text() for text in plate.figure.findobj(Text))
+        assert "wild [8 of 10 diverged]" in map(str.strip, texts)
+
+
+def test_the_floor_is_below_the_survivors_and_holds_in_curves():
+    # A weight of 1 that doubles earns about 16 in training at first, and 256 in the end.
+    runs = train_linear(configs=[{"growth": 2}, {"growth": 1e15}], eval_every=4)
+    floor = runs[[0]].training["return"].min()
+    result, wild = report({"a": runs}), "algorithm == 'a (growth=1000000000000000)'"
+    assert floor < 32
+    assert result.scores["score"].tolist() == [256, floor] == runs.ranking["iqm"].tolist()
+    assert result.curves.query(wild)["estimate"].tolist()[2:] == [floor, floor]
+    assert result.training_curves.query(wild)["estimate"].iloc[-1] == floor
+    assert report(runs, diverged="omit").summary["estimate"].iloc[4:].isna().all()
 
 
 def test_an_infinite_final_evaluation_is_a_divergence_and_no_earlier_one_stands_in():
     result = report(train_linear(sweep={"weight": [1, 2e36]}, settings={"growth": 2}, eval_every=4))
-    assert result.scores["score"].tolist() == [256]
+    assert result.scores["diverged"].tolist() == [False, True]
+    assert result.scores["score"][1] < 32
     assert noted(result, "1 of 1 runs diverged")
 
 
-def test_an_outside_run_that_stopped_early_is_unfinished():
-    rows = [("a", "x", seed, step, step) for seed in (0, 1) for step in (100, 1000)]
-    result = report(scores=table(*rows, ("a", "x", 2, 100, 100)))
-    assert estimates(result) == {"a": 1000}
-    assert noted(result, "1 of 3 runs did not finish")
+def test_an_outside_run_that_crashed_counts_at_the_bottom():
+    rows = [("a", "x", seed, step, step) for seed in (0, 1) for step in (100, 500, 1000)]
+    crashed = table(("a", "x", 2, 400, 100), ("a", "x", 2, 900, 500))
+    result = report(scores=[table(*rows), crashed])
+    assert result.curves["estimate"].tolist() == pytest.approx([200, 1900 / 3, 700])
+    assert result.summary["diverged"][0] == 1
+    assert noted(result, "1 of 3 runs stopped early")
+
+
+def test_raw_scores_of_different_tasks_are_not_pooled():
+    finals = [
+        *grid("a", x=[1, 3], y=[1, 3], z=[900, 900]),
+        *grid("b", x=[4, 6], y=[4, 6], z=[0, 2]),
+    ]
+    scores = table(*((*row, step) for row in finals for step in (1, 2)))
+    result = report(scores=scores, out="out")
+    iqms = result.summary.query("metric == 'iqm'")
+    assert iqms["task"].tolist() == [*"xxyyzz"]
+    assert iqms["estimate"].tolist() == [2, 5, 2, 5, 900, 1]
+    assert result.shown == ["b", "a"]
+    assert result.improvement["estimate"].tolist() == pytest.approx([2 / 3])
+    assert result.profiles.empty and set(result.curves["task"]) == {*"xyz"}
+    assert result.summary.query("metric == 'optimality_gap'")["estimate"].isna().all()
+    assert estimates(report(scores=scores, normalized=True), "iqm") == {"a": 226.75, "b": 4}
 
 
 def test_outside_scores_are_not_taken_for_more_seeds():
@@ -169,7 +227,7 @@ def test_a_name_does_not_depend_on_how_its_settings_were_given():
         train_linear(sweep={"weight": [1]}, settings={"growth": growth, "env.scale": 2})
         for growth in (1, 2)
     ]
-    assert estimates(report({"a": [swept, *apart]})) == {
+    assert estimates(report({"a": [swept, *apart]}, normalized=True)) == {
         "a (growth=1, weight=1)": 24,
         "a (growth=2, weight=1)": 384,
     }
@@ -189,10 +247,34 @@ def test_a_number_has_the_digits_that_its_interval_needs(value, width, text):
 
 
 def test_unequal_seed_counts_use_every_run(tmp_path):
-    result = report(scores=table(*grid("a", x=[0, 0, 3], y=[2, 4])), out="out")
+    result = report(scores=table(*grid("a", x=[0, 0, 3], y=[2, 4])), normalized=True, out="out")
     assert estimates(result) == {"a": 2}
     assert noted(result, "a has 2 to 3 runs a task")
-    assert np.load(tmp_path / "out/scores.npz")["final/a"].tolist() == [[0, 2], [0, 4]]
+    final = np.load(tmp_path / "out/scores.npz")["final/a"]
+    np.testing.assert_array_equal(final, [[0, 2], [0, 4], [3, np.nan]])
+    assert estimates(report(scores="out/scores.npz", normalized=True)) == {"a": 2}
+
+
+def test_marl_eval_gets_the_same_keys_and_steps_for_every_run():
+    rows = [("a, 1", "x", seed, step, step) for seed in (7, 8) for step in (10, 20, 30, 40)]
+    rows += [("A; 1", "x", seed, 2 * step, step) for seed in (0, 1) for step in (20, 40)]
+    rows += [("b", "x", 0, 5, 40)]
+    result = report(scores=table(*rows))
+    nested = marl_eval.nested(result.history, result.scores)
+
+    def run(first, last):
+        return {
+            "step_1": {"step_count": 20, "return": [first]},
+            "step_2": {"step_count": 40, "return": [last]},
+            "absolute_metrics": {"return": [last]},
+        }
+
+    assert nested["shoal"]["x"] == {
+        "a; 1": {"seed_0": run(20, 40), "seed_1": run(20, 40)},
+        "A; 1'": {"seed_0": run(40, 80), "seed_1": run(40, 80)},
+    }
+    assert list(nested["shoal_2"]["x"]) == ["b"]
+    assert noted(result, "2 environments: shoal, shoal_2")
 
 
 def test_a_single_seed_has_no_interval():
@@ -211,7 +293,9 @@ def test_unequal_step_grids_are_interpolated_and_never_extrapolated():
 
 
 def test_aggregates_cover_the_tasks_that_all_algorithms_have():
-    result = report(scores=table(*grid("a", x=[1, 1], y=[9, 9]), *grid("b", x=[2, 2])))
+    result = report(
+        scores=table(*grid("a", x=[1, 1], y=[9, 9]), *grid("b", x=[2, 2])), normalized=True
+    )
     assert estimates(result) == {"a": 1, "b": 2}
     assert noted(result, "Shown by task alone: y")
 
@@ -249,6 +333,10 @@ def test_labels_stay_text_and_the_page_fetches_nothing(tmp_path):
         (
             {"scores": table(("a", "x", 0, 1)), "reference": {"task": ["x"], "low": 1, "high": 1}},
             "must differ",
+        ),
+        (
+            {"scores": table(("a", "x", 0, 1)), "reference": {"task": ["x"], "low": 9, "high": 1}},
+            "low = 9 is above high = 1",
         ),
     ],
 )

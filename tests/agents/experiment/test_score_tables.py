@@ -1,0 +1,117 @@
+"""Outside scores give the right numbers, or a message that names the cause."""
+
+import itertools
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from shoal.agents import experiment
+from shoal.agents.experiment import InputError
+from shoal.agents.experiment.reporting import task_names
+
+HEADER = "algorithm,task,seed,score\n"
+A, B = "a,x,0,1\na,x,1,2\n", "b,x,0,3\nb,x,1,4\n"
+BOTH = {("a", "x"): [1, 2], ("b", "x"): [3, 4]}
+STEPS = "algorithm,task,seed,step,score\na,x,0,9,1\na,x,0,10,2\na,x,1,9,3\na,x,1,10,"
+
+
+def report(scores, **options):
+    if isinstance(scores, str):
+        Path("s.csv").write_text(scores, encoding="utf-8")
+        scores = "s.csv"
+    return experiment.report(scores=scores, resamples=2, **options)
+
+
+def finals(scores, **options):
+    return (
+        report(scores, **options).scores.groupby(["algorithm", "task"])["score"].agg(list).to_dict()
+    )
+
+
+@pytest.mark.parametrize(
+    "scores",
+    [
+        HEADER + A + HEADER + B,
+        HEADER + A + "\ufeffTask,Seed,Algorithm,Step,Score\nx,0,b,5,3\nx,1,b,5,4\n",
+        "task,seed,a\nx,0,1\nx,1,2\n" + HEADER + B,
+        HEADER + A + "a,x,mean,1.5\na,x,Std.,0.7\n" + B + "b,x,mean ± std,3.5 ± 0.7\nMean,,,2.5\n",
+        "algorithm,task,seed,score,2024\n" + (A + B).replace("\n", ",z\n"),
+        "Game;Seed;a;a std;b\nx;0;1,0;9;3\nx;1;2;9;4\nMedian HNS;;1,5;;3,5\n",
+        pd.DataFrame({"task": "x", "seed": [0, 1], "a": [1, 2], "b": [3, 4]}).set_index("task"),
+        {"a": {"x": [1, 2]}, "b": pd.DataFrame({"x": [3, 4]})},
+    ],
+)
+def test_the_same_scores_in_many_forms(scores):
+    assert finals(scores) == BOTH
+
+
+def test_a_papers_table_has_one_run_a_cell_and_may_be_its_own_reference():
+    text = "Game,Random,Human,DQN,2024\nPong,-20,20,10,-\nAlien,0,100,50,200\nMean,,,0.6,2\n"
+    got = finals(text, reference="s.csv", columns={"low": "random", "high": "Human"})
+    assert got == {("DQN", "Pong"): [0.75], ("DQN", "Alien"): [0.5], ("2024", "Alien"): [2]}
+
+
+def test_a_mapped_title_comes_before_our_own():
+    text = "agent,task,run,score,return\na,x,0,9,1\na,x,1,9,2\n"
+    columns = {"algorithm": "agent", "seed": "run", "score": "return"}
+    assert finals(text, columns=columns) == {("a", "x"): [1, 2]}
+
+
+def test_a_blank_score_is_no_divergence_unless_the_user_says_so():
+    assert finals(STEPS, blank_scores="skip") == {("a", "x"): [2, 3]}
+    assert finals(STEPS, blank_scores="diverged") == finals(STEPS + "nan") == {("a", "x"): [2, 1]}
+    assert finals(STEPS + "\na,x,1,10,5\na,x,1,5,NA") == {("a", "x"): [2, 5]}
+
+
+def test_rliables_arrays_are_pooled_as_rliable_pools_them():
+    array = np.array([[0, 10], [1, 11], [2, 12], [3, 100]])
+    np.savez("s.npz", a=array)
+    Path("s.json").write_text(json.dumps({"a": array.tolist()}))
+    frames = np.stack([0 * array, array], axis=-1)
+    for scores in ({"a": array}, {"a": frames}, Path("s.npz"), Path("s.json")):
+        assert report(scores).summary["estimate"].tolist() == [6.5, 17.375, 17.375, 0.125]
+    reference = {"task": ["y", "x"], "low": [10, 0], "high": [12, 2]}
+    expected = {("a", "x"): [0, 0.5, 1, 1.5], ("a", "y"): [0, 0.5, 1, 45]}
+    assert finals({"a": array}, tasks=["x", "y"], reference=reference) == expected
+    Path("a.json").write_text(json.dumps(dict(zip("xy", array.T.tolist(), strict=True))))
+    assert finals(Path("a.json"), reference=reference) == expected
+
+
+@pytest.mark.parametrize("names", itertools.permutations(["walk", "quadruped:walk", "walker:walk"]))
+def test_a_prefix_that_is_no_suite_is_part_of_the_name(names):
+    assert task_names.unify([], names) == {name: name for name in names}
+    assert task_names.find("walker:walk", [n for n in names if n != "walker:walk"]) is None
+
+
+def test_a_bare_name_joins_a_suites_only_if_there_is_one():
+    for outside in itertools.permutations(["pong", "Pong", "envpool:Pong"]):
+        assert set(task_names.unify([], outside).values()) == {"envpool:Pong"}
+    with pytest.raises(InputError, match="could be 'envpool:A' or 'gymnax:A'"):
+        task_names.unify(["gymnax:A", "envpool:A"], ["A"])
+    assert task_names.find("gymnax:A", ["a", "envpool:A"]) == "a"
+
+
+@pytest.mark.parametrize(
+    ("scores", "options", "message"),
+    [
+        (STEPS, {}, "line 5: the last score of a on x with seed 1 is blank"),
+        (HEADER + A + "a,x,Mittel,1.5", {}, "line 4 has the seed 'Mittel' among numbered ones"),
+        (HEADER + "0,a,x,0,1," + HEADER + B, {}, "line 2 has a row and then a header"),
+        (HEADER + A.strip() + HEADER + B, {}, "line 3 has a row and then a header"),
+        ("algorithm,tsak,seed,score\n" + A + HEADER + B, {}, "line 2 looks like a row"),
+        (HEADER + A + (HEADER + B).replace(",", ";"), {}, "line 4 has 1 cells"),
+        ("algorithm,env,seed,score\n" + A, {}, "give --columns=task=TITLE"),
+        ("agent,task,seed,return\n" + A, {}, "--columns=algorithm=TITLE,score=TITLE"),
+        (HEADER + A, {"columns": {"score": "retrun"}}, "No table has the column 'retrun'"),
+        (HEADER + A, {"columns": {"return": "score"}}, "'return' is no NAME"),
+        ({"a": np.ones((2, 2)), "b": np.ones((2, 3))}, {}, "differ in their numbers of columns"),
+        ({"a": np.ones(3)}, {}, r"has the shape \(3,\)"),
+        ({"a": np.ones((2, 2))}, {"tasks": ["x"]}, "2 columns, and tasks has 1 names"),
+    ],
+)
+def test_what_is_ambiguous_is_refused_with_the_cause(scores, options, message):
+    with pytest.raises(InputError, match=message):
+        report(scores, **options)
