@@ -5,8 +5,9 @@ See "Human-level Control through Deep Reinforcement Learning" (Mnih et al., 2015
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import haiku as hk
 import jax
@@ -25,12 +26,13 @@ from shoal.blocks import (
     replay,
     schedules,
     settings,
+    supports,
     targets,
     trees,
 )
 from shoal.blocks.action_values import ActionValues, Atoms, Backup, Means, Quantiles, chosen
 from shoal.blocks.errors import InputError
-from shoal.blocks.off_policy import Learner, State
+from shoal.blocks.off_policy import Learner
 from shoal.blocks.q_policy import Network, PolicyParams
 from shoal.blocks.settings import setting, shared, when
 from shoal.blocks.types import (
@@ -45,6 +47,8 @@ from shoal.blocks.types import (
     Observation,
     PyTree,
     Rollout,
+    Scalar,
+    Transition,
 )
 
 __all__ = [
@@ -88,8 +92,18 @@ class Config:
     )
     target_period: int = shared("target_period", 500, when("target_update", "hard"))
     num_atoms: int = setting(51, "Points in the support of returns.", at_least=2, only=_ATOMS)
-    min_value: float = setting(-100.0, "The lowest discounted return in the support.", only=_ATOMS)
-    max_value: float = setting(100.0, "The highest discounted return in the support.", only=_ATOMS)
+    min_value: float = setting(
+        -math.inf,
+        "The lowest discounted return in the support; -inf follows the returns seen.",
+        at_least=-math.inf,
+        only=_ATOMS,
+    )
+    max_value: float = setting(
+        math.inf,
+        "The highest discounted return in the support; inf follows the returns seen.",
+        at_most=math.inf,
+        only=_ATOMS,
+    )
     num_quantiles: int = setting(16, "Quantiles in each prediction.", at_least=1, only=_QUANTILES)
     num_envs: int = shared("num_envs", 16)
     unroll_length: int = shared("unroll_length", 1)
@@ -156,6 +170,15 @@ class Hypers:
     )
 
 
+class State(NamedTuple):
+    """As `off_policy.State`. `return_stats` is None unless a support follows the returns."""
+
+    learner: Learner
+    obs_stats: PyTree
+    buffer: replay.State
+    return_stats: supports.Bounds | None = None
+
+
 Predict: TypeAlias = Callable[[Observation, Key | None], ActionValues]
 """A network with its weights. The key draws IQN's quantile levels; with None they are even."""
 
@@ -202,8 +225,30 @@ def loss(
     return metrics
 
 
+def _with_inner_bonuses(
+    window: replay.Window, target: Predict, choices: actions.Choices, hypers: Hypers
+) -> replay.NStep:
+    """A window as one step, with each inner step's entropy bonus and scaled log-policy added."""
+    tau, scale, clip = (
+        hypers.munchausen_temperature,
+        hypers.munchausen_scale,
+        hypers.munchausen_clip,
+    )
+
+    def bonus(obs: Observation, action: Array) -> Array:
+        logits, mask = target(obs, None).means() / tau, choices.mask(obs.action_mask)
+        policy = distributions.Categorical(logits, mask)
+        # Both terms belong to this step's own observation, so neither is discounted further.
+        return targets.munchausen(policy, choices.encode(action), policy, 1.0, tau, scale, clip)
+
+    return window.with_bonuses(jax.vmap(bonus)(window.obs, window.action))
+
+
 def _model(spec: EnvSpec, config: Config, size: int, network: Network | None) -> networks.Model:
-    """A model of (observation, key for noise, key for levels). A key of None draws nothing."""
+    """A model of (observation, key for noise, key for levels, bound on returns).
+
+    A key of None draws nothing. The bound scales the atoms, and cannot change which action is best.
+    """
     # The last hidden layer is the head's, so that dueling and noise have it, as in the papers.
     trunk, hidden_sizes = config.hidden_sizes[:-1], () if network else config.hidden_sizes[-1:]
     torso = networks.Torso.of(spec, config)
@@ -211,7 +256,9 @@ def _model(spec: EnvSpec, config: Config, size: int, network: Network | None) ->
         trunk = config.hidden_sizes  # Levels multiply an embedding, and raw features may be 0.
     embed = networks.embedder(dataclasses.replace(torso, hidden_sizes=trunk), network, "obs")
 
-    def predict(obs: Observation, noise_key: Key | None, level_key: Key | None) -> ActionValues:
+    def predict(
+        obs: Observation, noise_key: Key | None, level_key: Key | None, bound: Scalar = 1.0
+    ) -> ActionValues:
         x, n = embed(obs), config.num_quantiles
         levels = (jnp.arange(n) + 0.5) / n
         layer = networks.noisy_layers(noise_key) if config.noisy else None
@@ -229,7 +276,7 @@ def _model(spec: EnvSpec, config: Config, size: int, network: Network | None) ->
         if config.head == "mean":
             return Means(head(x, 1)[:, 0])
         if config.head == "categorical":
-            support = jnp.linspace(config.min_value, config.max_value, config.num_atoms)
+            support = supports.atoms(config.min_value, config.max_value, config.num_atoms, bound)
             return Atoms(head(x, config.num_atoms), support)
         if config.head == "quantile":
             return Quantiles(head(x, n), levels)
@@ -258,7 +305,11 @@ def make(
     """
     choices = actions.Choices(spec)
     model = _model(spec, config, choices.size, network)
-    trainer = off_policy.trainer(spec, config, prioritized=config.prioritized, axis_name=axis_name)
+    inner_steps = config.munchausen and config.n_step > 1
+    trainer = off_policy.trainer(
+        spec, config, prioritized=config.prioritized, axis_name=axis_name, inner_steps=inner_steps
+    )
+    adaptive = config.head == "categorical" and math.isinf(config.max_value - config.min_value)
 
     def make_actor(greedy: bool) -> Actor:
         def act(
@@ -274,7 +325,18 @@ def make(
     def init(key: Key, hypers: Hypers) -> State:
         stats = normalization.init_observations(spec, config.normalize_observations)
         weights = model.init(key, stats, key, None)
-        return State(off_policy.init_learner(optimizer, hypers, weights), stats, trainer.init())
+        bounds = supports.init(config.num_envs, axis_name) if adaptive else None
+        learner = off_policy.init_learner(optimizer, hypers, weights)
+        return State(learner, stats, trainer.init(), bounds)
+
+    def update_bounds(
+        bounds: supports.Bounds, steps: Transition, hypers: Hypers
+    ) -> supports.Bounds:
+        sizes, margin = jnp.abs(steps.reward), 0.0
+        if config.munchausen:  # Its values hold every entropy bonus, and one log-policy.
+            sizes += hypers.munchausen_temperature * math.log(choices.size)
+            margin = hypers.munchausen_scale * hypers.munchausen_clip
+        return supports.update(bounds, sizes, steps.discount, hypers.discount, margin, axis_name)
 
     @gradients.differentiable
     def step(
@@ -285,18 +347,26 @@ def make(
         )
         chain = optimizers.scheduled(optimizer, config, hypers, clock, axis_name)
         correction = schedules.linear(clock.progress, hypers.importance_exponent, 1.0)
+        bounds = state.return_stats and update_bounds(state.return_stats, rollout.steps, hypers)
+        bound, target_bound = (bounds.online, bounds.target) if bounds else (1.0, 1.0)
+        if config.target_update == "polyak":
+            target_bound = bound
 
         def update(key: Key, learner: Learner, sample: replay.Sample, _: Array) -> Any:
             # A batch shares each network's noise, and each of its steps has levels of its own.
             keys = jax.random.split(key, (1 + len(sample.slots), 2))
 
-            def bind(weights: hk.Params, noise: Key) -> Predict:
-                return lambda obs, levels: model.apply(weights, stats, obs, noise, levels)
+            def bind(weights: hk.Params, noise: Key, bound: Scalar) -> Predict:
+                return lambda obs, levels: model.apply(weights, stats, obs, noise, levels, bound)
+
+            steps, lagging = sample.items, bind(learner.target, keys[0, 1], target_bound)
+            if inner_steps:
+                steps = jax.vmap(lambda w: _with_inner_bonuses(w, lagging, choices, hypers))(steps)
 
             def batch_loss(weights: hk.Params) -> tuple[Array, Metrics]:
-                both = bind(weights, keys[0, 0]), bind(learner.target, keys[0, 1])
+                both = bind(weights, keys[0, 0], bound), lagging
                 one = jax.vmap(lambda own, step: loss(own, *both, step, choices, config, hypers))
-                each = one(keys[1:], sample.items)
+                each = one(keys[1:], steps)
                 if config.prioritized:
                     each["loss"] *= replay.importance_weights(
                         sample.probabilities, correction, axis_name
@@ -319,7 +389,8 @@ def make(
         if config.target_update == "hard":
             due = schedules.crosses(clock, config, config.target_period)
             learner = learner._replace(target=trees.select(due, learner.weights, learner.target))
-        return State(learner, stats, buffer), metrics
+            bounds = bounds and bounds._replace(target=jnp.where(due, bound, target_bound))
+        return State(learner, stats, buffer, bounds), metrics
 
     def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
         epsilon = 0.0 if config.noisy else q_policy.epsilon(hypers, clock)

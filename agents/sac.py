@@ -174,7 +174,7 @@ def loss(
       q: each critic's value of the action taken, [num_critics].
       now: the outlook at the step's observation, with gradients into the actor only.
       following: that at the next observation, by the target critics.
-      step: what replay gave.
+      step: what replay gave, with the entropy bonuses of any inner steps in its reward.
       log_temperature: the logarithm of the entropy's weight.
       target_entropy: what the temperature steers the entropy toward.
     """
@@ -213,7 +213,7 @@ def make(
     continuous, torso = spaces.is_continuous(spec), networks.Torso.of(spec, config)
     space: Any = actions.UnitBox(spec) if continuous else actions.Choices(spec)
     embed = networks.embedder(torso, network, "obs", "action")
-    trainer = off_policy.trainer(spec, config, axis_name=axis_name)
+    trainer = off_policy.trainer(spec, config, axis_name=axis_name, inner_steps=True)
 
     def distribution(obs: Observation) -> Any:
         outputs = networks.dense(embed(obs, None), space.size * (1 + continuous), 0.01, "policy")
@@ -272,8 +272,16 @@ def make(
             return Outlook(jnp.sum(policy.probs() * q), policy.entropy())
 
         def step_loss(
-            keys: Key, weights: Weights, target: hk.Params, step: replay.NStep
+            keys: Key, weights: Weights, target: hk.Params, window: replay.Window
         ) -> Metrics:
+            log_scale = weights.log_scale if config.learn_temperature else 0.0
+            step, log_temperature = window.step, jnp.log(hypers.temperature) + log_scale
+            if config.n_step > 1:
+                # Only the entropies are used, so the compiler drops these calls of the critics.
+                inner = jax.vmap(outlook, (0, None, None, 0))(
+                    keys[2:], weights.actor, target, window.obs
+                )
+                step = window.with_bonuses(jnp.exp(log_temperature) * inner.entropy)
             action = space.encode(step.action)
             if continuous:
                 q = critics.apply(weights.critics, stats, step.obs, action)[:, 0]
@@ -288,11 +296,10 @@ def make(
                 wanted = hypers.target_entropy_fraction * uniform.entropy()
             now = outlook(keys[0], weights.actor, weights.critics, step.obs)
             following = outlook(keys[1], weights.actor, target, step.next_obs)
-            log_scale = weights.log_scale if config.learn_temperature else 0.0
-            return loss(q, now, following, step, jnp.log(hypers.temperature) + log_scale, wanted)
+            return loss(q, now, following, step, log_temperature, wanted)
 
         def update(key: Key, learner: Learner, sample: replay.Sample, _: Array) -> Any:
-            keys = jax.random.split(key, (len(sample.slots), 2))
+            keys = jax.random.split(key, (len(sample.slots), 1 + config.n_step))
 
             def batch_loss(weights: Weights) -> tuple[Array, Metrics]:
                 each = jax.vmap(step_loss, (0, None, None, 0))(

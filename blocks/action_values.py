@@ -55,7 +55,7 @@ class Means(NamedTuple):
 
 
 class Atoms(NamedTuple):
-    """Logits [A, N] over a fixed support [N], as in C51. The error is the loss, a KL divergence."""
+    """Logits [A, N] over a support [N], as in C51. The error is the loss, a KL divergence."""
 
     logits: Array
     support: Array
@@ -70,7 +70,9 @@ class Atoms(NamedTuple):
 
     def loss(self, following: Self, backup: Backup, huber_delta: Scalar) -> tuple[Array, Array]:
         mixed = jnp.sum(backup.probs[:, None] * jax.nn.softmax(following.logits), axis=0)
-        target = targets.categorical(backup.reward, backup.discount, self.support, mixed)
+        target = targets.categorical(
+            backup.reward, backup.discount, following.support, mixed, self.support
+        )
         loss = losses.categorical_kl(chosen(self.logits, backup.action), target)
         return loss, jnp.abs(loss)
 

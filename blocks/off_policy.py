@@ -128,12 +128,13 @@ def trainer(
     length: int | None = None,
     extras: PyTree = (),
     axis_name: str | None = None,
+    inner_steps: bool = False,
 ) -> Trainer:
     """A trainer over an n-step buffer. It stores before it samples, so never from an empty one.
 
     With a `length`, samples are not `replay.NStep`s but windows of that many `Transition`s, whose
-    extras are like `extras`. With an `axis_name`, each replica keeps its own envs' steps, and draws
-    its share of a batch.
+    extras are like `extras`. With `inner_steps`, they are `replay.Window`s. With an `axis_name`,
+    each replica keeps its own envs' steps, and draws its share of a batch.
     """
     check(config, length)
     example = spaces.transition(spec)._replace(extras=extras)
@@ -143,7 +144,9 @@ def trainer(
         sizes = example, config.replay_capacity // config.num_envs * num_envs, num_envs
         if length:
             return replay.sequence(*sizes, length=length, prioritized=prioritized)
-        return replay.n_step(*sizes, n=config.n_step, prioritized=prioritized)
+        return replay.n_step(
+            *sizes, n=config.n_step, prioritized=prioritized, inner_steps=inner_steps
+        )
 
     def step(
         key: Key,

@@ -47,8 +47,10 @@ def expected(r_t: Scalar, discount_t: Scalar, q_t: Array, probs_t: Array) -> Arr
     return r_t + discount_t * weighted.sum(axis=0)
 
 
-def categorical(r_t: Scalar, discount_t: Scalar, support: Array, probs_t: Array) -> Array:
-    """The distribution of r + discount * Z, projected back onto Z's support.
+def categorical(
+    r_t: Scalar, discount_t: Scalar, support: Array, probs_t: Array, onto: Array | None = None
+) -> Array:
+    """The distribution of r + discount * Z, projected back onto Z's support, or `onto` another.
 
     See "A Distributional Perspective on Reinforcement Learning" (Bellemare et al., 2017), equation
     7. Mass that falls beyond the support goes to its ends.
@@ -58,11 +60,14 @@ def categorical(r_t: Scalar, discount_t: Scalar, support: Array, probs_t: Array)
       discount_t: the discount.
       support: the atoms, in rising order, [N].
       probs_t: Z's probabilities, [N].
+      onto: the result's atoms, in rising order, if they are not Z's.
     """
     chex.assert_rank([r_t, discount_t, support, probs_t], [0, 0, 1, 1])
     chex.assert_equal_shape([support, probs_t])
     r_t, probs_t = constant((r_t, probs_t))
-    return rlax.categorical_l2_project(r_t + discount_t * support, probs_t, support)
+    return rlax.categorical_l2_project(
+        r_t + discount_t * support, probs_t, support if onto is None else onto
+    )
 
 
 def munchausen(

@@ -8,7 +8,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from shoal.blocks import replicas, returns
+from shoal.blocks import replicas, returns, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.replay import sum_tree
 from shoal.blocks.replay.ring import Contents, Ring
@@ -46,6 +46,29 @@ class NStep(NamedTuple):
     reward: Array
     discount: Array
     next_obs: PyTree
+
+
+class Window(NamedTuple):
+    """An `NStep` with its inner steps, for a rule that adds a term to every step's reward.
+
+    Attributes:
+      step: the whole window as one step.
+      obs: what was acted on after `step.obs`, [n - 1].
+      action: the action taken at each, [n - 1].
+      weights: the discount that each one's reward has in `step.reward`, or 0 once the window has
+        ended, [n - 1].
+    """
+
+    step: NStep
+    obs: PyTree
+    action: PyTree
+    weights: Array
+
+    def with_bonuses(self, bonuses: Array) -> NStep:
+        """`step`, with a bonus [n - 1] added to the reward of each inner step."""
+        chex.assert_equal_shape([bonuses, self.weights])
+        total = jnp.sum(self.weights * jnp.where(self.weights > 0, bonuses, 0.0))
+        return self.step._replace(reward=self.step.reward + total)
 
 
 class Replay(NamedTuple):
@@ -161,13 +184,20 @@ def sequence(
 
 
 def n_step(
-    example: Transition, capacity: int, num_envs: int = 1, *, n: int, prioritized: bool = False
+    example: Transition,
+    capacity: int,
+    num_envs: int = 1,
+    *,
+    n: int,
+    prioritized: bool = False,
+    inner_steps: bool = False,
 ) -> Replay:
     """A buffer that takes `Transition`s, and draws `NStep`s. It keeps neither `first` nor `extras`.
 
     A window stops early at the end of an episode and at the newest step, and bootstraps from there.
     An episode also ends where the steps that are added next begin with `first`.
     Gamma is an argument of `sample`, so that it may be traced, and may change during a run.
+    With `inner_steps` it draws `Window`s.
     """
 
     def kept(steps: Transition) -> Transition:
@@ -175,13 +205,18 @@ def n_step(
 
     ring = _ring(kept(example), capacity, num_envs, n)
 
-    def read(contents: Contents, slot: Array, gamma: Scalar) -> NStep:
+    def read(contents: Contents, slot: Array, gamma: Scalar) -> NStep | Window:
         window = ring.window(contents, slot, n)
         stop = window.last | (jnp.arange(n) == ring.age(contents, slot))
         reward, discount, steps = returns.fold(window.reward, gamma * window.discount, stop)
         # The compiler drops whatever is read and not used, such as the observations in between.
         start, end = ring.read(contents, slot), ring.read(contents, slot, steps - 1)
-        return NStep(start.obs, start.action, reward, discount, end.next_obs)
+        step = NStep(start.obs, start.action, reward, discount, end.next_obs)
+        if not inner_steps:
+            return step
+        inner = trees.take(window, slice(1, None))
+        weights = jnp.where(jnp.arange(1, n) < steps, jnp.cumprod(gamma * window.discount)[:-1], 0)
+        return Window(step, inner.obs, inner.action, weights)
 
     buffer = _buffer(ring, read, 1, prioritized)
 

@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _INT32_MAX = int(np.iinfo(np.int32).max)
+_UNBOUNDED = (None, -math.inf, math.inf)
 
 
 class Only(NamedTuple):
@@ -56,7 +57,7 @@ class Setting:
         if self.choices:
             return f"one of {', '.join(self.choices)}"
         bounds = {"at least": self.at_least, "above": self.above, "at most": self.at_most}
-        limits = " and ".join(f"{k} {v}" for k, v in bounds.items() if v not in (None, math.inf))
+        limits = " and ".join(f"{k} {v}" for k, v in bounds.items() if v not in _UNBOUNDED)
         noun = {
             bool: "true or false",
             int: "a whole number",
@@ -95,7 +96,7 @@ class Setting:
         # Values reach the device in 32 bits, where a larger one would silently overflow.
         largest = _INT32_MAX if kind is int else _FLOAT32_MAX
         return (
-            (abs(number) <= largest or number == self.at_most)
+            (abs(number) <= largest or number in (self.at_least, self.at_most))
             and (self.at_least is None or number >= self.at_least)
             and (self.above is None or number > self.above)
             and (self.at_most is None or number <= self.at_most)
@@ -117,7 +118,7 @@ def setting(
     Args:
       default: a bool, int, float, str or tuple of ints. It fixes the setting's type.
       help: its meaning, in a sentence.
-      at_least: an inclusive lower bound.
+      at_least: an inclusive lower bound. With `-math.inf`, that is a valid value.
       above: an exclusive lower bound.
       at_most: an inclusive upper bound. Numbers must be finite, unless this is `math.inf`.
       choices: the valid values of a text setting.

@@ -39,7 +39,7 @@ SMALL = {"num_envs": 16, "unroll_length": 8, "hidden_sizes": (16,), "learning_ra
 EPOCHS = SMALL | {"num_minibatches": 2}
 REPLAY = SMALL | {"warmup_steps": 128, "replay_capacity": 1024, "batch_size": 32, "num_updates": 8}
 REPLAY |= {"max_grad_norm": 0.5, "polyak_rate": 0.05, "target_period": 256}
-ATOMS = REPLAY | {"min_value": -2.0, "max_value": 12.0, "num_atoms": 15}
+ATOMS = REPLAY | {"num_atoms": 15}
 EXTRAS = {"munchausen": True, "target_update": "polyak", "prioritized": True, "dueling": True}
 SEQUENCES = REPLAY | {"sequence_length": 3, "burn_in": 1, "memory_size": 8, "batch_size": 16}
 SUBJECTS = {
@@ -52,7 +52,7 @@ SUBJECTS = {
     "impala": Subject("impala", SMALL | {"learning_rate": 0.03}, ("discrete", "continuous")),
     "dqn": Subject("dqn", REPLAY | {"huber_delta": 1.0}, DISCRETE),
     "dqn-extras": Subject("dqn", REPLAY | EXTRAS | {"huber_delta": 1.0}),
-    "c51": Subject("c51", ATOMS),
+    "c51": Subject("c51", ATOMS | {"min_value": -2.0, "max_value": 12.0}),
     "qrdqn": Subject("qrdqn", REPLAY | {"num_quantiles": 4}),
     "iqn": Subject("iqn", REPLAY | {"num_quantiles": 4, "hidden_sizes": (16, 16)}),
     "rainbow": Subject("rainbow", ATOMS),

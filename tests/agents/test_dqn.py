@@ -145,3 +145,54 @@ def test_a_distribution_of_returns_has_the_right_mean(config):
     assert metrics["loss"][-50:].mean() < (
         0.55 if config.head == "categorical" else 0.22 * config.num_quantiles
     )
+
+
+def learned_value(config, env, **hypers):
+    """A function from the env's reward to the value that is learned."""
+    config = dataclasses.replace(config, warmup_steps=0, batch_size=16, target_period=160)
+    train = loops.whole_run(dqn.make(env.spec, config), env, config, 12_000)
+
+    def value(reward):
+        params = env.params._replace(reward=reward)
+        return train(KEY, dqn.Hypers(0.02, **hypers), params).metrics["value"][-10:].mean()
+
+    return jax.jit(value)
+
+
+SMALL = {"hidden_sizes": (8,), "num_atoms": 21}
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, pytest.param({"head": "categorical"}, marks=pytest.mark.exhaustive)], ids=str
+)
+def test_munchausens_n_step_target_keeps_the_terms_inside_its_window(settings):
+    config = dqn.Config(munchausen=True, n_step=5, **SMALL, **settings)
+    hypers = {"munchausen_temperature": 1.0, "munchausen_scale": 0.5, "munchausen_clip": 2.0}
+    value = learned_value(config, toy.constant(length=20), discount=0.8, **hypers)
+    # The policy is uniform, so Q = -0.5 ln 3 + 0.8 * (Q + ln 3).
+    assert value(0.0) == pytest.approx(1.5 * math.log(3), abs=0.02)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        dqn.C51,
+        pytest.param(dqn.RAINBOW, marks=pytest.mark.exhaustive),
+        pytest.param(
+            dataclasses.replace(dqn.C51, target_update="polyak"), marks=pytest.mark.exhaustive
+        ),
+    ],
+    ids=["c51", "rainbow", "polyak"],
+)
+def test_the_default_support_holds_returns_of_any_size(config):
+    config = dataclasses.replace(config, **SMALL)
+    value = learned_value(config, toy.constant(), discount=0.8, polyak_rate=0.1)
+    for reward in (1e-5, 0.0, 1e3, -1e7):
+        assert value(reward) == pytest.approx(5 * reward, rel=0.03, abs=1e-9)
+
+
+@pytest.mark.slow
+def test_a_bound_that_is_given_clips_and_the_other_follows_the_returns():
+    config = dataclasses.replace(dqn.C51, max_value=100.0, **SMALL)
+    value = learned_value(config, toy.constant(), discount=0.8)
+    assert [value(1e3), value(-1e3)] == pytest.approx([100, -5e3], rel=0.03)

@@ -43,3 +43,17 @@ def test_a_fixed_temperature_adds_its_entropy_to_later_rewards():
     assert got["temperature"] == pytest.approx(2)
     # Q = 1 + 0.5 * (Q + 2 ln 3).
     assert got["value"] == pytest.approx(2 + 2 * math.log(3), abs=0.02)
+
+
+# Long episodes, so that most windows have all five steps and some are cut by the time limit.
+@pytest.mark.parametrize(
+    ("kind", "entropy"),
+    # With no reward the best policy is uniform. A squashed Gaussian gets to 0.683 of ln 2 = 0.693.
+    [("discrete", math.log(3)), pytest.param("continuous", 0.683, marks=pytest.mark.slow)],
+)
+def test_an_n_step_target_keeps_the_entropy_bonuses_inside_its_window(kind, entropy):
+    config = dataclasses.replace(SMALL, learn_temperature=False, n_step=5)
+    env = toy.constant(kind, reward=0.0, length=20)
+    got = final(env, config, temperature=1.0, discount=0.8, polyak_rate=0.1)
+    # Q = 0.8 * (Q + entropy), which for three actions is 4.394.
+    assert got["value"] == pytest.approx(4 * entropy, abs=0.01 if kind == "discrete" else 0.05)

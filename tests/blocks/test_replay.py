@@ -137,6 +137,34 @@ def test_n_step_discounts_by_the_steps_taken_and_stops_at_an_ending(last, discou
     assert set((got.reward + got.discount * got.next_obs)[got.obs == 0].tolist()) == {wanted}
 
 
+@pytest.mark.parametrize(
+    ("last", "discount", "wanted"),
+    [
+        (False, 1, [10 / 2 + 100 / 4, 100 / 2, 0]),
+        (True, 1, [10 / 2, 0, 0]),
+        (True, 0, [10 / 2, 0, 0]),
+    ],
+)
+def test_inner_steps_earn_discounted_bonuses_until_an_ending_or_the_newest_step(
+    last, discount, wanted
+):
+    init, add, sample, _ = compiled("n_step", 3, 1, n=3, inner_steps=True)
+    columns = (
+        [0, 1, 2],
+        [1, 10, 100],
+        [0.0] * 3,
+        [1.0, discount, 1],
+        [False, last, False],
+        [1, 2, 3],
+    )
+    obs, *rest = (jnp.array(column)[:, None] for column in columns)
+    windows = sample(add(init(), Transition(obs, None, *rest, ())), 0.5).items
+    # An action is its own bonus. That of observation 0, which is never an inner one, is infinite.
+    bonuses = jnp.where(windows.obs == 0, jnp.inf, windows.action)
+    got = jax.vmap(replay.Window.with_bonuses)(windows, bonuses)
+    assert dict(zip(got.obs.tolist(), got.reward.tolist(), strict=True)) == dict(enumerate(wanted))
+
+
 def test_replay_keeps_the_observation_that_a_time_limit_cut_off():
     env = toy.counter(length=3)
     init, step = rollout.collector(env, Actor(tuple, lambda *_: ((), jnp.int32(0), ())), 1, 4)

@@ -9,7 +9,10 @@ from typing import Any
 from shoal.agents.experiment.storage import schema
 
 # By agent: version 1's value of each setting that is new, or has another default, in version 2.
-_VERSION_1_DEFAULTS: dict[str, dict[str, Any]] = {}
+_VERSION_1_DEFAULTS: dict[str, dict[str, Any]] = {
+    agent: {"min_value": -100.0, "max_value": 100.0}
+    for agent in ("dqn", "c51", "qrdqn", "iqn", "rainbow")
+}
 
 
 def _missing_settings(agent: str, saved: Mapping[str, Any]) -> dict[str, Any]:

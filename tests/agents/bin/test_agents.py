@@ -78,7 +78,7 @@ def test_the_warm_ups_metrics_are_missing_and_do_not_dilute_a_row():
         ("--agent=sac --set=warmup_steps=1e4", "would all go on the warm-up"),
         ("--agent=dqn --set=replay_capacity=15", "less than num_envs * unroll_length = 16"),
         ("--agent=rainbow --set=replay_capacity=47", "less than num_envs * n_step = 48"),
-        ("--agent=c51 --set=max_value=-100", "must be below max_value"),
+        ("--agent=c51 --set=min_value=0 --set=max_value=0", "must be below max_value"),
         ("--agent=dqn --sweep=num_atoms=11,21", "It needs head=categorical."),
         ("--agent=rainbow --set=epsilon_end=0", "It needs noisy=false."),
         ("--agent=a2c --set=clip_epsilon=0.1", "It needs objective=clip."),
