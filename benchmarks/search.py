@@ -13,10 +13,10 @@ from typing import Any
 
 import launch
 import numpy as np
+import scipy.stats
 import speed
 
 from shoal.agents import experiment
-from shoal.agents.experiment.searching import retests
 
 METHODS = ("random", "sobol", "tpe", "halving", "pbt")
 # A trial of ppo-cartpole, with two seeds.
@@ -30,7 +30,7 @@ def _search(env: str, **options: Any) -> tuple[dict[str, float], int]:
     """The winner's row of finalists.csv, and the steps that one seed of every trial took."""
     with tempfile.TemporaryDirectory() as folder:
         found = experiment.search("ppo", env, out=folder, verbose=False, **options)
-        return found.finalists.iloc[0].to_dict(), found.trials["steps"].sum()
+        return found.finalists.query("trial >= 0").iloc[0].to_dict(), found.trials["steps"].sum()
 
 
 def throughput() -> None:
@@ -106,7 +106,7 @@ def halving() -> None:
     for method in ("random", "halving"):
         options = {"method": method, "steps": 150_000, "trials": 27, "finalists": 1}
         found = [_search("gymnax:Acrobot-v1", search_seed=n, **options) for n in range(5)]
-        scores, steps = [best["retest"] for best, _ in found], [taken for _, taken in found]
+        scores, steps = [best["mean"] for best, _ in found], [taken for _, taken in found]
         each = ", ".join(f"{score:.1f}" for score in scores)
         score, taken = statistics.median(scores), statistics.median(steps)
         print(f"| {method} | {each} | {score:.1f} | {taken:,} |", flush=True)
@@ -127,8 +127,10 @@ def methods() -> None:
                 for n in range(8)
             ]
             cells = [task, name, f"{max(taken for _, taken in found):,}"]
-            for column in ("retest", "policy") if name == "pbt" else ("retest",):
-                mean, low, high = retests.interval(np.array([b[column] for b, _ in found])).values()
+            for column in ("mean", "policy") if name == "pbt" else ("mean",):
+                scores = np.array([best[column] for best, _ in found])
+                mean, error = scores.mean(), scipy.stats.sem(scores)
+                low, high = scipy.stats.t.interval(0.95, len(scores) - 1, mean, error)
                 score = statistics.mean(best["score"] for best, _ in found)
                 row = [*cells, f"{mean:.0f}", f"{low:.0f} to {high:.0f}", f"{score:.0f}"]
                 print(f"| {' | '.join(row)} |", flush=True)

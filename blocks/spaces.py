@@ -16,6 +16,7 @@ __all__ = [
     "Feature",
     "bounds",
     "check",
+    "image_layouts",
     "is_categorical",
     "is_continuous",
     "is_pixels",
@@ -28,6 +29,9 @@ __all__ = [
 
 
 GRID, SET, GRAPH = ("row", "column"), ("item",), ("item", "item")
+IMAGE_LAYOUTS = ("HW", "HWC", "CHW", "THWC", "TCHW")
+# The shortest side of an image. A matrix of numbers, which is more often a table, needs more.
+MIN_IMAGE_SIDE, _MIN_MATRIX_SIDE = 8, 32
 
 
 class Feature(specs.Array):
@@ -88,6 +92,11 @@ def multi_discrete(num_values: Sequence[int]) -> specs.BoundedArray:
     return specs.BoundedArray((len(num_values),), np.int32, 0, np.asarray(num_values) - 1)
 
 
+def labelled(shape: Sequence[int], dtype: Any, low: Any, high: Any) -> Feature:
+    """The spec of labels that lie between `low` and `high`, which may be arrays, both included."""
+    return Feature(shape, dtype, labels=range(int(np.min(low)), int(np.max(high)) + 1))
+
+
 def is_continuous(spec: EnvSpec) -> bool:
     """Whether the actions are floats."""
     return bool(np.issubdtype(spec.action.dtype, np.floating))
@@ -119,6 +128,35 @@ def axis_sizes(spec: EnvSpec) -> dict[str, int]:
 def is_pixels(leaf: specs.Array) -> bool:
     """Whether a feature is declared as bytes that span 0 to 255."""
     return leaf.dtype == np.uint8 and bool(np.all(getattr(leaf, "maximum", 0) == 255))
+
+
+def _image_layout(leaf: specs.Array) -> str:
+    shape = leaf.shape
+    if is_categorical(leaf) or as_feature(leaf).axes or len(shape) not in (2, 3, 4):
+        return ""
+    if len(shape) == 2:
+        is_codes = np.issubdtype(leaf.dtype, np.integer) and not is_pixels(leaf)
+        side = MIN_IMAGE_SIDE if is_pixels(leaf) else _MIN_MATRIX_SIDE
+        return "HW" if min(shape) >= side and not is_codes else ""
+    stacked, (first, middle, last) = "T" * (len(shape) - 3), shape[-3:]
+    sides = min(middle, last)
+    if sides >= MIN_IMAGE_SIDE and (first < MIN_IMAGE_SIDE or 2 * first < sides):
+        return stacked + "CHW"
+    return stacked + "HWC" if min(first, middle) >= MIN_IMAGE_SIDE else ""
+
+
+def image_layouts(spec: EnvSpec) -> tuple[str, ...]:
+    """Returns the order of each feature's axes as an image, or "" for a feature that is none.
+
+    The letters are height, width, channels, and T for stacked frames. Unless the spec says
+    otherwise, a feature of three or four axes is an image if its sides are 8 or more, and has its
+    channels first if they are fewer than 8, or than half of a side. A matrix is an image if it is
+    pixels of that size, or floats or flags with sides of 32 or more.
+    """
+    leaves = jax.tree.leaves(spec.observation.features)
+    if spec.image_layouts is None:
+        return tuple(map(_image_layout, leaves))
+    return spec.image_layouts or ("",) * len(leaves)
 
 
 def num_values(spec: EnvSpec) -> tuple[int, ...]:
@@ -191,6 +229,19 @@ def _check_axes(spec: EnvSpec) -> None:
         )
 
 
+def _check_layouts(spec: EnvSpec) -> None:
+    layouts = image_layouts(spec)
+    ranks = [len(leaf.shape) for leaf in jax.tree.leaves(spec.observation.features)]
+    if len(layouts) != len(ranks) or not all(
+        not layout or (layout in IMAGE_LAYOUTS and len(layout) == rank)
+        for layout, rank in zip(layouts, ranks, strict=True)
+    ):
+        raise InputError(
+            f'image_layouts={spec.image_layouts!r} must have "" or one of {IMAGE_LAYOUTS} for each '
+            f"feature, with a letter for each of its axes. The features have {ranks} axes."
+        )
+
+
 def check(spec: EnvSpec) -> None:
     """Raises `InputError` unless the action, its mask and any axes are of a form that is known."""
     action, mask = spec.action, spec.observation.action_mask
@@ -211,3 +262,4 @@ def check(spec: EnvSpec) -> None:
             f"and joint_mask={spec.joint_mask} need {logits_shape(spec)}."
         )
     _check_axes(spec)
+    _check_layouts(spec)

@@ -61,6 +61,12 @@ class EnvSpec(NamedTuple):
       time_limit: the most steps in an episode, where that is known.
       action_axes: what the axes of a policy's outputs run over, in the words of `spaces.Feature`
         or as "". With ("item",), an action picks an item, and a network can score each one alike.
+      image_layouts: the order of each feature's axes as an image, such as "CHW", or "" for a
+        feature that is none, in the order of the leaves. By default the shapes decide; see
+        `spaces.image_layouts`.
+      native_observation: the specs of what an adapted env itself returns, where that may be in
+        another form than `observation`, as with pixels that have their channels first.
+      native_action: the spec of what a simulator itself takes, whose choices need not count from 0.
     """
 
     observation: Observation
@@ -68,6 +74,9 @@ class EnvSpec(NamedTuple):
     joint_mask: bool = False
     time_limit: int | None = None
     action_axes: tuple[str, ...] = ()
+    image_layouts: tuple[str, ...] | None = None
+    native_observation: Observation | None = None
+    native_action: specs.BoundedArray | None = None
 
 
 class Video(NamedTuple):
@@ -150,10 +159,13 @@ class HostEnv(NamedTuple):
       spec: its shapes.
       open: (keys, threads) -> `Pool`, with an env for each of the uint32 keys [N, 2], which seeds
         it. They may use that many threads.
+      running_statistics: whether each copy normalises by statistics of its own, which a new copy
+        lacks. A policy cannot then be evaluated in one.
     """
 
     spec: EnvSpec
     open: Callable[[Any, int], Pool]
+    running_statistics: bool = False
 
     @property
     def params(self) -> tuple[()]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import math
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -90,16 +91,41 @@ def recipe(env_id: str) -> recipes.Recipe:
     return recipes.Recipe(f"brax:{env_id}", functools.partial(_make, env_id, backends), arguments)
 
 
+def _layers(env: Any) -> Iterator[Any]:
+    yield env
+    if "env" in vars(env):
+        yield from _layers(env.env)
+
+
+def _is_wrapper(env: Any, *names: str) -> bool:
+    return type(env).__module__ == "brax.envs.wrappers.training" and type(env).__name__ in names
+
+
+def _single(env: Any) -> Any:
+    """An env without the wrappers that batch or reset it, since Shoal does both itself."""
+    if _is_wrapper(env, "DomainRandomizationVmapWrapper"):
+        raise InputError(
+            "Shoal batches envs itself, so it cannot take Brax's DomainRandomizationVmapWrapper."
+        )
+    if _is_wrapper(env, "AutoResetWrapper", "EvalWrapper", "VmapWrapper"):
+        return _single(env.env)
+    if "env" not in vars(env):
+        return env
+    is_batched = any(_is_wrapper(layer, "VmapWrapper") for layer in _layers(env))
+    if is_batched and not _is_wrapper(env, "EpisodeWrapper"):
+        raise InputError(
+            f"Shoal batches envs itself, and {type(env).__name__} may expect a batch. Leave out "
+            "Brax's VmapWrapper, or put it outermost."
+        )
+    return wrappers.with_attributes(env, env=_single(env.env))
+
+
 def adapt(env: Any) -> Env:
-    """A Brax environment, with none of Brax's training wrappers, as an `Env`."""
-    layer = env
-    while layer is not None:
-        if type(layer).__module__ == "brax.envs.wrappers.training":
-            raise InputError(
-                f"Shoal resets, times and batches envs itself, so it cannot take Brax's "
-                f"{type(layer).__name__}. Use brax.envs.get_environment, and env.episode_length."
-            )
-        layer = vars(layer).get("env")
+    """A Brax environment as an `Env`. Any EpisodeWrapper gives it its time limit."""
+    env = _single(env)
+    timers = [layer for layer in _layers(env) if _is_wrapper(layer, "EpisodeWrapper")]
+    longest = min((math.ceil(t.episode_length / t.action_repeat) for t in timers), default=None)
+    params = Params(longest) if longest else Params()
     # Under jit the physics is traced once for all the programs that use it, and Brax's habit of
     # changing a state's dicts in place cannot reach the caller's state.
     reset, advance = jax.jit(env.reset), jax.jit(env.step)
@@ -111,19 +137,24 @@ def adapt(env: Any) -> Env:
     def step(key: Key, state: State, action: Array) -> tuple[State, dm_env.TimeStep]:
         inner, time = advance(state.inner, action), state.time + 1
         obs, truncated = wrappers.observe(inner.obs), time >= state.params.episode_length
-        timestep = timesteps.transition(inner.reward, obs, inner.done != 0, truncated)
+        done, timed_out = inner.done != 0, inner.info.get("truncation", 0) != 0
+        terminated = done & jnp.logical_not(timed_out)
+        timestep = timesteps.transition(inner.reward, obs, terminated, done | truncated)
         return State(inner, time, state.params), timestep
 
-    _, first = jax.eval_shape(lambda: init(jax.random.key(0), Params()))
+    _, first = jax.eval_shape(lambda: init(jax.random.key(0), params))
     # Tasks whose motors have another range stretch the action to it themselves.
     action = specs.BoundedArray((env.action_size,), np.float32, -1.0, 1.0)
 
     def spec_for(params: Params) -> EnvSpec:
         if params.episode_length < 1:
             raise InputError(f"env.episode_length = {params.episode_length} must be at least 1.")
+        if longest and params.episode_length > longest:
+            raise InputError(
+                f"env.episode_length = {params.episode_length} would have no effect: the env's "
+                f"EpisodeWrapper ends episodes after {longest} steps."
+            )
         observation = wrappers.specs_of(first.observation)
         return EnvSpec(observation, action, time_limit=int(params.episode_length))
 
-    return wrappers.conform(
-        Env(spec_for(Params()), Params(), init, step, spec_for, costly_reset=True)
-    )
+    return wrappers.conform(Env(spec_for(params), params, init, step, spec_for, costly_reset=True))

@@ -1,6 +1,5 @@
 """From a name, or an object of some suite, to an `Env` or a `HostEnv`."""
 
-import copy
 import functools
 import importlib
 import inspect
@@ -11,7 +10,7 @@ from typing import Any
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError, did_you_mean
 from shoal.blocks.types import Env, HostEnv
-from shoal.envs import dm_env_adapter, imports, recipes, wrappers
+from shoal.envs import converters, dm_env_adapter, imports, recipes, wrappers
 from shoal.envs.deferring import deferred
 
 # Each module has `ids()` and `recipe(id)`.
@@ -55,8 +54,14 @@ def _adapt_simulator(env: Any, make: Callable[..., Any] | None) -> HostEnv:
     if comes_from("dm_env", env):
         assert make
         return dm_env_adapter.adapt(env, make)
-    again = make or functools.partial(copy.deepcopy, env)
-    return _suite("gymnasium").adapt(env if make else again(), again)
+    if any(cls.__name__ == "VectorEnv" for cls in type(env).__mro__):
+        return importlib.import_module("shoal.envs.gymnasium_vectors").adapt(env, make)
+    return _suite("gymnasium").adapt(env, make)
+
+
+def _has_gymnax_interface(env: Any) -> bool:
+    steps = hasattr(env, "step") or hasattr(env, "step_env")
+    return steps and callable(getattr(env, "action_space", None))
 
 
 def _adapt(env: Any, make: Callable[..., Any] | None) -> Env | HostEnv:
@@ -66,13 +71,14 @@ def _adapt(env: Any, make: Callable[..., Any] | None) -> Env | HostEnv:
         spaces.check(env.spec)
         return env
     pair = env if isinstance(env, tuple) and len(env) == 2 else (env, None)
-    if comes_from("gymnax", pair[0]):
-        return _suite("gymnax").adapt(*pair)
+    inner, params = converters.unwrap(*pair)
+    if any(comes_from(package, inner) for package in ("gymnasium", "dm_env", "envpool")):
+        return _adapt_simulator(inner, make)
+    if _has_gymnax_interface(inner):
+        return _suite("gymnax").adapt(inner, params)
     for suite in ("jumanji", "brax"):
-        if comes_from(suite, env):
-            return _suite(suite).adapt(env)
-    if any(comes_from(package, env) for package in ("gymnasium", "dm_env", "envpool")):
-        return _adapt_simulator(env, make)
+        if comes_from(suite, inner):
+            return _suite(suite).adapt(inner)
     raise InputError(
         "An env must be a Shoal Env or HostEnv, a gymnax (env, params), or an env of Jumanji, "
         f"Brax, Gymnasium or dm_env, not {env!r}."

@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import dm_env
 import jax
@@ -10,56 +11,58 @@ import numpy as np
 from dm_env import specs
 
 from shoal.blocks import spaces
-from shoal.blocks.types import EnvSpec, HostEnv, Observation, Pool, PoolStep
-from shoal.envs import pools, wrappers
+from shoal.blocks.errors import InputError
+from shoal.blocks.types import EnvSpec, HostEnv, Observation
+from shoal.envs import native, simulators, wrappers
 
 
 def _feature(leaf: specs.Array) -> specs.Array:
-    if spaces.is_categorical(leaf):
+    if isinstance(leaf, specs.DiscreteArray):
         return specs.DiscreteArray(leaf.num_values)
-    return leaf if spaces.is_pixels(leaf) else specs.Array(leaf.shape, spaces.dtype(leaf))
+    is_declared = spaces.is_pixels(leaf) or isinstance(leaf, spaces.Feature)
+    return leaf if is_declared else specs.Array(leaf.shape, spaces.dtype(leaf))
 
 
 def _spec(env: dm_env.Environment) -> EnvSpec:
-    features, mask = wrappers.observe(env.observation_spec())
     action = env.action_spec()
-    if isinstance(action, specs.BoundedArray):
-        action = action.replace(dtype=spaces.dtype(action))
-    elif isinstance(action, specs.Array) and np.issubdtype(action.dtype, np.floating):
-        action = specs.BoundedArray(action.shape, np.float32, -np.inf, np.inf)
-    mask = mask and specs.Array(mask.shape, bool)
-    spec = EnvSpec(Observation(jax.tree.map(_feature, features), mask), action)
-    spaces.check(spec)
-    return spec
+    if type(action) is specs.Array and action.dtype.kind == "f":
+        action = specs.BoundedArray(action.shape, action.dtype, -np.inf, np.inf)
+    if not isinstance(action, specs.BoundedArray):
+        raise InputError(
+            f"The action spec must be a dm_env DiscreteArray or BoundedArray, not {action!r}."
+        )
+    observation = jax.tree.map(_feature, wrappers.observe(env.observation_spec()))
+    return native.make_spec(observation, action, None)
 
 
 def adapt(example: dm_env.Environment, make: Callable[..., dm_env.Environment]) -> HostEnv:
     """An env, which is closed, given a function that makes more like it from a `seed`."""
     with example:
-        spec, own = _spec(example), example.action_spec()
-    # A bound that was rounded to float32 may lie outside the real one.
-    bounds = getattr(own, "minimum", -np.inf), getattr(own, "maximum", np.inf)
+        spec = _spec(example)
     takes_seed = "seed" in inspect.signature(make).parameters
     if not takes_seed:
         warnings.warn(
-            "A dm_env.Environment cannot be seeded from outside. Give its factory an argument "
-            "`seed`, or runs cannot be repeated, and all envs may share one random stream.",
+            "A dm_env.Environment cannot be seeded from outside. If it has a generator of its own, "
+            "give its factory an argument `seed`, or runs cannot be repeated, and all envs may "
+            "share one random stream.",
             stacklevel=2,
         )
 
-    def observe(timestep: dm_env.TimeStep) -> Observation:
-        return jax.tree.map(lambda x: np.array(x)[None], wrappers.observe(timestep.observation))
+    def simulator(seed: int) -> simulators.Simulator:
+        env = make(seed=seed) if takes_seed else make()
 
-    def open_one(keys: np.ndarray) -> Pool:
-        env = make(seed=pools.seeds(keys)[0]) if takes_seed else make()
+        def step(action: Any) -> tuple[Observation, Any, Any, Any]:
+            timestep = env.step(np.asarray(action))
+            discount = np.asarray(timestep.discount).item()
+            return (
+                wrappers.observe(timestep.observation),
+                timestep.reward,
+                discount,
+                timestep.last(),
+            )
 
-        def step(_: np.ndarray, actions: np.ndarray, live: np.ndarray | None) -> PoolStep:
-            timestep = env.step(np.asarray(actions[0].astype(own.dtype).clip(*bounds)))
-            next_obs, last = observe(timestep), np.array([timestep.last()])
-            obs = observe(env.reset()) if timestep.last() else next_obs
-            reward, discount = (np.reshape(x, 1) for x in (timestep.reward, timestep.discount))
-            return PoolStep(obs, reward, discount, last, next_obs, reward, last)
+        return simulators.Simulator(
+            lambda _: wrappers.observe(env.reset().observation), step, env.close
+        )
 
-        return Pool(observe(env.reset()), step, env.close)
-
-    return HostEnv(spec, lambda keys, _: pools.joined(open_one, 1, keys))
+    return HostEnv(spec, lambda keys, _: simulators.pool(spec, simulator, keys))

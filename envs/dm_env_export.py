@@ -16,6 +16,10 @@ from shoal.envs import hosted
 class _Environment(dm_env.Environment):
     def __init__(self, env: HostEnv, seed: int) -> None:
         self._spec, self._random = env.spec, np.random.default_rng(seed)
+        self._action, self._offset = env.spec.action, np.zeros((), int)
+        own = env.spec.native_action
+        if own and own.dtype.kind != "f" and (own.minimum.any() or len(own.shape) > 1):
+            self._action, self._offset = own, own.minimum
         self._pool = env.open(self._keys(), 1)
         self._reopen = lambda: env.open(self._keys(), 1)
         self._obs, self._is_fresh = self._pool.obs, True
@@ -48,7 +52,8 @@ class _Environment(dm_env.Environment):
     def step(self, action: Any) -> dm_env.TimeStep:
         if self._is_fresh:
             return self.reset()
-        actions = np.asarray(action, self._spec.action.dtype).reshape(1, *self._spec.action.shape)
+        actions = np.asarray(action) - self._offset
+        actions = actions.astype(self._spec.action.dtype).reshape(1, *self._spec.action.shape)
         step = self._pool.step(self._keys(2), actions, None)
         self._obs, self._is_fresh = step.obs, bool(step.last[0])
         kind = dm_env.StepType.LAST if self._is_fresh else dm_env.StepType.MID
@@ -59,7 +64,7 @@ class _Environment(dm_env.Environment):
         return self._outward(self._spec.observation)
 
     def action_spec(self) -> specs.BoundedArray:
-        return self._spec.action
+        return self._action
 
     def close(self) -> None:
         self._pool.close()
@@ -69,7 +74,8 @@ def as_dm_env(env: Env | HostEnv, seed: int = 0) -> dm_env.Environment:
     """Any of Shoal's envs as a `dm_env.Environment`.
 
     Its observations are the features. If there is a mask, they are a dict with the entry
-    `action_mask`, beside the features' own entries or else beside `features`.
+    `action_mask`, beside the features' own entries or else beside `features`. Its actions are the
+    env's own, as a trained policy returns them.
     """
     if not isinstance(env, Env | HostEnv):
         raise InputError(f"as_dm_env takes what envs.make or envs.adapt gives, not {env!r}.")

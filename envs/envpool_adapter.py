@@ -8,9 +8,10 @@ import jax
 import numpy as np
 from dm_env import specs
 
+from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
-from shoal.blocks.types import HostEnv, Pool, PoolStep
-from shoal.envs import gymnasium_spaces, pools, recipes
+from shoal.blocks.types import EnvSpec, HostEnv, Observation, Pool, PoolStep
+from shoal.envs import envpool_limits, gymnasium_spaces, native, pools, recipes, wrappers
 
 # These describe the pool, or name the task. The rest of a task's options are its settings.
 _NOT_SETTINGS = (
@@ -24,8 +25,7 @@ _AT_LEAST_ONE = (
 )
 # These declare their small codes as bytes that reach 255, which would pass for pixels.
 _SYMBOLIC = ("MiniGrid", "BabyAI")
-# EnvPool's stand-in for no time limit.
-_NEVER = 2**31 - 1
+_MASK = "legal_action_mask"
 
 
 def _envpool() -> Any:
@@ -61,20 +61,39 @@ def _describe(env_id: str, **options: Any) -> Any:
         raise InputError(f"envpool:{env_id} cannot be made: {error}") from None
 
 
+def _spec(env_id: str, described: Any, time_limit: int | None) -> EnvSpec:
+    in_info = described.state_array_spec.get(f"info:{_MASK}")
+    spec = gymnasium_spaces.make_spec(
+        described.gymnasium_observation_space,
+        described.gymnasium_action_space,
+        time_limit,
+        in_info and np.ones([size for size in in_info.shape if size != -1], bool),
+    )
+    if not env_id.startswith(_SYMBOLIC):
+        return spec
+
+    def as_codes(leaf: specs.Array) -> specs.Array:
+        return specs.Array(leaf.shape, leaf.dtype) if spaces.is_pixels(leaf) else leaf
+
+    codes = jax.tree.map(as_codes, spec.observation)
+    return spec._replace(observation=codes, native_observation=codes)
+
+
 def _make(env_id: str, is_atari: bool, **options: Any) -> HostEnv:
     _check(options)
     described = _describe(env_id, **options)
     if described.config.max_num_players > 1:
         raise InputError(f"envpool:{env_id} has several players, and Shoal trains one.")
-    limit = described.config.max_episode_steps
-    spec, observe, act = gymnasium_spaces.translate(
-        described.gymnasium_observation_space,
-        described.gymnasium_action_space,
-        limit if limit < _NEVER else None,
-    )
-    if env_id.startswith(_SYMBOLIC):
-        plain = jax.tree.map(lambda x: specs.Array(x.shape, x.dtype), spec.observation)
-        spec = spec._replace(observation=plain)
+    limit = envpool_limits.limit(env_id, described, _describe(env_id).config.max_episode_steps)
+    spec = _spec(env_id, described, limit.steps)
+    convert = native.features_converter(spec)
+
+    def observe(raw: Any, info: dict[str, Any]) -> Observation:
+        features, mask = wrappers.observe(raw) if isinstance(raw, dict) else (raw, None)
+        mask = info.get(_MASK) if mask is None else mask
+        if mask is None:
+            return Observation(convert(features))
+        return Observation(convert(features), native.mask(spec, mask, mask.shape[:1]))
 
     def open_pool(keys: np.ndarray, threads: int) -> Pool:
         size = len(keys)
@@ -82,16 +101,24 @@ def _make(env_id: str, is_atari: bool, **options: Any) -> HostEnv:
             env_id, num_envs=size, num_threads=min(threads, size), seed=pools.seeds(keys), **options
         )
 
+        def restart(actions: np.ndarray, rows: np.ndarray) -> Observation:
+            if limit.endings:  # EnvPool may not know that these episodes are over.
+                return observe(*pool.reset(rows))
+            # A finished env spends its next step on starting again, so that is taken now.
+            # `reset` would do no better: after a lost life it starts a whole new game.
+            raw, *_, info = pool.step(actions, rows)
+            return observe(raw, info)
+
         def advance(actions: np.ndarray, rows: np.ndarray) -> PoolStep:
-            actions = act(actions)
+            actions = native.action(spec, actions)
             raw, reward, terminated, truncated, info = pool.step(actions, rows)
-            obs = next_obs = observe(raw)
+            if limit.endings:
+                elapsed = info["elapsed_step"]
+                terminated, truncated = limit.endings(raw, reward, terminated, truncated, elapsed)
+            obs = next_obs = observe(raw, info)
             last = terminated | truncated
             if last.any():
-                # A finished env spends its next step on starting again, so that is taken now.
-                # `reset` would do no better: after a lost life it starts a whole new game.
-                starts = pool.step(actions[last], rows[last])[0]
-                obs = pools.with_rows(obs, last, observe(starts))
+                obs = pools.with_rows(obs, last, restart(actions[last], rows[last]))
             step = pools.plain_step(obs, reward, terminated, last, next_obs)
             if is_atari:
                 over = (info["terminated"] != 0) | truncated
@@ -104,7 +131,7 @@ def _make(env_id: str, is_atari: bool, **options: Any) -> HostEnv:
             rows = np.flatnonzero(live)
             return pools.spread(advance(actions[rows], rows), live)
 
-        return Pool(observe(pool.reset()[0]), step, pool.close)
+        return Pool(observe(*pool.reset()), step, pool.close)
 
     return HostEnv(spec, open_pool)
 

@@ -7,19 +7,26 @@ import gymnax
 import jax
 import numpy as np
 from dm_env import specs
-from gymnax.environments import spaces as gymnax_spaces
 
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Array, Env, EnvSpec, Key, PyTree
-from shoal.envs import gymnax_pictures, recipes, timesteps, wrappers
+from shoal.envs import (
+    gymnasium_spaces,
+    gymnax_pictures,
+    gymnax_stepping,
+    recipes,
+    timesteps,
+    wrappers,
+)
 
 
 class State(NamedTuple):
-    """gymnax's own state, and the parameters that it steps under."""
+    """gymnax's own state, the parameters that it steps under, and the time if it has none."""
 
     inner: PyTree
     params: PyTree
+    time: Any = None
 
 
 def ids() -> list[str]:
@@ -51,9 +58,10 @@ def _cartpole_totals(params: dict[str, Any]) -> dict[str, Any]:
 
 
 def _action_spec(space: Any) -> specs.BoundedArray:
-    if isinstance(space, gymnax_spaces.Discrete):
+    kind = gymnasium_spaces.kind_of(space)
+    if kind == "Discrete":
         return specs.DiscreteArray(int(space.n))
-    if isinstance(space, gymnax_spaces.Box):
+    if kind == "Box":
         low, high = np.asarray(space.low), np.asarray(space.high)
         if np.any(low >= high):
             raise InputError(f"The env's actions have no room between the bounds {low} and {high}.")
@@ -62,51 +70,62 @@ def _action_spec(space: Any) -> specs.BoundedArray:
     raise InputError(f"gymnax actions must be Discrete or Box, not {type(space).__name__}.")
 
 
+def _declare(found: PyTree, space: Any) -> PyTree:
+    """The specs of what an env returns, as labels or pixels where its space says so and fits."""
+    kind = gymnasium_spaces.kind_of(space)
+    if isinstance(found, dict) and kind == "Dict":
+        return {name: _declare(part, space.spaces.get(name)) for name, part in found.items()}
+    if isinstance(found, tuple) and kind == "Tuple" and len(found) == len(space.spaces):
+        return tuple(map(_declare, found, space.spaces))
+    if not isinstance(found, specs.Array):
+        return found
+    if kind == "Discrete" and found.shape == () and found.dtype.kind in "iu":
+        return specs.DiscreteArray(int(space.n))
+    if kind == "Box" and found.dtype == np.uint8 and np.all(np.asarray(space.high) == 255):
+        return specs.BoundedArray(found.shape, np.uint8, 0, 255)
+    return found
+
+
 def adapt(env: Any, params: PyTree = None) -> Env:
-    """A gymnax environment as an `Env`."""
-    params = env.default_params if params is None else params
-    for cls in type(env).__mro__[: -len(gymnax.environments.environment.Environment.__mro__)]:
-        if {"step", "reset"} & vars(cls).keys() and not cls.__module__.startswith("gymnax."):
-            raise InputError(
-                f"{cls.__name__} overrides step or reset, which Shoal does not call, because they "
-                "reset by themselves. Put its logic in step_env and reset_env."
-            )
+    """An environment with gymnax's interface, of any version and in any wrappers, as an `Env`."""
+    params = getattr(env, "default_params", None) if params is None else params
+    action_spec = _action_spec(env.action_space(params))
+    stepper = gymnax_stepping.stepper(env, params, action_spec)
 
     def init(key: Key, params: PyTree) -> tuple[State, dm_env.TimeStep]:
-        obs, inner = env.reset_env(key, params)
-        return State(inner, params), timesteps.restart(wrappers.observe(obs))
+        obs, inner = stepper.reset(key, params)
+        state = State(inner, params, 0 if stepper.needs_clock else None)
+        return state, timesteps.restart(wrappers.observe(obs))
 
     def step(key: Key, state: State, action: Array) -> tuple[State, dm_env.TimeStep]:
-        # `step_env` neither resets nor applies the time limit.
-        obs, inner, reward, terminated, _ = env.step_env(key, state.inner, action, state.params)
-        truncated = env.is_truncated(inner, state.params)
-        timestep = timesteps.transition(reward, wrappers.observe(obs), terminated, truncated)
-        return State(inner, state.params), timestep
+        obs, inner, reward, terminated, last = stepper.step(key, state.inner, action, state.params)
+        time = state.time + 1 if stepper.needs_clock else None
+        last |= stepper.needs_clock and time >= state.params.max_steps_in_episode
+        timestep = timesteps.transition(reward, wrappers.observe(obs), terminated, last)
+        return State(inner, state.params, time), timestep
 
     def observations() -> tuple[PyTree, PyTree]:
         key, action = jax.random.key(0), spaces.zeros(action_spec)
         state, first = init(key, params)
         return first.observation, step(key, state, action)[1].observation
 
-    action_spec = _action_spec(env.action_space(params))
     widest = jax.tree.map(
         lambda a, b: jax.ShapeDtypeStruct(a.shape, jax.numpy.promote_types(a.dtype, b.dtype)),
         *jax.eval_shape(observations),
     )
-    observation = wrappers.specs_of(widest)
-    if type(env).__module__.startswith("gymnax.environments.minatar."):
+    found, own = wrappers.specs_of(widest), None
+    observation = found._replace(features=_declare(found.features, env.observation_space(params)))
+    if type(stepper.env).__module__.startswith("gymnax.environments.minatar."):
         # Each cell is 0 or 1. As flags they take a bit each in replay, where floats take 32.
-        observation = observation._replace(features=specs.Array(widest.features.shape, bool))
-    declared = env.observation_space(params)
-    if isinstance(declared, gymnax_spaces.Discrete):
-        observation = observation._replace(features=specs.DiscreteArray(int(declared.n)))
+        observation, own = found._replace(features=specs.Array(widest.features.shape, bool)), found
 
     def spec_for(params: PyTree) -> EnvSpec:
         limit = getattr(params, "max_steps_in_episode", None)
         if limit is not None and limit < 1:
             raise InputError(f"env.max_steps_in_episode = {limit} must be at least 1.")
+        known = int(np.ceil(limit)) if limit and stepper.keeps_limit else None
         action = _action_spec(env.action_space(params))
-        return EnvSpec(observation, action, time_limit=limit and int(np.ceil(limit)))
+        return EnvSpec(observation, action, time_limit=known, native_observation=own)
 
-    render = gymnax_pictures.renderer(env)
+    render = gymnax_pictures.renderer(stepper.env)
     return wrappers.conform(Env(spec_for(params), params, init, step, spec_for, render))

@@ -114,10 +114,10 @@ def renderer(env: Any) -> Callable[[Sequence[Any]], Video] | None:
     """The `render` of a gymnax env, for states of (gymnax's state, parameters); or None."""
     for cls in type(env).__mro__:
         if cls.__module__.startswith("gymnax.environments.minatar"):
-            return lambda states: Video([_minatar(env.get_obs(inner)) for inner, _ in states], 0.1)
+            return lambda states: Video([_minatar(env.get_obs(s.inner)) for s in states], 0.1)
         if cls.__module__.startswith("gymnax.") and cls.__name__ in _SCENES:
             draw, seconds = _SCENES[cls.__name__]
             return lambda states: Video(
-                [draw(*jax.device_get(s)).pixels() for s in states], seconds
+                [draw(*jax.device_get(s[:2])).pixels() for s in states], seconds
             )
     return None

@@ -1,6 +1,5 @@
 """Jumanji environments. Several agents are one team, which is paid the sum of their rewards."""
 
-import copy
 import dataclasses
 import functools
 import inspect
@@ -139,50 +138,61 @@ def _with_key(state: PyTree, key: Key) -> PyTree:
     return dataclasses.replace(state, key=key)
 
 
-def _is_rescue(env: Any) -> bool:
-    """SearchAndRescue's rewards depend on its time limit, which must therefore stay as it is."""
-    return isinstance(env.unwrapped, jumanji.environments.SearchAndRescue)
+def _single(env: Any) -> Any:
+    """An env without the wrappers that batch or reset it, since Shoal does both itself."""
+    if not isinstance(env, jumanji_wrappers.Wrapper):
+        return env
+    batching = jumanji_wrappers.VmapWrapper, jumanji_wrappers.VmapAutoResetWrapper
+    if type(env) in (jumanji_wrappers.AutoResetWrapper, *batching):
+        return _single(env._env)
+    if isinstance(env, (jumanji_wrappers.AutoResetWrapper, *batching)) or isinstance(
+        env._env, batching
+    ):
+        raise InputError(
+            f"Shoal resets and batches envs itself, which {type(env).__name__} may not expect. "
+            "Pass it without AutoResetWrapper and VmapWrapper."
+        )
+    return wrappers.with_attributes(env, _env=_single(env._env))
 
 
 def _without_limit(env: Any) -> Any:
-    """A copy of a built-in env whose time limit comes a step too late to fire, or None.
+    """A copy of an env whose time limit comes a step too late to fire, or None if it has none.
 
     Jumanji reports a time limit as a termination. With its own limit out of the way, whatever it
     reports is a true one, even on the very last step.
     """
-    if isinstance(env, jumanji_wrappers.AutoResetWrapper):
-        raise InputError("Shoal resets envs itself: pass the Jumanji env without AutoResetWrapper.")
-    if isinstance(env, jumanji_wrappers.Wrapper):
-        inner = _without_limit(env._env)
-        if inner is None:
-            return None
-        # copy.copy recurses for ever through a wrapper's __getattr__.
-        wrapper = object.__new__(type(env))
-        vars(wrapper).update(vars(env), _env=inner)
-        return wrapper
-    built_in = type(env).step.__module__.startswith("jumanji.environments")
-    if not built_in or getattr(env, "time_limit", None) is None or _is_rescue(env):
-        return None
-    late = copy.copy(env)
-    late.time_limit += 1
-    return late
+    changes = {}
+    if vars(env).get("time_limit") is not None:
+        changes["time_limit"] = env.time_limit + 1
+    if isinstance(env, jumanji_wrappers.Wrapper) and (inner := _without_limit(env._env)):
+        changes["_env"] = inner
+    return wrappers.with_attributes(env, **changes) if changes else None
+
+
+def _is_terminal(timestep: Any) -> Array:
+    return timestep.last() & jnp.all(timestep.discount == 0)
 
 
 def adapt(env: Any) -> Env:
     """A Jumanji environment as an `Env`. Its features are a dict of the observation's fields."""
+    env = _single(env)
     unlimited = _without_limit(env)
+    # In Jumanji's own envs but one, the limit changes no reward, so one step without it is enough.
+    is_own = type(env).__module__.startswith("jumanji.environments")
+    steps_once = unlimited and is_own and type(env) is not jumanji.environments.SearchAndRescue
 
     def init(key: Key, params: PyTree) -> tuple[PyTree, dm_env.TimeStep]:
         state, timestep = env.reset(trees.as_key(key))
         return state, timesteps.restart(wrappers.observe(timestep.observation))
 
     def step(key: Key, state: PyTree, action: Array) -> tuple[PyTree, dm_env.TimeStep]:
-        state, timestep = (unlimited or env).step(
-            _with_key(state, trees.as_key(key)), action.astype(env.action_spec.dtype)
-        )
-        terminated = timestep.last() & jnp.all(timestep.discount == 0)
-        terminated &= state.targets.found.all() if _is_rescue(env) else True
-        ended = timestep.last() | (state.step_count >= env.time_limit if unlimited else False)
+        given = _with_key(state, trees.as_key(key)), action.astype(env.action_spec.dtype)
+        state, timestep = (unlimited if steps_once else env).step(*given)
+        terminated, ended = _is_terminal(timestep), timestep.last()
+        if steps_once:
+            ended |= state.step_count >= env.time_limit
+        elif unlimited:
+            terminated &= _is_terminal(unlimited.step(*given)[1])
         obs = wrappers.observe(timestep.observation)
         return state, timesteps.transition(jnp.sum(timestep.reward), obs, terminated, ended)
 

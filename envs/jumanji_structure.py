@@ -77,11 +77,24 @@ def _declare(leaf: Any, declared: Any, kind: Any) -> Any:
     return spaces.Feature(leaf.shape, leaf.dtype, kind.axes, labels, kind.points_to, kind.route)
 
 
+def _with_labels(leaf: Any, declared: Any) -> Any:
+    """The features of a user's env, with labels where its own spec has discrete arrays."""
+    if isinstance(leaf, dict):
+        return {n: _with_labels(x, getattr(declared, n, None)) for n, x in leaf.items()}
+    is_discrete = type(declared).__name__ in ("DiscreteArray", "MultiDiscreteArray")
+    if is_discrete and (declared.shape, declared.dtype) == (leaf.shape, leaf.dtype):
+        return spaces.labelled(leaf.shape, leaf.dtype, declared.minimum, declared.maximum)
+    return leaf
+
+
 def declared(env: Any, spec: EnvSpec) -> EnvSpec:
     """The spec with its structure, if the env is Jumanji's own and still has its usual shapes."""
     inner = env.unwrapped
     own = (cls for cls in type(inner).__mro__ if cls.__module__.startswith("jumanji.environments"))
     cls = next(own, type(None))
+    if cls is type(None):
+        features = _with_labels(spec.observation.features, env.observation_spec)
+        return spec._replace(observation=spec.observation._replace(features=features))
     if cls.__name__ not in _KNOWN:
         return spec
 

@@ -31,6 +31,15 @@ def scalars(params: PyTree) -> dict[str, Any]:
     }
 
 
+def replace(params: PyTree, **values: Any) -> PyTree:
+    """A dataclass, a named tuple or a dict with other values in some of its fields."""
+    if hasattr(params, "_replace"):
+        return params._replace(**values)
+    if isinstance(params, Mapping):
+        return {**params, **values}
+    return dataclasses.replace(params, **values)
+
+
 def with_params(env: Env, **values: Any) -> Env:
     """The same env with some of its parameters changed, and its spec to match."""
     if not values:
@@ -39,11 +48,5 @@ def with_params(env: Env, **values: Any) -> Env:
     for name in values.keys() - known.keys():
         hint = did_you_mean(name, known) if known else "It has none."
         raise InputError(f"The env has no parameter {name!r}. {hint}")
-    params = env.params
-    if hasattr(params, "_replace"):
-        params = params._replace(**values)
-    elif isinstance(params, Mapping):
-        params = {**params, **values}
-    else:
-        params = dataclasses.replace(params, **values)
+    params = replace(env.params, **values)
     return env._replace(params=params, spec=env.spec_for(params) if env.spec_for else env.spec)

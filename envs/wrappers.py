@@ -25,6 +25,14 @@ def plain(tree: PyTree) -> PyTree:
     return tuple(map(plain, tree)) if isinstance(tree, tuple | list) else tree
 
 
+def with_attributes(env: Any, /, **attributes: Any) -> Any:
+    """A shallow copy of an env or a wrapper, with other values for some of its attributes."""
+    # copy.copy recurses for ever through a wrapper's __getattr__.
+    changed = object.__new__(type(env))
+    vars(changed).update(vars(env), **attributes)
+    return changed
+
+
 def observe(raw: PyTree) -> Observation:
     """A suite's own observation as an `Observation`: a field `action_mask` becomes the mask."""
     features = plain(raw)

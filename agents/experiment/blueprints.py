@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shoal.agents.experiment import catalog, own_code, parsing
+from shoal.agents.experiment import catalog, jax_modes, own_code, parsing
 from shoal.agents.experiment.storage import serialization
 from shoal.blocks.types import Agent, Clock, Env, EnvSpec, HostEnv, PyTree
 
@@ -24,6 +24,7 @@ class Blueprint:
       spec: the env's spec, as it was in training.
       agent: the rebuilt agent.
       template: the shapes and dtypes of one run's policy params.
+      jax_modes: JAX's options in training, under which it acts too.
     """
 
     name: str
@@ -31,6 +32,7 @@ class Blueprint:
     spec: EnvSpec
     agent: Agent
     template: PyTree
+    jax_modes: Mapping[str, Any]
 
 
 def rebuild(
@@ -55,14 +57,16 @@ def rebuild(
         {n: parsing.value(setting, saved[n]) for n, setting in rule.settings.items() if n in saved}
     )
     spec = serialization.spec_from_json(description["spec"])
-    spec = spec._replace(observation=env.spec.observation if env else spec.observation)
-    built = rule.build(spec, config, env, network=network)
+    if env:
+        spec = spec._replace(observation=env.spec.observation, joint_mask=env.spec.joint_mask)
 
     def policy_params(hypers: Any) -> PyTree:
         state = built.init(jax.random.key(0), hypers)
         return built.policy(state, hypers, Clock(jnp.int32(0), jnp.float32(0)))
 
-    template = jax.eval_shape(policy_params, jax.tree.map(np.float32, hypers))
-    return Blueprint(
-        f"{name} on {description['env']}", lambda *_: description, spec, built, template
-    )
+    modes = description["jax_modes"]
+    with jax_modes.using(modes):
+        built = rule.build(spec, config, env, network=network)
+        template = jax.eval_shape(policy_params, jax.tree.map(np.float32, hypers))
+    title = f"{name} on {description['env']}"
+    return Blueprint(title, lambda *_: description, spec, built, template, modes)

@@ -63,7 +63,9 @@ def train_group(layout: Layout, outlets: Outlets) -> None:
         if plan.protocol.eval_episodes:
             snapshots = plan.num_snapshots(group) if plan.eval_when == "after" else 1
             like, at_once = Entry(0, 0, program.params, group.env), snapshots * layout.wave
-            judge = engines.evaluator(group.agent, like, at_once, plan.protocol, plan.devices)
+            judge = engines.evaluator(
+                group.agent, like, at_once, plan.protocol, plan.devices, outlets.progress.say
+            )
             judge.compile()
 
     outlets.progress.say(f"Compiling group {group.number + 1} of {len(plan.groups)}")

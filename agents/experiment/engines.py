@@ -1,6 +1,6 @@
 """Choosing what trains a wave, and what evaluates it, by where the env steps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from shoal.agents.experiment.evaluator import DeviceEvaluator, Entry, Evaluator
@@ -22,9 +22,17 @@ def wave(
 
 
 def evaluator(
-    agent: Agent, like: Entry, at_once: int, protocol: Protocol, devices: Sequence[Any]
+    agent: Agent,
+    like: Entry,
+    at_once: int,
+    protocol: Protocol,
+    devices: Sequence[Any],
+    say: Callable[[str], None] | None = None,
 ) -> Evaluator:
-    """An evaluator for entries like this one. The arguments are a `DeviceEvaluator`'s."""
+    """An evaluator for entries like this one.
+
+    The arguments are a `DeviceEvaluator`'s, and `say` is told how far a slow simulator has got.
+    """
     if isinstance(like.env, HostEnv):
-        return HostEvaluator(agent, protocol, devices[0])
+        return HostEvaluator(agent, protocol, devices[0], say)
     return DeviceEvaluator(agent, like, at_once, protocol, devices)

@@ -101,7 +101,7 @@ class DeviceEvaluator:
 
     def _tile(self, entries: list[Entry]) -> PyTree:
         padded = entries + entries[-1:] * (self._placement.num_runs - len(entries))
-        own = [(e.params, e.env.params, self._protocol.max_steps(e.env.spec)) for e in padded]
+        own = [(e.params, e.env.params, self._protocol.max_steps(e.env)) for e in padded]
         return self._placement.split(planning.stack(own))
 
     def play(

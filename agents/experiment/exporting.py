@@ -5,15 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from shoal.agents.experiment import observations
 from shoal.agents.experiment.blueprints import Blueprint
-from shoal.agents.experiment.storage import files, schema, serialization
+from shoal.agents.experiment.storage import files, migrations, schema, serialization
 from shoal.blocks import spaces, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import ActorInput, Observation, PyTree
-from shoal.envs import wrappers
+from shoal.envs import native, wrappers
 
 _FORM = {"agent": str, "env": str, "own_parts": [str], "settings": dict, "spec": dict}
 
@@ -35,30 +36,36 @@ def read_safetensors(path: files.PathLike) -> tuple[Path, dict[str, Any], dict[s
         raise InputError(f"{source} is a directory. Open a run directory with experiment.load.")
     description, arrays = serialization.read(source, _FORM | {"fingerprint": str}, "a saved policy")
     schema.check_fingerprint(_identity(description), description["fingerprint"], source)
+    description = migrations.policy(description)
+    schema.check_form(description, {"jax_modes": dict}, source, "a saved policy")
     return source, description, arrays
 
 
 def to_artifact(blueprint: Blueprint, params: PyTree, sampled: bool) -> bytes:
     """A serialised function of plain arrays and dicts, with the weights inside it.
 
-    It takes the observation; and by keyword, `key` if it samples, and `memory` and `first` if it
-    has memory. It gives the action, or (memory, action).
+    It takes the env's own observation; and by keyword, `key` if it samples, and `memory` and
+    `first` if it has memory. It returns the env's own action, or (memory, action).
     """
-    spec = blueprint.spec.observation
+    spec = blueprint.spec
     actor = blueprint.agent.actor if sampled else blueprint.agent.eval_actor
     blank, structure = jax.tree.flatten(trees.as_arrays(actor.init()))
-    features, mask = wrappers.plain(spaces.zeros(spec.features)), spaces.zeros(spec.action_mask)
+    features, mask = wrappers.plain(
+        spaces.zeros(spec.native_observation or spec.observation)
+    ).values()
     fields = features if isinstance(features, dict) else {"features": features}
 
     def act(obs: Any, key: Any = None, memory: Any = (), first: Any = False) -> Any:
-        if mask is None:
-            obs = Observation(obs)
-        else:
-            obs = wrappers.observe(obs)
-            obs = obs if fields is features else obs._replace(features=obs.features["features"])
+        obs = Observation(obs) if mask is None else wrappers.observe(obs)
+        if mask is not None and fields is not features:
+            obs = obs._replace(features=obs.features["features"])
         seen = ActorInput(observations.conform(obs, spec, None)[0], first)
-        key = jax.random.key(0) if key is None else jax.random.wrap_key_data(key)
+        # Its key is two integers, whichever generator JAX uses by default.
+        key = jax.random.wrap_key_data(
+            jnp.zeros(2, np.uint32) if key is None else key, impl="threefry2x32"
+        )
         memory, action, _ = actor.step(key, params, jax.tree.unflatten(structure, memory), seen)
+        action = native.action(spec, action)
         return (jax.tree.leaves(memory), action) if blank else action
 
     keywords: dict[str, Any] = {"key": np.zeros(2, np.uint32)} if sampled else {}

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from shoal.agents.experiment import compiling, parsing, runtime
+from shoal.agents.experiment import parsing, runtime
 from shoal.agents.experiment.planning import Plan
 from shoal.agents.experiment.programs import Program
 from shoal.agents.experiment.scaling import Scaling
@@ -108,7 +108,6 @@ def _footprint(program: Program, allowed: int) -> Footprint:
         return guess
     if program.one_on_each.devices != program.one_on_each.local_devices:
         return guess  # On GPUs, a program that spans processes is compiled by all of them at once.
-    compiling.use_cache()
     compiled = program.compile(program.one_on_each)
     needs = (one.memory_analysis().temp_size_in_bytes for one in (compiled.init, compiled.step))
     return guess._replace(work=max(needs))

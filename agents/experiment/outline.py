@@ -13,7 +13,6 @@ from shoal.agents.experiment.jobs import Job
 from shoal.agents.experiment.planning import Plan
 from shoal.agents.experiment.storage import manifests, serialization
 from shoal.agents.experiment.summary import counted
-from shoal.blocks.evaluation import FALLBACK_MAX_STEPS
 
 
 def _most_evaluation_steps(plan: Plan) -> int | None:
@@ -73,9 +72,10 @@ def _evaluation(plan: Plan) -> str:
     if most is not None:
         cost = f"at most {most:,} steps in all"
     else:
+        longest = max(protocol.max_steps(group.env) for group in plan.groups)
         cost = (
             f"{_episodes(plan):,} episodes in all, of a length that the env does not state (any "
-            f"that reaches {FALLBACK_MAX_STEPS:,} steps is cut, and reported)"
+            f"that reaches {longest:,} steps is cut, and reported)"
         )
     cap = f", cut at {protocol.eval_max_steps:,} steps" if protocol.eval_max_steps else ""
     return (

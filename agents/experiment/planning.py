@@ -15,7 +15,7 @@ from shoal.agents.experiment.catalog import Rule
 from shoal.agents.experiment.configurations import ENV, Choices, Menu
 from shoal.agents.experiment.protocol import MAX_SEED, Protocol
 from shoal.agents.experiment.scaling import Scaling
-from shoal.agents.experiment.storage import files
+from shoal.agents.experiment.storage import files, saved_specs
 from shoal.blocks import schedules
 from shoal.blocks.errors import ActionSpaceError, InputError
 from shoal.blocks.settings.common import OF_NETWORK
@@ -176,6 +176,11 @@ def _former_defaults(rule: Rule, manifest: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def _as_trained(built: Sequence[Configuration], manifest: Mapping[str, Any]) -> list[Configuration]:
+    specs = (manifest["groups"][one["group"]]["spec"] for one in manifest["configurations"])
+    return [one._replace(env=saved_specs.to_resume(one.env, next(specs))) for one in built]
+
+
 def _check_in_use(
     rule: Rule, choices: Choices, built: Sequence[Configuration], own_network: bool, sampled: bool
 ) -> None:
@@ -287,6 +292,15 @@ def plan(
     tuned = {k: v for k, v in tuned.items() if network is None or k not in OF_NETWORK}
     tuned, kept = (earlier["tuned"], _former_defaults(rule, earlier)) if earlier else (tuned, {})
     built = _configure(rule, recipe, menu, tuned | kept, choices)
+    if earlier:
+        built = _as_trained(built, earlier)
+    elif protocol.eval_episodes and any(getattr(c.env, "running_statistics", 0) for c in built):
+        raise InputError(
+            f"{recipe.name} is inside NormalizeObservation or NormalizeReward, whose statistics "
+            "no new copy has, so evaluation and saved policies would be wrong. Leave the wrapper "
+            "out and use the agent's own normalisation, or freeze it with update_running_mean = "
+            "False. With eval_episodes = 0 it trains as it is."
+        )
     if not sampled:
         _check_distinct(built, choices.varying)
     _check_in_use(rule, choices, built, network is not None, sampled)

@@ -1,5 +1,6 @@
 """Trained policies: one, or a batch, as pytrees that act."""
 
+import contextlib
 import dataclasses
 import operator
 from collections.abc import Iterator
@@ -9,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shoal.agents.experiment import blueprints, exporting, observations
+from shoal.agents.experiment import blueprints, exporting, jax_modes, observations
 from shoal.agents.experiment.blueprints import Blueprint
-from shoal.agents.experiment.storage import files, serialization
+from shoal.agents.experiment.storage import files, outputs, serialization
 from shoal.blocks import trees
 from shoal.blocks.errors import InputError
-from shoal.blocks.types import ActorInput, Array, EnvSpec, Key, PyTree
+from shoal.blocks.types import ActorInput, Array, EnvSpec, Key, Observation, PyTree
+from shoal.envs import native, wrappers
 
 
 def positions(index: Any, length: int) -> Any:
@@ -42,7 +44,7 @@ class Part(NamedTuple):
 class Policy:
     """A trained policy, or a batch of them, with its normaliser. Get one from `Runs.policy`.
 
-    It takes an env's raw observations and gives actions that the env takes. A batch takes one
+    It takes the env's own observations and returns the env's own actions. A batch takes one
     observation for all of its runs or one for each, and gives an action for each. It is a pytree,
     so a jitted function can close over it or take it as an argument.
     """
@@ -71,23 +73,36 @@ class Policy:
         """The agent's policy params. Those of a batch have a first axis over its runs."""
         if len(self._parts) > 1:
             raise InputError("These runs have different networks. Take a subset that shares one.")
-        return trees.take(self._params[0], 0) if self._num_runs is None else self._params[0]
+        with self._in_its_modes():
+            return trees.take(self._params[0], 0) if self._num_runs is None else self._params[0]
 
-    def __call__(self, obs: Any, *, key: Key | None = None) -> Array:
+    def _in_its_modes(self) -> contextlib.AbstractContextManager[None]:
+        return jax_modes.using(self._parts[0].blueprint.jax_modes)
+
+    def __call__(self, obs: Any, *, key: Key | None = None, action_mask: Any = None) -> Any:
         """The greedy action; or with a key, a sampled one. A policy with memory needs `step`."""
-        return _act(self, obs, key)
+        obs, key = _with_mask(obs, action_mask), _typed(key)
+        with self._in_its_modes():
+            return self._native(_act(self, obs, key))
 
     def init(self) -> PyTree:
         """The memory at the start of an episode. A feed-forward policy's holds no arrays."""
-        memory = tuple(
-            jax.vmap(part.blueprint.agent.actor.init, axis_size=len(part.positions))()
-            for part in self._parts
-        )
-        return trees.as_arrays(memory)
+        with self._in_its_modes():
+            memory = tuple(
+                jax.vmap(part.blueprint.agent.actor.init, axis_size=len(part.positions))()
+                for part in self._parts
+            )
+            return trees.as_arrays(memory)
 
     def step(
-        self, memory: PyTree, obs: Any, *, first: Array | bool = False, key: Key | None = None
-    ) -> tuple[PyTree, Array]:
+        self,
+        memory: PyTree,
+        obs: Any,
+        *,
+        first: Array | bool = False,
+        key: Key | None = None,
+        action_mask: Any = None,
+    ) -> tuple[PyTree, Any]:
         """Acts, and carries memory.
 
         Args:
@@ -95,11 +110,29 @@ class Policy:
           obs: the env's observation.
           first: whether it starts an episode, which resets the memory; for all runs or for each.
           key: if given, actions are sampled. A batch splits one key, or takes one for each run.
+          action_mask: the mask, if the env keeps one outside its observations.
 
         Returns:
           The new memory and the action.
         """
-        return _step(self, memory, obs, first, key)
+        obs, key = _with_mask(obs, action_mask), _typed(key)
+        with self._in_its_modes():
+            memory, action = _step(self, memory, obs, first, key)
+            return memory, self._native(action)
+
+    def _native(self, action: Array) -> Any:
+        """The env's own action. Simulators refuse JAX's arrays, so theirs is NumPy's."""
+        if self.spec.native_action is None:
+            return action
+        xp: Any = jnp if isinstance(action, jax.core.Tracer) else np
+        action = xp.asarray(action)
+        if len(self._parts) == 1:
+            return native.action(self.spec, action)[()]
+        each = [
+            native.action(part.blueprint.spec, action[np.array(part.positions)])
+            for part in self._parts
+        ]
+        return xp.concatenate(each)[_order(self)]
 
     def __len__(self) -> int:
         if self._num_runs is None:
@@ -120,7 +153,8 @@ class Policy:
             row_of = {position: row for row, position in enumerate(part.positions)}
             kept = {new: row_of[old] for new, old in enumerate(np.ravel(picked)) if old in row_of}
             if kept:
-                weights, origin = trees.take(own, np.array([*kept.values()]))
+                with self._in_its_modes():
+                    weights, origin = trees.take(own, np.array([*kept.values()]))
                 params.append(weights)
                 origins.append(origin)
                 parts.append(Part(part.blueprint, tuple(kept)))
@@ -142,13 +176,16 @@ class Policy:
     def save(self, path: files.PathLike) -> None:
         """Writes one run's policy to a new safetensors file, which `load_policy` reads."""
         description = self._blueprint_of_one().describe(*map(int, self._origins[0][0]))
-        files.create(path, exporting.to_safetensors(description, trees.take(self._params[0], 0)))
+        with self._in_its_modes():
+            params = trees.take(self._params[0], 0)
+        outputs.create(path, exporting.to_safetensors(description, params))
 
     def export(self, path: files.PathLike, *, sampled: bool = False) -> None:
         """Writes one run's policy to a new `jax.export` artifact, which runs without Shoal."""
         blueprint = self._blueprint_of_one()
-        params = trees.take(self._params[0], 0)
-        files.create(path, exporting.to_artifact(blueprint, params, sampled))
+        with self._in_its_modes():
+            params = trees.take(self._params[0], 0)
+            outputs.create(path, exporting.to_artifact(blueprint, params, sampled))
 
 
 def _shapes(spec: EnvSpec) -> Any:
@@ -156,8 +193,25 @@ def _shapes(spec: EnvSpec) -> Any:
     return tuple((name, leaf.shape, leaf.dtype) for name, leaf in leaves.items())
 
 
+def _order(policy: Policy) -> np.ndarray:
+    """For each run, its position among the runs of all parts in turn."""
+    return np.argsort(np.concatenate([part.positions for part in policy._parts]))
+
+
+def _with_mask(obs: Any, action_mask: Any) -> Any:
+    if action_mask is None:
+        return obs
+    features, _ = obs if isinstance(obs, Observation) else wrappers.observe(obs)
+    return Observation(features, action_mask)
+
+
+def _typed(key: Key | None) -> Key | None:
+    """Plain integers are a key of the caller's generator, which may not be the policy's."""
+    return None if key is None else trees.as_key(key)
+
+
 def _keys(key: Key | None, num_runs: int | None) -> Key:
-    key = jax.random.key(0) if key is None else trees.as_key(key)
+    key = jax.random.key(0) if key is None else key
     if key.shape == ():
         return key[None] if num_runs is None else jax.random.split(key, num_runs)
     if key.shape != (num_runs,):
@@ -176,7 +230,7 @@ def _step(
     memories, actions = [], []
     for params, own, part in zip(policy._params, memory, policy._parts, strict=True):
         agent, rows = part.blueprint.agent, np.array(part.positions)
-        seen, each = observations.conform(obs, part.blueprint.spec.observation, num_runs)
+        seen, each = observations.conform(obs, part.blueprint.spec, num_runs)
         act = (agent.eval_actor if key is None else agent.actor).step
         own, action, _ = jax.vmap(act, (0, 0, 0, ActorInput(0 if each else None, 0, None)))(  # type: ignore[arg-type]
             keys[rows],
@@ -186,8 +240,7 @@ def _step(
         )
         memories.append(own)
         actions.append(action)
-    order = np.argsort(np.concatenate([part.positions for part in policy._parts]))
-    return tuple(memories), jnp.concatenate(actions)[0 if num_runs is None else order]
+    return tuple(memories), jnp.concatenate(actions)[0 if num_runs is None else _order(policy)]
 
 
 @jax.jit
@@ -212,5 +265,6 @@ def load_policy(path: files.PathLike, *, agent: Any = None, network: Any = None)
     source, description, arrays = exporting.read_safetensors(path)
     blueprint = blueprints.rebuild(description, agent, network)
     params = serialization.fill(blueprint.template, arrays, (), source)
-    batch_of_one = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], params)
+    with jax_modes.using(blueprint.jax_modes):
+        batch_of_one = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], params)
     return Policy((batch_of_one,), (np.zeros((1, 2), np.int32),), (Part(blueprint, (0,)),), None)

@@ -11,7 +11,12 @@ import tqdm
 
 T = TypeVar("T")
 
-_SECONDS_BETWEEN_LINES = 10
+SECONDS_BETWEEN_LINES = 10
+
+
+def say(text: str) -> None:
+    """Prints a line on standard error."""
+    print(text, file=sys.stderr, flush=True)
 
 
 def slowly(items: Sequence[T], what: str, shown: bool) -> Iterable[T]:
@@ -42,7 +47,7 @@ class Progress:
         if not self._bar.disable:
             self._bar.set_description_str(text)
         elif self._shown:
-            print(text, file=sys.stderr, flush=True)
+            say(text)
 
     def advance(self, steps: int, seconds: float, mean_return: float) -> None:
         """Notes that `steps`, summed over runs, took `seconds`."""
@@ -56,7 +61,7 @@ class Progress:
         if not self._bar.disable:
             self._bar.set_description_str(text, refresh=False)
             self._bar.update(self._done - self._bar.n)
-        elif now - self._last_line >= _SECONDS_BETWEEN_LINES or self._done == self._total:
+        elif now - self._last_line >= SECONDS_BETWEEN_LINES or self._done == self._total:
             self._last_line = now
             self.say(f"{100 * self._done // self._total:3d}% {text}")
 

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from shoal.agents.experiment import compiling, configurations, engines, own_code, planning
+from shoal.agents.experiment import compiling, configurations, engines, own_code, planning, progress
 from shoal.agents.experiment.evaluator import Entry
 from shoal.agents.experiment.protocol import OF_PLAY, Protocol
-from shoal.agents.experiment.storage import serialization
+from shoal.agents.experiment.storage import saved_specs, serialization
 from shoal.agents.experiment.storage.stored import Stored
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
@@ -65,8 +65,12 @@ class Stage:
 
     def env(self, run: int) -> Env | HostEnv:
         """A run's env. Raises `InputError` unless its policy fits it."""
+        saved = self.stored.describe(run)["spec"]
         env = self._recipe.make(**configurations.of_env(self._settings(run)))
-        trained = _shapes(serialization.spec_from_json(self.stored.describe(run)["spec"]))
+        env = saved_specs.as_trained(env, saved)
+        trained = _shapes(serialization.spec_from_json(saved))
+        if saved_specs.missed_mask(env, saved):  # Its policy can keep to the mask all the same.
+            trained["action_mask"] = env.spec.observation.action_mask.shape
         if _shapes(env.spec) != trained:
             raise InputError(
                 f"Run {run} was trained on {trained}; this env has {_shapes(env.spec)}."
@@ -117,8 +121,7 @@ def play(
 ) -> Iterator[tuple[Entry, Episodes]]:
     """The episodes of each run that had not diverged, at a step, at the last, or at "all"."""
     for agent, count, entries in batches(stage, runs, step):
-        compiling.use_cache()
         compiling.make_room_for_programs()
         first = next(entries)
-        evaluator = engines.evaluator(agent, first, count, chosen, devices)
+        evaluator = engines.evaluator(agent, first, count, chosen, devices, progress.say)
         yield from evaluator.play(itertools.chain([first], entries))

@@ -10,7 +10,7 @@ from PIL import Image
 
 from shoal.agents.experiment.evaluator import Entry
 from shoal.agents.experiment.protocol import Protocol
-from shoal.agents.experiment.storage import files
+from shoal.agents.experiment.storage import files, outputs
 from shoal.blocks import evaluation, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Agent, HostEnv
@@ -22,7 +22,7 @@ def check_path(path: files.PathLike) -> Path:
     """The path of a new GIF file."""
     if Path(path).suffix.casefold() != ".gif":
         raise InputError(f"Videos are GIF files, so {path} must end in .gif.")
-    return files.check_new(path)
+    return outputs.check_new(path)
 
 
 def gif(agent: Agent, entry: Entry, protocol: Protocol) -> bytes:
@@ -37,7 +37,7 @@ def gif(agent: Agent, entry: Entry, protocol: Protocol) -> bytes:
     key = evaluation.episode_keys(jnp.uint32(protocol.eval_seed), jnp.arange(1))[0]
     advance, params = jax.jit(advance), jax.device_put(entry.params)
     plays = [jax.jit(start)(key, trees.as_arrays(env.params))]
-    limit = protocol.max_steps(env.spec)
+    limit = protocol.max_steps(env)
     while not plays[-1].ended and len(plays) <= min(limit, MAX_FRAMES):
         plays.append(advance(plays[-1], params))
     if not plays[-1].ended and limit > MAX_FRAMES:

@@ -7,6 +7,7 @@ from typing import Any, Self
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
@@ -25,6 +26,8 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": jax.nn.gelu,
 }
 _FEW_CHANNELS = 16
+# Images with sides this long get strided convolutions.
+_LARGE_SIDE = 64
 
 
 def _activate(x: Array, activation: str, layer_norm: bool) -> Array:
@@ -62,23 +65,40 @@ def mlp(
     return x
 
 
+def _channels_last(layout: str, x: Any) -> Any:
+    """An image as [H, W, C], with any stacked frames among its channels."""
+    if not layout:
+        return x
+    x = x.transpose([layout.index(axis) for axis in "HWTC" if axis in layout])
+    return x.reshape(*x.shape[:2], -1)
+
+
+def _shapes(spec: EnvSpec) -> list[tuple[int, ...]]:
+    """The shape of each feature, with images as [H, W, C]."""
+    each = zip(spaces.image_layouts(spec), jax.tree.leaves(spec.observation.features), strict=True)
+    return [_channels_last(layout, np.empty(leaf.shape, bool)).shape for layout, leaf in each]
+
+
 def torso_kind(spec: EnvSpec, network: str) -> str:
     """What `network` means for this env: itself, or for `auto` the kind that suits its spec."""
     if network != "auto":
         return network
     if sizes := spaces.axis_sizes(spec):
         return "set" if "item" in sizes else "grid"
-    images = [leaf for leaf in jax.tree.leaves(spec.observation.features) if len(leaf.shape) == 3]
-    if any(spaces.is_pixels(leaf) and min(leaf.shape[:2]) >= 64 for leaf in images):
-        return "nature"
-    return "cnn" if any(min(leaf.shape[:2]) >= 8 for leaf in images) else "mlp"
+    leaves, sides = jax.tree.leaves(spec.observation.features), [0]
+    for leaf, layout, shape in zip(leaves, spaces.image_layouts(spec), _shapes(spec), strict=True):
+        sides.append(min(shape[:2]) if len(shape) == 3 else 0)
+        if sides[-1] >= _LARGE_SIDE and (layout or spaces.is_pixels(leaf)):
+            return "nature"
+    return "cnn" if max(sides) >= spaces.MIN_IMAGE_SIDE else "mlp"
 
 
 @dataclasses.dataclass(frozen=True)
 class Torso:
     """The built-in torso: `encode`, then an encoder of images, a grid or a set, then `mlp`.
 
-    An image is a feature of shape [H, W] or [H, W, C] that is large enough for the convolutions.
+    The convolutions take each image (see `spaces.image_layouts`), and any other feature of shape
+    [H, W] or [H, W, C], that is large enough for them.
     """
 
     spec: EnvSpec
@@ -117,7 +137,7 @@ class Torso:
                     "network=grid needs a feature with two or three axes that are not items, but "
                     f"the features have shapes {', '.join(map(str, shapes))}. Use network=auto."
                 )
-        elif self.kind != "mlp" and not any(map(self._is_image, shapes)):
+        elif self.kind != "mlp" and not any(map(self._is_image, _shapes(self.spec))):
             raise InputError(
                 f"network={self.kind} needs a grid of at least {self._side}x{self._side}, but the "
                 f"features have shapes {', '.join(map(str, shapes))}. Use network=mlp."
@@ -139,9 +159,10 @@ class Torso:
     def _activate(self, x: Array) -> Array:
         return _activate(x, self.activation, self.layer_norm)
 
-    def _convolve(self, leaf: Any, x: Array) -> Array:
-        if not self._is_image(leaf.shape):
+    def _convolve(self, layout: str, shape: tuple[int, ...], x: Array) -> Array:
+        if not self._is_image(shape):
             return x
+        x = _channels_last(layout, x)
         x = x.reshape(*x.shape[:2], -1)
         if self.kind != "cnn":
             standard = {"nature": vision.nature, "resnet": vision.resnet}
@@ -163,8 +184,8 @@ class Torso:
         elif self.kind == "mlp":
             return encode(spec, obs.features), None
         else:
-            features = encode(spec, obs.features)
-            return jax.tree.map(self._convolve, spec.observation.features, features), None
+            features = jax.tree.leaves(encode(spec, obs.features))
+            return [*map(self._convolve, spaces.image_layouts(spec), _shapes(spec), features)], None
         parts = structured.chosen_among(spec, x)
         # Pooling forgets the order, which then only the parts or the offsets can tell.
         if not (placed if parts is None else by_parts):

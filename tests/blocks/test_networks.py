@@ -142,3 +142,47 @@ def test_a_gaussian_head_is_centred_and_scaled_to_the_bounds():
 def test_a_head_names_the_outputs_that_it_needs():
     with pytest.raises(InputError, match=r"need \(2,\)"):
         networks.policy_head(MIXED, jnp.zeros(3), None)
+
+
+def image_spec(shape, dtype=np.float32, **more):
+    leaf = specs.BoundedArray(shape, dtype, 0, 255)
+    return EnvSpec(Observation(leaf), specs.DiscreteArray(2), **more)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "layout", "kind"),
+    [
+        ((84, 84), np.uint8, "HW", "nature"),
+        ((84, 84), np.float32, "HW", "nature"),
+        ((4, 84, 84), np.float32, "CHW", "nature"),
+        ((84, 84, 3), np.float32, "HWC", "nature"),
+        ((4, 96, 96, 3), np.uint8, "THWC", "nature"),
+        ((4, 3, 32, 32), np.float32, "TCHW", "cnn"),
+        ((10, 10, 10), np.float32, "HWC", "cnn"),
+        ((15, 7), np.float32, "", "mlp"),
+        ((50, 50), np.int32, "", "mlp"),
+        ((25, 3, 3), np.float32, "", "mlp"),
+    ],
+)
+def test_auto_convolves_images_in_any_layout(shape, dtype, layout, kind):
+    spec = image_spec(shape, dtype)
+    assert (spaces.image_layouts(spec), networks.Torso(spec).kind) == ((layout,), kind)
+
+
+def test_stacked_frames_are_convolved_as_channels():
+    frames = np.random.default_rng(0).random((2, 3, 9, 8), np.float32)
+    layouts = [frames, frames.transpose(0, 2, 3, 1), frames.reshape(6, 9, 8)]
+    by_hand = np.stack([frames[t, c] for t in range(2) for c in range(3)], axis=-1)
+
+    def embed(image):
+        net = transformed(networks.Torso(image_spec(image.shape), hidden_sizes=(2,)).__call__)
+        return net.apply(net.init(KEY, Observation(image)), Observation(image))
+
+    for image in layouts:
+        np.testing.assert_allclose(embed(image), embed(by_hand), 1e-6)
+
+
+def test_a_spec_can_say_what_is_an_image():
+    assert networks.Torso(image_spec((84, 84), image_layouts=("",))).kind == "mlp"
+    with pytest.raises(InputError, match="a letter for each of its axes"):
+        spaces.check(image_spec((84, 84), image_layouts=("CHW",)))

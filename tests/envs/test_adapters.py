@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import jumanji
 import numpy as np
 import own_envs
+import own_gymnax
 import pytest
 
 from shoal import envs
@@ -119,9 +120,42 @@ def test_mmst_is_not_drawn_blank():
     assert env.render([state, state]).frames[0].std() > 10
 
 
-def test_an_env_that_resets_itself_is_refused():
-    with pytest.raises(InputError, match="without AutoResetWrapper"):
-        envs.adapt(jumanji.wrappers.AutoResetWrapper(own_envs.small_snake()))
+def test_wrappers_that_expect_a_batch_are_refused():
+    batched = jumanji.wrappers.VmapWrapper(own_envs.small_snake())
+    with pytest.raises(InputError, match="without AutoResetWrapper and VmapWrapper"):
+        envs.adapt(jumanji.wrappers.MultiToSingleWrapper(batched))
+    with pytest.raises(InputError, match="Batched has had its `step` replaced"):
+        envs.adapt(own_gymnax.Batched(own_gymnax.Drift()))
+
+
+def test_a_gymnax_state_needs_no_time():
+    _, endless = episode(envs.adapt(own_gymnax.Timeless), lambda _: 0, most=5)
+    assert (len(endless), endless[-1].last()) == (6, False)
+    env = envs.adapt(own_gymnax.Timeless(own_gymnax.Params(3)))
+    _, timesteps = episode(env, lambda _: 0)
+    assert (len(timesteps) - 1, env.spec.time_limit, timesteps[-1].discount) == (3, 3, 1)
+    features = env.spec.observation.features
+    assert (features["parity"].num_values, spaces.is_pixels(features["screen"])) == (2, True)
+
+
+def test_a_wrapped_envs_parameters_can_be_set():
+    env = envs.adapt(own_gymnax.Fined(own_gymnax.OldDrift()))
+    _, timesteps = episode(envs.with_params(env, max_steps_in_episode=2, edge=9.0), lambda _: 1)
+    assert (len(timesteps) - 1, timesteps[-1].discount) == (2, 1)
+
+
+def test_a_users_jumanji_env_has_its_discrete_arrays_seen_as_labels():
+    class Dial(jumanji.Environment):
+        observation_spec = jumanji.specs.DiscreteArray(5)
+        action_spec = jumanji.specs.DiscreteArray(2)
+
+        def reset(self, key):
+            return (), jumanji.types.restart(jnp.int32(0))
+
+        def step(self, state, action):
+            return (), jumanji.types.termination(jnp.float32(1), jnp.int32(4))
+
+    assert envs.adapt(Dial()).spec.observation.features.labels == range(5)
 
 
 def test_an_env_that_breaks_its_spec_is_refused():

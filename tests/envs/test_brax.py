@@ -112,9 +112,11 @@ def test_the_swimmer_says_why_it_cannot_run():
         envs.make("brax:swimmer")
 
 
-def test_braxs_training_wrappers_are_refused(brax):
-    with pytest.raises(InputError, match="AutoResetWrapper"):
-        envs.adapt(brax.create("fast"))
+def test_what_cannot_be_kept_of_braxs_training_wrappers_is_refused(brax):
+    with pytest.raises(InputError, match="Wrapper may expect a batch"):
+        envs.adapt(brax.Wrapper(brax.create("fast", batch_size=2)))
+    with pytest.raises(InputError, match="EpisodeWrapper ends episodes after 5 steps"):
+        envs.with_params(envs.adapt(brax.create("fast", episode_length=5)), episode_length=6)
 
 
 def test_without_the_extra_the_message_says_how_to_get_it():

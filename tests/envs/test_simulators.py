@@ -3,7 +3,11 @@
 import builtins
 import contextlib
 import functools
+import random
+import sys
+import threading
 import unittest
+from typing import ClassVar
 
 import envpool
 import gymnasium
@@ -13,12 +17,14 @@ import pytest
 from dm_env import specs, test_utils
 from gymnasium import spaces as gym_spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
-from own_simulators import Count, DmCount
+from own_simulators import Count, DmCount, Gambler, Keys
 
 from shoal import envs
-from shoal.blocks import spaces
+from shoal.blocks import networks, spaces
 from shoal.blocks.errors import InputError
-from shoal.envs import gymnasium_spaces, pools
+from shoal.envs import gymnasium_spaces, native, pools
+
+TWO = gym_spaces.Discrete(2)
 
 
 def keys(count, seed=0):
@@ -145,34 +151,143 @@ def test_continuous_tasks_take_float32_actions(name):
     assert np.isfinite(step.reward).all()
 
 
+def spec_of(observation_space, action_space=TWO, mask=None):
+    return gymnasium_spaces.make_spec(observation_space, action_space, None, mask)
+
+
 def test_spaces_become_specs():
     seen = gym_spaces.Dict(
         action_mask=gym_spaces.MultiBinary(3),
         parts=gym_spaces.Tuple((gym_spaces.Discrete(5), gym_spaces.Box(0, 255, (2,), np.uint8))),
     )
-    spec, observe, act = gymnasium_spaces.translate(seen, gym_spaces.Discrete(3, start=-1), None)
+    spec = spec_of(seen, gym_spaces.Discrete(3, start=-1))
     label, pixels = spec.observation.features["parts"]
     assert (label.num_values, spaces.is_pixels(pixels)) == (5, True)
-    assert observe({"action_mask": "mask", "parts": (1, 2)}) == ({"parts": (1, 2)}, "mask")
-    assert act(np.array([0, 2])).tolist() == [-1, 1]
-    grid = gym_spaces.MultiDiscrete([[2, 3], [4, 5]])
-    spec, _, act = gymnasium_spaces.translate(gym_spaces.Discrete(2), grid, None)
-    assert (spaces.num_values(spec), act(np.ones((7, 4))).shape) == ((2, 3, 4, 5), (7, 2, 2))
+    assert spec.observation.action_mask.shape == (3,)
+    assert native.action(spec, np.array([0, 2])).tolist() == [-1, 1]
+    spec = spec_of(TWO, gym_spaces.MultiDiscrete([[2, 3], [4, 5]]))
+    assert spaces.num_values(spec) == (2, 3, 4, 5)
+    assert native.action(spec, np.ones((7, 4))).shape == (7, 2, 2)
+
+
+@pytest.mark.parametrize(
+    ("space", "value", "one_hot"),
+    [
+        (gym_spaces.Discrete(3, start=-1), -1, [1, 0, 0]),
+        (gym_spaces.MultiDiscrete([2, 3]), [1, 2], [[0, 1, 0], [0, 0, 1]]),
+        (gym_spaces.MultiDiscrete([2, 2], start=[4, 5]), [4, 6], [[1, 0, 0], [0, 0, 1]]),
+    ],
+)
+def test_discrete_observations_are_seen_one_hot(space, value, one_hot):
+    assert networks.encode(spec_of(space), np.array(value)).tolist() == one_hot
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        [[0, 1, 0], [1, 0, 1]],
+        [0, 1, 1, 0, 1],
+        (np.array([0, 1]), np.array([1, 0, 1])),
+        [[False, True], [True, False, True]],
+    ],
+)
+def test_a_mask_in_any_form_gets_a_row_for_each_choice(mask):
+    spec = spec_of(TWO, gym_spaces.MultiDiscrete([2, 3]), mask)
+    assert native.mask(spec, mask).tolist() == [[False, True, False], [True, False, True]]
+
+
+@pytest.mark.parametrize("mask", [np.ones(4), (np.ones(3), np.ones(2))])
+def test_a_mask_that_does_not_fit_is_refused(mask):
+    with pytest.raises(InputError, match=r"actions with \(2, 3\) choices"):
+        spec_of(TWO, gym_spaces.MultiDiscrete([2, 3]), mask)
 
 
 def test_stacked_frames_get_their_channels_last_and_codes_are_no_pixels():
-    frames = gym_spaces.Dict(screen=gym_spaces.Box(0, 255, (2, 5, 6), np.uint8))
-    spec, observe, _ = gymnasium_spaces.translate(frames, gym_spaces.Discrete(2), None)
-    batch = np.arange(180, dtype=np.uint8).reshape(3, 2, 5, 6)
+    spec = spec_of(gym_spaces.Dict(screen=gym_spaces.Box(0, 255, (2, 5, 6), np.uint8)))
+    batch = {"screen": np.arange(180, dtype=np.uint8).reshape(3, 2, 5, 6)}
     assert spec.observation.features["screen"].shape == (5, 6, 2)
-    assert observe({"screen": batch}).features["screen"][1, 2, 3].tolist() == [75, 105]
-    codes = envs.make("envpool:MiniGrid-Empty-5x5-v0").spec.observation.features["image"]
-    assert not spaces.is_pixels(codes)
+    assert native.features_converter(spec)(batch)["screen"][1, 2, 3].tolist() == [75, 105]
+    codes = envs.make("envpool:MiniGrid-Empty-5x5-v0").spec.observation.features
+    assert not spaces.is_pixels(codes["image"])
+    assert spaces.is_categorical(codes["direction"])
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "limit"),
+    [
+        ("Highway-v0", {}, 40),
+        ("Highway-v0", {"duration": 60, "policy_frequency": 2}, 120),
+        ("Parking-v0", {"duration": 200}, 1000),
+        ("Game2048-v1", {}, None),
+        ("BabyAI-GoToObj-v0", {}, None),
+    ],
+)
+def test_envpools_time_limit_is_the_one_that_the_task_keeps(name, settings, limit):
+    assert envs.make(f"envpool:{name}", **settings).spec.time_limit == limit
+
+
+@pytest.mark.parametrize("name", ["Parking-v0", "LaneKeeping-v0", "SlidingTilePuzzle-v0"])
+def test_a_lower_limit_holds_where_envpool_ignores_it(name):
+    env = envs.make(f"envpool:{name}", max_episode_steps=2)
+    _, steps = play(env, np.zeros((4, 1, *env.spec.action.shape), env.spec.action.dtype))
+    assert (steps.last[:, 0].tolist(), steps.discount.all()) == ([False, True] * 2, True)
+
+
+def test_solving_envpools_maze_on_its_last_step_is_a_termination():
+    env = envs.make("envpool:Maze-v0", maze_walls="0", maze_target_position="0,1")
+    # Up, into the border, does nothing. Right arrives.
+    _, steps = play(env, np.int32([[0, 0]] * 99 + [[0, 1]]))
+    assert (steps.last.sum(), steps.discount[-1].tolist()) == (2, [1, 0])
+
+
+def draws(source, chosen):
+    with contextlib.closing(envs.adapt(source).open(keys(3)[chosen], 1)) as pool:
+        steps = [pool.step(None, np.zeros(len(chosen), int), None) for _ in range(4)]
+    return np.stack([step.next_obs.features for step in steps], axis=1)
+
+
+@pytest.mark.parametrize("is_object", [False, True])
+def test_an_env_that_ignores_its_seed_is_repeatable_and_independent_of_its_neighbours(is_object):
+    source = Gambler() if is_object else Gambler
+    np.random.seed(1)
+    random.seed(1)
+    together, alone = draws(source, [0, 1, 2]), draws(source, [1])
+    np.testing.assert_array_equal(together[1], alone[0])
+    assert len(np.unique(together[..., :4])) == 3 * 4 * 4
+    assert len(np.unique(together[..., 4])) == (1 if is_object else 3)
+    if is_object:  # Nothing but the env's own constructor moves the user's generators.
+        assert np.random.random() == np.random.RandomState(1).random()
+        assert random.random() == random.Random(1).random()
+
+
+def test_the_users_env_and_its_class_are_left_as_they_were():
+    class Own(Count):
+        metadata: ClassVar = {}
+
+    own = Own()
+    play(envs.adapt(own), np.zeros((3, 2, 1)))
+    assert (Own.metadata, own.steps) == ({}, 0)
+
+
+def test_a_module_registers_its_gymnasium_id(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", [*sys.path])
+    (tmp_path / "counting_envs.py").write_text(
+        "import gymnasium\ngymnasium.register('own/Count-v0', 'own_simulators:Count')\n"
+    )
+    env = envs.make("gymnasium:counting_envs:own/Count-v0", max_episode_steps=1)
+    assert play(env, np.zeros((2, 1, 1)))[1].last.all()
+
+
+def test_as_a_dm_env_a_simulator_takes_its_own_actions():
+    env = envs.as_dm_env(envs.adapt(Keys()))
+    assert env.action_spec().minimum.tolist() == [5, -1]
+    mask = env.reset().observation["action_mask"]
+    assert env.step(mask.argmax(axis=1) + np.array([5, -1])).reward == 1
 
 
 def test_actions_stay_within_the_simulators_own_bounds():
     def act(space, actions):
-        return gymnasium_spaces.translate(gym_spaces.Discrete(2), space, None).act(actions)
+        return native.action(spec_of(TWO, space), actions)
 
     assert act(gym_spaces.Box(-0.1, 0.1, (1,), np.float64), np.float32([[0.1]])).tolist() == [[0.1]]
     assert act(gym_spaces.Box(-1, 1, (2,), np.int32), np.array([[0, 2]])).tolist() == [[-1, 1]]
@@ -182,6 +297,23 @@ def test_actions_stay_within_the_simulators_own_bounds():
             return specs.BoundedArray((1,), np.float64, -0.1, 0.1)
 
     assert play(envs.adapt(Bounded), np.float32([[[0.1]]]))[1].reward.tolist() == [[0.1]]
+
+
+ONLY = Count()
+
+
+def locked():
+    env = Count()
+    env.lock = threading.Lock()
+    return env
+
+
+class LateMask(Count):
+    action_space = TWO
+
+    def step(self, action):
+        *outcome, _ = super().step([0.0])
+        return *outcome, {"action_mask": [1, 0]} if self.steps > 1 else {}
 
 
 @pytest.mark.parametrize(
@@ -195,7 +327,12 @@ def test_actions_stay_within_the_simulators_own_bounds():
         (lambda: envs.adapt(unshared), "autoreset_mode=AutoresetMode.DISABLED"),
         (lambda: envs.adapt(DmCount()), "Give a function that makes one"),
         (lambda: envs.adapt(envpool.make_gymnasium("CartPole-v1")), "Name the task as envpool:ID"),
-        (lambda: envs.adapt(lambda: gymnasium.make_vec("CartPole-v1")), "one by one"),
+        (lambda: envs.adapt(lambda: gymnasium.make_vec("CartPole-v1", 2)), "argument `num_envs`"),
+        (lambda: envs.adapt(locked()), "cannot be copied: .*lock"),
+        (lambda: envs.adapt(lambda env=ONLY: env).open(keys(2), 1), "the same Count twice"),
+        (lambda: play(envs.adapt(LateMask), np.zeros((2, 1), int)), "gave none when it started"),
+        (lambda: envs.make("envpool:Highway-v0", max_episode_steps=41), "Raise env.duration"),
+        (lambda: envs.make("gymnasium:no_such_module:Id-v0"), "no module 'no_such_module'"),
         (lambda: envs.make("import:own_simulators.DmCount", seed=1), "env.seed cannot be set"),
     ],
 )

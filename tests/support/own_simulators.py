@@ -1,6 +1,7 @@
 """Simulators on the host, as users write them."""
 
 import os
+import random
 import time
 from pathlib import Path
 
@@ -83,3 +84,89 @@ class DmCount(dm_env.Environment):
 
     def action_spec(self):
         return specs.Array((1,), np.float64)
+
+
+class Gambler(gymnasium.Env):
+    """Draws from every generator but the one that `reset` seeds."""
+
+    action_space = gymnasium.spaces.Discrete(2)
+    observation_space = gymnasium.spaces.Box(0, 1, (5,), np.float64)
+
+    def __init__(self):
+        self.table, self.own = np.random.random(), np.random.default_rng()
+        self.dice = gymnasium.spaces.Box(0, 1, (), np.float64)
+
+    def reset(self, *, seed=None, options=None):
+        draws = random.random(), np.random.random(), self.own.random(), self.dice.sample()
+        return np.array([*draws, self.table]), {}
+
+    def step(self, action):
+        return self.reset()[0], np.random.random(), random.random() < 0.5, False, {}
+
+
+class Keys(gymnasium.Env):
+    """Two choices, of 5 to 7 and of -1 to 0, each with one legal value that it does not show.
+
+    `form` says where the mask is, and how it is laid out.
+    """
+
+    action_space = gymnasium.spaces.MultiDiscrete([3, 2], start=[5, -1])
+
+    def __init__(self, form="method"):
+        self.form, self.observation_space = form, gymnasium.spaces.MultiDiscrete([2, 4])
+        if form == "method":
+            self.action_masks = self.joined
+        if form == "observation":
+            parts = gymnasium.spaces.Tuple([gymnasium.spaces.MultiBinary(n) for n in (3, 2)])
+            self.observation_space = gymnasium.spaces.Dict(
+                lights=self.observation_space, action_mask=parts
+            )
+
+    def parts(self):
+        return np.eye(3, dtype=np.int8)[self.legal[0]], np.eye(2, dtype=np.int8)[self.legal[1]]
+
+    def joined(self):
+        return np.concatenate(self.parts()).astype(bool).tolist()
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.legal, obs = self.np_random.integers([3, 2]), self.np_random.integers([2, 4])
+        if self.form == "observation":
+            return {"lights": obs, "action_mask": self.parts()}, {}
+        masks = {"info": self.parts(), "joint": np.outer(*self.parts())}
+        return obs, {"action_mask": masks[self.form]} if self.form in masks else {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        is_legal = (action == self.legal + self.action_space.start).all()
+        obs, info = self.reset()
+        return obs, 1.0 if is_legal else 100.0, False, self.np_random.random() < 0.4, info
+
+
+def noisy():
+    def blur(obs):
+        return obs + np.float32(np.random.random() + random.random())
+
+    pendulum = gymnasium.make("Pendulum-v1", max_episode_steps=5)
+    return gymnasium.wrappers.TransformObservation(pendulum, blur, None)
+
+
+class Console(gymnasium.Env):
+    """Dials and a small screen. Action 2 is illegal, and pays 100."""
+
+    action_space = gymnasium.spaces.Discrete(3)
+    observation_space = gymnasium.spaces.Dict(
+        dials=gymnasium.spaces.MultiDiscrete([3, 3]),
+        screen=gymnasium.spaces.Box(0, 255, (8, 8), np.uint8),
+    )
+
+    def action_masks(self):
+        return [True, True, False]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        screen = self.np_random.integers(256, size=(8, 8), dtype=np.uint8)
+        return {"dials": self.np_random.integers(3, size=2), "screen": screen}, {}
+
+    def step(self, action):
+        return self.reset()[0], [0.0, 1.0, 100.0][action], True, False, {}

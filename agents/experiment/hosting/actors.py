@@ -64,7 +64,7 @@ class Actor:
         self._pool: Pool | None = None
         self._memory = jax.device_put(wiring.blank_memory(acting.members), acting.device)
         self._first, self._total, self._length = (
-            np.full(len(self._keys), x) for x in (True, np.float32(0), np.int32(0))
+            np.full(len(self._keys), x) for x in (True, np.float64(0), np.int32(0))
         )
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._is_closed = False
@@ -128,9 +128,10 @@ class Actor:
                 leaf[t] = x
             outcome.reward[t], outcome.discount[t] = step.reward, step.discount
             outcome.last[t], outcome.over[t] = step.last, step.over
-            outcome.total[t], outcome.length[t] = self._total + step.score, self._length + 1
+            total = self._total + step.score
+            outcome.total[t], outcome.length[t] = total, self._length + 1
             going_on = ~outcome.over[t]
-            self._total = np.where(going_on, outcome.total[t], np.float32(0))
+            self._total = np.where(going_on, total, 0.0)
             self._length = going_on * outcome.length[t]
             self._obs, self._first = step.obs, outcome.last[t]
         by_member = rows.reshape(length, -1, num_envs, wiring.row_bytes).swapaxes(0, 1)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from typing import Any
@@ -11,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shoal.agents.experiment import runtime
+from shoal.agents.experiment import progress, runtime
 from shoal.agents.experiment.evaluator import Entry
 from shoal.agents.experiment.hosting import actors
 from shoal.agents.experiment.protocol import Protocol
@@ -41,8 +42,11 @@ def _in_a_thread(work: Callable[[threading.Event], Episodes], pause: Callable[[]
 class HostEvaluator:
     """An `Evaluator` for a `HostEnv`. Each episode has a new simulator, seeded by its number."""
 
-    def __init__(self, agent: Agent, protocol: Protocol, device: Any) -> None:
+    def __init__(
+        self, agent: Agent, protocol: Protocol, device: Any, say: Callable[[str], None] | None
+    ) -> None:
         self._actor, self._protocol, self._device = protocol.actor(agent), protocol, device
+        self._say, self._said_at = say, time.monotonic()
         self._act = jax.jit(jax.vmap(self._act_once, (None, None, 0)))
 
     def _act_once(self, params: PyTree, length: Array, own: PyTree) -> PyTree:
@@ -54,6 +58,16 @@ class HostEvaluator:
     def compile(self) -> None:
         """Programs are compiled as they are needed."""
 
+    def _report(self, entry: Entry, ended: int, length: int) -> None:
+        """Says how far an evaluation has got, if nothing has been said for a while."""
+        if self._say and time.monotonic() - self._said_at > progress.SECONDS_BETWEEN_LINES:
+            self._said_at = time.monotonic()
+            self._say(
+                f"Evaluating run {entry.run}: {ended:,} of {self._protocol.eval_episodes:,} "
+                f"episodes have ended, at step {length:,} of at most "
+                f"{self._protocol.max_steps(entry.env):,}"
+            )
+
     def _play(self, entry: Entry, numbers: np.ndarray, stop: threading.Event) -> Episodes:
         env, size = entry.env, len(numbers)
         assert isinstance(env, HostEnv)
@@ -64,13 +78,14 @@ class HostEvaluator:
         dtypes = jax.tree.map(spaces.dtype, env.spec.observation)
         memory = jax.tree.map(lambda x: np.stack([x] * size), jax.device_get(self._actor.init()))
         first, live = np.ones(size, bool), np.ones(size, bool)
-        returns, lengths = np.zeros(size, np.float32), np.zeros(size, np.int32)
+        returns, lengths = np.zeros(size, np.float64), np.zeros(size, np.int32)
         with contextlib.closing(env.open(starts, runtime.cores())) as pool:
             actors.check_first(env, pool, size)
             obs = pool.obs
-            for length in range(self._protocol.max_steps(env.spec)):
+            for length in range(self._protocol.max_steps(env)):
                 if stop.is_set():
                     break
+                self._report(entry, numbers[0] + size - live.sum(), length)
                 # A pool may go on stepping a finished env, and then needs a legal action for it.
                 acting = live if obs.action_mask is None else np.ones(size, bool)
                 rows = np.flatnonzero(acting)
@@ -80,17 +95,18 @@ class HostEvaluator:
                 acted = jax.device_get(self._act(params, np.int32(length), given))
                 memory, actions, step_keys = pools.spread(acted, acting)
                 step = pool.step(step_keys, actors.harmless(actions), live)
-                returns += np.where(live, step.score, 0).astype(np.float32)
+                returns += np.where(live, step.score, 0)
                 lengths += live
                 obs, first = step.obs, np.asarray(step.last, bool)
                 if not (live := live & np.logical_not(step.over)).any():
                     break
-        return Episodes(*jax.tree.leaves((returns, lengths, live)))
+        return Episodes(*jax.tree.leaves((returns.astype(np.float32), lengths, live)))
 
     def play(
         self, entries: Iterable[Entry], pause: Callable[[], Any] = tuple
     ) -> Iterator[tuple[Entry, Episodes]]:
         """Each entry with its episodes, in order. `pause` is called many times a second."""
+        self._said_at = time.monotonic()
         numbers, tile = np.arange(self._protocol.eval_episodes), _BATCHES[-1]
         for entry in entries:
             jobs = (

@@ -27,13 +27,14 @@ PIECE_BYTES = 32 * 2**20
 _METADATA_KEY = "shoal"
 
 
-def _name(path: Any) -> str:
+def name_of(path: Any) -> str:
+    """A path in a pytree as text."""
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
 def by_name(tree: PyTree) -> dict[str, Any]:
     """A tree's leaves, in order, under their paths, such as `weights/policy/w`."""
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    return {name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def _describe(tree: PyTree) -> Any:
@@ -54,8 +55,8 @@ def _describe(tree: PyTree) -> Any:
         return {"tuple": [_describe(item) for item in tree]}
     children = jax.tree.leaves_with_path(tree, is_leaf=lambda node: node is not tree)
     if isinstance(tree, Mapping):
-        return {"dict": {_name(path): _describe(child) for path, child in children}}
-    return {"record": {_name(path): _describe(child) for path, child in children}}
+        return {"dict": {name_of(path): _describe(child) for path, child in children}}
+    return {"record": {name_of(path): _describe(child) for path, child in children}}
 
 
 def _rebuild(node: Any) -> PyTree:
@@ -82,19 +83,35 @@ def _rebuild(node: Any) -> PyTree:
 
 def spec_to_json(spec: EnvSpec) -> dict[str, Any]:
     """An env's spec as plain data."""
+    own = spec.native_observation
+    optional = {
+        "action_axes": list(spec.action_axes),
+        "image_layouts": [] if spec.image_layouts == () else list(spaces.image_layouts(spec)),
+        "native_observation": _describe(
+            own and {name: x for name, x in own._asdict().items() if x is not None}
+        ),
+        "native_action": _describe(spec.native_action),
+    }
     return {
         "features": _describe(spec.observation.features),
         "action_mask": _describe(spec.observation.action_mask),
         "action": _describe(spec.action),
         "joint_mask": bool(spec.joint_mask),
-    } | ({"action_axes": list(spec.action_axes)} if spec.action_axes else {})
+    } | {name: value for name, value in optional.items() if value}
 
 
 def spec_from_json(data: Mapping[str, Any]) -> EnvSpec:
     """The inverse of `spec_to_json`. Features of a user's own class come back as named tuples."""
-    observation = Observation(_rebuild(data["features"]), _rebuild(data["action_mask"]))
-    axes = tuple(data.get("action_axes", ()))
-    return EnvSpec(observation, _rebuild(data["action"]), data["joint_mask"], action_axes=axes)
+    own = _rebuild(data.get("native_observation"))
+    return EnvSpec(
+        Observation(_rebuild(data["features"]), _rebuild(data["action_mask"])),
+        _rebuild(data["action"]),
+        data["joint_mask"],
+        action_axes=tuple(data.get("action_axes", ())),
+        image_layouts=tuple(data.get("image_layouts", ())),
+        native_observation=own and Observation(**own),
+        native_action=_rebuild(data.get("native_action")),
+    )
 
 
 def size(tree: PyTree) -> int:

@@ -47,7 +47,7 @@ def test_a_run_directory_holds_what_happened(tmp_path):
         "2,16,0,768.0,4,0",
     ]
     manifest = json.loads((runs.path / "manifest.json").read_text())
-    assert (manifest["format_version"], manifest["packages"]["jax"]) == (1, jax.__version__)
+    assert (manifest["format_version"], manifest["packages"]["jax"]) == (2, jax.__version__)
     assert manifest["settings"].items() >= {"growth": 2, "num_envs": 1, "env.length": 4}.items()
     assert min(manifest["timing"].values()) > 0
     assert Image.open(runs.path / "curves.png").width > 500

@@ -6,14 +6,16 @@ import threading
 import time
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pandas as pd
 import pytest
 from commands import run, stop_at
+from own_simulators import Count
 
 from shoal import envs
 from shoal.agents import experiment
-from shoal.agents.experiment import engines, training
+from shoal.agents.experiment import InputError, engines, training
 from shoal.blocks.types import HostEnv
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Evaluation may take")]
@@ -137,6 +139,30 @@ def test_no_action_is_illegal_even_in_an_evaluation_env_that_has_finished():
     assert (runs.evaluations["length"] == runs.evaluations["return"]).all()
 
 
+def test_a_long_episodes_return_is_summed_exactly():
+    # Summed in float32, 5,000 times 0.1 is 500.02.
+    options = {"env": lambda: gymnasium.wrappers.TransformReward(Count(5000), lambda _: 0.1)}
+    runs = train(**options, steps=5000, settings={"unroll_length": 1000}, eval_episodes=1)
+    assert runs.training["return"].dropna().tolist() == runs.evaluations["return"].tolist() == [500]
+
+
+def test_evaluation_with_no_time_limit_ends_soon_shows_progress_and_says_so(monkeypatch, capsys):
+    monkeypatch.setattr("shoal.agents.experiment.progress.SECONDS_BETWEEN_LINES", 0.01)
+    runs = train(settings={"env.length": -1}, verbose=True)
+    assert runs.evaluations[["length", "cut"]].to_numpy().tolist() == [[5000, 1]] * 2
+    out, err = capsys.readouterr()
+    assert "reaches 5,000 steps is cut" in " ".join(out.split())
+    assert "Evaluating run 0: 0 of 2 episodes have ended" in err
+
+
+def test_statistics_that_evaluation_would_lack_are_refused():
+    env = gymnasium.wrappers.NormalizeObservation(Count())
+    with pytest.raises(InputError, match="NormalizeObservation or NormalizeReward"):
+        train(env=env)
+    env.update_running_mean = False
+    assert train(env=env).table["status"].tolist() == ["ok"]
+
+
 def test_a_diverged_run_gives_the_simulator_no_nan_and_stops_no_other():
     runs = train(sweep={"growth": [1e30, 1]}, checkpoint_every=4)
     assert runs.table["status"].tolist() == ["diverged", "ok"]
@@ -227,6 +253,7 @@ def test_a_search_works_in_a_simulator(method):
 )
 def test_mistakes_are_refused_before_anything_is_written(flags, message, capsys):
     usual = ("--agent=ppo", "--env=envpool:CartPole-v1", "--steps=1e5", "--out=a")
+    usual = [flag for flag in usual if flag.split("=")[0] + "=" not in flags]
     assert run("train", *usual, *flags.split()) == 2
     assert message in capsys.readouterr().err
     assert not Path("a").exists()

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import safetensors.numpy
 from commands import run
+from own_simulators import Console
 
 from shoal.agents import experiment, presets
 from shoal.agents.experiment.storage import schema
@@ -17,6 +18,7 @@ from shoal.agents.experiment.storage import schema
 pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take", "ignore:The version of")
 
 SAVED = Path(__file__).parents[3] / "saved"
+CONSOLE = "import:own_simulators.Console"
 
 
 def test_every_version_has_its_example():
@@ -70,3 +72,23 @@ def test_a_search_of_version_1_is_reported_and_resumed_with_its_own_preset(monke
     assert [one.settings["discount"] for one in retest] == [0.99] * 4
     assert retest.table["eval_return"][:2].mean() == 11.75
     assert "--set=discount=0.99\n" in (path / "best.flags").read_text()
+
+
+def test_a_simulators_run_of_version_1_keeps_its_network_and_plays_legally():
+    """It read Console's dials as numbers and its screen as a vector, and knew of no mask."""
+    runs = experiment.load(shutil.copytree(SAVED / "version-1/simulator", "run"), env=CONSOLE)
+    saved = safetensors.numpy.load_file(next(Path("run/policies").rglob("*.safetensors")))
+    weights = {name.removeprefix("weights/actions"): x[0] for name, x in saved.items()}
+    env, policy, best = Console(), runs[0].policy(), []
+    for obs, _ in (env.reset(seed=seed) for seed in range(64)):
+        x = np.concatenate([obs["dials"], obs["screen"].ravel() / 255])
+        x = np.maximum(x @ weights["_hidden0/w"] + weights["_hidden0/b"], 0)
+        best.append((x @ weights["/w"] + weights["/b"]).argmax())
+        assert policy(obs) == best[-1]
+    assert len(set(best)) > 1
+    before, now = runs.evaluations["return"], runs.evaluate()["return"]
+    assert (before.max(), now.max()) == (100, 1)
+    assert now[before < 100].tolist() == before[before < 100].tolist()
+    with pytest.warns(UserWarning, match="began without the env's action mask"):
+        longer = experiment.resume("run", steps=40, env=CONSOLE, verbose=False)
+    assert longer[0].snapshots == [32, 40]

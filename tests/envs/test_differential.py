@@ -1,0 +1,683 @@
+"""An adapted env behaves as it does through its suite's own interface.
+
+Each case gives something for `envs.adapt`, and a player of the same env that uses no code of
+Shoal's. Both take the same seeds and actions, and must record the same `Step`s.
+"""
+
+import contextlib
+import functools
+import inspect
+import random
+from typing import Any, NamedTuple
+
+import ale_py
+import brax.envs
+import dm_env
+import envpool
+import gymnasium
+import gymnax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import own_gymnax as own
+import pytest
+from brax.envs.wrappers import dm_env as brax_dm_env
+from brax.envs.wrappers import training as brax_wrappers
+from gymnasium import vector
+from gymnasium import wrappers as gw
+from gymnax.wrappers import brax as gymnax_brax
+from jumanji import wrappers as jw
+from jumanji.environments import Maze
+from jumanji.environments.routing.maze.generator import ToyGenerator
+from own_simulators import DmCount, Keys, noisy
+
+from shoal import envs
+from shoal.blocks import spaces
+from shoal.blocks.types import HostEnv
+from shoal.envs import pools
+
+gymnasium.register_envs(ale_py)
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+
+
+class Step(NamedTuple):
+    """What followed an action, or a reset. The observation is from before any further reset."""
+
+    obs: Any
+    reward: float = 0.0
+    terminated: bool = False
+    last: bool = False
+    mask: Any = None
+
+
+class Case(NamedTuple):
+    """`player` is seed -> (reset: key -> step, act: (key, action) -> step)."""
+
+    source: Any
+    player: Any
+    length: int = 14
+    endings: frozenset = frozenset({"truncated"})
+
+
+BOTH, TERMINATED, NONE = ({"terminated", "truncated"}, {"terminated"}, set())
+POOL_KEYS = np.asarray(jax.random.key_data(jax.random.split(jax.random.key(7), 2)))
+
+
+def shoal_on_device(env):
+    init, step, state = jax.jit(env.init), jax.jit(env.step), None
+
+    def record(outcome):
+        nonlocal state
+        state, timestep = outcome
+        _, reward, discount, (features, mask) = timestep
+        return Step(features, reward, discount == 0, timestep.last(), mask)
+
+    return lambda key: record(init(key, env.params)), lambda k, a: record(step(k, state, a))
+
+
+def shoal_on_host(pool):
+    """The second env of a pool, beside one that takes the same actions."""
+    obs = pool.obs
+
+    def act(key, action):
+        nonlocal obs
+        step = pool.step(None, np.stack([action] * 2), None)
+        obs, step = step.obs, jax.tree.map(lambda x: x[1], step)
+        features, mask = step.next_obs
+        return Step(features, step.reward, step.discount == 0, step.last, mask)
+
+    return lambda key: jax.tree.map(lambda x: x[1], obs), act
+
+
+def play(players, spec, length):
+    """The steps of each player. The actions are random, and legal if the first has a mask."""
+    rng, records = np.random.default_rng(0), [[] for _ in players]
+    for key in jax.random.split(jax.random.key(0), length):
+        if not records[0] or records[0][-1].last:
+            for (reset, _), record in zip(players, records, strict=True):
+                start = reset(key)
+                record.append(start if isinstance(start, Step) else Step(start[0], mask=start[1]))
+        if spaces.is_continuous(spec):
+            action = rng.uniform(-1, 1, spec.action.shape).astype(np.float32)
+            action = action.clip(spec.action.minimum, spec.action.maximum)
+        else:
+            mask, choices = records[0][-1].mask, np.array(spaces.num_values(spec))
+            scores = (1 + rng.random(spaces.logits_shape(spec))) * (1 if mask is None else mask)
+            if spec.joint_mask:
+                action = np.int32(np.unravel_index(scores.argmax(), scores.shape))
+            else:
+                action = np.int32(np.minimum(scores.argmax(-1), choices - 1))
+            action = action.reshape(spec.action.shape)
+        for (_, act), record in zip(players, records, strict=True):
+            record.append(act(key, action))
+    return records
+
+
+# gymnax
+
+
+def gymnax_player(env, params=None, final=None, terminated=None, bare=False):
+    """`final` and `terminated` work those out where the env's own `step` does not tell them."""
+    params, state = env.default_params if params is None else params, None
+    step = jax.jit(env.step_env if bare else env.step)
+
+    def reset(key):
+        nonlocal state
+        obs, state = env.reset(key, params)
+        return Step(obs)
+
+    def act(key, action):
+        nonlocal state
+        before = state
+        obs, state, reward, *flags, info = step(key, state, action, params)
+        flags += [state.time >= params.max_steps_in_episode] if bare else []
+        if any(flags):
+            obs = final(key, before, action) if final else info.get("final_observation", obs)
+        return Step(obs, reward, terminated(obs) if terminated else flags[0], any(flags))
+
+    return reset, act
+
+
+def of_gymnax(env, params=None, source=None, length=30, endings=BOTH, **how):
+    # A bare env's key goes to `step_env`, where gymnax's `step` would first split it.
+    player = functools.partial(gymnax_player, env, params, **how)
+    return Case(source or (env, params), lambda _: player(), length, endings)
+
+
+def drifted(key, state, action, scale=1):
+    """The walk's next observation, by its equation."""
+    noise = 0.1 * jax.random.normal(jax.random.split(key)[0])
+    return scale * np.array([[state.position + action + noise], [state.time + 1]])
+
+
+def past_edge(obs, scale=1):
+    return obs[0, 0] > scale * 2.5
+
+
+def builtin(name, limit):
+    env, params = gymnax.make(name)
+    return env, params.replace(max_steps_in_episode=limit)
+
+
+def converted(wrapper):
+    return of_gymnax(own.Drift(), source=wrapper(own.Drift()), bare=True)
+
+
+def old_doubling(inner, shown=None):
+    twice = {"final": functools.partial(drifted, scale=2)}
+    twice["terminated"] = functools.partial(past_edge, scale=2)
+    return of_gymnax(own.OldDoubling(shown or inner), source=own.OldDoubling(inner), **twice)
+
+
+xw = gymnax.wrappers
+GYMNAX = {
+    "CartPole": lambda: of_gymnax(*builtin("CartPole-v1", 14), length=90, bare=True),
+    "Asterix": lambda: of_gymnax(*builtin("Asterix-MinAtar", 12), endings={"truncated"}, bare=True),
+    "changed parameters": lambda: of_gymnax(own.Drift(), own.Params(2, 1.5), bare=True),
+    "FlattenObservationWrapper": lambda: of_gymnax(xw.FlattenObservationWrapper(own.Drift())),
+    "StickyActionWrapper": lambda: of_gymnax(
+        xw.StickyActionWrapper(own.Drift(), 0.5), own.Params(4, 1.5)
+    ),
+    "LogWrapper": lambda: of_gymnax(own.Fined(xw.LogWrapper(own.Drift()))),
+    "LogWrapper outermost": lambda: converted(xw.LogWrapper),
+    "LegacyStepAPIWrapper": lambda: of_gymnax(
+        xw.LegacyStepAPIWrapper(own.Drift()), terminated=past_edge
+    ),
+    "GymnaxToDmEnvWrapper": lambda: converted(xw.GymnaxToDmEnvWrapper),
+    "GymnaxToGymWrapper": lambda: converted(xw.GymnaxToGymWrapper),
+    "GymnaxToVectorGymWrapper": lambda: converted(xw.GymnaxToVectorGymWrapper),
+    "GymnaxToBraxWrapper": lambda: converted(gymnax_brax.GymnaxToBraxWrapper),
+    "rewards": lambda: of_gymnax(
+        own.Fined(gymnax.make("CartPole-v1")[0]), builtin("CartPole-v1", 14)[1], length=90
+    ),
+    "stacked frames": lambda: of_gymnax(xw.FlattenObservationWrapper(own.Stacked(own.Drift()))),
+    "repeated actions": lambda: of_gymnax(own.Repeated(own.Drift())),
+    "a limit of its own": lambda: of_gymnax(own.Shortened(own.Drift()), own.Params(4, 1.5)),
+    "joined episodes": lambda: of_gymnax(own.Trials(own.Drift()), endings=TERMINATED),
+    "five values": lambda: old_doubling(xw.LegacyStepAPIWrapper(own.Drift())),
+    "five values from six": lambda: old_doubling(own.Drift(), xw.LegacyStepAPIWrapper(own.Drift())),
+    "overridden step": lambda: of_gymnax(own.Doubled(), final=functools.partial(drifted, scale=2)),
+    "0.0.x": lambda: of_gymnax(own.OldDrift(), terminated=past_edge, bare=True),
+    "0.0.x, wrapped": lambda: of_gymnax(own.Fined(own.OldDrift()), terminated=past_edge),
+    "own class": lambda: of_gymnax(own.OwnClass(), final=drifted, terminated=past_edge),
+    "own class, wrapped": lambda: old_doubling(own.OwnClass()),
+    # With no `step_env`, only a time limit's final observation can be had. No other is needed.
+    "only step": lambda: of_gymnax(
+        own.Opaque(),
+        own.OwnParams(4, 9.0),
+        endings={"truncated"},
+        final=drifted,
+        terminated=lambda _: False,
+    ),
+}
+
+
+# Jumanji
+
+
+def jumanji_player(env):
+    step, state = jax.jit(env.step), None
+
+    def record(outcome):
+        nonlocal state
+        state, timestep = outcome
+        fields = timestep.observation._asdict()
+        mask = fields.pop("action_mask")
+        fields = {name: x._asdict() if hasattr(x, "_asdict") else x for name, x in fields.items()}
+        # Jumanji's discount is 0 at the time limit too. In these mazes, only arriving terminates.
+        arrived = timestep.last() and state.agent_position == state.target_position
+        return Step(fields, timestep.reward, arrived, timestep.last(), mask)
+
+    return lambda key: record(env.reset(key)), lambda _, action: record(step(state, action))
+
+
+class Near(ToyGenerator):
+    """The target is beside the agent."""
+
+    def __call__(self, key):
+        state = super().__call__(key)
+        return state.replace(target_position=state.agent_position._replace(row=jnp.int32(2)))
+
+
+class Tipped(jw.Wrapper):
+    def step(self, state, action):
+        state, timestep = self._env.step(state, action)
+        return state, timestep.replace(reward=timestep.reward + 5 * timestep.last())
+
+
+class TippedMaze(Maze):
+    def step(self, state, action):
+        state, timestep = super().step(state, action)
+        return state, timestep.replace(reward=timestep.reward + 5 * timestep.last())
+
+
+def of_jumanji(wrap=lambda env: env, shown=lambda env: env, kind=Maze, limit=4):
+    env = kind(Near(), time_limit=4)
+    env.time_limit = limit
+    return Case(wrap(env), lambda _: jumanji_player(shown(env)), 40, BOTH)
+
+
+JUMANJI = {
+    "Maze": of_jumanji,
+    "changed limit": lambda: of_jumanji(limit=2),
+    "own wrapper": lambda: of_jumanji(Tipped, Tipped),
+    "own wrapper over AutoResetWrapper": lambda: of_jumanji(
+        lambda env: Tipped(jw.AutoResetWrapper(env)), Tipped
+    ),
+    "subclass": lambda: of_jumanji(kind=TippedMaze),
+} | {
+    name: functools.partial(of_jumanji, getattr(jw, name))
+    for name in (
+        *("AutoResetWrapper", "JumanjiToDMEnvWrapper", "JumanjiToGymWrapper"),
+        *("MultiToSingleWrapper", "VmapAutoResetWrapper", "VmapWrapper", "Wrapper"),
+    )
+}
+
+
+# Brax
+
+
+class Slide(brax.envs.Env):
+    """A point that is pushed along, and is done beyond 1."""
+
+    observation_size, action_size, backend = 1, 1, "none"
+
+    def __init__(self):
+        self.gain, self.action_spec = 0.5, lambda: None
+
+    def reset(self, rng):
+        return brax.envs.State(None, jax.random.uniform(rng, (1,)), jnp.zeros(()), jnp.zeros(()))
+
+    def step(self, state, action):
+        obs = state.obs + self.gain * action
+        return state.replace(obs=obs, reward=obs[0], done=jnp.float32(obs[0] > 1))
+
+
+class Halved(brax.envs.Wrapper):
+    def step(self, state, action):
+        return self.env.step(state, action / 2)
+
+
+def brax_player(env):
+    step, state = jax.jit(env.step), None
+
+    def record(outcome):
+        nonlocal state
+        state = outcome
+        return Step(state.obs, state.reward, state.done > state.info["truncation"], state.done > 0)
+
+    return lambda key: record(env.reset(key)), lambda _, action: record(step(state, action))
+
+
+def of_brax(wrap=lambda env: env, shown=lambda env: env, repeat=1):
+    inner = Slide()
+    inner.gain = 0.7
+    timed = brax_wrappers.EpisodeWrapper(inner, 5, repeat)
+    return Case(wrap(timed), lambda _: brax_player(shown(timed)), 40, BOTH)
+
+
+def bare_brax():
+    timed = brax_wrappers.EpisodeWrapper(Slide(), 3, 1)
+    shoal = envs.with_params(envs.adapt(Slide()), episode_length=3)
+    return Case(shoal, lambda _: brax_player(timed), 40, BOTH)
+
+
+BRAX = {
+    "bare": bare_brax,
+    "EpisodeWrapper": lambda: of_brax(repeat=2),
+    "own wrapper": lambda: of_brax(lambda env: Halved(brax_wrappers.AutoResetWrapper(env)), Halved),
+    "wrap": lambda: of_brax(lambda env: brax_wrappers.wrap(env.env, 5)),
+    "DmEnvWrapper": lambda: of_brax(brax_dm_env.DmEnvWrapper),
+} | {
+    name: functools.partial(of_brax, getattr(brax_wrappers, name))
+    for name in ("AutoResetWrapper", "EvalWrapper", "VmapWrapper")
+}
+
+
+# Gymnasium
+
+
+def gymnasium_player(make, seed, mask=lambda env, obs, info: None, seen=lambda obs: obs, start=0):
+    env, seeds = make(), iter([seed])
+    np.random.seed(seed)
+    random.seed(seed)
+
+    def record(obs, *outcome, info):
+        return Step(jax.tree.map(np.array, seen(obs)), *outcome, mask=mask(env, obs, info))
+
+    def reset(key):
+        obs, info = env.reset(seed=next(seeds, None))
+        return record(obs, info=info)
+
+    def act(key, action):
+        space = env.action_space
+        action = np.asarray(action + start, space.dtype).reshape(space.shape)[()]
+        obs, reward, terminated, truncated, info = env.step(action)
+        return record(obs, reward, terminated, terminated or truncated, info=info)
+
+    return reset, act
+
+
+def of_gymnasium(make, source=None, length=14, endings=frozenset({"truncated"}), **how):
+    """By default Shoal is given an object, which it must copy."""
+    return Case(source or make(), lambda seed: gymnasium_player(make, seed, **how), length, endings)
+
+
+def pendulum():
+    return gymnasium.make("Pendulum-v1", max_episode_steps=5)
+
+
+def cartpole():
+    return gymnasium.make("CartPole-v1", max_episode_steps=14)
+
+
+class Painted(gymnasium.Wrapper):
+    """Draws the pendulum's angle as a shade, with no need of a screen."""
+
+    render_mode = "rgb_array"
+
+    def render(self):
+        return np.full((6, 6, 3), int(20 * self.unwrapped.state[0]) % 256, np.uint8)
+
+
+def picture():
+    return gw.AddRenderObservation(Painted(pendulum()))
+
+
+def breakout(**options):
+    env = gymnasium.make("ALE/Breakout-v5", **{"max_episode_steps": 6} | options)
+    env.unwrapped.ale.setFloat("repeat_action_probability", 0.9)
+    return env
+
+
+def cheetah():
+    env = gymnasium.make("HalfCheetah-v5", max_episode_steps=5)
+    env.unwrapped.model.opt.gravity[2] *= -1
+    env.unwrapped._ctrl_cost_weight = 3.0
+    return env
+
+
+def walker():
+    env = gymnasium.make("BipedalWalker-v3", max_episode_steps=5)
+    env.unwrapped.world.gravity = (0, 3)
+    return env
+
+
+def lander():
+    env = gymnasium.make("LunarLander-v3", max_episode_steps=5)
+    env.reset(seed=0)
+    env.unwrapped.gravity = -1.0
+    return env
+
+
+def shaped():
+    env = pendulum()
+    return gw.TransformReward(env, lambda reward: reward + env.unwrapped.state[1])
+
+
+def lengthened():
+    env = pendulum()
+    assert env.spec.max_episode_steps == 5
+    env._max_episode_steps = 7
+    return env
+
+
+def of_keys(form, source=None):
+    def rows(env, obs, info):
+        first, second = env.parts()
+        return np.outer(first, second) if form == "joint" else np.stack([first, [*second, 0]])
+
+    def seen(obs):
+        return {"lights": obs["lights"]} if form == "observation" else obs
+
+    make = functools.partial(Keys, form)
+    return of_gymnasium(make, source, mask=rows, seen=seen, start=np.array([5, -1]))
+
+
+def over_gymnax():
+    """gymnax's converter resets by itself, and keeps the final observation in `info`."""
+
+    class Final(gymnasium.Wrapper):
+        def step(self, action):
+            _, *outcome, info = self.env.step(action)
+            return info["final_observation"], *outcome, info
+
+    def make(mend=lambda env: env):
+        return gw.TransformReward(mend(xw.GymnaxToGymWrapper(own.Drift())), abs)
+
+    return of_gymnasium(lambda: make(Final), make(), 30, BOTH)
+
+
+def over_jumanji():
+    def make():
+        return gw.TransformReward(jw.JumanjiToGymWrapper(Maze(Near(), time_limit=3)), abs)
+
+    def player(seed):
+        def seen(obs):
+            return {name: x for name, x in obs.items() if name != "action_mask"}
+
+        reset, act = gymnasium_player(make, seed, lambda _, obs, __: obs["action_mask"], seen)
+        return reset, lambda *both: (step := act(*both))._replace(terminated=step.reward > 0)
+
+    return Case(make(), player, 30, BOTH)
+
+
+WRAPPED = {
+    "AddRenderObservation": picture,
+    "AddWhiteNoise": lambda: gw.AddRenderObservation(gw.AddWhiteNoise(Painted(pendulum()), 0.3)),
+    "ObstructView": lambda: gw.AddRenderObservation(gw.ObstructView(Painted(pendulum()), 0.3, 2)),
+    "AtariPreprocessing": lambda: gw.AtariPreprocessing(
+        breakout(frameskip=1, max_episode_steps=24), noop_max=0
+    ),
+    "Autoreset": lambda: gw.Autoreset(pendulum()),
+    "ClipAction": lambda: gw.ClipAction(pendulum()),
+    "ClipReward": lambda: gw.ClipReward(pendulum(), -1, 0),
+    "DelayObservation": lambda: gw.DelayObservation(pendulum(), 2),
+    "DiscretizeAction": lambda: gw.DiscretizeAction(pendulum(), 5),
+    "DiscretizeObservation": lambda: gw.DiscretizeObservation(pendulum(), 4, multidiscrete=True),
+    "DtypeObservation": lambda: gw.DtypeObservation(pendulum(), np.float64),
+    "FilterObservation": lambda: gw.FilterObservation(
+        gw.TimeAwareObservation(pendulum(), flatten=False), ["time"]
+    ),
+    "FlattenObservation": lambda: gw.FlattenObservation(picture()),
+    "FrameStackObservation": lambda: gw.FrameStackObservation(pendulum(), 3),
+    "GrayscaleObservation": lambda: gw.GrayscaleObservation(picture()),
+    "MaxAndSkipObservation": lambda: gw.MaxAndSkipObservation(pendulum(), 2),
+    "NormalizeObservation": lambda: gw.NormalizeObservation(pendulum()),
+    "NormalizeReward": lambda: gw.NormalizeReward(pendulum()),
+    "OrderEnforcing": lambda: gw.OrderEnforcing(pendulum()),
+    "PassiveEnvChecker": lambda: gw.PassiveEnvChecker(pendulum()),
+    "RecordEpisodeStatistics": lambda: gw.RecordEpisodeStatistics(pendulum()),
+    "RenderCollection": lambda: gw.RenderCollection(Painted(pendulum())),
+    "RepeatAction": lambda: gw.RepeatAction(pendulum(), 2),
+    "RescaleAction": lambda: gw.RescaleAction(pendulum(), np.float32(0), np.float32(1)),
+    "RescaleObservation": lambda: gw.RescaleObservation(pendulum(), np.float32(0), np.float32(1)),
+    "ReshapeObservation": lambda: gw.ReshapeObservation(pendulum(), (3, 1)),
+    "ResizeObservation": lambda: gw.ResizeObservation(picture(), (4, 4)),
+    "StickyAction": lambda: gw.StickyAction(pendulum(), 0.5),
+    "TimeAwareObservation": lambda: gw.TimeAwareObservation(pendulum()),
+    "TimeLimit": lambda: gw.TimeLimit(pendulum().unwrapped, 3),
+    "TransformAction": lambda: gw.TransformAction(pendulum(), np.negative, None),
+    "TransformObservation": noisy,
+    "TransformReward": shaped,
+    "MuJoCo, changed": cheetah,
+    "Box2D world, changed": walker,
+    "Box2D, changed after a reset": lander,
+    "ALE, changed": breakout,
+    "changed limit": lengthened,
+}
+# These show or record pictures, or convert between array libraries, and change no number.
+NOT_ABOUT_NUMBERS = {"HumanRendering", "RecordVideo", "ArrayConversion", "JaxToNumpy", "vector"}
+NOT_ABOUT_NUMBERS |= {"JaxToTorch", "NumpyToTorch"}
+
+
+def vector_of(make, kind=vector.SyncVectorEnv, wrap=lambda envs: envs, **options):
+    return lambda num_envs=1: wrap(kind([make] * num_envs, **options))
+
+
+def in_processes(make, mode):
+    return vector_of(make, vector.AsyncVectorEnv, autoreset_mode=mode, context="spawn")
+
+
+def negated(envs):
+    return gw.vector.DictInfoToList(gw.vector.TransformReward(envs, np.negative))
+
+
+MODES = vector.AutoresetMode
+GYMNASIUM = {name: functools.partial(of_gymnasium, make) for name, make in WRAPPED.items()} | {
+    "CartPole": lambda: of_gymnasium(
+        cartpole, envs.make("gymnasium:CartPole-v1", max_episode_steps=14), 90, BOTH
+    ),
+    "Taxi": lambda: of_gymnasium(
+        lambda: gymnasium.make("Taxi-v4", max_episode_steps=5),
+        mask=lambda env, obs, info: info["action_mask"],
+    ),
+    "channels first": lambda: of_gymnasium(
+        lambda: gw.FrameStackObservation(gw.GrayscaleObservation(picture()), 2),
+        seen=lambda obs: np.moveaxis(obs, 0, -1),
+    ),
+    **{f"mask in {form}": functools.partial(of_keys, form) for form in ("method", "info")},
+    "mask in observation": lambda: of_keys("observation"),
+    "joint mask": lambda: of_keys("joint"),
+    "over GymnaxToGymWrapper": over_gymnax,
+    "over JumanjiToGymWrapper": over_jumanji,
+    "SyncVectorEnv": lambda: of_gymnasium(noisy, vector_of(noisy)),
+    "AsyncVectorEnv": lambda: of_gymnasium(noisy, in_processes(noisy, MODES.NEXT_STEP)),
+    "AsyncVectorEnv, masks": lambda: of_keys("method", in_processes(Keys, MODES.DISABLED)),
+    "AsyncVectorEnv, SAME_STEP": lambda: of_keys(
+        "info", in_processes(functools.partial(Keys, "info"), MODES.SAME_STEP)
+    ),
+    "vector wrappers": lambda: of_gymnasium(
+        lambda: gw.TransformReward(noisy(), np.negative), vector_of(noisy, wrap=negated)
+    ),
+}
+
+
+# dm_env
+
+
+class DmDial(DmCount):
+    """Its actions are the integers -2 to 2."""
+
+    def action_spec(self):
+        return dm_env.specs.BoundedArray((1,), np.int32, -2, 2)
+
+
+def of_dm_env(kind, terminates, start=0):
+    def player(seed):
+        env = kind(seed, terminates)
+
+        def act(key, action):
+            step = env.step(action + start)
+            return Step(step.observation, step.reward, step.discount == 0, step.last())
+
+        return lambda key: Step(env.reset().observation), act
+
+    source = functools.partial(kind, terminates=terminates)
+    return Case(source, player, endings=TERMINATED if terminates else {"truncated"})
+
+
+DM_ENV = {
+    "terminated": lambda: of_dm_env(DmCount, True),
+    "truncated, with actions from -2": lambda: of_dm_env(DmDial, False, start=-2),
+}
+
+
+# EnvPool
+
+
+def envpool_player(name, seed, terminates, **options):
+    pool = envpool.make_gymnasium(name, seed=seed, **options)
+
+    def record(obs, info, *outcome):
+        obs = jax.tree.map(lambda x: x[0], obs)
+        mask = obs.pop("action_mask", None) if isinstance(obs, dict) else None
+        mask = info["legal_action_mask"][0] if "legal_action_mask" in info else mask
+        return Step(obs, *outcome, mask=mask)
+
+    def act(key, action):
+        obs, reward, terminated, truncated, info = pool.step(action[None])
+        last = terminated[0] or truncated[0]
+        terminated = last and terminates(obs, reward[0]) if terminates else terminated[0]
+        return record(obs, info, reward[0], terminated, last)
+
+    return lambda key: record(*pool.reset()), act
+
+
+def of_envpool(name, length, endings, terminates=None, **options):
+    """`terminates` works that out, where EnvPool reports its time limit as a termination."""
+    player = functools.partial(envpool_player, name, terminates=terminates, **options)
+    return Case(envs.make(f"envpool:{name}", **options), player, length, endings)
+
+
+def paid_or_stuck(obs, reward):
+    return reward > 0 or not np.any(obs.get("action_mask", True))
+
+
+ENVPOOL = {
+    "CartPole": lambda: of_envpool("CartPole-v1", 90, BOTH, max_episode_steps=14),
+    "Maze": lambda: of_envpool("Maze-v0", 600, BOTH, paid_or_stuck, maze_target_position="3,3"),
+    "RubiksCube": lambda: of_envpool(
+        "RubiksCube-partly-scrambled-v0", 45, {"truncated"}, paid_or_stuck
+    ),
+    "SlidingTilePuzzle": lambda: of_envpool(
+        "SlidingTilePuzzle-v0", 510, {"truncated"}, lambda *_: False
+    ),
+    "Tetris": lambda: of_envpool("Tetris-v0", 90, TERMINATED),
+    "TSP": lambda: of_envpool("TSP-v1", 45, TERMINATED),
+    "Play2048": lambda: of_envpool("Play2048-v1", 300, TERMINATED),
+    "Parking": lambda: of_envpool("Parking-v0", 30, {"truncated"}, duration=2),
+    "Exit": lambda: of_envpool("Exit-v0", 30, {"truncated"}, duration=2, policy_frequency=2),
+}
+
+SUITES = {
+    "gymnax": GYMNAX,
+    "jumanji": JUMANJI,
+    "brax": BRAX,
+    "gymnasium": GYMNASIUM,
+    "dm_env": DM_ENV,
+    "envpool": ENVPOOL,
+}
+CASES = {f"{suite}: {name}": x for suite, cases in SUITES.items() for name, x in cases.items()}
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        pytest.param(x, id=name, marks=[pytest.mark.slow] * ("Async" in name))
+        for name, x in CASES.items()
+    ],
+)
+def test_an_adapted_env_behaves_as_its_own_interface_does(build):
+    case = build()
+    env = envs.adapt(case.source)
+    with contextlib.ExitStack() as stack:
+        if isinstance(env, HostEnv):
+            adapted = shoal_on_host(stack.enter_context(contextlib.closing(env.open(POOL_KEYS, 1))))
+        else:
+            adapted = shoal_on_device(env)
+        got, wanted = play([adapted, case.player(pools.seeds(POOL_KEYS)[1])], env.spec, case.length)
+
+    assert jax.tree.structure(got) == jax.tree.structure(wanted)
+    lengths = [-1]
+    for time, (a, b) in enumerate(zip(got, wanted, strict=True)):
+        for (path, x), y in zip(jax.tree.leaves_with_path(a), jax.tree.leaves(b), strict=True):
+            where = f"{jax.tree_util.keystr(path)} at {time}"
+            np.testing.assert_allclose(x, y, 1e-5, 1e-6, err_msg=where)
+            assert np.shape(x) == np.shape(y), where
+        lengths[-1] += 1
+        lengths += [-1] * bool(b.last)
+    endings = {"terminated" if step.terminated else "truncated" for step in wanted if step.last}
+    assert endings == case.endings
+    assert max(lengths) <= (env.spec.time_limit or np.inf)
+
+
+def test_every_wrapper_that_a_suite_ships_has_a_case():
+    def classes(module):
+        found = inspect.getmembers(module, inspect.isclass)
+        return {name for name, x in found if x.__module__ == module.__name__ and "Wrapper" in name}
+
+    assert set(xw.__all__) <= GYMNAX.keys()
+    assert classes(jw) <= JUMANJI.keys()
+    assert classes(brax_wrappers) - BRAX.keys() == {"DomainRandomizationVmapWrapper"}
+    assert set(gw.__all__) - GYMNASIUM.keys() == NOT_ABOUT_NUMBERS
