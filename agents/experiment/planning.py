@@ -177,6 +177,8 @@ def _former_defaults(rule: Rule, manifest: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _as_trained(built: Sequence[Configuration], manifest: Mapping[str, Any]) -> list[Configuration]:
+    if not manifest["groups"]:  # A search stores no specs.
+        return list(built)
     specs = (manifest["groups"][one["group"]]["spec"] for one in manifest["configurations"])
     return [one._replace(env=saved_specs.to_resume(one.env, next(specs))) for one in built]
 

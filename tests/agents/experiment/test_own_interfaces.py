@@ -32,7 +32,7 @@ def saved_and_exported(policy):
 
 
 class Signal(gymnasium.Env):
-    """Lights one of three channels, which come first. It pays 1 for the action that goes with it."""
+    """Lights one of three channels, which come first, and pays 1 for the action of that one."""
 
     observation_space = spaces.Box(0, 255, (3, 8, 9), np.uint8)
 
