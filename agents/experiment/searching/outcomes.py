@@ -1,6 +1,7 @@
 """What a search found: its trials, and the re-test of the best of them."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,8 @@ def _name(trial: int) -> str:
 
 
 def _retest(row: dict[str, Any]) -> str:
+    if math.isnan(row["low"]):
+        return f"{row['retest']:.5g} (no interval)"
     return f"{row['retest']:.5g} (95% interval {row['low']:.5g} to {row['high']:.5g})"
 
 

@@ -20,13 +20,14 @@ def interval(scores: np.ndarray) -> dict[str, float]:
 
     That is Student's t interval for a trimmed mean, with the winsorised variance, as in "The
     two-sample trimmed t for unequal population variances" (Yuen, 1974). With up to three seeds
-    nothing is trimmed, and it is the usual interval of the mean.
+    nothing is trimmed, and it is the usual interval of the mean. Seeds that score alike do not
+    show that the next one would, so the ends are then NaN.
     """
     from scipy import stats
 
     iqm, half, cut = ranking.score(scores), math.nan, len(scores) // 4
-    if math.isfinite(iqm):
-        middle = np.sort(scores)[cut : len(scores) - cut]
+    middle = np.sort(scores)[cut : len(scores) - cut]
+    if math.isfinite(iqm) and middle[0] < middle[-1]:
         squares = len(scores) * np.pad(middle, cut, "edge").var()
         error = math.sqrt(squares / (len(middle) * (len(middle) - 1)))
         half = float(stats.t.ppf(0.975, len(middle) - 1)) * error

@@ -21,11 +21,6 @@ def _missing_settings(agent: str, saved: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in defaults.items() if name not in saved}
 
 
-def _spec(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """A spec of version 1, as `serialization.spec_to_json` would write it today."""
-    return dict(saved)
-
-
 def _new_keys() -> dict[str, Any]:
     """What all three kinds of file gain. Version 1 did not record JAX's modes."""
     return {"format_version": schema.FORMAT_VERSION, "jax_modes": {}}
@@ -47,7 +42,6 @@ def manifest(saved: dict[str, Any], identity: Callable[[Mapping[str, Any]], Any]
     stored = saved["settings"] | next(varying, {})
     new = saved | _new_keys()
     new["settings"] = saved["settings"] | _missing_settings(saved["agent"], stored)
-    new["groups"] = [group | {"spec": _spec(group["spec"])} for group in saved["groups"]]
     new["sources"] = saved.get("sources", {})
     # Version 1 kept only the latest digests of the user's code.
     new["earlier"] = [one | {"sources": new["sources"]} for one in saved["earlier"]]
@@ -61,7 +55,7 @@ def policy(saved: dict[str, Any]) -> dict[str, Any]:
     if saved["format_version"] == schema.FORMAT_VERSION:
         return saved
     settings = saved["settings"] | _missing_settings(saved["agent"], saved["settings"])
-    return saved | _new_keys() | {"settings": settings, "spec": _spec(saved["spec"])}
+    return saved | _new_keys() | {"settings": settings}
 
 
 def search(saved: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,5 @@
 import dataclasses
+import hashlib
 import sys
 import types
 import warnings
@@ -52,6 +53,15 @@ def test_a_digest_covers_the_users_modules_that_a_name_imports(edited, counts, m
     for name in ("lab", "lab.task", "lab.costs", "units"):
         del sys.modules[name]
     assert ([*before], before != after) == (["import:lab.task.make"], counts)
+
+
+def test_a_module_that_registers_an_env_is_the_users_code(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    name = "gymnasium:registers:Lane-v0"
+    Path("registers.py").write_bytes(b"")
+    assert own_code.digests([name, "gymnasium:Lane-v0"]) == {name: hashlib.sha256().hexdigest()}
+    with pytest.raises(InputError, match=f"Give it again: --env={name}"):
+        own_code.require("It", {"agent": "ppo", "env": name, "own_parts": []}, {"env": None})
 
 
 def test_all_the_missing_code_is_asked_for_at_once(capsys):

@@ -150,6 +150,7 @@ def test_an_interval_is_students_for_the_trimmed_mean():
     # Winsorised, these are 1, 1, 2, 3, 3, whose squares sum to 4. The error is sqrt(4 / (3 * 2)).
     expected = {"retest": 2, "low": -1.5131, "high": 5.5131}
     assert retests.interval(np.array([3, -np.inf, 1, 90, 2])) == pytest.approx(expected, abs=1e-4)
+    assert math.isnan(retests.interval(np.array([1.0, 5, 5, 5]))["low"])
 
 
 def test_finalists_rank_by_their_iqm_and_the_baseline_wins_a_tie():

@@ -13,7 +13,7 @@ from commands import run
 from own_simulators import Console
 
 from shoal.agents import experiment, presets
-from shoal.agents.experiment.storage import schema
+from shoal.agents.experiment.storage import manifests, migrations, schema
 
 pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take", "ignore:The version of")
 
@@ -50,9 +50,24 @@ def test_a_directory_of_version_1_is_read_evaluated_resumed_and_extended():
     before = Path("run/train.csv").read_text()
     longer = experiment.resume("run", steps=160, verbose=False)
     assert Path("run/train.csv").read_text().startswith(before)
+    written = json.loads(Path("run/manifest.json").read_text())
+    assert (written["format_version"], written["migrated"]["from_version"]) == (2, 1)
     assert longer.training["step"].tolist() == [32, 64, 96, 128, 160] * 4
     # The normaliser has counted every step, so it came from the checkpoints.
     assert [float(one.policy().params.obs_stats.count) for one in longer] == [160] * 4
+
+
+def test_a_migration_adds_settings_and_still_notices_an_edit(monkeypatch):
+    monkeypatch.setitem(migrations._VERSION_1_DEFAULTS, "dqn", {"new": 3, "hidden_sizes": [9]})
+    path = shutil.copytree(SAVED / "version-1/run", Path("run"))
+    runs = experiment.load(path)
+    assert (runs[0].settings["new"], runs[0].settings["hidden_sizes"]) == (3, (4,))
+    manifests.check_unchanged(runs.manifest, path)
+    text = (path / "manifest.json").read_text()
+    assert text == (SAVED / "version-1/run/manifest.json").read_text()
+    (path / "manifest.json").write_text(text.replace('"n_step": 1', '"n_step": 2'))
+    with pytest.raises(experiment.InputError, match="has been edited"):
+        experiment.resume(path)
 
 
 def test_a_search_of_version_1_is_reported_and_resumed_with_its_own_preset(monkeypatch):
