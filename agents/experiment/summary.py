@@ -76,7 +76,10 @@ def of_results(runs: Runs) -> str:
     if broken := ranked["diverged"].sum() - len(diverged):
         lines.append(f"{counted(broken, 'run')} ended with a non-finite {runs.measure}.")
     if ranked["diverged"].any():
-        lines.append("Each of those counts as the lowest return seen on its task.")
+        lines.append(
+            "Each of those counts as the lowest return seen on its task. A configuration that "
+            "lost over a quarter of its seeds ranks below any that lost fewer."
+        )
     if unscored := len(table) - ranked["diverged"].sum() - ranked["seeds"].sum():
         lines.append(f"{counted(unscored, 'run')} had no {runs.measure}, and went unranked.")
     lines += of_cuts(runs.evaluations)

@@ -72,7 +72,7 @@ def write(report: "Report", out: files.PathLike) -> Path:
     tables = {
         "summary.csv": files.table_as_csv(report.summary),
         "improvement.csv": files.table_as_csv(report.improvement),
-        "scores.csv": files.table_as_csv(report.scores),
+        "final_scores.csv": files.table_as_csv(report.scores),
         "scores.npz": _npz(report),
         "marl_eval.json": files.as_json(marl_eval.nested(report.history, report.scores)),
     }

@@ -94,6 +94,7 @@ def _entrant(label: str | None, runs: Runs, env: str, env_sweeps: str) -> Entran
         for name in ("agent", "preset", "steps", "loop", *OF_PLAY)
     }
     about["measure"] = runs.measure
+    about |= {"x64": True} if manifest["jax_modes"].get("jax_enable_x64") else {}
     # Schedules span the budget, so a run whose budget changed is not one that had it all along.
     if budgets := [
         one["steps"] for one in manifest["earlier"] if one["steps"] != manifest["steps"]

@@ -179,6 +179,14 @@ def _note_doubts(result: Report, notes: list[str]) -> None:
             f"The runs of {listed(alike['algorithm'].unique())} scored alike, which leaves no "
             "spread to make an interval of. That does not show that another seed would."
         )
+    ordered = result.summary[result.summary["metric"] == "iqm"].sort_values("rank")
+    demoted = ordered[ordered["estimate"] > ordered.groupby("task")["estimate"].cummin()]
+    if len(demoted := demoted[demoted["diverged"] > 0]):
+        notes.append(
+            f"So many runs of {listed(demoted['algorithm'].unique())} diverged that they are part "
+            "of the IQM, and the lowest score seen may flatter them. Such an algorithm ranks below "
+            "any that lost fewer. A reference's low can set a truer bottom."
+        )
     if result.intervals == "percentile":
         notes.append(
             "These are rliable's percentile intervals. They cover less than 95% when a task has "

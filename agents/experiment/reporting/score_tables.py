@@ -20,9 +20,10 @@ _STATISTIC = (
     r"mean|average|avg|median|iqm|std|stdev|stddev|std\W*(dev|err(or)?)|sd|se|sem|ci"
     r"|standard (deviation|error)|optimality gap|superhuman"
 )
-# A wide table's "DQN mean" holds scores, but "Mean" and "DQN std" do not.
+# A wide table's "DQN mean" holds scores, but "Mean", "DQN std" and "Notes" do not.
 _SUMMARY_COLUMN = re.compile(
-    rf"({_STATISTIC})\.?|.*[\W_](std|stdev|sd|se|sem|ci)\W*", re.IGNORECASE
+    rf"({_STATISTIC}|notes?|remarks?|comments?)\.?|.*[\W_](std|stdev|sd|se|sem|ci)\W*",
+    re.IGNORECASE,
 )
 # Labels such as "Mean", "std.", "Median HNS" and "#Superhuman", but not the task "mean-field".
 _SUMMARY = re.compile(
@@ -160,9 +161,7 @@ class Reader:
             self._require(part, header, ["algorithm", "task", "score"])
             return {"score": None}
         if summaries := [title for title in others if _SUMMARY_COLUMN.fullmatch(title)]:
-            self._notes.append(
-                f"{part.where}: the summary columns {listed(summaries)} are skipped."
-            )
+            self._notes.append(f"{part.where}: the columns {listed(summaries)} are no algorithms.")
         # pandas gives this title to an index that it wrote and read again.
         return {t: t for t in others if t not in summaries and not t.startswith("Unnamed: ")}
 

@@ -154,12 +154,21 @@ def test_an_agent_that_mostly_diverges_loses_to_a_steady_one_and_every_output_sa
     ]
     summary = pd.read_csv("out/summary.csv").query("metric == 'iqm'")
     assert summary[["rank", "runs", "diverged"]].to_numpy().tolist() == [[2, 10, 8], [1, 10, 0]]
-    assert pd.read_csv("out/scores.csv")["diverged"].sum() == 8
+    assert pd.read_csv("out/final_scores.csv")["diverged"].sum() == 8
     assert np.load("out/scores.npz")["diverged/wild"].ravel().tolist() == [0, 0, *[1] * 8]
     assert result.profiles.query("algorithm == 'wild'")["estimate"].max() == 0.2
     for plate in figures.plates(result):
         texts = (text.get_text() for text in plate.figure.findobj(Text))
         assert "wild [8 of 10 diverged]" in map(str.strip, texts)
+
+
+def test_an_iqm_that_rests_on_the_floor_does_not_win():
+    result = report(scores=table(*grid("wild", x=[9, np.nan]), *grid("steady", x=[1, 3])))
+    assert (estimates(result, "iqm"), result.shown) == (
+        {"wild": 5, "steady": 2},
+        ["steady", "wild"],
+    )
+    assert noted(result, "So many runs of wild diverged")
 
 
 def test_the_floor_is_below_the_survivors_and_holds_in_curves():

@@ -39,7 +39,7 @@ def finals(scores, **options):
         "task,seed,a\nx,0,1\nx,1,2\n" + HEADER + B,
         HEADER + A + "a,x,mean,1.5\na,x,Std.,0.7\n" + B + "b,x,mean ± std,3.5 ± 0.7\nMean,,,2.5\n",
         "algorithm,task,seed,score,2024\n" + (A + B).replace("\n", ",z\n"),
-        "Game;Seed;a;a std;b\nx;0;1,0;9;3\nx;1;2;9;4\nMedian HNS;;1,5;;3,5\n",
+        "Game;Seed;a;a std;b;Notes\nx;0;1,0;9;3;ok\nx;1;2;9;4;\nMedian HNS;;1,5;;3,5;\n",
         pd.DataFrame({"task": "x", "seed": [0, 1], "a": [1, 2], "b": [3, 4]}).set_index("task"),
         {"a": {"x": [1, 2]}, "b": pd.DataFrame({"x": [3, 4]})},
     ],
@@ -80,7 +80,9 @@ def test_rliables_arrays_are_pooled_as_rliable_pools_them():
     assert finals(Path("a.json"), reference=reference) == expected
 
 
-@pytest.mark.parametrize("names", itertools.permutations(["walk", "quadruped:walk", "walker:walk"]))
+@pytest.mark.parametrize(
+    "names", [*itertools.permutations(["walk", "quadruped:walk", "walker:walk"])]
+)
 def test_a_prefix_that_is_no_suite_is_part_of_the_name(names):
     assert task_names.unify([], names) == {name: name for name in names}
     assert task_names.find("walker:walk", [n for n in names if n != "walker:walk"]) is None

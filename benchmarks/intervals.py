@@ -1,0 +1,61 @@
+"""How often reports' 95% intervals hold the true value, in simulated experiments.
+
+Prints a Markdown table for each statistic. A cell has the percentage for expanded intervals, and
+in brackets for percentile ones, among the experiments that got an interval.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from shoal.agents.experiment.reporting import statistics
+
+EXPERIMENTS, RESAMPLES, POPULATION = 1000, 300, 40_000
+SIZES = ((1, 3), (1, 5), (1, 10), (5, 3), (26, 5))
+NAMES = (*statistics.METRICS, "profile", "improvement")
+
+Sampler = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
+SCORES: dict[str, Sampler] = {
+    "normal": lambda rng, shape: rng.normal(size=shape),
+    "log-normal": lambda rng, shape: rng.lognormal(0, 0.75, shape),
+    "3 runs in 10 fail": lambda rng, shape: rng.normal(3.0 * (rng.random(shape) < 0.7), 0.3),
+}
+
+
+def coverage(sampler: Sampler, tasks: int, runs: int, method: str) -> list[float]:
+    """For each of `NAMES`, the share of intervals that hold its value over very many runs."""
+    rng = np.random.default_rng(0)
+    offsets, scales = rng.uniform(-1, 0.5, tasks), rng.uniform(0.2, 1, tasks)
+
+    def sample(*shape: int) -> list[np.ndarray]:
+        """An algorithm's tasks, and then those of a weaker one."""
+        each = [(lag, *task) for lag in (0, 0.7) for task in zip(offsets, scales, strict=True)]
+        return [offset + scale * (sampler(rng, shape) - lag) for lag, offset, scale in each]
+
+    population, scores = sample(POPULATION), sample(EXPERIMENTS, runs)
+    median = np.median(population[:tasks], keepdims=True)[0]
+    shares = []
+    for statistic, count, trials in (
+        (statistics.aggregates, tasks, None),
+        (lambda x: statistics.profile(x, median), tasks, tasks * runs),
+        (lambda x: statistics.improvement(x)[None], 2 * tasks, tasks * runs),
+    ):
+        truth = statistic(population[:count])[:, None]
+        _, low, high = statistics.interval(statistic, scores[:count], RESAMPLES, 0, method, trials)
+        shares += [*((low <= truth) & (truth <= high)).sum(1) / np.isfinite(low).sum(1)]
+    return shares
+
+
+if __name__ == "__main__":
+    found = {
+        (name, size): [coverage(sampler, *size, method) for method in statistics.INTERVALS]
+        for name, sampler in SCORES.items()
+        for size in SIZES
+    }
+    for i, title in enumerate(NAMES):
+        print(f"\n{title}\n\n| Tasks | Runs of each | {' | '.join(SCORES)} |")
+        print("|--:" * (2 + len(SCORES)) + "|")
+        for size in SIZES:
+            pairs = (found[name, size] for name in SCORES)
+            cells = [f"{wide[i]:.0%} ({plain[i]:.0%})" for wide, plain in pairs]
+            print(f"| {size[0]} | {size[1]} | {' | '.join(cells)} |")
