@@ -141,7 +141,3 @@ class _Cache:
 
 
 _CACHE = _Cache()
-
-
-def use_cache() -> None:
-    """Does nothing: `build` uses the cache."""

@@ -42,9 +42,8 @@ def _best_policy(setup: Setup, number: int, trial: Trial) -> tuple[float, bytes]
         eval_episodes=plan.protocol.eval_episodes or 128,
     )
     entry = Entry(0, trial.steps, params, group.env)
-    ((_, episodes),) = engines.evaluator(group.agent, entry, 1, protocol, plan.devices).play(
-        [entry]
-    )
+    player = engines.evaluator(group.agent, entry, 1, protocol, plan.devices, setup.scorer.say)
+    ((_, episodes),) = player.play([entry])
     description = {name: setup.described[name] for name in ("agent", "env", "own_parts")} | {
         **{"run": number, "seed": plan.seed(seed), "step": trial.steps},
         "settings": plan.configurations[0].values,
@@ -112,7 +111,7 @@ def retest(
     fresh = setup.retest([])
     request = {name: fresh[name] for name in OF_RUNS} | {"settings": setup.arguments["settings"]}
     again = Scorer(**request, measure=setup.described["measure"])
-    again.shelf, again.earlier = journal.shelf, setup.scorer.earlier
+    again.shelf, again.earlier, again.say = journal.shelf, setup.scorer.earlier, setup.scorer.say
     tested = _follow(setup, journal, again, [one for one in finalists if one.trial != BASELINE])
     baselines = [_baseline(setup, again, one) for one in finalists if one.trial == BASELINE]
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from shoal.agents.experiment import (
     planning,
     runtime,
     training,
+    waves,
 )
 from shoal.agents.experiment.evaluator import Entry, Evaluator
 from shoal.agents.experiment.planning import Group, Plan
@@ -56,6 +58,7 @@ class Scorer:
       named: the agent's rule and the env's recipe.
       shelf: where the states of paused trials wait.
       keeps_ends: whether a trial keeps its state at the end of the budget too, for `params`.
+      say: what is told how far a slow evaluation has got, or None.
       earlier: for a stored search, the `earlier` of `planning.plan`, with its preset and defaults.
     """
 
@@ -70,6 +73,7 @@ class Scorer:
         self.named = planning.resolve(request["agent"], request["env"], request["devices"])
         self.shelf: shelves.Shelf = shelves.InMemory()
         self.keeps_ends = False
+        self.say: Callable[[str], None] | None = None
         self.earlier: Mapping[str, Any] | None = None
         self._programs: dict[Any, Program] = {}
         self._evaluators: dict[Any, Evaluator] = {}
@@ -149,9 +153,12 @@ class Scorer:
         blank = program.first_memory
 
         def restored() -> Iterator[Arrays]:
+            like = serialization.by_name(jax.eval_shape(waves.without_keys, program.state))
             owns = self.shelf.get(own for own, _ in tickets)
             donors = self.shelf.get(donor for _, donor in tickets if donor)
             for run, state, (_, donor) in zip(runs, owns, tickets, strict=True):
+                shapes = {name: (x.shape, x.dtype) for name, x in state.items() if name != _CURVE}
+                serialization.check_fit(shapes, like, (), Path("A paused trial's state"))
                 if donor:
                     state = _inherit(program, state, next(donors), blank)
                 before.append(state.pop(_CURVE))
@@ -190,7 +197,7 @@ class Scorer:
         if key not in self._evaluators:
             like, size = Entry(0, 0, layout.program.params, group.env), layout.placement.num_runs
             self._evaluators[key] = engines.evaluator(
-                group.agent, like, size, plan.protocol, plan.devices
+                group.agent, like, size, plan.protocol, plan.devices, self.say
             )
         entries = (
             Entry(i, 0, own, plan.configuration(runs[i]).env)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from shoal.agents.experiment import jax_modes, outline, parsing, summary, training
+from shoal.agents.experiment import jax_modes, outline, parsing, progress, summary, training
 from shoal.agents.experiment.searching import (
     exploring,
     journals,
@@ -131,6 +131,7 @@ def of_setup(setup: Setup, path: Path | None, saved: dict[str, Any] | None) -> s
 
 
 def _finish(setup: Setup, journal: Journal, verbose: bool) -> None:
+    setup.scorer.say = progress.say if verbose else None
     finalists = journal.finalists(exploring.explore(setup, journal, verbose))
     if not (finalists or journal.trials):
         raise InputError("There was no trial left to train: other processes may hold them all.")

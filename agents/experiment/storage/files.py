@@ -6,7 +6,7 @@ import io
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -125,24 +125,3 @@ def check_new(path: PathLike) -> Path:
         raise InputError(f"{target} already exists, and is not overwritten. Choose another name.")
     check_folder(target.parent)
     return target
-
-
-def create_all(contents: Mapping[Any, bytes]) -> None:
-    """Writes new files, and any folders that they need. A failure leaves no part of any."""
-    targets, begun = [check_new(path) for path in contents], []
-    try:
-        for target, data in zip(targets, contents.values(), strict=True):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with naming(target), target.open("xb") as file:
-                begun.append(target)
-                file.write(data)
-    except BaseException:
-        for target in begun:
-            with contextlib.suppress(OSError):
-                target.unlink()
-        raise
-
-
-def create(path: PathLike, data: bytes) -> None:
-    """`create_all` for one file."""
-    create_all({path: data})

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import jax
+import linear_agent
 import numpy as np
 import optuna
 import own_envs
@@ -301,7 +302,10 @@ def test_a_seeded_sampler_repeats_nothing_after_a_kill_in_the_middle_of_asking(t
     )
 
 
-def test_resuming_needs_the_checkpoints_and_takes_the_space_in_any_order(trained):
+def test_resuming_needs_the_checkpoints_and_takes_the_space_in_any_order(trained, monkeypatch):
+    def with_statistics(spec, config, make=linear_agent.make):
+        return make(spec, linear_agent.Config(normalize_observations=True))
+
     (calls, hooks), space = trained, {"weight": "uniform:0:1", "growth": "uniform:1:2"}
     options = {"method": "halving", "trials": 3, "settings": None, "resume": True}
     hooks.append(lambda: calls and sys.exit())
@@ -314,6 +318,9 @@ def test_resuming_needs_the_checkpoints_and_takes_the_space_in_any_order(trained
         search(space=space, **options)
     assert contents("out") == before
     Path("elsewhere").rename("out/checkpoint")
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="state does not fit"):
+        patch.setattr(linear_agent, "make", with_statistics)
+        search(space=space, **options)
     before = pd.read_csv("out/trials.csv")[[*space]]
     assert search(space=dict(reversed(space.items())), **options).trials[[*space]].equals(before)
 
