@@ -216,8 +216,8 @@ def test_a_read_only_directory_is_read_and_is_not_written(originals, monkeypatch
         from shoal.agents.bin import train
         if os.geteuid() == 0:
             os.setresuid(65534, 0, 0)
-        for flags in ("--resume", "--resume --steps=32", "--steps=8 --out=out/new"):
-            print("status", train.main([*sys.argv[1:], "--out=out", *flags.split()]))"""
+        for flags in ("out --resume", "out --resume --steps=32", "out/new --steps=8"):
+            print("status", train.main([*sys.argv[1:], "--out", *flags.split()]))"""
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3] / "support"))
     with tempfile.TemporaryDirectory() as folder:
         out = shutil.copytree(originals / "ours", Path(folder, "out"))
