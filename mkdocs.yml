@@ -51,3 +51,4 @@ nav:
       - run-directory.md
       - performance.md
       - build.md
+      - changelog.md

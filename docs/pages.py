@@ -13,6 +13,7 @@ _LINKS = {
     r"docs/": "",
     r"(?:\.\./)?README\.md": "index.md",
     r"(?:\.\./)?BUILD\.md": "build.md",
+    r"(?:\.\./)?CHANGELOG\.md": "changelog.md",
     r"(?:\.\./)?examples/(\w+)\.\w+": r"examples/\1.md",
     r"\.\./agents/presets": "presets.md",
 }
@@ -54,6 +55,7 @@ def _others() -> dict[str, str]:
     return {
         "index.md": _text(ROOT / "README.md"),
         "build.md": _text(ROOT / "BUILD.md"),
+        "changelog.md": _text(ROOT / "CHANGELOG.md"),
         "presets.md": "\n".join(["# Presets\n", *listings]),
     }
 

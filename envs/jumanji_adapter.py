@@ -36,6 +36,10 @@ _BOXOBAN_SETS = (
     "medium-valid",
     "hard",
 )
+_LEVELS = (
+    "Name a Boxoban set, such as unfiltered-train, which is then downloaded from Hugging Face; or "
+    "toy, for two levels that need no download."
+)
 
 
 def ids() -> list[str]:
@@ -62,7 +66,9 @@ def recipe(env_id: str) -> recipes.Recipe:
     arguments = recipes.simple_arguments(registration.load(registered.entry_point))
     arguments |= {name: registered.kwargs[name] for name in arguments.keys() & registered.kwargs}
     if env_id == "Sokoban-v0":
-        return recipes.Recipe(f"jumanji:{env_id}", _sokoban, arguments | {"levels": ""})
+        return recipes.Recipe(
+            f"jumanji:{env_id}", _sokoban, arguments | {"levels": ""}, required={"levels": _LEVELS}
+        )
     generator, usual = _generator(jumanji.make(env_id))
     sizes = {name: x for name, x in usual.items() if isinstance(x, bool | int | float)}
     # MMST's generator makes room for as many steps as the time limit allows.
@@ -91,9 +97,7 @@ def _sokoban(levels: str = "", **arguments: Any) -> Env:
         raise InputError(f"env.levels cannot be {levels!r}. {hint}")
     if not levels:
         warnings.warn(
-            "Sokoban-v0 plays two toy levels unless env.levels names a Boxoban set, such as "
-            "unfiltered-train, which is then downloaded from Hugging Face.",
-            stacklevel=2,
+            f"Sokoban-v0 plays two toy levels without env.levels. {_LEVELS}", stacklevel=2
         )
     return adapt(jumanji.make("Sokoban-v0", generator=generator, **arguments))
 

@@ -41,6 +41,7 @@ class Recipe:
         arguments: Mapping[str, Any],
         derive: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
         family: str = "",
+        required: Mapping[str, str] | None = None,
     ) -> None:
         """Args:
         name: the env's full name.
@@ -48,8 +49,9 @@ class Recipe:
         arguments: those that may be set, with their defaults.
         derive: from all parameters, those that follow from the others.
         family: a name that it shares with the envs that the same presets suit.
+        required: the settings that a new experiment must give, each with the reason.
         """
-        self.name, self.family = name, family
+        self.name, self.family, self.required = name, family, dict(required or {})
         self._build, self._arguments, self._derive = build, dict(arguments), derive
         self._built: dict[str, Env | HostEnv] = {}
 

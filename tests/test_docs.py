@@ -15,7 +15,12 @@ from commands import run
 from shoal.agents.experiment import catalog, parsing
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "BUILD.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "BUILD.md",
+    ROOT / "CHANGELOG.md",
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 TUTORIAL = ROOT / "docs/tutorial.md"
 
 

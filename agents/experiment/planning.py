@@ -183,6 +183,23 @@ def _as_trained(built: Sequence[Configuration], manifest: Mapping[str, Any]) -> 
     return [one._replace(env=saved_specs.to_resume(one.env, next(specs))) for one in built]
 
 
+def _check_env(
+    recipe: Recipe, choices: Choices, built: Sequence[Configuration], protocol: Protocol
+) -> None:
+    """Refuses an env whose scores would not be those of the task that it names."""
+    for name, why in recipe.required.items():
+        if not all(ENV + name in choices.fixed | row for row in choices.rows):
+            raise InputError(f"{recipe.name} needs {ENV}{name}. {why}")
+    envs = (one.env for one in built if isinstance(one.env, HostEnv))
+    if protocol.eval_episodes and any(env.running_statistics for env in envs):
+        raise InputError(
+            f"{recipe.name} is inside NormalizeObservation or NormalizeReward, whose statistics "
+            "no new copy has, so evaluation and saved policies would be wrong. Leave the wrapper "
+            "out and use the agent's own normalisation, or freeze it with update_running_mean = "
+            "False. With eval_episodes = 0 it trains as it is."
+        )
+
+
 def _check_in_use(
     rule: Rule, choices: Choices, built: Sequence[Configuration], own_network: bool, sampled: bool
 ) -> None:
@@ -296,13 +313,8 @@ def plan(
     built = _configure(rule, recipe, menu, tuned | kept, choices)
     if earlier:
         built = _as_trained(built, earlier)
-    elif protocol.eval_episodes and any(getattr(c.env, "running_statistics", 0) for c in built):
-        raise InputError(
-            f"{recipe.name} is inside NormalizeObservation or NormalizeReward, whose statistics "
-            "no new copy has, so evaluation and saved policies would be wrong. Leave the wrapper "
-            "out and use the agent's own normalisation, or freeze it with update_running_mean = "
-            "False. With eval_episodes = 0 it trains as it is."
-        )
+    else:
+        _check_env(recipe, choices, built, protocol)
     if not sampled:
         _check_distinct(built, choices.varying)
     _check_in_use(rule, choices, built, network is not None, sampled)

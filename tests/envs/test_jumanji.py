@@ -27,7 +27,7 @@ QUICK = ("TSP-v1", "Minesweeper-v0", "LevelBasedForaging-v0")
 def test_it_trains_and_evaluates_with_ppo(name):
     small = "--set=num_envs=4 --set=unroll_length=64 --set=num_epochs=1 --set=num_minibatches=2"
     flags = f"--agent=ppo --env=jumanji:{name} --steps=512 --eval_episodes=2 --out=run {small}"
-    assert not run("train", *flags.split())
+    assert not run("train", *flags.split(), *["--set=env.levels=toy"] * (name == "Sokoban-v0"))
     runs = experiment.load("run")
     assert runs.table["status"].tolist() == ["ok"]
     assert np.isfinite(runs.evaluations["return"]).sum() == 2

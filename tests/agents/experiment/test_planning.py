@@ -76,3 +76,8 @@ def test_a_preset_gives_way(flag, tuned, capsys):
 def test_a_setting_of_the_built_in_network_is_refused_beside_your_own():
     with pytest.raises(experiment.InputError, match="hidden_sizes shapes the built-in network"):
         experiment.train("ppo", "toy:match", steps=1e4, settings={"hidden_sizes": 8}, network=print)
+
+
+def test_sokobans_toy_levels_are_played_only_when_asked_for(capsys):
+    assert run("train", "--agent=ppo", "--env=jumanji:Sokoban-v0", "--steps=1e5") == 2
+    assert "needs env.levels" in capsys.readouterr().err
