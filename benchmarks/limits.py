@@ -39,10 +39,14 @@ ESTIMATES = {
 
 
 def measure(flags: str) -> dict[str, Any]:
-    """The manifest of a run, with its `peak` memory and its `seconds` from start to exit."""
+    """The manifest of a run, with its `peak` memory and its `seconds` from start to exit.
+
+    A flag overrides any earlier one of its name.
+    """
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
-        peak = launch.shoal_train(Path(folder), "--eval_episodes=8", *flags.split())
+        last = {flag.rpartition("=")[0]: flag for flag in ("--eval_episodes=8", *flags.split())}
+        peak = launch.shoal_train(Path(folder), *last.values())
         seconds = time.perf_counter() - start
         manifest = json.loads(Path(folder, "manifest.json").read_text())
     return manifest | {"peak": peak, "seconds": seconds}

@@ -154,7 +154,7 @@ def test_raw_jumanji_observations_bring_their_mask(snake):
         obs = timestep.observation._replace(action_mask=jnp.arange(4) == legal)
         assert policy(obs) == legal
         assert snake.policy()(obs).tolist() == [legal] * 2
-    with pytest.raises(InputError, match=r"'action_mask': \(4,\)"):
+    with pytest.raises(InputError, match="trained with an action mask"):
         policy(timestep.observation.grid)
 
 
