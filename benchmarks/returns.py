@@ -118,7 +118,7 @@ def measure(row: Row) -> str:
             out=out,
             verbose=False,
         )
-        iqm = experiment.report(runs, diverged="lowest").summary.set_index("metric").loc["iqm"]
+        iqm = experiment.report(runs, intervals="percentile").summary.set_index("metric").loc["iqm"]
         scores = runs.table["eval_return"].round(1).tolist()
         print(f"{row.label} on {row.env}: {scores}; {runs.manifest['timing']}", file=sys.stderr)
     steps = f"{row.steps // 1000}k" if row.steps < 10**6 else f"{row.steps / 10**6:g}M"
@@ -131,7 +131,7 @@ def measure(row: Row) -> str:
 
 
 if __name__ == "__main__":
-    print("| agent | env | steps | seeds | IQM | 95% interval | random | published |")
+    print("| agent | env | steps | seeds | IQM | bootstrap interval | random | published |")
     print("|---|---|--:|--:|--:|--:|--:|--:|")
     for row in ROWS:
         if not sys.argv[1:] or any(text in f"{row.label} {row.env}" for text in sys.argv[1:]):
