@@ -4,7 +4,9 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
+from dm_env import specs
 
 from shoal import envs
 from shoal.agents.experiment import catalog
@@ -19,10 +21,10 @@ SMALL |= {"sequence_length": 2, "burn_in": 1, "memory_size": 4, "num_simulations
 SMALL |= {"activation": "tanh", "learning_rate": 0.02, "discount": 0.8, "max_grad_norm": jnp.inf}
 
 
-def build(name, env, **settings):
+def build(name, env, optimizer=None, **settings):
     rule = catalog.rule(name)
     config, hypers = rule.split(SMALL | settings)
-    return rule.build(env.spec, config, env), config, hypers
+    return rule.build(env.spec, config, env, optimizer=optimizer), config, hypers
 
 
 def check(score, hypers, names, derivative):
@@ -74,13 +76,23 @@ def test_an_agents_step_is_differentiable_in_a_users_own_loop():
         ("impala", "discrete", {"vtrace_lambda": 0.5}, ["discount", "vtrace_lambda"], jax.grad),
         ("pqn", "discrete", {}, ["discount", "q_lambda"], jax.grad),
         ("alphazero", "discrete", {}, ["discount", "td_lambda"], jax.jacfwd),
-        ("dqn", "discrete", {"munchausen": True}, ["discount", "munchausen_scale"], jax.jacfwd),
-        ("c51", "discrete", {"num_atoms": 5}, ["discount"], jax.jacfwd),
-        ("qrdqn", "discrete", {}, ["discount"], jax.jacfwd),
-        ("r2d2", "discrete", {"prioritized": False}, ["discount"], jax.jacfwd),
+        (
+            "dqn",
+            "discrete",
+            {"munchausen": True, "munchausen_temperature": 0.5, "epsilon_end": 1.0},
+            ["discount", "munchausen_scale"],
+            jax.jacfwd,
+        ),
+        ("c51", "one", {"num_atoms": 5}, ["discount"], jax.jacfwd),
+        ("qrdqn", "one", {"quantile_delta": 5.0}, ["discount"], jax.jacfwd),
+        ("r2d2", "one", {"prioritized": False}, ["discount"], jax.jacfwd),
         ("sac", "continuous", {}, ["discount", "temperature"], jax.jacfwd),
         ("td3", "continuous", {}, ["discount", "polyak_rate"], jax.jacfwd),
     ],
 )
 def test_every_rule_has_the_derivatives_of_its_results(name, actions, settings, names, derivative):
-    check(*whole_run(name, toy.counter(actions), **settings), names, derivative)
+    env = toy.counter("discrete" if actions == "one" else actions)
+    if actions == "one":  # A greedy choice between near ties would make the results jump.
+        env = env._replace(spec=env.spec._replace(action=specs.DiscreteArray(1)))
+    # Adam would all but hide the size of the targets.
+    check(*whole_run(name, env, optimizer=optax.sgd, **settings), names, derivative)
