@@ -627,7 +627,9 @@ ENVPOOL = {
     "TSP": lambda: of_envpool("TSP-v1", 45, TERMINATED),
     "Play2048": lambda: of_envpool("Play2048-v1", 300, TERMINATED),
     "Parking": lambda: of_envpool("Parking-v0", 30, {"truncated"}, duration=2),
-    "Exit": lambda: of_envpool("Exit-v0", 30, {"truncated"}, duration=2, policy_frequency=2),
+    "Parking, slower": lambda: of_envpool(
+        "Parking-v0", 30, {"truncated"}, duration=2, policy_frequency=2
+    ),
 }
 
 SUITES = {
