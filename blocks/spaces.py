@@ -31,7 +31,7 @@ __all__ = [
 GRID, SET, GRAPH = ("row", "column"), ("item",), ("item", "item")
 IMAGE_LAYOUTS = ("HW", "HWC", "CHW", "THWC", "TCHW")
 # The shortest side of an image. A matrix of numbers, which is more often a table, needs more.
-MIN_IMAGE_SIDE, _MIN_MATRIX_SIDE = 8, 32
+MIN_IMAGE_SIDE, _MIN_MATRIX_SIDE, _MIN_CODES_SIDE = 8, 28, 64
 
 
 class Feature(specs.Array):
@@ -135,12 +135,15 @@ def _image_layout(leaf: specs.Array) -> str:
     if is_categorical(leaf) or as_feature(leaf).axes or len(shape) not in (2, 3, 4):
         return ""
     if len(shape) == 2:
-        is_codes = np.issubdtype(leaf.dtype, np.integer) and not is_pixels(leaf)
-        side = MIN_IMAGE_SIDE if is_pixels(leaf) else _MIN_MATRIX_SIDE
-        return "HW" if min(shape) >= side and not is_codes else ""
+        is_codes = np.issubdtype(leaf.dtype, np.integer)
+        side = (
+            MIN_IMAGE_SIDE if is_pixels(leaf) else _MIN_CODES_SIDE if is_codes else _MIN_MATRIX_SIDE
+        )
+        return "HW" if min(shape) >= max(side, max(shape) / 4) else ""
     stacked, (first, middle, last) = "T" * (len(shape) - 3), shape[-3:]
     sides = min(middle, last)
-    if sides >= MIN_IMAGE_SIDE and (first < MIN_IMAGE_SIDE or 2 * first < sides):
+    is_square = first != middle == last
+    if sides >= MIN_IMAGE_SIDE and (is_square or first < MIN_IMAGE_SIDE or 2 * first < sides):
         return stacked + "CHW"
     return stacked + "HWC" if min(first, middle) >= MIN_IMAGE_SIDE else ""
 
@@ -150,8 +153,9 @@ def image_layouts(spec: EnvSpec) -> tuple[str, ...]:
 
     The letters are height, width, channels, and T for stacked frames. Unless the spec says
     otherwise, a feature of three or four axes is an image if its sides are 8 or more, and has its
-    channels first if they are fewer than 8, or than half of a side. A matrix is an image if it is
-    pixels of that size, or floats or flags with sides of 32 or more.
+    channels first if they are fewer than 8 or than half of a side, or if only its last two axes are
+    equal. A matrix is an image if no side is over four times the other, and it is pixels of that
+    size, floats or flags with sides of 28 or more, or other integers with sides of 64 or more.
     """
     leaves = jax.tree.leaves(spec.observation.features)
     if spec.image_layouts is None:

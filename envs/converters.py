@@ -45,8 +45,9 @@ def _jumanji_step(env: Any, action: Any) -> tuple[Any, ...]:
 
 
 def mend_endings(env: Any) -> None:
-    """Mends such a Gymnasium env in place, for when other wrappers keep it from being unwrapped."""
-    if _is(env, "gymnax", "GymnaxToGymWrapper"):
+    """Mends such a Gymnasium env in place, if it is a subclass or is inside other wrappers."""
+    bases = {cls.__name__ for cls in type(env).__mro__}
+    if "GymnaxToGymWrapper" in bases:
         env.step = functools.partial(_gymnax_step, env)
-    elif _is(env, "jumanji", "JumanjiToGymWrapper"):
+    elif "JumanjiToGymWrapper" in bases:
         env.step = functools.partial(_jumanji_step, env)

@@ -1,7 +1,6 @@
 """`dm_env.Environment`s as Shoal's envs."""
 
 import inspect
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ from dm_env import specs
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import EnvSpec, HostEnv, Observation
-from shoal.envs import native, simulators, wrappers
+from shoal.envs import native, seeding, simulators, wrappers
 
 
 def _feature(leaf: specs.Array) -> specs.Array:
@@ -40,16 +39,11 @@ def adapt(example: dm_env.Environment, make: Callable[..., dm_env.Environment]) 
     with example:
         spec = _spec(example)
     takes_seed = "seed" in inspect.signature(make).parameters
-    if not takes_seed:
-        warnings.warn(
-            "A dm_env.Environment cannot be seeded from outside. If it has a generator of its own, "
-            "give its factory an argument `seed`, or runs cannot be repeated, and all envs may "
-            "share one random stream.",
-            stacklevel=2,
-        )
 
     def simulator(seed: int) -> simulators.Simulator:
         env = make(seed=seed) if takes_seed else make()
+        if not takes_seed:
+            seeding.seed_generators(seed, env)
 
         def step(action: Any) -> tuple[Observation, Any, Any, Any]:
             timestep = env.step(np.asarray(action))

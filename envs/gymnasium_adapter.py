@@ -1,9 +1,11 @@
 """Gymnasium's envs."""
 
 import contextlib
+import copy
 import functools
+import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -12,17 +14,29 @@ from shoal.blocks.errors import InputError
 from shoal.blocks.types import EnvSpec, HostEnv, Observation, Pool
 from shoal.envs import (
     converters,
-    global_random,
     gymnasium_copies,
     gymnasium_spaces,
     recipes,
+    seeding,
     simulators,
 )
 
-# These packages' envs draw only from the generator that `reset` seeds.
-_WELL_SEEDED = ("gymnasium.envs.", "ale_py.")
-# The entropy of a generator that was given no seed has 128 bits.
-_LARGEST_SEED = 2**96
+# These packages' envs and wrappers draw only from the generator that `reset` seeds.
+_WELL_SEEDED = ("gymnasium.", "ale_py.")
+
+
+class Traits(NamedTuple):
+    """What playing an example of an env showed.
+
+    Attributes:
+      spec: its spec.
+      needs_seeds: whether a reset with no seed makes it seed itself from the system.
+      inner_actions: for each action, its position in a mask from inside action wrappers; or None.
+    """
+
+    spec: EnvSpec
+    needs_seeds: bool = False
+    inner_actions: np.ndarray | None = None
 
 
 def ids() -> list[str]:
@@ -45,7 +59,9 @@ def recipe(env_id: str) -> recipes.Recipe:
     arguments |= {name: v for name, v in registered.kwargs.items() if name in arguments}
     arguments.pop("render_mode", None)
     arguments["max_episode_steps"] = registered.max_episode_steps
-    is_well_seeded = type(example.unwrapped).__module__.startswith(_WELL_SEEDED)
+    is_well_seeded = not registered.additional_wrappers and all(
+        type(x).__module__.startswith(_WELL_SEEDED) for x in _layers(example)
+    )
 
     def build(**chosen: Any) -> HostEnv:
         make = functools.partial(_make, env_id, **chosen)
@@ -63,14 +79,17 @@ def _layers(env: Any) -> Iterator[Any]:
 
 def _time_limit(env: gymnasium.Env) -> int | None:
     # `env.spec` misses a limit that was changed, and one on an env that was never registered.
-    limits = []
+    limits, may_join = [], False
     for layer in _layers(env):
         if isinstance(layer, gymnasium.wrappers.TimeLimit):
-            limits.append(layer._max_episode_steps)
+            limits.append((layer._max_episode_steps, may_join))
         elif type(layer).__module__.startswith("ale_py."):
             frames = layer.ale.getInt("max_num_frames_per_episode")
-            limits += [int(np.ceil(frames / np.min(layer._frameskip)))] * (frames > 0)
-    return min(limits, default=None)
+            limits += [(math.ceil(frames / np.min(layer._frameskip)), may_join)] * (frames > 0)
+        may_join |= not type(layer).step.__module__.startswith("gymnasium.")
+    # A user's wrapper may join episodes, so a limit inside one must not shorten evaluation.
+    kept = (n for n, inside in limits if not inside or n > simulators.FALLBACK_MAX_STEPS)
+    return min(kept, default=None)
 
 
 def has_running_statistics(env: Any) -> bool:
@@ -84,40 +103,83 @@ def split_mask(raw: Any, otherwise: Any) -> Observation:
     return Observation(raw, raw["action_mask"] if is_inside else otherwise)
 
 
-def _mask_method(env: gymnasium.Env) -> Callable[[], Any] | None:
-    found = (getattr(layer, "action_masks", None) for layer in _layers(env))
-    return next(filter(callable, found), None)
+def _mask_source(env: gymnasium.Env) -> Any:
+    """The outermost layer that has a method `action_masks`, or None."""
+    return next((x for x in _layers(env) if callable(getattr(x, "action_masks", None))), None)
 
 
-def _seed_generators(env: gymnasium.Env, seed: int) -> None:
-    """Seeds the generators that an env made with no seed, which all copies of it would share."""
-    for depth, layer in enumerate(_layers(env)):
-        for index, name in enumerate(sorted(vars(layer))):
-            value = vars(layer)[name]
-            if isinstance(value, np.random.Generator):
-                bits = value.bit_generator
-                entropy = getattr(bits.seed_seq, "entropy", 0)
-                if isinstance(entropy, int) and entropy > _LARGEST_SEED:
-                    bits.state = type(bits)([seed, depth, index]).state
-            elif isinstance(value, gymnasium.Space) and value._np_random is None:
-                value.seed(int(np.random.SeedSequence([seed, depth, index]).generate_state(1)[0]))
+def _seed(env: gymnasium.Env, seed: int) -> None:
+    *_, innermost = _layers(env)
+    for name in {"action_space", "observation_space"} - vars(innermost).keys():
+        # All envs of a class would sample from a space that the class holds.
+        if isinstance(space := getattr(type(innermost), name, None), gymnasium.Space):
+            setattr(innermost, name, copy.deepcopy(space))
+    seeding.seed_generators(seed, *_layers(env))
 
 
-def _simulator(env: gymnasium.Env, seed: int) -> simulators.Simulator:
+def _simulator(
+    env: gymnasium.Env, seed: int, needs_seeds: bool = False, inner_actions: Any = None
+) -> simulators.Simulator:
     """One env, whose mask comes from its observation, `action_masks()` or `info`, in that order."""
-    _seed_generators(env, seed)
+    _seed(env, seed)
     *_, innermost = _layers(env)
     converters.mend_endings(innermost)
-    method = _mask_method(env)
+    source, later_seeds = _mask_source(env), np.random.default_rng([seed, 0])
 
-    def observe(raw: Any, info: Any) -> Observation:
-        return split_mask(raw, method() if method else (info or {}).get("action_mask"))
+    def observe(raw: Any, info: Any, last: bool = False) -> Observation:
+        mask = None
+        # An env need not have a mask for a state in which nothing more is done.
+        with contextlib.suppress(*[LookupError] * last):
+            mask = source.action_masks() if source else (info or {}).get("action_mask")
+        obs = split_mask(raw, mask)
+        if inner_actions is None or obs.action_mask is None:
+            return obs
+        return obs._replace(action_mask=np.asarray(obs.action_mask)[inner_actions])
+
+    def reset(seed: int | None) -> Observation:
+        if seed is None and needs_seeds:
+            seed = int(later_seeds.integers(2**31))
+        return observe(*env.reset(seed=seed))
 
     def step(action: Any) -> tuple[Observation, Any, Any, Any]:
         raw, reward, terminated, truncated, info = env.step(action)
-        return observe(raw, info), reward, not terminated, terminated or truncated
+        last = bool(terminated or truncated)
+        return observe(raw, info, last), reward, not terminated, last
 
-    return simulators.Simulator(lambda seed: observe(*env.reset(seed=seed)), step, env.close)
+    return simulators.Simulator(reset, step, env.close)
+
+
+def _needs_seeds(env: gymnasium.Env) -> bool:
+    """Whether it reseeds itself at every reset, as `np.random.seed(seed)` does even for None."""
+    seen = []
+    for _ in range(2):
+        seeding.seed(0)
+        _seed(env, 0)
+        env.reset(seed=0)
+        env.reset()
+        seen.append(seeding.states(*_layers(env)))
+    return seen[0] != seen[1]
+
+
+def _inner_actions(env: gymnasium.Env) -> np.ndarray | None:
+    """Where each Discrete action is in a mask that comes from inside some action wrappers."""
+    source = _mask_source(env)
+    chosen: Any = None
+    for layer in _layers(env):
+        if layer is source:
+            break
+        is_sticky = isinstance(layer, gymnasium.wrappers.StickyAction)
+        if is_sticky or type(layer).step is not gymnasium.ActionWrapper.step:
+            continue
+        outer, inner = layer.action_space, layer.env.action_space
+        if not all(isinstance(space, gymnasium.spaces.Discrete) for space in (outer, inner)):
+            return None
+        raw, info = layer.env.reset(seed=0)
+        if not source and split_mask(raw, info.get("action_mask")).action_mask is None:
+            break
+        chosen = range(outer.n) if chosen is None else chosen
+        chosen = [int(layer.action(i + outer.start)) - inner.start for i in chosen]
+    return None if chosen is None else np.array(chosen)
 
 
 def probe(
@@ -126,23 +188,26 @@ def probe(
     """Returns an env's spec. No space declares a mask outside the observations, so this plays."""
     mask = None
     if gymnasium_spaces.is_discrete(action_space):
-        with global_random.borrowed():
-            stream = global_random.Stream(0)
+        with seeding.borrowed():
+            stream = seeding.Stream(0)
             mask = stream.call(env.reset, 0).action_mask
             if mask is None:
                 mask = stream.call(env.step, gymnasium_spaces.first(action_space))[0].action_mask
     return gymnasium_spaces.make_spec(observation_space, action_space, time_limit, mask)
 
 
-def describe(env: gymnasium.Env) -> EnvSpec:
-    """Returns the spec of an env, which is left in the middle of an episode."""
-    return probe(_simulator(env, 0), env.observation_space, env.action_space, _time_limit(env))
+def describe(env: gymnasium.Env) -> Traits:
+    """Returns the traits of an env, which is left in the middle of an episode."""
+    with seeding.borrowed():
+        found = seeding.Stream(0).call(lambda: (_needs_seeds(env), _inner_actions(env)))
+    shapes = env.observation_space, env.action_space
+    return Traits(probe(_simulator(env, 0, *found), *shapes, _time_limit(env)), *found)
 
 
 def pool(
-    spec: EnvSpec, make: Callable[[], gymnasium.Env], keys: np.ndarray, isolated: bool = True
+    traits: Traits, make: Callable[[], gymnasium.Env], keys: np.ndarray, isolated: bool = True
 ) -> Pool:
-    """Opens an env for each key. The arguments are those of `simulators.pool`."""
+    """Opens an env for each key. `isolated` is as in `simulators.pool`."""
     made: dict[int, gymnasium.Env] = {}
 
     def open_one(seed: int) -> simulators.Simulator:
@@ -154,9 +219,9 @@ def pool(
                 "one inside it, or give the env itself, which is then copied."
             )
         made[id(innermost)] = innermost
-        return _simulator(env, seed)
+        return _simulator(env, seed, *traits[1:])
 
-    return simulators.pool(spec, open_one, keys, isolated)
+    return simulators.pool(traits.spec, open_one, keys, isolated)
 
 
 def adapt(
@@ -173,7 +238,7 @@ def adapt(
         make = gymnasium_copies.copier(example)
         example = make()
     with contextlib.closing(example):
-        spec = describe(example)
+        traits = describe(example)
 
     statistics = has_running_statistics(example)
-    return HostEnv(spec, lambda keys, _: pool(spec, make, keys, isolated), statistics)
+    return HostEnv(traits.spec, lambda keys, _: pool(traits, make, keys, isolated), statistics)

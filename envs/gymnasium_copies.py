@@ -17,6 +17,7 @@ import gymnasium
 from gymnasium.utils import EzPickle
 
 from shoal.blocks.errors import InputError
+from shoal.envs import seeding
 
 _UNPICKLABLE = (pickle.PicklingError, TypeError, ValueError, RuntimeError)
 # ALE's settings, with their types as its getters and setters name them.
@@ -31,9 +32,11 @@ _ALE_SETTINGS = {
 
 
 def _engine_settings(engine: Any) -> dict[str, Any] | None:
-    """The settings of a Box2D world or of an Atari emulator, or None for any other object."""
+    """The settings of a Box2D world or fixture, or of an Atari emulator; or else None."""
     if type(engine).__name__ == "b2World":
         return {"gravity": tuple(engine.gravity)}
+    if type(engine).__name__ == "b2FixtureDef":
+        return {name: getattr(engine, name) for name in ("density", "friction", "restitution")}
     if type(engine).__name__ == "ALEInterface":
         return {name: getattr(engine, f"get{kind}")(name) for name, kind in _ALE_SETTINGS.items()}
     return None
@@ -75,7 +78,10 @@ def copier(env: gymnasium.Env) -> Callable[[], gymnasium.Env]:
     class Pickler(cloudpickle.Pickler):
         def persistent_id(self, obj: Any) -> int | None:
             # JAX's arrays and compiled functions never change, so the copies can share them too.
-            if isinstance(obj, type | ModuleType) or type(obj).__module__.startswith("jaxlib"):
+            is_fixed = isinstance(obj, type | ModuleType) or type(obj).__module__.startswith(
+                "jaxlib"
+            )
+            if is_fixed or seeding.is_global(obj):
                 shared.append(obj)
                 return len(shared) - 1
             return None

@@ -81,13 +81,13 @@ def make_spec(
       observation_space: its entry `action_mask`, if it has one, becomes the mask.
       action_space: the env's.
       time_limit: the most steps in an episode, or None.
-      mask: an example of a mask that the env keeps outside its observations, or None.
+      mask: an example of its mask, wherever it keeps that, or None.
     """
-    features = _features(observation_space)
+    features, declared = _features(observation_space), None
     if _has_mask(observation_space):
         declared = features.pop("action_mask")
-    else:
-        declared = None if mask is None else native.mask_parts(mask)
+    if mask is not None:
+        declared = native.mask_parts(mask)
     declared = jax.tree.map(
         lambda x: specs.Array(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)), declared
     )

@@ -12,7 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import EnvSpec, HostEnv, Observation, Pool, PoolStep
-from shoal.envs import global_random, gymnasium_adapter, native, pools, simulators
+from shoal.envs import gymnasium_adapter, native, pools, seeding, simulators
 
 
 def _mode(envs: VectorEnv) -> AutoresetMode:
@@ -87,7 +87,7 @@ def _in_processes(spec: EnvSpec, envs: Any, keys: np.ndarray) -> Pool:
         obs, next_obs = batcher.stack(starts), batcher.stack(finals)
         return pools.plain_step(obs, reward, terminated, last, next_obs)
 
-    envs.set_attr("_global_random", [global_random.SeedOnArrival(seed) for seed in seeds])
+    envs.set_attr("_seeding", [seeding.SeedOnArrival(seed) for seed in seeds])
     return Pool(batcher.stack(observe(*envs.reset(seed=seeds))), step, envs.close)
 
 
@@ -114,12 +114,12 @@ def _check(envs: VectorEnv, can_be_single: bool) -> None:
         )
 
 
-def _describe(envs: VectorEnv) -> EnvSpec:
+def _describe(envs: VectorEnv) -> gymnasium_adapter.Traits:
     if type(envs) is SyncVectorEnv:
         return gymnasium_adapter.describe(envs.envs[0])
     limit = _attribute(envs, "_max_episode_steps") or getattr(envs, "max_episode_steps", None)
     shapes = envs.single_observation_space, envs.single_action_space
-    return gymnasium_adapter.probe(_as_simulator(envs), *shapes, limit)
+    return gymnasium_adapter.Traits(gymnasium_adapter.probe(_as_simulator(envs), *shapes, limit))
 
 
 def adapt(example: VectorEnv, make: Callable[..., Any]) -> HostEnv:
@@ -131,7 +131,8 @@ def adapt(example: VectorEnv, make: Callable[..., Any]) -> HostEnv:
     is_sizable, kind = "num_envs" in inspect.signature(make).parameters, type(example)
     with contextlib.closing(example):
         _check(example, is_sizable or example.num_envs == 1)
-        spec, inside = _describe(example), _attribute(example, "_update_running_mean")
+        traits, inside = _describe(example), _attribute(example, "_update_running_mean")
+    spec = traits.spec
 
     def sized(num_envs: int) -> Any:
         return make(num_envs=num_envs) if is_sizable else make()
@@ -144,7 +145,7 @@ def adapt(example: VectorEnv, make: Callable[..., Any]) -> HostEnv:
             return pools.joined(in_processes, len(keys) if is_sizable else example.num_envs, keys)
         if kind is SyncVectorEnv:
             singles = (env for _ in itertools.count() for env in sized(len(keys)).envs)
-            return gymnasium_adapter.pool(spec, singles.__next__, keys)
+            return gymnasium_adapter.pool(traits, singles.__next__, keys)
         return simulators.pool(spec, lambda _: _as_simulator(sized(1)), keys)
 
     normalizes = bool(inside) or gymnasium_adapter.has_running_statistics(example)

@@ -81,6 +81,8 @@ def _declare(found: PyTree, space: Any) -> PyTree:
         return found
     if kind == "Discrete" and found.shape == () and found.dtype.kind in "iu":
         return specs.DiscreteArray(int(space.n))
+    if kind == "Discrete" and found.shape == (1,) and found.dtype.kind in "iu":
+        return spaces.labelled(found.shape, found.dtype, 0, space.n - 1)
     if kind == "Box" and found.dtype == np.uint8 and np.all(np.asarray(space.high) == 255):
         return specs.BoundedArray(found.shape, np.uint8, 0, 255)
     return found

@@ -7,8 +7,9 @@ two more: one that never resets, for the final observation, and one under a late
 see whether the episode would have terminated anyway. XLA computes what they share only once.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -19,12 +20,8 @@ from gymnax.wrappers import LegacyStepAPIWrapper, LogWrapper
 from jax.extend.core import get_opaque_trace_state
 
 from shoal.blocks import spaces, trees
-from shoal.blocks.errors import InputError
 from shoal.blocks.types import Array, Key, PyTree
-from shoal.envs import parameters, wrappers
-
-# The names that envs' parameters have for their time limit.
-_LIMITS = ("max_steps_in_episode", "max_timesteps", "max_episode_steps", "max_steps")
+from shoal.envs import gymnax_layers, gymnax_limits, parameters
 
 
 class Stepper(NamedTuple):
@@ -50,64 +47,23 @@ def _is_gymnaxs(env: Any) -> bool:
     return type(env).__module__.startswith("gymnax.")
 
 
-def _held(env: Any) -> str | None:
-    """The name of an attribute that holds another env, or None."""
-    for name, value in vars(env).items():
-        if hasattr(value, "step") and callable(getattr(value, "action_space", None)):
-            return name
-    return None
-
-
-def _defines(env: Any, *methods: str) -> bool:
-    """Whether an env's class has one of these methods, other than from gymnax's base class."""
-    return any(
-        getattr(type(env), name, None) not in (None, vars(Environment)[name]) for name in methods
-    )
-
-
-def _wrapped(env: Any) -> str | None:
-    """The name of the attribute that holds the env inside a wrapper, or None for no wrapper."""
-    is_env = _defines(env, "reset_env", "step_env") and not _defines(env, "reset", "step")
-    return None if is_env else _held(env)
-
-
-def _layers(env: Any) -> Iterator[Any]:
-    yield env
-    if name := _wrapped(env):
-        yield from _layers(vars(env)[name])
-
-
-def _unjitted(env: Any, /, **attributes: Any) -> Any:
-    """A copy that is traced anew, in its caller's trace. Under jit, a copy may pass for the env."""
-    changed = wrappers.with_attributes(env, **attributes)
-    for name in {"reset", "step"} - attributes.keys():
-        method = getattr(type(env), name, None)
-        if isinstance(method, jax.stages.Wrapped):
-            vars(changed)[name] = functools.partial(method.__wrapped__, changed)  # type: ignore[attr-defined]
-    return changed
-
-
-def _rebuilt(env: Any, **methods: Any) -> Any:
-    """A copy of all the layers, in which the innermost env has other methods."""
-    name = _wrapped(env)
-    return _unjitted(env, **({name: _rebuilt(vars(env)[name], **methods)} if name else methods))
-
-
 def _never(state: PyTree, params: PyTree) -> Array:
     return jnp.bool_(False)
 
 
 def _fitted(env: Any, try_step: Callable[[Any], Any]) -> Any:
     """An env in which wrappers that unpack five values, as PureJaxRL's do, are given five."""
-    if not (name := _wrapped(env)):
+    if not (name := gymnax_layers.wrapped(env)):
+        return env
+    with contextlib.suppress(ValueError):
+        try_step(env)
         return env
     inner = _fitted(vars(env)[name], try_step)
-    if len(try_step(inner)) == 6:
-        try:
-            try_step(_unjitted(env, **{name: inner}))
-        except ValueError:
-            inner = LegacyStepAPIWrapper(inner)
-    return _unjitted(env, **{name: inner})
+    with contextlib.suppress(ValueError):
+        try_step(fitted := gymnax_layers.unjitted(env, **{name: inner}))
+        return fitted
+    is_new = len(try_step(inner)) == 6
+    return gymnax_layers.unjitted(env, **{name: LegacyStepAPIWrapper(inner) if is_new else inner})
 
 
 def _without_resets(env: Any, hide_endings: bool) -> Any:
@@ -116,7 +72,7 @@ def _without_resets(env: Any, hide_endings: bool) -> Any:
     If it hides endings from the wrappers as well, those with a memory, such as a stack of frames,
     go on as in the middle of an episode.
     """
-    *_, core = _layers(env)
+    *_, core = gymnax_layers.all_of(env)
     outermost, latest = get_opaque_trace_state(), list[Any]()
 
     def step_env(*arguments: Any, **named: Any) -> tuple[Any, ...]:
@@ -131,54 +87,34 @@ def _without_resets(env: Any, hide_endings: bool) -> Any:
         return core.reset_env(*arguments, **named)
 
     hidden = {"is_truncated": _never} if hide_endings else {}
-    return _rebuilt(env, step_env=step_env, reset_env=reset_env, **hidden)
+    return gymnax_layers.rebuilt(env, step_env=step_env, reset_env=reset_env, **hidden)
 
 
 def _steps_once(env: Any, params: PyTree, action: Array) -> bool:
     """Whether a step of the wrappers is one step of the env inside, and not a repeated action."""
-    *_, core = _layers(env)
+    *_, core = gymnax_layers.all_of(env)
     key, calls = jax.random.key(0), list[None]()
 
-    def blank(function: Callable[[], Any]) -> Any:
-        return jax.tree.map(jnp.zeros_like, jax.eval_shape(function))
-
-    state, start = (
-        blank(lambda: env.reset(key, params)[1]),
-        blank(lambda: core.reset_env(key, params)),
-    )
+    def blank(function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: function(*arguments, **named)))
 
     def step_env(*arguments: Any, **named: Any) -> Any:
         calls.append(None)
-        return blank(lambda: core.step_env(*arguments, **named))
+        return blank(core.step_env, *arguments, **named)
 
+    _, state = blank(env.reset, key, params)
+    reset_env = functools.partial(blank, core.reset_env)
     # With no jit, loops run in Python, where they can be counted.
     with jax.disable_jit():
-        stand_in = _rebuilt(env, step_env=step_env, reset_env=lambda *_: start, is_truncated=_never)
+        stand_in = gymnax_layers.rebuilt(
+            env, step_env=step_env, reset_env=reset_env, is_truncated=_never
+        )
         stand_in.step(key, state, action, params)
     return len(calls) == 1
 
 
-def _later(params: PyTree) -> PyTree | None:
-    """Parameters under which the time limit does not end this step, or None if they have none."""
-    fields = parameters.fields(params)
-    later = {name: 2 * fields[name] + 1 for name in _LIMITS if fields.get(name) is not None}
-    return parameters.replace(params, **later) if later else None
-
-
-def _check(env: Any) -> None:
-    for layer in _layers(env):
-        if "step" in vars(layer):
-            raise InputError(
-                f"This {type(layer).__name__} has had its `step` replaced, as wrappers do that "
-                "batch an env. Shoal batches envs itself: leave such a wrapper out, and write "
-                "any other as a class with a method `step`."
-            )
-    inner = vars(layer).get(_held(layer) or "")
-    if inner is not None and not hasattr(type(layer), "step") and _defines(inner, "reset", "step"):
-        raise InputError(
-            f"{type(layer).__name__} wraps step_env or reset_env, which would skip the "
-            f"{type(inner).__name__} inside it. Give it the methods step and reset instead."
-        )
+def _equal(a: PyTree, b: PyTree) -> Array:
+    return jnp.array(jax.tree.leaves(jax.tree.map(lambda x, y: jnp.all(x == y), a, b))).all()
 
 
 def _five_or_six(outputs: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -192,22 +128,30 @@ def _five_or_six(outputs: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _clock(env: Any, params: PyTree) -> tuple[Any, bool, bool]:
     """An env that does not look for a `time` that it lacks; `needs_clock`; and `keeps_limit`."""
-    *outer, core = _layers(env)
+    *outer, core = gymnax_layers.all_of(env)
     if getattr(getattr(core, "is_truncated", 0), "__func__", 0) is not Environment.is_truncated:
         return env, False, False
-    limit = parameters.fields(params).get("max_steps_in_episode")
-    _, state = jax.eval_shape(lambda: core.reset_env(jax.random.key(0), params))
-    if limit is not None and hasattr(state, "time"):
+    limit, is_timed = parameters.fields(params).get("max_steps_in_episode"), []
+
+    def reset_env(key: Key, params: PyTree) -> Any:
+        obs, state = core.reset_env(key, params)
+        is_timed.append(hasattr(state, "time") and hasattr(params, "max_steps_in_episode"))
+        return obs, state
+
+    watched = gymnax_layers.rebuilt(env, reset_env=reset_env)
+    jax.eval_shape(lambda: watched.reset(jax.random.key(0), params))
+    if all(is_timed):
         # A user's wrapper may join episodes, or change the limit.
         return env, False, all(_is_gymnaxs(layer) for layer in outer)
     # An env that inherits gymnax's limit of one step has not stated any.
     is_stated = limit not in (None, EnvParams().max_steps_in_episode)
-    return _rebuilt(env, is_truncated=_never), is_stated, is_stated
+    return gymnax_layers.rebuilt(env, is_truncated=_never), is_stated, is_stated
 
 
 def stepper(env: Any, params: PyTree, action_spec: specs.Array) -> Stepper:
     """Returns the `Stepper` of an env with gymnax's interface, bare or in wrappers."""
-    _check(env)
+    env = gymnax_layers.without_own_jit(env)
+    gymnax_layers.check(env)
     while type(env) is LogWrapper:
         env = env._env
     key, example = jax.random.key(0), spaces.zeros(action_spec)
@@ -217,25 +161,47 @@ def stepper(env: Any, params: PyTree, action_spec: specs.Array) -> Stepper:
 
     env, needs_clock, keeps_limit = _clock(env, params)
     env = _fitted(env, try_step)
-    *outer, core = _layers(env)
+    *outer, core = gymnax_layers.all_of(env)
     has_parts = hasattr(core, "step_env")
-    is_bare = has_parts and not outer and not _defines(core, "reset", "step")
-    # gymnax's own envs never take a time limit for a termination.
-    is_trusted = _is_gymnaxs(core) and (is_bare or len(try_step(env)) == 6)
+    is_bare = has_parts and not outer and not gymnax_layers.defines(core, "reset", "step")
+    # gymnax's own envs and wrappers never take a time limit for a termination.
+    is_trusted = all(map(_is_gymnaxs, (core, *outer))) and (is_bare or len(try_step(env)) == 6)
     hide_endings = not (outer and has_parts) or _steps_once(env, params, example)
 
-    def own_step(key: Key, state: PyTree, action: Array, params: PyTree) -> tuple[Any, ...]:
+    def later(limit: Any) -> Any:
+        # Far, in case a step counts for several; or near, where the observation is used too.
+        return 2 * limit + 1 if has_parts else limit + 1
+
+    def step_of(env: Any, key: Key, state: PyTree, action: Array, params: PyTree) -> Any:
         if not is_bare:
             return _five_or_six(env.step(key, state, action, params))
         obs, state, reward, done, info = env.step_env(key, state, action, params)
         return obs, state, reward, done, getattr(env, "is_truncated", _never)(state, params), info
 
+    def untimed_step(key: Key, state: PyTree, action: Array, params: PyTree) -> Any:
+        """The step under later time limits, or None if there is no limit that can be moved."""
+        given, unlimited = (
+            {"state": state, "params": params},
+            gymnax_limits.with_later_limits(env, later),
+        )
+        if not (changed := gymnax_limits.postponed(given, later)) and unlimited is env:
+            return None
+        given |= changed
+        with contextlib.suppress(TypeError, ValueError):  # The limit may be the size of an array.
+            return step_of(unlimited, key, given["state"], action, given["params"])
+
     def step(key: Key, state: PyTree, action: Array, params: PyTree) -> tuple[Any, ...]:
-        obs, new_state, reward, terminated, truncated, info = own_step(key, state, action, params)
+        obs, new_state, reward, terminated, truncated, info = step_of(
+            env, key, state, action, params
+        )
         last, final = jnp.logical_or(terminated, truncated).reshape(()), obs
-        if not is_trusted and (later := _later(params)) is not None:
-            final, _, _, anyway, *_ = own_step(key, state, action, later)
-            terminated = jnp.logical_and(terminated, anyway)
+        if untimed := not is_trusted and untimed_step(key, state, action, params):
+            terminated = jnp.logical_and(terminated, untimed[3])
+            final = (
+                obs if has_parts else trees.select(_equal(new_state, untimed[1]), obs, untimed[0])
+            )
+        elif not is_trusted and is_bare:
+            terminated = jnp.greater(terminated, truncated)
         if is_bare:
             return obs, new_state, reward, terminated, last
         if has_parts:

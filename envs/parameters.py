@@ -14,7 +14,7 @@ from shoal.blocks.types import Env, PyTree
 
 def fields(params: PyTree) -> dict[str, Any]:
     """The named parts of a dataclass, a named tuple or a dict."""
-    if dataclasses.is_dataclass(params):
+    if dataclasses.is_dataclass(params) and not isinstance(params, type):
         return {field.name: getattr(params, field.name) for field in dataclasses.fields(params)}
     if hasattr(params, "_asdict"):
         return params._asdict()

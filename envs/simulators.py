@@ -12,7 +12,11 @@ import numpy as np
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import EnvSpec, Observation, Pool, PoolStep
-from shoal.envs import global_random, native, pools
+from shoal.envs import native, pools, seeding
+
+# Where evaluation cuts an episode in a simulator that states no time limit, unless it is seen to
+# have longer ones. Each of its steps takes Python's time.
+FALLBACK_MAX_STEPS = 5_000
 
 
 class Simulator(NamedTuple):
@@ -81,10 +85,10 @@ def pool(
         some microseconds a step, which those that are known to use neither can save.
     """
     batcher, seeds = Batcher(spec), pools.seeds(keys)
-    borrowed: Any = global_random.borrowed if isolated else contextlib.nullcontext
+    borrowed: Any = seeding.borrowed if isolated else contextlib.nullcontext
 
     def caller(seed: int) -> Callable[..., Any]:
-        return global_random.Stream(seed).call if isolated else operator.call
+        return seeding.Stream(seed).call if isolated else operator.call
 
     def advance(env: Simulator, action: Any) -> tuple[Any, ...]:
         obs, reward, discount, last = env.step(action)

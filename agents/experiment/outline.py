@@ -75,7 +75,7 @@ def _evaluation(plan: Plan) -> str:
         longest = max(protocol.max_steps(group.env) for group in plan.groups)
         cost = (
             f"{_episodes(plan):,} episodes in all, of a length that the env does not state (any "
-            f"that reaches {longest:,} steps is cut, and reported)"
+            f"that reaches {longest:,} steps may be cut, which is reported)"
         )
     cap = f", cut at {protocol.eval_max_steps:,} steps" if protocol.eval_max_steps else ""
     return (

@@ -6,13 +6,12 @@ from typing import Any
 from shoal.agents.experiment import parsing
 from shoal.blocks.evaluation import FALLBACK_MAX_STEPS
 from shoal.blocks.types import Actor, Agent, Env, HostEnv
+from shoal.envs import simulators
 
 ACTIONS = ("greedy", "sampled")
 # These change what a return measures. The others change only how well it is measured.
 OF_PLAY = ("eval_actions", "eval_max_steps")
 MAX_SEED = 2**32 - 1
-# Where an episode is cut in a simulator that states no time limit. Each step takes Python's time.
-HOST_FALLBACK_MAX_STEPS = 5_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,5 +34,5 @@ class Protocol:
 
     def max_steps(self, env: Env | HostEnv) -> int:
         """Where an episode is cut. By default that is never before the env's own time limit."""
-        fallback = HOST_FALLBACK_MAX_STEPS if isinstance(env, HostEnv) else FALLBACK_MAX_STEPS
+        fallback = simulators.FALLBACK_MAX_STEPS if isinstance(env, HostEnv) else FALLBACK_MAX_STEPS
         return self.eval_max_steps or env.spec.time_limit or fallback

@@ -159,6 +159,8 @@ def image_spec(shape, dtype=np.float32, **more):
         ((4, 96, 96, 3), np.uint8, "THWC", "nature"),
         ((4, 3, 32, 32), np.float32, "TCHW", "cnn"),
         ((10, 10, 10), np.float32, "HWC", "cnn"),
+        ((17, 19, 19), np.float32, "CHW", "cnn"),
+        ((8, 128), np.uint8, "", "mlp"),
         ((15, 7), np.float32, "", "mlp"),
         ((50, 50), np.int32, "", "mlp"),
         ((25, 3, 3), np.float32, "", "mlp"),

@@ -199,6 +199,11 @@ GYMNAX = {
     "overridden step": lambda: of_gymnax(own.Doubled(), final=functools.partial(drifted, scale=2)),
     "0.0.x": lambda: of_gymnax(own.OldDrift(), terminated=past_edge, bare=True),
     "0.0.x, wrapped": lambda: of_gymnax(own.Fined(own.OldDrift()), terminated=past_edge),
+    "0.0.x, limit on the env": lambda: of_gymnax(own.SelfTimed(), terminated=past_edge, bare=True),
+    "nested parameters": lambda: of_gymnax(own.Nested(own.OldDrift()), terminated=past_edge),
+    "limit in a wrapper's state": lambda: of_gymnax(
+        own.Carried(own.OldDrift()), terminated=past_edge
+    ),
     "own class": lambda: of_gymnax(own.OwnClass(), final=drifted, terminated=past_edge),
     "own class, wrapped": lambda: old_doubling(own.OwnClass()),
     # With no `step_env`, only a time limit's final observation can be had. No other is needed.
@@ -398,8 +403,9 @@ def cheetah():
 
 
 def walker():
-    env = gymnasium.make("BipedalWalker-v3", max_episode_steps=5)
-    env.unwrapped.world.gravity = (0, 3)
+    env = gymnasium.make("BipedalWalker-v3", max_episode_steps=12)
+    env.unwrapped.world.gravity = (0, -20)
+    env.unwrapped.fd_edge.friction = 0
     return env
 
 
@@ -420,6 +426,25 @@ def lengthened():
     assert env.spec.max_episode_steps == 5
     env._max_episode_steps = 7
     return env
+
+
+class Joined(gymnasium.Wrapper):
+    """Two of the env's episodes as one."""
+
+    def reset(self, **options):
+        self.left = 2
+        return self.env.reset(**options)
+
+    def step(self, action):
+        obs, reward, _, truncated, info = self.env.step(action)
+        self.left -= truncated
+        obs = self.env.reset()[0] if truncated and self.left else obs
+        return obs, reward, False, not self.left, info
+
+
+def fewer_actions():
+    taxi = gymnasium.make("Taxi-v4", max_episode_steps=5)
+    return gw.TransformAction(taxi, lambda action: 3 - action, gymnasium.spaces.Discrete(4))
 
 
 def of_keys(form, source=None):
@@ -505,6 +530,7 @@ WRAPPED = {
     "Box2D, changed after a reset": lander,
     "ALE, changed": breakout,
     "changed limit": lengthened,
+    "joined episodes": lambda: Joined(pendulum()),
 }
 # These show or record pictures, or convert between array libraries, and change no number.
 NOT_ABOUT_NUMBERS = {"HumanRendering", "RecordVideo", "ArrayConversion", "JaxToNumpy", "vector"}
@@ -531,6 +557,9 @@ GYMNASIUM = {name: functools.partial(of_gymnasium, make) for name, make in WRAPP
     "Taxi": lambda: of_gymnasium(
         lambda: gymnasium.make("Taxi-v4", max_episode_steps=5),
         mask=lambda env, obs, info: info["action_mask"],
+    ),
+    "mask through an action wrapper": lambda: of_gymnasium(
+        fewer_actions, mask=lambda env, obs, info: info["action_mask"][3::-1]
     ),
     "channels first": lambda: of_gymnasium(
         lambda: gw.FrameStackObservation(gw.GrayscaleObservation(picture()), 2),

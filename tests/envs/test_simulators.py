@@ -246,15 +246,15 @@ def draws(source, chosen):
     return np.stack([step.next_obs.features for step in steps], axis=1)
 
 
-@pytest.mark.parametrize("is_object", [False, True])
-def test_an_env_that_ignores_its_seed_is_repeatable_and_independent_of_its_neighbours(is_object):
-    source = Gambler() if is_object else Gambler
+@pytest.mark.parametrize(("is_object", "reseeds"), [(False, False), (True, False), (False, True)])
+def test_an_env_that_ignores_its_seed_is_repeatable_and_independent(is_object, reseeds):
+    source = Gambler() if is_object else functools.partial(Gambler, reseeds)
     np.random.seed(1)
     random.seed(1)
     together, alone = draws(source, [0, 1, 2]), draws(source, [1])
     np.testing.assert_array_equal(together[1], alone[0])
-    assert len(np.unique(together[..., :4])) == 3 * 4 * 4
-    assert len(np.unique(together[..., 4])) == (1 if is_object else 3)
+    assert len(np.unique(together[..., :8])) == 3 * 4 * 8
+    assert len(np.unique(together[..., 8])) == (1 if is_object else 3)
     if is_object:  # Nothing but the env's own constructor moves the user's generators.
         assert np.random.random() == np.random.RandomState(1).random()
         assert random.random() == random.Random(1).random()
@@ -341,9 +341,24 @@ def test_mistakes_are_named(make, message):
         make()
 
 
-def test_a_dm_env_that_cannot_be_seeded_is_warned_of():
-    with pytest.warns(UserWarning, match="share one random stream"):
-        envs.adapt(lambda: DmCount())
+def test_a_dm_env_whose_factory_takes_no_seed_is_seeded_all_the_same():
+    first, again = (play(envs.adapt(lambda: DmCount(None)), np.zeros((1, 3, 1)))[0] for _ in "ab")
+    assert first.tolist() == again.tolist()
+    assert len(set(first[:, 1])) == 3
+
+
+def test_an_env_needs_no_mask_after_its_last_step():
+    class Short(Count):
+        action_space = TWO
+
+        def action_masks(self):
+            return [[True, False], [False, True]][int(self.obs[0])]
+
+        def step(self, action):
+            return super().step([0.0])
+
+    _, steps = play(envs.adapt(Short), np.zeros((2, 1), int))
+    assert steps.next_obs.action_mask[:, 0].tolist() == [[False, True], [True, True]]
 
 
 def test_a_missing_extra_names_the_command(monkeypatch):

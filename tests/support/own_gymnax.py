@@ -225,3 +225,43 @@ class Batched(GymnaxWrapper):
     def __init__(self, env):
         super().__init__(env)
         self.step = jax.vmap(env.step, (0, 0, 0, None))
+
+
+class SelfTimed(Drift):
+    """Keeps its limit itself, and compiles its own step."""
+
+    def __init__(self):
+        self.episode_length, self.step = 3, jax.jit(self.step)
+
+    def is_terminal(self, state, params):
+        return super().is_terminal(state, params) | (state.time >= self.episode_length)
+
+
+class NestedParams(NamedTuple):
+    inner: Params = Params()
+    bonus: float = 1.0
+
+
+class Nested(GymnaxWrapper):
+    """Has parameters of its own, around the env's."""
+
+    default_params = NestedParams()
+
+    def reset(self, key, params):
+        return self._env.reset(key, params.inner)
+
+    def step(self, key, state, action, params):
+        obs, state, reward, *rest = self._env.step(key, state, action, params.inner)
+        return obs, state, reward + params.bonus, *rest
+
+
+class Carried(GymnaxWrapper):
+    """Keeps an episode's parameters in its state, as domain randomisation does."""
+
+    def reset(self, key, params):
+        obs, state = self._env.reset(key, params)
+        return obs, (state, params)
+
+    def step(self, key, state, action, params):
+        obs, inner, *rest = self._env.step(key, state[0], action, state[1])
+        return obs, (inner, state[1]), *rest

@@ -1,5 +1,6 @@
 """Simulators on the host, as users write them."""
 
+import copy
 import os
 import random
 import time
@@ -90,18 +91,26 @@ class Gambler(gymnasium.Env):
     """Draws from every generator but the one that `reset` seeds."""
 
     action_space = gymnasium.spaces.Discrete(2)
-    observation_space = gymnasium.spaces.Box(0, 1, (5,), np.float64)
+    observation_space = gymnasium.spaces.Box(0, 1, (9,), np.float64)
+    dice = gymnasium.spaces.Box(0, 1, (), np.float64)
 
-    def __init__(self):
-        self.table, self.own = np.random.random(), np.random.default_rng()
-        self.dice = gymnasium.spaces.Box(0, 1, (), np.float64)
+    def __init__(self, reseeds=False):
+        self.table, self.dice, self.reseeds = np.random.random(), copy.deepcopy(self.dice), reseeds
+        own = [np.random.default_rng(), np.random.RandomState(42), random.Random()]
+        self.sources = {"draws": [np.random.random, *(generator.random for generator in own)]}
 
     def reset(self, *, seed=None, options=None):
-        draws = random.random(), np.random.random(), self.own.random(), self.dice.sample()
-        return np.array([*draws, self.table]), {}
+        if self.reseeds:
+            random.seed(seed)
+        return self.draw(), {}
+
+    def draw(self):
+        draws = [draw() for draw in self.sources["draws"]]
+        draws += [random.random(), np.random.random(), self.np_random.random(), self.dice.sample()]
+        return np.array([*draws, self.table])
 
     def step(self, action):
-        return self.reset()[0], np.random.random(), random.random() < 0.5, False, {}
+        return self.draw(), np.random.random(), random.random() < 0.5, False, {}
 
 
 class Keys(gymnasium.Env):

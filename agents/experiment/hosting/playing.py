@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -39,6 +40,27 @@ def _in_a_thread(work: Callable[[threading.Event], Episodes], pause: Callable[[]
     return future.result()
 
 
+def _has_long_episodes(env: HostEnv, limit: int, carry_on: Callable[[int], bool]) -> bool:
+    """Whether an episode of one fixed behaviour ends by itself, and only after `limit` steps.
+
+    No policy plays a part, so all that are compared on this env have their episodes cut alike.
+    """
+    action, keys = env.spec.action, np.zeros((1, 2, 2), np.uint32)
+    idle = np.zeros((1, *action.shape)).clip(action.minimum, action.maximum).astype(action.dtype)
+    with contextlib.closing(env.open(keys[:, 0], 1)) as pool:
+        mask = pool.obs.action_mask
+        for length in itertools.takewhile(carry_on, range(evaluation.FALLBACK_MAX_STEPS)):
+            if mask is not None and env.spec.joint_mask:
+                idle = np.array([np.unravel_index(np.argmax(mask), mask.shape[1:])], action.dtype)
+            elif mask is not None:
+                idle = np.argmax(mask, axis=-1).astype(action.dtype)
+            step = pool.step(keys + np.uint32(length), idle, None)
+            if step.over[0]:
+                return length >= limit
+            mask = step.obs.action_mask
+    return False
+
+
 class HostEvaluator:
     """An `Evaluator` for a `HostEnv`. Each episode has a new simulator, seeded by its number."""
 
@@ -47,6 +69,7 @@ class HostEvaluator:
     ) -> None:
         self._actor, self._protocol, self._device = protocol.actor(agent), protocol, device
         self._say, self._said_at = say, time.monotonic()
+        self._is_long: dict[Any, bool] = {}
         self._act = jax.jit(jax.vmap(self._act_once, (None, None, 0)))
 
     def _act_once(self, params: PyTree, length: Array, own: PyTree) -> PyTree:
@@ -58,15 +81,27 @@ class HostEvaluator:
     def compile(self) -> None:
         """Programs are compiled as they are needed."""
 
-    def _report(self, entry: Entry, ended: int, length: int) -> None:
+    def _report(self, text: str) -> None:
         """Says how far an evaluation has got, if nothing has been said for a while."""
         if self._say and time.monotonic() - self._said_at > progress.SECONDS_BETWEEN_LINES:
             self._said_at = time.monotonic()
-            self._say(
-                f"Evaluating run {entry.run}: {ended:,} of {self._protocol.eval_episodes:,} "
-                f"episodes have ended, at step {length:,} of at most "
-                f"{self._protocol.max_steps(entry.env):,}"
-            )
+            self._say(text)
+
+    def _lengths(self, env: HostEnv, stop: threading.Event) -> Iterator[int]:
+        """Counts an episode's steps, up to where it is cut."""
+        limit = self._protocol.max_steps(env)
+        yield from range(limit)
+        if self._protocol.eval_max_steps or env.spec.time_limit:
+            return
+
+        def carry_on(length: int) -> bool:
+            self._report(f"Finding out whether episodes ever end: step {length:,}")
+            return not stop.is_set()
+
+        if env.open not in self._is_long:
+            self._is_long[env.open] = _has_long_episodes(env, limit, carry_on)
+        if self._is_long[env.open]:
+            yield from range(limit, evaluation.FALLBACK_MAX_STEPS)
 
     def _play(self, entry: Entry, numbers: np.ndarray, stop: threading.Event) -> Episodes:
         env, size = entry.env, len(numbers)
@@ -82,10 +117,13 @@ class HostEvaluator:
         with contextlib.closing(env.open(starts, runtime.cores())) as pool:
             actors.check_first(env, pool, size)
             obs = pool.obs
-            for length in range(self._protocol.max_steps(env)):
+            for length in self._lengths(env, stop):
                 if stop.is_set():
                     break
-                self._report(entry, numbers[0] + size - live.sum(), length)
+                self._report(
+                    f"Evaluating run {entry.run}: {numbers[0] + size - live.sum():,} of "
+                    f"{self._protocol.eval_episodes:,} episodes have ended, at step {length:,}"
+                )
                 # A pool may go on stepping a finished env, and then needs a legal action for it.
                 acting = live if obs.action_mask is None else np.ones(size, bool)
                 rows = np.flatnonzero(acting)

@@ -151,8 +151,13 @@ def test_evaluation_with_no_time_limit_ends_soon_shows_progress_and_says_so(monk
     runs = train(settings={"env.length": -1}, verbose=True)
     assert runs.evaluations[["length", "cut"]].to_numpy().tolist() == [[5000, 1]] * 2
     out, err = capsys.readouterr()
-    assert "reaches 5,000 steps is cut" in " ".join(out.split())
+    assert "reaches 5,000 steps may be cut" in " ".join(out.split())
     assert "Evaluating run 0: 0 of 2 episodes have ended" in err
+
+
+def test_long_episodes_that_end_by_themselves_are_played_whole():
+    runs = train(settings={"env.length": 5001})
+    assert runs.evaluations[["length", "cut"]].to_numpy().tolist() == [[5001, 0]] * 2
 
 
 def test_statistics_that_evaluation_would_lack_are_refused():
