@@ -31,6 +31,8 @@ __all__ = [
 ]
 
 _EPSILON = 1e-8
+# Too small to change a result. It keeps the derivative of a square root finite at 0.
+_UNDER_THE_ROOT = 1e-36
 
 
 class Moments(NamedTuple):
@@ -68,7 +70,7 @@ def normalize(moments: Moments, x: Array, clip: Scalar = 10.0) -> Array:
 def standardize(batch: Array, axis_name: str | None = None) -> Array:
     """A batch shifted and scaled by its own mean and standard deviation."""
     mean, variance = replicas.moments(batch.ravel(), axis_name)
-    return (batch - mean) / (jnp.sqrt(variance) + _EPSILON)
+    return (batch - mean) / (jnp.sqrt(variance + _UNDER_THE_ROOT) + _EPSILON)
 
 
 def init_observations(spec: EnvSpec, enabled: bool = True) -> PyTree:
@@ -145,4 +147,4 @@ def return_scale(stats: ReturnStats) -> Array:
     The usual standard deviation is 0 when returns are constant, and so needs rewards to be clipped
     afterwards, which changes the task. This needs no clipping.
     """
-    return jnp.sqrt(stats.moments.variance + stats.moments.mean**2) + _EPSILON
+    return jnp.sqrt(stats.moments.variance + stats.moments.mean**2 + _UNDER_THE_ROOT) + _EPSILON

@@ -75,3 +75,14 @@ def test_items_share_their_moments_and_labels_positions_and_edges_have_none():
     one = spaces.zeros(features) | {"size": jnp.array([9.0, 4.0])}
     got = normalization.normalize_observations(stats, one)
     np.testing.assert_allclose(got["size"], [2.2361, 0], atol=1e-4)
+
+
+def test_derivatives_are_finite_where_nothing_varies():
+    def scale(reward):
+        stats = normalization.init_returns(1)
+        return normalization.return_scale(
+            normalization.update_returns(stats, reward, jnp.zeros((2, 1), bool), 0.9)
+        )
+
+    assert not jax.grad(scale)(jnp.zeros((2, 1))).any()
+    assert np.isfinite(jax.grad(lambda x: normalization.standardize(x)[0])(jnp.ones(3))).all()

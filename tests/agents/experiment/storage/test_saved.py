@@ -18,29 +18,31 @@ from shoal.agents.experiment.storage import manifests, migrations, schema
 pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take", "ignore:The version of")
 
 SAVED = Path(__file__).parents[3] / "saved"
+VERSIONS = range(1, schema.FORMAT_VERSION + 1)
 CONSOLE = "import:own_simulators.Console"
 
 
 def test_every_version_has_its_example():
-    versions = range(1, schema.FORMAT_VERSION + 1)
-    assert {path.name for path in SAVED.iterdir()} == {f"version-{n}" for n in versions}
+    assert {path.name for path in SAVED.iterdir()} == {f"version-{n}" for n in VERSIONS}
 
 
-def test_a_policy_of_version_1_acts_as_its_weights_say():
-    saved = safetensors.numpy.load_file(SAVED / "version-1/policy.safetensors")
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_policy_acts_as_its_weights_say(version):
+    saved = safetensors.numpy.load_file(SAVED / f"version-{version}/policy.safetensors")
     obs = np.random.default_rng(0).normal(0, 0.1, (64, 4)).astype(np.float32)
     x = np.clip((obs - saved["obs_stats/mean"]) / np.sqrt(saved["obs_stats/variance"]), -10, 10)
     x = np.maximum(x @ saved["weights/actions_hidden0/w"] + saved["weights/actions_hidden0/b"], 0)
     best = (x @ saved["weights/actions/w"] + saved["weights/actions/b"]).argmax(axis=1)
     assert set(best) == {0, 1}
-    from_file = experiment.load_policy(SAVED / "version-1/policy.safetensors")
-    for policy in (from_file, experiment.load(SAVED / "version-1/run")[0].policy()):
+    from_file = experiment.load_policy(SAVED / f"version-{version}/policy.safetensors")
+    for policy in (from_file, experiment.load(SAVED / f"version-{version}/run")[0].policy()):
         np.testing.assert_array_equal(jax.vmap(policy)(obs), best)
 
 
-def test_a_directory_of_version_1_is_read_evaluated_resumed_and_extended():
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_directory_is_read_evaluated_resumed_and_extended(version):
     """Two groups of two DQN runs. The first has finished, and the second stopped half-way."""
-    runs = experiment.load(shutil.copytree(SAVED / "version-1/run", "run"))
+    runs = experiment.load(shutil.copytree(SAVED / f"version-{version}/run", "run"))
     assert runs.table[["status", "steps", "hidden_sizes"]].to_numpy().tolist() == [
         *[["ok", 128, "4"]] * 2,
         *[["running", 64, "3"]] * 2,
@@ -51,7 +53,8 @@ def test_a_directory_of_version_1_is_read_evaluated_resumed_and_extended():
     longer = experiment.resume("run", steps=160, verbose=False)
     assert Path("run/train.csv").read_text().startswith(before)
     written = json.loads(Path("run/manifest.json").read_text())
-    assert (written["format_version"], written["migrated"]["from_version"]) == (2, 1)
+    assert written["format_version"] == VERSIONS[-1]
+    assert written.get("migrated", {"from_version": VERSIONS[-1]})["from_version"] == version
     assert longer.training["step"].tolist() == [32, 64, 96, 128, 160] * 4
     # The normaliser has counted every step, so it came from the checkpoints.
     assert [float(one.policy().params.obs_stats.count) for one in longer] == [160] * 4
