@@ -26,6 +26,7 @@ _OPTIONS = {
     "reference": ("TABLE", "The columns task, low and high, which normalise to 0 and 1."),
     "evaluations": ("FILE.csv", "A file of shoal-evaluate's in each DIR, in place of eval.csv."),
     "blank_scores": ("refuse|skip|diverged", "What a run's blank last score in a table means."),
+    "early_stops": ("infer|crashed|finished", "What it means that an outside run ends early."),
     "env_sweeps": ("tasks|algorithms", "What the values of a swept env.NAME count as."),
     "diverged": ("lowest|omit", "Gives diverged runs their task's lowest score, or omits them."),
     "intervals": ("expanded|percentile", "Widened for few runs, or as rliable makes them."),

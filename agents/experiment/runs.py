@@ -84,7 +84,14 @@ class Runs:
         if self._stored.other_evaluations:
             played = set(zip(self.evaluations["run"], self.evaluations["step"], strict=True))
             absent = [end not in played for end in zip(table["run"], table["steps"], strict=True)]
-            table.loc[(table["status"] == "ok") & np.array(absent, bool), "status"] = "running"
+            left_out = (table["status"] == "ok") & np.array(absent, bool)
+            for run in table[left_out & table["run"].isin(self.evaluations["run"])].itertuples():
+                raise InputError(
+                    f"{self._stored.other_evaluations} in {self.path} has run {run.run} only "
+                    f"before its last step, {run.steps:,}, and runs are compared by their final "
+                    "scores. Run shoal-evaluate again, with --step=all or with no --step."
+                )
+            table.loc[left_out, "status"] = "running"
         return table
 
     @property

@@ -164,7 +164,9 @@ def parts(
     return [part for part in found if part.records]
 
 
-def _with_decimal_points(rows: list[Row], numeric: Collection[str], delimiter: str) -> None:
+def _with_decimal_points(
+    rows: list[Row], numeric: Collection[str], whole: Collection[str], delimiter: str
+) -> None:
     """Rewrites numbers as Python reads them. Raises `InputError` for one with two readings."""
     readings, decimal, grouping = [], set(), set()
     for row in rows:
@@ -181,7 +183,7 @@ def _with_decimal_points(rows: list[Row], numeric: Collection[str], delimiter: s
         if len(marks) == 2 and (used := {".", ","} & set(cell)):
             if decimal == used or (not decimal and used == {"."} and delimiter != ";"):
                 marks = list(used)
-            elif usual or (grouping == used and len(decimal) == 1):
+            elif usual or ((grouping == used or name in whole) and len(decimal) == 1):
                 marks = list(decimal)
             else:
                 raise InputError(
@@ -193,13 +195,16 @@ def _with_decimal_points(rows: list[Row], numeric: Collection[str], delimiter: s
         )
 
 
-def rows_of(part: Part, header: Sequence[str | None], numeric: Collection[str]) -> list[Row]:
+def rows_of(
+    part: Part, header: Sequence[str | None], numeric: Collection[str], whole: Collection[str] = ()
+) -> list[Row]:
     """A part's rows.
 
     Args:
       part: the part.
       header: for each of its titles, the name to give that column, or None to skip it.
       numeric: the names of those that hold numbers, which may have decimal commas.
+      whole: the names of those among them that hold counts.
     """
     titles, rows = part.titles, []
     for column in header:
@@ -220,7 +225,7 @@ def rows_of(part: Part, header: Sequence[str | None], numeric: Collection[str]) 
             )
         cells = zip(header, record, strict=False)
         rows.append(Row(where, {column: cell for column, cell in cells if column and cell}))
-    _with_decimal_points(rows, numeric, part.delimiter)
+    _with_decimal_points(rows, numeric, whole, part.delimiter)
     return rows
 
 

@@ -35,6 +35,7 @@ class Analysis:
       resamples: for each interval of an aggregate.
       seed: of the resampling. Every interval starts from it, so none depends on the others.
       intervals: their method.
+      bottomless: the tasks whose floor is only the final score of another run.
     """
 
     final: pd.DataFrame
@@ -45,6 +46,7 @@ class Analysis:
     resamples: int
     seed: int
     intervals: str
+    bottomless: Sequence[str]
 
     def _arrays(self, algorithm: str, tasks: Sequence[str]) -> list[np.ndarray]:
         """An algorithm's final scores by task, with diverged runs at their floor."""
@@ -82,6 +84,33 @@ class Analysis:
         ends[:, -1] = np.maximum(ends[:, -1], 0) if self.normalized else np.nan
         return ends
 
+    def _rest_on_floor(self, algorithm: str, tasks: Sequence[str]) -> np.ndarray:
+        """Whether each metric would change if the floors of `bottomless` tasks were lower."""
+        rows = self.final[self.final["algorithm"] == algorithm]
+        lost = rows["diverged"] & rows["task"].isin(self.bottomless)
+        lower = rows["score"].mask(lost, -2 * rows["score"].abs().max() - 1)
+        now, then = (
+            statistics.aggregates(samples.by_task(some, tasks))
+            for some in (rows, rows.assign(score=lower))
+        )
+        return ~np.isclose(now, then, rtol=1e-9, atol=0)
+
+    def _unflattered(self, spans: dict[str, list[str]]) -> dict[str, np.ndarray]:
+        """The `_aggregates` of algorithms that are compared, with NaN for those that may flatter.
+
+        One that rests on a `bottomless` task's floor is only an upper bound. It is kept if it is no
+        better than any that does not, since its place is then right.
+        """
+        ends = {name: self._aggregates(name, tasks) for name, tasks in spans.items()}
+        unsure = {name: self._rest_on_floor(name, tasks) for name, tasks in spans.items()}
+        for i, metric in enumerate(statistics.METRICS):
+            sign = -1 if metric == "optimality_gap" else 1
+            sure = [sign * ends[name][0, i] for name in spans if not unsure[name][i]]
+            for name in spans:
+                if unsure[name][i] and sign * ends[name][0, i] > min(sure, default=-math.inf):
+                    ends[name][:, i] = np.nan
+        return ends
+
     def summary(self, algorithms: Iterable[str]) -> pd.DataFrame:
         """The four aggregates of each algorithm. They are NaN for one that has none."""
         scopes = {"": self.tasks}
@@ -95,11 +124,12 @@ class Analysis:
         for task, spans in scopes.items():
             scores = {name: self._ordinal(name, tasks) for name, tasks in spans.items()}
             order = sorted(scores, key=lambda name: ranking.sort_key(*scores[name]))
+            found = self._unflattered(spans)
             for name in algorithms if self.pooled else tried[task]:
                 ends: Any = np.full((3, len(statistics.METRICS)), np.nan)
                 rank = math.nan
                 if name in spans:
-                    ends, rank = self._aggregates(name, spans[name]), order.index(name) + 1
+                    ends, rank = found[name], order.index(name) + 1
                 about = (task, rank, *self._tally(name, [task] if task else spans.get(name)))
                 rows += [(name, *r, *about) for r in zip(statistics.METRICS, *ends, strict=True)]
         columns = ["algorithm", "metric", *_ENDS, "task", "rank", "runs", "diverged"]

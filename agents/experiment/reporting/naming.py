@@ -27,6 +27,7 @@ class Entrant:
       runs: those runs.
       stem: the agent's name, or the user's label for the directory.
       task: the env's name, with the env settings that were set for all runs or for evaluation.
+      env: the env's name, with all of its settings.
       facts: all that could make its scores differ from another's.
       chosen: the names of the facts that the user chose.
       shown: the names of those that go into its algorithm's name.
@@ -37,6 +38,7 @@ class Entrant:
     runs: Runs
     stem: str
     task: str
+    env: str
     facts: dict[str, Any]
     chosen: set[str]
     shown: set[str]
@@ -108,11 +110,16 @@ def _entrant(label: str | None, runs: Runs, env: str, env_sweeps: str) -> Entran
     fixed = manifest["given"] + (manifest["varying"] if env_sweeps == "tasks" else [])
     values = {name: settings[name] for name in fixed if name not in past} | changed
     of_task = {name: values[name] for name in sorted(values) if name.startswith(ENV)}
+    shared = {
+        n: settings[n] for n in settings if n.startswith(ENV) and n not in manifest["varying"]
+    }
+    played = {n: value for n, value in shared.items() if n not in past} | of_task
     swept = {known_as[n]: settings[n] for n in manifest["varying"]}
     return Entrant(
         runs,
         label or manifest["agent"],
         _named(changed.get("env", env), of_task),
+        _named(changed.get("env", env), dict(sorted(played.items()))),
         {known_as[name]: value for name, value in settings.items()} | about,
         {*(known_as[name] for name in manifest["given"] + manifest["varying"]), *about},
         swept.keys() - of_task.keys(),
@@ -189,6 +196,11 @@ def name(
         for (label, runs), env in zip(directories, envs, strict=True)
         for _, rows in runs.table.groupby("configuration")
     ]
+    # A setting that was given at its default makes no other task.
+    for same in _grouped(entrants, "env"):
+        task = min(sorted(one.task for one in same), key=len)
+        for entrant in same:
+            entrant.task = task
     if unlike := sorted({n for one in entrants for n in one.shown if n.startswith(ENV)}):
         notes.append(
             f"Algorithms that differ in {', '.join(unlike)} played different envs, and an easier "

@@ -72,6 +72,11 @@ def of_runs(report: "Report", pictures: Sequence[Picture]) -> bytes:
     measures = {name: ("raw", name) for name in ("size", "mean", "std", "min", "max")}
     spread = by_task.agg(iqm=("raw", ranking.score), diverged=("diverged", "sum"), **measures)
     spread = spread.reset_index().sort_values(["task", "iqm"], ascending=[True, False])
+    # What the summary leaves blank would flatter here too.
+    for row in report.summary[report.summary["estimate"].isna()].itertuples():
+        if row.metric in ("iqm", "mean"):
+            own = (spread["algorithm"] == row.algorithm) & (spread["diverged"] > 0)
+            spread.loc[own & ((spread["task"] == row.task) | (not row.task)), row.metric] = math.nan
     header, rows = aggregates(report)
     return render(
         "runs.html",

@@ -9,8 +9,10 @@ from typing import Any
 import pandas as pd
 
 from shoal.agents.experiment import parsing
+from shoal.agents.experiment.reporting import early_stops as stops
 from shoal.agents.experiment.reporting import (
     exports,
+    figures,
     marl_eval,
     naming,
     samples,
@@ -160,10 +162,10 @@ def _note_grids(history: pd.DataFrame, tasks: dict[str, list[str]], notes: list[
 
 
 def _check_any(everything: pd.DataFrame, history: pd.DataFrame) -> None:
-    if (everything["status"] == "unfinished").all():
+    if "unfinished" in (statuses := set(everything["status"])) and "ok" not in statuses:
         raise InputError(
-            "No run has finished, or none was evaluated at its last step, so there is nothing to "
-            "report. To resume one: shoal-train --out=DIR --resume"
+            "No run has finished with a score, so there is nothing to report. To resume one: "
+            "shoal-train --out=DIR --resume"
         )
     if history.empty:
         raise InputError("No run has a finite final score, so there is nothing to report.")
@@ -172,12 +174,20 @@ def _check_any(everything: pd.DataFrame, history: pd.DataFrame) -> None:
 def _note_doubts(result: Report, notes: list[str]) -> None:
     """Says where the intervals and the files tell less than they seem to."""
     iqms = result.summary[(result.summary["metric"] == "iqm") & (result.summary["runs"] > 1)]
+    iqms = iqms[iqms["estimate"].notna() & (iqms["diverged"] < iqms["runs"])]
     fewest = result.scores.groupby(["algorithm", "task"]).size().groupby("algorithm").min()
     alike = iqms[~(iqms["low"] < iqms["high"]) & (iqms["algorithm"].map(fewest) > 1)]
     if len(alike):
         notes.append(
             f"The runs of {listed(alike['algorithm'].unique())} scored alike, which leaves no "
             "spread to make an interval of. That does not show that another seed would."
+        )
+    blank = result.summary[result.summary["estimate"].isna() & result.summary["rank"].notna()]
+    if len(blank := blank[blank["metric"].isin(figures.metrics(result))]):
+        notes.append(
+            f"Some aggregates of {listed(blank['algorithm'].unique())} are left blank. With only "
+            "final scores, a diverged run counts as the worst run that finished, which would "
+            "flatter. Give --reference, whose low sets a true bottom."
         )
     ordered = result.summary[result.summary["metric"] == "iqm"].sort_values("rank")
     demoted = ordered[ordered["estimate"] > ordered.groupby("task")["estimate"].cummin()]
@@ -216,9 +226,10 @@ def report(
     bootstrap_seed: int | str = 0,
     out: files.PathLike | None = None,
     normalized: bool = False,
-    columns: Mapping[str, str] | None = None,
+    columns: Mapping[str, Any] | None = None,
     blank_scores: str = "refuse",
     intervals: str = "expanded",
+    early_stops: str = "infer",
 ) -> Report:
     """Compares algorithms over tasks and seeds. Each configuration is an algorithm of its own.
 
@@ -243,7 +254,10 @@ def report(
       blank_scores: whether to `refuse` a run whose last score is blank, to `skip` that cell, or to
         count the run as `diverged`.
       intervals: `expanded` intervals allow for few runs. `percentile` ones are rliable's.
+      early_stops: whether outside runs that end early `crashed` or `finished`. `infer` goes by the
+        other runs' steps, and refuses where they do not tell.
     """
+    parsing.check_choice("early_stops", early_stops, stops.CHOICES)
     parsing.check_choice("diverged", diverged, ("lowest", "omit"))
     parsing.check_choice("env_sweeps", env_sweeps, ("tasks", "algorithms"))
     parsing.check_choice("intervals", intervals, statistics.INTERVALS)
@@ -265,11 +279,13 @@ def report(
     outside = [sources.outside(table, reader, list(of_arrays), notes) for table in tables]
     if not (entrants or outside):
         raise InputError("There is nothing to report. Give run directories, or a table of scores.")
-    everything = sources.join([sources.evaluations(one, notes) for one in entrants], outside)
+    reader.note_summaries()
+    ours = [sources.evaluations(one, notes) for one in entrants]
+    everything = sources.join(ours, outside, early_stops)
     every_task = list(everything["task"].unique())
     bounds = None if reference is None else sources.bounds(reader.reference(reference), every_task)
     reader.check_columns()
-    if bounds is None and all(task.startswith(score_arrays.UNNAMED) for task in every_task):
+    if bounds is None and score_arrays.look_normalized(everything):
         notes.append("Arrays with unnamed columns are taken to be normalised, as rliable's are.")
         normalized = True
     normalized = normalized or bounds is not None
@@ -296,7 +312,10 @@ def report(
 
     pooled = len(every_task) == 1 or (normalized and bool(samples.common_tasks(everything)))
     runs_tried = everything.drop_duplicates(sources.RUN)
-    analysis = Analysis(final, runs_tried, spans, normalized, pooled, resamples, seed, intervals)
+    bottomless = samples.without_bottom(seen) if bounds is None else []
+    analysis = Analysis(
+        final, runs_tried, spans, normalized, pooled, resamples, seed, intervals, bottomless
+    )
     summary = analysis.summary(everything["algorithm"].unique())
     ranked = best_first(summary)
     shown = ranked[:MAX_SHOWN]

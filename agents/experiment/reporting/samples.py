@@ -28,8 +28,10 @@ def usable(scores: pd.DataFrame, floors: pd.DataFrame | None, notes: list[str]) 
         for status, lost in runs[runs["status"] != "ok"].groupby("status"):
             if status not in _LOST:
                 fate = "did not finish, or have no final score, and are left out"
-            elif floors is None or task not in floors.index:
+            elif floors is None:
                 fate = f"{_LOST[status]}, and are left out, which flatters any others"
+            elif task not in floors.index:
+                fate = f"{_LOST[status]}, and the task has no finite score to count them as"
             else:
                 floor = floors.loc[task]
                 fate = f"{_LOST[status]}, and count as {floor['raw']:.6g}, the task's lowest score"
@@ -54,6 +56,13 @@ def lowest(scores: pd.DataFrame, bounds: pd.DataFrame | None) -> pd.DataFrame:
             [seen, pd.DataFrame({"task": bounds.index, "score": 0.0, "raw": bounds["low"]})]
         )
     return seen.sort_values("score").drop_duplicates("task").set_index("task")
+
+
+def without_bottom(scores: pd.DataFrame) -> list[str]:
+    """The tasks that have only final scores, none of which need be near an untrained policy's."""
+    finite = scores[np.isfinite(scores["score"])].reset_index()
+    curves = finite.duplicated(RUN).groupby(finite["task"]).any()
+    return list(curves.index[~curves])
 
 
 def _steps(rows: pd.DataFrame, task: pd.DataFrame) -> np.ndarray:

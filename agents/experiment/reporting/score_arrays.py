@@ -1,5 +1,6 @@
 """Reading scores in rliable's form: a dict from each algorithm to an array [runs, tasks]."""
 
+import collections
 import json
 import math
 import zipfile
@@ -11,17 +12,20 @@ import numpy as np
 import pandas as pd
 
 from shoal.agents.experiment import tables
-from shoal.agents.experiment.reporting.score_tables import RUN
+from shoal.agents.experiment.reporting.score_tables import RUN, Reader
 from shoal.blocks.errors import InputError
 
 SUFFIXES = (".npz", ".json")
 # The name of a column that has none, before its number.
 UNNAMED = "column "
+# Human-normalised Atari scores pass this on a game or two at most.
+_LARGE = 100
 
 
 def _numbers(value: Any, where: str) -> np.ndarray:
+    """An array, in which None and JSON's null are masked."""
     try:
-        return np.asarray(value, float)
+        return np.ma.array(np.asarray(value, float), mask=np.asarray(value) == np.array(None))
     except (TypeError, ValueError):
         raise InputError(f"{where} is not an array of numbers.") from None
 
@@ -43,15 +47,23 @@ def _of_npz(path: Path) -> tuple[dict[str, Any], list[str]]:
     return found or arrays, names
 
 
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in collections.Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {key!r} comes {count} times in one object.")
+    return dict(pairs)
+
+
 def _of_json(path: Path, notes: list[str]) -> Mapping[str, Any]:
+    text = tables.read_text(path)
     try:
-        found = json.loads(tables.read_text(path))
+        found = json.loads(text, object_pairs_hook=_without_repeats)
     except ValueError as error:
         raise InputError(f"{path} cannot be read as JSON: {error}") from None
     if not isinstance(found, dict):
         raise InputError(f"{path} must hold an object, whose keys are algorithms or tasks.")
-    lists = [value for value in found.values() if isinstance(value, list)]
-    if len(lists) == len(found) and not any(isinstance(x, list) for one in lists for x in one):
+    items = (x for one in found.values() for x in (one if isinstance(one, list) else [one]))
+    if not any(isinstance(x, list | dict) for x in items):
         notes.append(f"{path} is read as one algorithm, {path.stem}, with a list for each task.")
         return {path.stem: found}
     return found
@@ -60,7 +72,7 @@ def _of_json(path: Path, notes: list[str]) -> Mapping[str, Any]:
 def _by_task(value: Any, names: Sequence[str], where: str) -> Iterator[tuple[str, np.ndarray]]:
     if isinstance(value, Mapping | pd.DataFrame):
         for task, runs in value.items():
-            scores = np.atleast_1d(_numbers(runs, f"{where} on {task}"))
+            scores = np.ma.atleast_1d(_numbers(runs, f"{where} on {task}"))
             if scores.ndim > 1:
                 raise InputError(f"{where} on {task} must be a list, with a score for each run.")
             yield str(task), scores
@@ -78,12 +90,13 @@ def _by_task(value: Any, names: Sequence[str], where: str) -> Iterator[tuple[str
         yield names[column] if names else f"{UNNAMED}{column}", scores
 
 
-def scores(given: Any, names: Sequence[str], notes: list[str]) -> pd.DataFrame:
-    """A dict or a file of arrays, as `algorithm`, `task`, `seed`, `step` and `score`.
+def scores(given: Any, reader: Reader, names: Sequence[str], notes: list[str]) -> pd.DataFrame:
+    """A dict or a file of arrays, in the form of `Reader.scores`.
 
     Args:
       given: a dict, or a .npz or .json file of one. An algorithm has an array [runs, tasks]; or
         [runs, tasks, frames], whose last frame is taken; or a dict from tasks to lists of scores.
+      reader: settles summaries and blank scores.
       names: of the arrays' columns, if they have any.
       notes: gets a sentence if a file is taken for a single algorithm.
     """
@@ -94,18 +107,33 @@ def scores(given: Any, names: Sequence[str], notes: list[str]) -> pd.DataFrame:
     elif isinstance(source, Path):
         given = _of_json(source, notes)
     rows = [
-        (str(algorithm), task, str(seed), math.nan, score)
+        (str(source), str(algorithm), task, str(seed), math.nan, score, blank)
         for algorithm, value in given.items()
         for task, runs in _by_task(value, names, f"{algorithm} in {source}")
-        for seed, score in enumerate(runs)
-    ]
-    if not rows:
-        raise InputError(f"{source} has no scores.")
-    found = pd.DataFrame(rows, columns=[*RUN, "step", "score"])
-    unnamed = found[found["task"].str.startswith(UNNAMED)]
-    if unnamed.groupby("algorithm")["task"].nunique().nunique() > 1:
-        raise InputError(
-            f"The arrays in {source} differ in their numbers of columns, so their tasks cannot be "
-            "matched. Give each algorithm a dict from tasks to lists of scores."
+        if not reader.is_summary(f"in {source}", {"algorithm": str(algorithm), "task": task})
+        for seed, (score, blank) in enumerate(
+            zip(np.asarray(runs), np.ma.getmaskarray(runs), strict=True)
         )
+    ]
+    found = pd.DataFrame(rows, columns=["where", *RUN, "step", "score", "blank"])
+    if not rows or (found := reader.without_blanks(found)).empty:
+        raise InputError(f"{source} has no scores.")
     return found
+
+
+def check_widths(scores: pd.DataFrame) -> None:
+    """Raises `InputError` unless all arrays with unnamed columns have equally many."""
+    unnamed = scores[scores["task"].str.startswith(UNNAMED)]
+    widths = unnamed.groupby("algorithm")["task"].nunique()
+    if widths.nunique() > 1:
+        raise InputError(
+            f"The arrays of {widths.idxmin()} and {widths.idxmax()} differ in their numbers of "
+            "columns, so their tasks cannot be matched. Give each algorithm a dict from tasks to "
+            "lists of scores."
+        )
+
+
+def look_normalized(scores: pd.DataFrame) -> bool:
+    """Whether all scores are from arrays with unnamed columns, and of the size of rliable's."""
+    large = scores["score"].abs().between(_LARGE, math.inf, inclusive="neither")
+    return bool(scores["task"].str.startswith(UNNAMED).all() and large.mean() <= 0.1)

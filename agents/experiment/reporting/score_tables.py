@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from shoal.agents.experiment import parsing, tables
+from shoal.agents.experiment.reporting import labels
 from shoal.agents.experiment.tables import Part, Row, fold
 from shoal.blocks.errors import InputError, did_you_mean
 
@@ -16,20 +17,14 @@ RUN = ["algorithm", "task", "seed"]
 BLANK_SCORES = ("refuse", "skip", "diverged")
 _NAMES = (*RUN, "step", "score", "low", "high")
 _BLANKS = {"", "na", "n/a", "#n/a", "none", "null", "-", "--", "\u2013", "\u2014"}
-_STATISTIC = (
-    r"mean|average|avg|median|iqm|std|stdev|stddev|std\W*(dev|err(or)?)|sd|se|sem|ci"
-    r"|standard (deviation|error)|optimality gap|superhuman"
+# These mean something only in `columns`, and not as a table's own titles.
+_OPTIONAL = ("domain", "algorithms")
+_WIDE = (
+    " With no column named algorithm or score, every other column is taken for an algorithm. Say "
+    "which are, with --columns=algorithms=TITLE,TITLE; or what the others are, as in "
+    "--columns=algorithm=TITLE,score=TITLE,step=TITLE."
 )
-# A wide table's "DQN mean" holds scores, but "Mean", "DQN std" and "Notes" do not.
-_SUMMARY_COLUMN = re.compile(
-    rf"({_STATISTIC}|notes?|remarks?|comments?)\.?|.*[\W_](std|stdev|sd|se|sem|ci)\W*",
-    re.IGNORECASE,
-)
-# Labels such as "Mean", "std.", "Median HNS" and "#Superhuman", but not the task "mean-field".
-_SUMMARY = re.compile(
-    rf"(.*[\s#_])?({_STATISTIC})\.?([\s(\u00b1/:].*)?|min|max|sum|total|count|var(iance)?|\d\d%",
-    re.IGNORECASE,
-)
+_OF_TASKS = re.compile(r"(domain|suite|benchmark|env|environment|game|level|map|scenario)(_.*)?")
 
 
 def listed(items: Iterable[object], most: int = 8) -> str:
@@ -52,6 +47,28 @@ def _number(row: Row, name: str, advice: str = "") -> float:
         raise InputError(f"{row.where}: {name} = {text!r} is not a number.{advice}") from None
 
 
+def _task(row: Row) -> str:
+    task = _cell(row, "task")
+    return f"{row.cells['domain']}:{task}" if "domain" in row.cells else task
+
+
+def low_and_high(rows: list[Row]) -> tuple[float, float]:
+    """The bounds in a reference's rows for one task."""
+    row, (low, high) = rows[0], (_number(rows[0], end) for end in ("low", "high"))
+    if not (math.isfinite(high - low) and low != high):
+        raise InputError(f"{row.where}: low and high must be finite, and must differ.")
+    if low > high:
+        raise InputError(
+            f"{row.where}: low = {low:g} is above high = {high:g}, which would put the worst on "
+            f"{_task(row)} first. Swap them. If the scores are costs, negate both them and the "
+            "reference."
+        )
+    for other in rows[1:]:
+        if (_number(other, "low"), _number(other, "high")) != (low, high):
+            raise InputError(f"{other.where} gives {_task(row)} a second, different low and high.")
+    return low, high
+
+
 def _of_frame(table: Any, name: str) -> Part:
     """A DataFrame as text. NaN is blank, except in the score column, where it is a divergence."""
     try:
@@ -62,6 +79,8 @@ def _of_frame(table: Any, name: str) -> Part:
         raise InputError(f"{name} has no rows.")
     if any(level and level not in frame for level in frame.index.names):
         frame = frame.reset_index(allow_duplicates=True)
+    elif frame.index.name is None and frame.index.inferred_type == "string":
+        frame = frame.reset_index(names="", allow_duplicates=True)
     records: Any = [
         (
             f"{name}, row {i}",
@@ -75,8 +94,8 @@ def _of_frame(table: Any, name: str) -> Part:
 def _check_seeds(scores: pd.DataFrame) -> None:
     """Raises `InputError` for a word among numbered seeds, which is likely a summary row."""
     runs = scores.drop_duplicates(RUN)
-    numbered = runs["seed"].str.contains(r"\d")
-    among = numbered.groupby([runs["algorithm"], runs["task"]]).transform("any")
+    numbered = runs["seed"].str.fullmatch(r"(?i)(seed|run|s)?[-_ ]?\d+")
+    among = numbered.groupby([runs["algorithm"], runs["task"]]).transform("mean") >= 0.5
     for run in runs[among & ~numbered].itertuples():
         raise InputError(
             f"{run.where} has the seed {run.seed!r} among numbered ones. If it is a summary of the "
@@ -87,19 +106,23 @@ def _check_seeds(scores: pd.DataFrame) -> None:
 class Reader:
     """Reads the tables of one report."""
 
-    def __init__(self, columns: Mapping[str, str], blank_scores: str, notes: list[str]) -> None:
+    def __init__(self, columns: Mapping[str, Any], blank_scores: str, notes: list[str]) -> None:
         """The arguments are those of `report`. `notes` gets a sentence for what is skipped."""
         parsing.check_choice("blank_scores", blank_scores, BLANK_SCORES)
-        for name in (name for name in columns if name not in _NAMES):
-            hint = did_you_mean(name, _NAMES, f"Choose from: {', '.join(_NAMES)}.")
+        choices = (*_NAMES, *_OPTIONAL)
+        for name in (name for name in columns if name not in choices):
+            hint = did_you_mean(name, choices, f"Choose from: {', '.join(choices)}.")
             raise InputError(f"columns takes NAME=YOUR_TITLE, and {name!r} is no NAME. {hint}")
-        self._titles = {name: str(title) for name, title in columns.items()}
+        chosen = columns.get("algorithms", ())
+        self._algorithms = [*map(str, chosen.split(",") if isinstance(chosen, str) else chosen)]
+        self._titles = {name: str(title) for name, title in columns.items() if name != "algorithms"}
         self._mapped = {fold(title): name for name, title in self._titles.items()}
-        if len(self._mapped) < len(columns):
+        if len(self._mapped) < len(self._titles):
             raise InputError("columns gives one title to two names.")
         self._known = {name: name for name in _NAMES} | {"game": "task"} | self._mapped
         self._blank_scores, self._notes = blank_scores, notes
         self._seen: set[str] = set()
+        self._summaries: dict[str, str] = {}
 
     def has_task(self, titles: Iterable[Any]) -> bool:
         """Whether one of these titles is that of the task column."""
@@ -107,7 +130,7 @@ class Reader:
 
     def check_columns(self) -> None:
         """Raises `InputError` if `columns` names a title that none of the tables read had."""
-        for name, title in self._titles.items():
+        for name, title in (*self._titles.items(), *(("algorithms", t) for t in self._algorithms)):
             if fold(title) not in self._seen:
                 hint = did_you_mean(fold(title), self._seen, "")
                 raise InputError(f"No table has the column {title!r}, for {name}. {hint}".strip())
@@ -126,7 +149,12 @@ class Reader:
             }
             best |= {name: title for title, name in self._mapped.items() if title in folded}
             names = {title: name for name, title in best.items()}
-            yield part, [names.get(title) for title in folded]
+            header = [names.get(title) for title in folded]
+            # pandas gives an index no title, and this one when it reads it again.
+            is_index = folded[0] in ("", "unnamed:_0") and not {"task", "algorithm"} & {*header}
+            if is_index and not any(record[0].isdigit() for _, record in part.records):
+                header[0] = "task"
+            yield part, header
 
     def _require(self, part: Part, header: list[str | None], needed: list[str]) -> None:
         for name in (name for name in needed if name not in header):
@@ -136,51 +164,59 @@ class Reader:
                 f"--columns={name}=TITLE."
             )
 
-    def _without_summaries(self, rows: list[Row]) -> list[Row]:
-        kept = []
-        skipped: dict[str, str] = {}
-        for row in rows:
-            labels = [row.cells.get(name, "") for name in ("seed", "task", "step")]
-            if "task" not in row.cells:
-                labels.append(row.cells.get("algorithm", ""))
-            if label := next(filter(_SUMMARY.fullmatch, labels), None):
-                skipped.setdefault(repr(label), row.where)
-            else:
-                kept.append(row)
-        if skipped:
+    def is_summary(self, where: str, cells: Mapping[str, str]) -> bool:
+        """Whether a row with these labels is a summary of others. If so, it is noted."""
+        for name in (name for name in (*RUN, "step") if name in cells):
+            if labels.is_summary(cells[name], name in ("seed", "step") or "task" not in cells):
+                self._summaries.setdefault(repr(cells[name]), where)
+                return True
+        return False
+
+    def note_summaries(self) -> None:
+        """Says which rows were skipped."""
+        if self._summaries:
             self._notes.append(
-                f"Rows called {listed(skipped)} are summaries and not runs, and are skipped. The "
-                f"first is {next(iter(skipped.values()))}."
+                f"Rows called {listed(self._summaries)} are summaries and not runs, and are "
+                f"skipped. The first is {next(iter(self._summaries.values()))}."
             )
-        return kept
 
     def _score_columns(self, part: Part, header: list[str | None]) -> dict[str, str | None]:
         """The columns that hold scores; for a wide table, each with its algorithm."""
         others = [t for t, name in zip(part.titles, header, strict=True) if t and not name]
+        others = [title for title in others if not title.startswith("Unnamed: ")]
         if {"algorithm", "score"} & {*header} or "task" not in header or not others:
             self._require(part, header, ["algorithm", "task", "score"])
             return {"score": None}
-        if summaries := [title for title in others if _SUMMARY_COLUMN.fullmatch(title)]:
-            self._notes.append(f"{part.where}: the columns {listed(summaries)} are no algorithms.")
-        # pandas gives this title to an index that it wrote and read again.
-        return {t: t for t in others if t not in summaries and not t.startswith("Unnamed: ")}
+        chosen = [title for title in others if fold(title) in map(fold, self._algorithms)]
+        if not chosen:
+            chosen = [title for title in others if not labels.is_remark(title)]
+            if doubtful := labels.doubtful(chosen) or ([] if chosen else others):
+                raise InputError(
+                    f"{part.where}: the columns {listed(doubtful)} may be no algorithms.{_WIDE}"
+                )
+        ignored = listed(title for title in others if title not in chosen)
+        self._notes.append(
+            f"{part.where} is read as a wide table of the algorithms {listed(chosen, 20)}."
+            + (f" Ignored: {ignored}." if ignored else "")
+        )
+        return {title: title for title in chosen}
 
     def _records(self, part: Part, header: list[str | None], is_file: bool) -> Iterator[tuple]:
-        """For each score: its place, algorithm, task, seed, step, value and whether it is blank."""
+        """For each score: its place, run, step and value, whether it is blank, and other cells."""
         columns = self._score_columns(part, header)
-        is_wide, advice = "score" not in columns, ""
+        is_wide = "score" not in columns
         if is_wide:
             header = [t if t in columns else n for t, n in zip(part.titles, header, strict=True)]
-            advice = (
-                " With no column named algorithm or score, every other column is taken for an "
-                "algorithm. For other titles, give --columns=algorithm=TITLE,score=TITLE."
-            )
+        ignored = {t: i for i, t in enumerate(part.titles) if t and not header[i]}
         header = [None if name in ("low", "high") else name for name in header]
-        rows = tables.rows_of(part, header, {*columns, "step"})
+        rows = tables.rows_of(part, header, {*columns, "step"}, whole=["step"])
         for row in () if is_file else rows:
             for name in [n for n, text in row.cells.items() if text == "nan" and n != "score"]:
                 del row.cells[name]
-        for row in self._without_summaries(rows):
+        for row, (_, record) in zip(rows, part.records, strict=True):
+            if self.is_summary(*row):
+                continue
+            others = {title: record[i] for title, i in ignored.items()}
             # A spreadsheet may have turned the seed 3 into 3.0.
             seed = re.sub(r"^(\d+)[.,]0+$", r"\1", _cell(row, "seed")) if "seed" in header else "0"
             step = row.cells.get("step", math.nan)
@@ -189,12 +225,34 @@ class Reader:
                 blank = row.cells.get(column, "").casefold() in _BLANKS
                 # In a paper's table, a gap is a task that the algorithm was not run on.
                 if not (blank and is_wide and "seed" not in header):
-                    run = (algorithm or _cell(row, "algorithm"), _cell(row, "task"), seed)
-                    value = math.nan if blank else _number(row, column, advice)
-                    yield row.where, *run, step, value, blank
+                    run = (algorithm or _cell(row, "algorithm"), _task(row), seed)
+                    value = math.nan if blank else _number(row, column, _WIDE * is_wide)
+                    yield row.where, *run, step, value, blank, others
 
-    def _without_blanks(self, scores: pd.DataFrame) -> pd.DataFrame:
-        """A blank score is none. But a run's last may also be a NaN, which pandas writes blank."""
+    def _check_ignored(self, scores: pd.DataFrame) -> None:
+        """Refuses or notes an ignored column of text that splits an algorithm's runs on a task."""
+        for title, cells in pd.DataFrame(scores["others"].tolist(), scores.index).items():
+            text = cells[pd.to_numeric(cells, errors="coerce").isna()].dropna()
+            rows = scores.assign(text=text[text.str.contains(r"[^\W\d]") & (text != "nan")])
+            is_task = _OF_TASKS.fullmatch(fold(str(title)))
+            rows = (rows if is_task else rows.drop_duplicates(RUN)).dropna(subset="text")
+            for (algorithm, task), own in rows.groupby(RUN[:2])["text"]:
+                split = f"The runs of {algorithm} on {task} differ in the column {title}"
+                if is_task and own.nunique() > 1:
+                    raise InputError(
+                        f"{split}: {listed(own.unique())}. To make those tasks of their own, give "
+                        f"--columns=domain={title}. If they are one task, delete the column."
+                    )
+                # A column with another value for each run only names them.
+                if 1 < own.nunique() < max(len(own), 3):
+                    self._notes.append(f"{split} ({listed(own.unique())}), and are pooled.")
+                    break
+
+    def without_blanks(self, scores: pd.DataFrame) -> pd.DataFrame:
+        """A blank score is none. But a run's last may also be a NaN, which pandas writes blank.
+
+        Each row that is kept gets its run's last step, blank or not, as `end`.
+        """
         ordered = scores.sort_values("step", kind="stable")
         last = ordered.drop_duplicates(RUN, keep="last")
         written = ordered[~ordered["blank"]].drop_duplicates(RUN, keep="last")
@@ -208,20 +266,23 @@ class Reader:
                 "was not scored. To settle all such, give --blank_scores=diverged or skip."
             )
         as_nan = scores.index.isin(unclear.index) & (self._blank_scores == "diverged")
-        return scores[~scores["blank"] | as_nan]
+        scores = scores.assign(end=scores.groupby(RUN)["step"].transform("max"))
+        numbers = dict.fromkeys(["step", "score", "end"], float)
+        return scores.loc[~scores["blank"] | as_nan, [*RUN, *numbers]].astype(numbers)
 
     def scores(self, table: Any) -> pd.DataFrame:
-        """A long or a wide table, as `algorithm`, `task`, `seed`, `step` and `score`."""
+        """A long or a wide table, as `algorithm`, `task`, `seed`, `step`, `score` and `end`."""
         is_file = isinstance(table, str | os.PathLike)
         records = [
             r for part in self._parts(table, "scores") for r in self._records(*part, is_file)
         ]
-        scores = pd.DataFrame(records, columns=["where", *RUN, "step", "score", "blank"])
+        scores = pd.DataFrame(records, columns=["where", *RUN, "step", "score", "blank", "others"])
         if len(scores):
             stepped = scores["step"].notna().groupby(scores["algorithm"]).transform("any")
             for row in scores[stepped & scores["step"].isna()].itertuples():
                 raise InputError(f"{row.where} has no step, and others of {row.algorithm} do.")
             _check_seeds(scores)
+            self._check_ignored(scores)
             # Loggers write a row for each metric, so a blank one may share a step with a score.
             scores = scores.sort_values("blank", kind="stable")
             scores = scores[~(scores["blank"] & scores.duplicated([*RUN, "step"]))].sort_index()
@@ -231,30 +292,18 @@ class Reader:
                     "runs apart by a column named seed, and a run's scores by one named step. For "
                     "other titles, give --columns=seed=TITLE,step=TITLE."
                 )
-            scores = self._without_blanks(scores)
+            scores = self.without_blanks(scores)
         if scores.empty:
             raise InputError(f"{table if is_file else 'scores'} has no scores.")
-        return scores[[*RUN, "step", "score"]].astype({"step": float, "score": float})
+        return scores
 
-    def reference(self, table: Any) -> dict[str, tuple[float, float]]:
-        """The `low` and `high` of each task that a table has."""
-        given: dict[str, tuple[float, float]] = {}
+    def reference(self, table: Any) -> dict[str, list[Row]]:
+        """The rows of each task that a table has, for `low_and_high`."""
+        given: dict[str, list[Row]] = {}
         for part, header in self._parts(table, "reference"):
             needed = ["task", "low", "high"]
             self._require(part, header, needed)
-            header = [name if name in needed else None for name in header]
+            header = [name if name in (*needed, "domain") else None for name in header]
             for row in tables.rows_of(part, header, ["low", "high"]):
-                if _SUMMARY.fullmatch(task := _cell(row, "task")):
-                    continue
-                low, high = _number(row, "low"), _number(row, "high")
-                if not (math.isfinite(high - low) and low != high):
-                    raise InputError(f"{row.where}: low and high must be finite, and must differ.")
-                if low > high:
-                    raise InputError(
-                        f"{row.where}: low = {low:g} is above high = {high:g}, which would put the "
-                        f"worst on {task} first. Swap them. If the scores are costs, negate both "
-                        "them and the reference."
-                    )
-                if given.setdefault(task, (low, high)) != (low, high):
-                    raise InputError(f"{row.where} gives {task} a second, different low and high.")
+                given.setdefault(_task(row), []).append(row)
         return given

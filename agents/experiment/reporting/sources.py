@@ -9,17 +9,16 @@ import numpy as np
 import pandas as pd
 
 from shoal.agents.experiment import summary
-from shoal.agents.experiment.reporting import score_arrays, task_names
+from shoal.agents.experiment.reporting import early_stops, score_arrays, task_names
 from shoal.agents.experiment.reporting.naming import Entrant
-from shoal.agents.experiment.reporting.score_tables import RUN, Reader
+from shoal.agents.experiment.reporting.score_tables import RUN, Reader, low_and_high
 from shoal.agents.experiment.runs import final_scores
 from shoal.agents.experiment.storage import stored
+from shoal.agents.experiment.tables import Row
 from shoal.blocks.errors import InputError, did_you_mean
 
 # `status` is ok, diverged, crashed or unfinished. `step` is NaN where a table gives none.
 COLUMNS = [*RUN, "step", "score", "status", "source"]
-# An outside run that ends before this share of its fellows' steps has crashed.
-_FINISHED = 0.8
 
 
 def outside(given: Any, reader: Reader, names: Sequence[str], notes: list[str]) -> pd.DataFrame:
@@ -29,7 +28,7 @@ def outside(given: Any, reader: Reader, names: Sequence[str], notes: list[str]) 
         has_arrays = Path(given).suffix.casefold() in score_arrays.SUFFIXES
     else:
         has_arrays = isinstance(given, Mapping) and not reader.has_task(given)
-    found = score_arrays.scores(given, names, notes) if has_arrays else reader.scores(given)
+    found = score_arrays.scores(given, reader, names, notes) if has_arrays else reader.scores(given)
     return found.assign(source=str(given) if is_file else "scores")
 
 
@@ -61,14 +60,16 @@ def training(entrant: Entrant) -> pd.DataFrame:
     return _long(entrant, rows[["run", "step", "score"]])
 
 
-def _with_status(scores: pd.DataFrame) -> pd.DataFrame:
-    """Outside scores, in which a run has diverged if its last is not finite."""
-    last = (
-        scores.sort_values("step").groupby(RUN)[["step", "score"]].transform("last", skipna=False)
-    )
-    last, longest = last.sort_index(), scores.groupby(RUN[:2])["step"].transform("max")
-    cases = [~np.isfinite(last["score"]), last["step"] < _FINISHED * longest]
-    return scores.assign(status=np.select(cases, ["diverged", "crashed"], "ok"))
+def _with_status(scores: pd.DataFrame, stops: str) -> pd.DataFrame:
+    """Gives each outside run a status. It has diverged if its last score is not finite."""
+    scores = scores.assign(scores=scores.groupby(RUN)["task"].transform("size"))
+    runs = scores.sort_values("step").drop_duplicates(RUN, keep="last")
+    outside = runs["status"].isna()
+    status = np.where(np.isfinite(runs["score"]), "ok", "diverged")
+    runs = runs.assign(outside=outside, status=runs["status"].mask(outside, status))
+    crashed = early_stops.crashed(runs[runs["status"] != "unfinished"], stops)
+    runs.loc[crashed.index[crashed], "status"] = "crashed"
+    return scores.drop(columns="status").merge(runs[[*RUN, "status"]], how="left", on=RUN)
 
 
 def _check_once(scores: pd.DataFrame) -> None:
@@ -87,7 +88,7 @@ def _check_once(scores: pd.DataFrame) -> None:
         )
 
 
-def join(own: Sequence[pd.DataFrame], others: Sequence[pd.DataFrame]) -> pd.DataFrame:
+def join(own: Sequence[pd.DataFrame], others: Sequence[pd.DataFrame], stops: str) -> pd.DataFrame:
     """The scores of the user's runs and outside ones together. No run may come twice."""
     parts = [part.assign(part=number) for number, part in enumerate([*own, *others])]
     parts, others = parts[: len(own)], parts[len(own) :]
@@ -99,14 +100,16 @@ def join(own: Sequence[pd.DataFrame], others: Sequence[pd.DataFrame]) -> pd.Data
                 f"{row.algorithm!r} names both an algorithm in {row.source} and some of your "
                 "runs, and the two would be pooled. Name your runs, as in ours=DIR."
             )
+        score_arrays.check_widths(theirs)
         names = task_names.unify({part["task"].iloc[0] for part in own}, theirs["task"].unique())
-        parts.append(_with_status(theirs.assign(task=theirs["task"].map(names))))
+        parts = [part.assign(end=part["step"]) for part in parts]
+        parts.append(theirs.assign(task=theirs["task"].map(names), status=None))
     scores = pd.concat(parts, ignore_index=True)
     _check_once(scores)
-    return scores[COLUMNS]
+    return (_with_status(scores, stops) if others else scores)[COLUMNS]
 
 
-def bounds(given: Mapping[str, tuple[float, float]], tasks: Iterable[str]) -> pd.DataFrame:
+def bounds(given: Mapping[str, list[Row]], tasks: Iterable[str]) -> pd.DataFrame:
     """The `low` and `high` of each task, which normalise to 0 and 1, from a reference's."""
     found = {}
     for task in tasks:
@@ -116,5 +119,5 @@ def bounds(given: Mapping[str, tuple[float, float]], tasks: Iterable[str]) -> pd
             if task.startswith(score_arrays.UNNAMED):
                 hint = "Name the arrays' columns by tasks=[...], or by an array tasks in the .npz."
             raise InputError(f"The reference has no row for the task {task!r}. {hint}")
-        found[task] = given[match]
+        found[task] = low_and_high(given[match])
     return pd.DataFrame.from_dict(found, orient="index", columns=["low", "high"])

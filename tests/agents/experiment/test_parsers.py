@@ -8,7 +8,7 @@ import pytest
 from hypothesis import strategies as st
 
 from shoal.agents.experiment import InputError, catalog, configurations, parsing
-from shoal.agents.experiment.reporting.score_tables import Reader
+from shoal.agents.experiment.reporting.score_tables import Reader, low_and_high
 from shoal.envs import catalog as env_catalog
 
 MENU = configurations.Menu(catalog.rule("dqn"), env_catalog.recipe("toy:constant"))
@@ -69,4 +69,5 @@ def test_a_table_of_any_kind(tmp_path, header, cells, tail):
     with or_a_clear_error():
         assert len(Reader({}, "refuse", []).scores(path))
     with or_a_clear_error():
-        assert all(low < high for low, high in Reader({}, "refuse", []).reference(path).values())
+        rows = Reader({}, "refuse", []).reference(path).values()
+        assert all(low < high for low, high in map(low_and_high, rows))

@@ -139,6 +139,23 @@ def test_evaluations_that_were_cut_short_anywhere_are_refused(paths, flags):
             experiment.report(path, evaluations=name)
 
 
+def test_an_evaluation_of_an_earlier_step_does_not_leave_only_the_diverged_to_rank():
+    path = train_linear(configs=[{"growth": 2}, {"growth": 1e15}], eval_every=4, out="d").path
+    again(path, "early.csv", "--step=8")
+    with pytest.raises(InputError, match=r"run 0 only before its last step, 16.*--step=all"):
+        experiment.report(path, evaluations="early.csv")
+
+
+def test_an_env_setting_at_its_default_makes_no_other_task(paths):
+    runs = {"unset": train_linear(), "set": train_linear(settings={"env.scale": 1})}
+    assert scores(experiment.report(runs, {"swept": paths["light"]}, resamples=10)) == {
+        ("unset", ODD): 16,
+        ("set", ODD): 16,
+        ("swept", ODD): 16,
+        ("swept", f"{ODD} (env.scale=10)"): 160,
+    }
+
+
 def test_mistakes_say_what_to_do(paths):
     with pytest.raises(InputError, match=r"inside its run directory.*--out=.*absent\.csv"):
         experiment.report(paths, evaluations="absent.csv")

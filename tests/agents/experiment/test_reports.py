@@ -132,7 +132,7 @@ def test_outside_scores_join_on_an_envs_bare_id(sweep):
 
 def test_a_diverged_run_counts_as_the_lowest_unless_it_is_to_be_left_out():
     scores = table(*grid("a", x=[4, np.nan, 6]), *grid("b", x=[2, 3, 4]))
-    assert estimates(report(scores=scores)) == {"a": 4, "b": 3}
+    assert report(scores=scores).scores["score"].tolist() == [4, 2, 6, 2, 3, 4]
     reference = {"task": ["x"], "low": -1, "high": 0}
     assert estimates(report(scores=scores, reference=reference)) == {"a": 4, "b": 4}
     omitted = report(scores=scores, diverged="omit")
@@ -162,8 +162,31 @@ def test_an_agent_that_mostly_diverges_loses_to_a_steady_one_and_every_output_sa
         assert "wild [8 of 10 diverged]" in map(str.strip, texts)
 
 
+def test_an_aggregate_that_another_runs_final_score_would_flatter_is_blank():
+    wild, steady = grid("wild", x=[508, 509, *[np.nan] * 8]), grid("steady", x=range(400, 410))
+    result = report(scores=table(*wild, *steady))
+    assert estimates(result, "iqm") == {"wild": 400, "steady": 404.5}
+    for metric in ("mean", "median"):
+        np.testing.assert_equal(estimates(result, metric), {"wild": np.nan, "steady": 404.5})
+    assert (result.shown, result.improvement["estimate"][0]) == (["steady", "wild"], 0.8)
+    assert noted(result, "Give --reference") and "421.7" not in page.of_runs(result, []).decode()
+    alone = report(scores=table(*wild), out="out")
+    assert alone.summary["estimate"].isna().all() and not noted(alone, "alike")
+    reference = {"task": ["x"], "low": 0, "high": 1}
+    assert estimates(report(scores=table(*wild), reference=reference)) == {"wild": 101.7}
+    # The lowest quarter is cut, so this IQM is the same under any floor.
+    assert estimates(report(scores=table(*grid("a", x=[np.nan, 2, 4, 9]))), "iqm") == {"a": 3}
+
+
+def test_a_task_on_which_every_run_diverged_is_said_to_have_no_score():
+    result = report(scores=table(*grid("a", x=[1, 2], y=[np.nan, np.nan])))
+    assert noted(result, "a on y: 2 of 2 runs diverged, and the task has no finite score")
+    assert not noted(result, "alike") and not noted(result, "left out")
+
+
 def test_an_iqm_that_rests_on_the_floor_does_not_win():
-    result = report(scores=table(*grid("wild", x=[9, np.nan]), *grid("steady", x=[1, 3])))
+    finals = [*grid("wild", x=[9, np.nan]), *grid("steady", x=[1, 3])]
+    result = report(scores=table(*((*row, step) for row in finals for step in (1, 2))))
     assert (estimates(result, "iqm"), result.shown) == (
         {"wild": 5, "steady": 2},
         ["steady", "wild"],
@@ -197,6 +220,51 @@ def test_an_outside_run_that_crashed_counts_at_the_bottom():
     assert result.curves["estimate"].tolist() == pytest.approx([200, 1900 / 3, 700])
     assert result.summary["diverged"][0] == 1
     assert noted(result, "1 of 3 runs stopped early")
+
+
+def ending(**ends):
+    """Curves that end at some steps, for each of some names such as a_x: algorithm a on task x."""
+    runs = [row for name, steps in ends.items() for row in grid(name[0], **{name[2]: steps})]
+    return table(*((*run, step, step) for *run, end in runs for step in (10, end)))
+
+
+def lost(scores, **options):
+    rows = report(scores=scores, **options).scores.query("diverged")
+    return (rows["algorithm"] + "_" + rows["task"]).value_counts().to_dict()
+
+
+FULL = [1000] * 3
+
+
+@pytest.mark.parametrize(
+    ("ends", "expected"),
+    [
+        ({"a_x": [200] * 8 + [1000] * 2, "b_x": FULL}, {"a_x": 8}),
+        ({"a_x": [200, 300, 1000], "a_y": FULL}, {"a_x": 2}),
+        ({"a_x": [1000] * 4 + [2000], "b_x": FULL}, {}),
+        ({"a_x": [200, *FULL, 2000], "b_x": FULL}, {"a_x": 1}),
+        ({"a_x": FULL, "a_y": [200] * 3, "b_x": FULL, "b_y": FULL}, {"a_y": 3}),
+        ({"a_x": FULL, "a_y": [200] * 3, "b_x": FULL, "b_y": [200] * 3}, {}),
+        ({"a_x": [200] * 3, "a_y": [200] * 3, "b_x": FULL, "b_y": FULL}, {}),
+    ],
+)
+def test_the_other_algorithms_and_tasks_tell_a_crash_from_a_budget(ends, expected):
+    assert lost(ending(**ends)) == expected
+
+
+@pytest.mark.parametrize(
+    ("scores", "expected"),
+    [
+        (ending(a_x=[1000] * 4 + [2000]), 4),
+        (ending(a_x=[100, 200, 300], b_x=FULL), 3),
+        (ending(a_x=[210, 350, 500], b_x=[500] * 3).query("step > 10"), 2),
+    ],
+)
+def test_early_stops_that_could_be_either_are_refused_until_the_user_says(scores, expected):
+    with pytest.raises(InputError, match=r"runs of a on x end early.*--early_stops=crashed"):
+        report(scores=scores)
+    assert lost(scores, early_stops="crashed") == {"a_x": expected}
+    assert lost(scores, early_stops="finished") == {}
 
 
 def test_raw_scores_of_different_tasks_are_not_pooled():

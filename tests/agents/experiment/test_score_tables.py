@@ -41,6 +41,10 @@ def finals(scores, **options):
         "algorithm,task,seed,score,2024\n" + (A + B).replace("\n", ",z\n"),
         "Game;Seed;a;a std;b;Notes\nx;0;1,0;9;3;ok\nx;1;2;9;4;\nMedian HNS;;1,5;;3,5;\n",
         pd.DataFrame({"task": "x", "seed": [0, 1], "a": [1, 2], "b": [3, 4]}).set_index("task"),
+        HEADER + A + B + "a,x,mean_of_2,9\na,x,std_2,9\na,x,CI95,9\nmean,x,0,9\na,Overall,0,9\n",
+        HEADER + "a,x,brave-sun-1,1\na,x,abcdef,2\n" + B,
+        "task;seed;step;a;b\nx;0;100.000;1,0;3\nx;1;100000;2;4\n",
+        {"a": {"x": [1, 2], "mean": 1.5}, "b": {"x": [3, 4]}, "std": {"x": [1, 1]}},
         {"a": {"x": [1, 2]}, "b": pd.DataFrame({"x": [3, 4]})},
     ],
 )
@@ -54,6 +58,57 @@ def test_a_papers_table_has_one_run_a_cell_and_may_be_its_own_reference():
     assert got == {("DQN", "Pong"): [0.75], ("DQN", "Alien"): [0.5], ("2024", "Alien"): [2]}
 
 
+def test_no_task_or_algorithm_is_dropped_for_its_name():
+    tasks = ["Sum", "Count", "max", "Median Filter", "pick_and_place_se", "mean-field"]
+    names = ["PPO-SE", "SAC-CI", "R-max"]
+    frame = pd.DataFrame(1, tasks, names)
+    for scores in (frame, frame.to_csv()):
+        result = report(scores)
+        assert len(result.scores) == 18 and set(result.scores["task"]) == set(tasks)
+        assert "wide table of the algorithms PPO-SE, SAC-CI, R-max." in result.notes[0]
+
+
+def test_the_user_may_say_which_columns_are_algorithms():
+    got = finals("game,PPO,PPO-SE,time\nx,1,2,3\n", columns={"algorithms": "PPO,PPO-SE"})
+    assert got == {("PPO", "x"): [1], ("PPO-SE", "x"): [2]}
+
+
+def test_a_column_that_splits_a_task_is_not_passed_over():
+    text = "algorithm,domain,task,seed,score\na,walker,walk,0,9\na,dog,walk,1,1\n"
+    with pytest.raises(InputError, match=r"walker, dog.*--columns=domain=domain"):
+        report(text)
+    got = finals(text, columns={"domain": "domain"})
+    assert got == {("a", "walker:walk"): [9], ("a", "dog:walk"): [1]}
+    assert (
+        "column body (walker, dog), and are pooled"
+        in report(text.replace("domain", "body")).notes[0]
+    )
+
+
+def test_only_the_rows_of_a_reference_that_are_used_must_be_sound():
+    reference = {"task": ["x", "cost"], "low": [0, 9], "high": [2, 1]}
+    assert finals(HEADER + A, reference=reference) == {("a", "x"): [0.5, 1]}
+
+
+def test_arrays_of_raw_returns_are_not_pooled():
+    raw = {"a": [[20, 9000], [21, 9100]]}
+    assert report(raw).summary.query("metric == 'iqm'")["estimate"].tolist() == [20.5, 9050]
+    assert report(raw, normalized=True).summary["estimate"][0] == 4510.5
+    assert report({"a": [[1, 40], [2, 50]]}).summary["estimate"][0] == 21
+
+
+def test_json_loses_no_entry_and_its_null_is_a_blank():
+    path = Path("s.json")
+    path.write_text('{"a": {"x": [1]}, "a": {"x": [2]}}')
+    with pytest.raises(InputError, match="the key 'a' comes 2 times"):
+        report(path)
+    path.write_text('{"a": {"x": [1, null, 3]}}')
+    with pytest.raises(InputError, match=r"seed 1 is blank.*--blank_scores"):
+        report(path)
+    assert finals(path, blank_scores="skip") == {("a", "x"): [1, 3]}
+    assert finals(path, blank_scores="diverged") == {("a", "x"): [1, 1, 3]}
+
+
 def test_a_mapped_title_comes_before_our_own():
     text = "agent,task,run,score,return\na,x,0,9,1\na,x,1,9,2\n"
     columns = {"algorithm": "agent", "seed": "run", "score": "return"}
@@ -62,6 +117,7 @@ def test_a_mapped_title_comes_before_our_own():
 
 def test_a_blank_score_is_no_divergence_unless_the_user_says_so():
     assert finals(STEPS, blank_scores="skip") == {("a", "x"): [2, 3]}
+    assert finals(STEPS.replace(",9,", ",1,"), blank_scores="skip") == {("a", "x"): [2, 3]}
     assert finals(STEPS, blank_scores="diverged") == finals(STEPS + "nan") == {("a", "x"): [2, 1]}
     assert finals(STEPS + "\na,x,1,10,5\na,x,1,5,NA") == {("a", "x"): [2, 5]}
 
@@ -110,6 +166,12 @@ def test_a_bare_name_joins_a_suites_only_if_there_is_one():
         (HEADER + A, {"columns": {"score": "retrun"}}, "No table has the column 'retrun'"),
         (HEADER + A, {"columns": {"return": "score"}}, "'return' is no NAME"),
         ({"a": np.ones((2, 2)), "b": np.ones((2, 3))}, {}, "differ in their numbers of columns"),
+        ([{"a": np.ones((2, 2))}, {"b": np.ones((2, 3))}], {}, "differ in their numbers of"),
+        ("task,seed,return,length,wall_time\nx,0,1,2,3", {}, "return, length, wall_time may be no"),
+        ("task,steps,a\nx,1,2", {}, "steps may be no algorithms.*--columns"),
+        ("game,seed0,seed1\nx,1,2", {}, "seed0, seed1 may be no"),
+        ("game,a_mean,a_max,a_n,a_stderr\nx,1,2,3,4", {}, "a_max, a_n may be no"),
+        ("game,PPO,PPO-SE\nx,1,2", {}, "PPO-SE may be no.*--columns=algorithms="),
         ({"a": np.ones(3)}, {}, r"has the shape \(3,\)"),
         ({"a": np.ones((2, 2))}, {"tasks": ["x"]}, "2 columns, and tasks has 1 names"),
     ],
