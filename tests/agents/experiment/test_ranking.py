@@ -29,7 +29,9 @@ def test_training_and_reports_rank_alike(seeds, order, iqms):
     ranked = ranking.configurations(table, [], "eval_return")
     assert (ranked["configuration"].tolist(), ranked["iqm"].tolist()) == (order, iqms)
     columns = {"algorithm": "configuration", "score": "eval_return"}
-    result = experiment.report(scores=table.assign(task="x"), columns=columns, resamples=2)
+    # Like training, a table with curves shows a floor that aggregates can rest on.
+    curves = pd.concat([table.assign(task="x", step=step) for step in (1, 2)])
+    result = experiment.report(scores=curves, columns=columns, resamples=2)
     assert result.shown == [*map(str, order)]
     assert result.summary.query("metric == 'iqm'").sort_values("rank")["estimate"].tolist() == iqms
 
