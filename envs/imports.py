@@ -3,11 +3,14 @@
 import importlib
 import os
 import sys
+import time
 from typing import Any
 
 from shoal.blocks.errors import InputError, did_you_mean
 
 PREFIX = "import:"
+# For each module that `load` brought in, the time just before. Its file was read after that.
+LOADED_AFTER: dict[str, float] = {}
 
 
 def module_of(name: str) -> str | None:
@@ -37,7 +40,9 @@ def load(name: str) -> Any:
             continue
         module = ".".join(parts[: depth + 1])
         try:
+            before, start = set(sys.modules), time.time()
             found = importlib.import_module(module)
+            LOADED_AFTER.update(dict.fromkeys(set(sys.modules) - before, start))
         except ModuleNotFoundError as error:
             if error.name is None or not f"{module}.".startswith(f"{error.name}."):
                 raise InputError(f"{name}: importing {module} failed. {error}.") from error

@@ -3,13 +3,20 @@
 import ast
 import hashlib
 import inspect
+import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
+
+import psutil
 
 from shoal.blocks.errors import InputError
 from shoal.envs import imports
+
+# Taken now, because a forked process has the modules of its parent.
+_STARTED = psutil.Process().create_time()
 
 
 def is_imported(name: str) -> bool:
@@ -62,9 +69,10 @@ def _imported_by(source: Path, root: Path) -> Iterator[Path]:
                 yield from _files(base, f"{node.module or ''}.{alias.name}")
 
 
-def _sources(name: str) -> list[Path]:
-    """The files of an imported name: its module, and the user's other modules that it imports."""
-    defining = getattr(inspect.getmodule(imports.load(name)), "__file__", None)
+def _sources(name: str) -> dict[Path, ModuleType | None]:
+    """The files of a name's module and of the user's others that it imports, each as loaded."""
+    module = inspect.getmodule(imports.load(name))
+    defining = getattr(module, "__file__", None)
     dotted = imports.module_of(name) or name.removeprefix(imports.PREFIX)
     package = sys.modules[dotted.partition(".")[0]]
     places = getattr(package, "__path__", None) or [getattr(package, "__file__", None)]
@@ -72,19 +80,33 @@ def _sources(name: str) -> list[Path]:
     found = list(_files(root, dotted))
     # An installed package's neighbours are other libraries, and are not followed.
     if root.name in ("site-packages", "dist-packages") or package.__name__ == "shoal" or not found:
-        return [Path(defining)] if defining and Path(defining).is_file() else []
+        return {Path(defining): module} if defining and Path(defining).is_file() else {}
     for source in found:
         for other in _imported_by(source, root):
             if other not in found and not other.is_relative_to(root / "shoal"):
                 found.append(other)
-    return found
+    names = (os.path.relpath(one.with_suffix(""), root).replace(os.sep, ".") for one in found)
+    loaded = (sys.modules.get(one.removesuffix(".__init__")) for one in names)
+    return dict(zip(found, loaded, strict=True))
+
+
+def _digest(name: str) -> str:
+    """The SHA-256 of a name's files, with a mark of this process's modules if those may differ.
+
+    Python keeps no record of the text that it ran, so the files stand for the code only if none
+    has changed since the first of the modules could have been loaded.
+    """
+    sources = _sources(name)
+    parts = [*map(Path.read_bytes, sources)] or [os.urandom(16)]
+    modules = [*filter(None, sources.values())]
+    since = min((imports.LOADED_AFTER.get(m.__name__, _STARTED) for m in modules), default=_STARTED)
+    # Unlike the time of modification, this one also moves when an older file is put back.
+    if any(path.stat().st_ctime > since for path in sources):
+        # A reload gives a module a new spec, and so a new mark.
+        parts += [vars(m.__spec__ or m).setdefault("_shoal_mark", os.urandom(16)) for m in modules]
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()
 
 
 def digests(names: Iterable[str]) -> dict[str, str]:
-    """For each imported name that has source files, the SHA-256 of their contents."""
-    sources = {name: _sources(name) for name in names if is_imported(name)}
-    return {
-        name: hashlib.sha256(b"\0".join(map(Path.read_bytes, paths))).hexdigest()
-        for name, paths in sources.items()
-        if paths
-    }
+    """A digest for each imported name. Two are equal only if the code that runs is the same."""
+    return {name: _digest(name) for name in names if is_imported(name)}

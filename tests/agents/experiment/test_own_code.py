@@ -1,6 +1,8 @@
 import dataclasses
 import hashlib
+import importlib
 import sys
+import time
 import types
 import warnings
 from pathlib import Path
@@ -53,6 +55,44 @@ def test_a_digest_covers_the_users_modules_that_a_name_imports(edited, counts, m
     for name in ("lab", "lab.task", "lab.costs", "units"):
         del sys.modules[name]
     assert ([*before], before != after) == (["import:lab.task.make"], counts)
+
+
+@pytest.mark.parametrize("first_load", [importlib.import_module, lambda _: None])
+def test_code_that_differs_never_shares_a_digest_however_it_is_reloaded(first_load, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    name, seen = "import:stale.make", []
+
+    def note():
+        digest = own_code.digests([name])[name]
+        assert own_code.digests([name]) == {name: digest}
+        seen.append((sys.modules["stale"].make(), digest))
+        time.sleep(0.02)  # The clock of files is coarse.
+
+    Path("stale.py").write_text("from stale_costs import C\ndef make(): return C")
+    Path("stale_costs.py").write_text("C = 1")
+    first_load("stale")
+    note()
+    Path("stale_costs.py").write_text("C = 20")
+    note()
+    for module in ("stale_costs", "stale"):
+        importlib.reload(sys.modules[module])
+        note()
+    Path("stale_costs.py").write_text("C = 1")
+    note()
+    del sys.modules["stale"], sys.modules["stale_costs"]
+    note()
+    del sys.modules["stale"], sys.modules["stale_costs"]
+    assert [cost for cost, _ in seen] == [1, 1, 1, 20, 20, 1]
+    assert len(set(seen)) == len({digest for _, digest in seen})
+    on_disk = Path("stale.py").read_bytes() + b"\0C = 1"
+    assert seen[-1][1] == hashlib.sha256(on_disk).hexdigest()
+
+
+def test_only_code_whose_file_is_older_than_its_module_has_that_files_digest(monkeypatch):
+    on_disk = hashlib.sha256(Path(linear_agent.__file__).read_bytes()).hexdigest()
+    assert own_code.digests(["import:linear_agent"]) == {"import:linear_agent": on_disk}
+    monkeypatch.setitem(sys.modules, "cells", types.ModuleType("cells"))
+    assert own_code.digests(["import:cells"]) != own_code.digests(["import:cells"])
 
 
 def test_a_module_that_registers_an_env_is_the_users_code(monkeypatch):
