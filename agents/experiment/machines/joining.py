@@ -31,12 +31,13 @@ def from_slurm(variables: Mapping[str, str]) -> dict[str, str]:
     try:
         # In node[03-05,09],gpu1 the first node is node03.
         nodes = re.sub(r"\[(\d+)[^\]]*\]", r"\1", variables["SLURM_STEP_NODELIST"])
+        is_alone = variables.get("SLURM_STEP_NUM_NODES") == "1"
+        host = "127.0.0.1" if is_alone else nodes.split(",")[0]
         port = (
             variables.get("JAX_COORDINATOR_PORT") or 61440 + int(variables["SLURM_JOB_ID"]) % 4096
         )
         return {
-            "coordinator": variables.get("JAX_COORDINATOR_ADDRESS")
-            or f"{nodes.split(',')[0]}:{port}",
+            "coordinator": variables.get("JAX_COORDINATOR_ADDRESS") or f"{host}:{port}",
             "num_processes": variables["SLURM_STEP_NUM_TASKS"],
             "process_id": variables["SLURM_PROCID"],
         }
@@ -57,10 +58,15 @@ def _check_can_listen(host: str) -> None:
         found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
     except OSError as error:
         raise InputError(f"The coordinator's host {host} is unknown: {error}. {remedy}") from None
-    is_local = all(ipaddress.ip_address(one[4][0]).is_loopback for one in found)
-    if is_local and os.environ.get("SLURM_STEP_NUM_NODES", "1") != "1":
+    addresses = [str(one[4][0]) for one in found]
+    if not all(ipaddress.ip_address(one).is_loopback for one in addresses):
+        return
+    # Many systems give the machine's own name a loopback address, such as Debian's 127.0.1.1.
+    is_meant = host.strip("[]").casefold() in ("localhost", *addresses)
+    if not is_meant or os.environ.get("SLURM_STEP_NUM_NODES", "1") != "1":
         raise InputError(
-            f"Here {host} is a loopback address, which the other nodes cannot reach. {remedy}"
+            f"Here {host} is {addresses[0]}, a loopback address, which the other nodes cannot "
+            f"reach. {remedy} If all processes are on this machine, use localhost:PORT."
         )
 
 

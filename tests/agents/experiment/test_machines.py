@@ -180,6 +180,16 @@ def test_a_coordinator_that_other_nodes_cannot_reach_is_refused(monkeypatch):
         joining.use_machines()
 
 
+def test_a_loopback_address_must_be_asked_for_as_one():
+    # Like a machine's name in a hosts file, 127.1 resolves to loopback with no name server.
+    with pytest.raises(InputError, match=r"127\.1 is 127\.0\.0\.1, a loopback .* use localhost"):
+        joining.use_machines("127.1:8476", 2, 0)
+    for host in ("localhost", "127.0.0.1", "127.0.1.1", "[::1]"):
+        joining._check_can_listen(host)
+    one_node = slurm_step() | {"SLURM_STEP_NODELIST": "node1", "SLURM_STEP_NUM_NODES": "1"}
+    assert joining.from_slurm(one_node)["coordinator"].startswith("127.0.0.1:")
+
+
 def test_under_slurm_only_the_named_host_listens_and_a_follower_takes_only_known_orders():
     leader = """
 import pathlib, sys, time
