@@ -4,9 +4,7 @@ absl's own reader takes each line as one argument. Here every word that is not a
 command's own name, becomes part of an argument, or else the file is refused.
 """
 
-import io
 import re
-import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -19,6 +17,8 @@ _COMMENT = re.compile(r"\s*#(?!\d)")
 _CONTINUATION = re.compile(r"(\\|\s[`^])\s*$")
 # Variables, substitutions, redirections, pipes and separators, in a word with no single quotes.
 _SHELL_SYNTAX = re.compile(r"\$[\w{(@*]|`|^\d?[<>|&;]|[;&]$")
+_SPACE = " \t\N{NO-BREAK SPACE}"
+_QUOTED = r"""\$'(?P<escaped>(?:[^'\\]|\\.)*)'|'(?P<single>[^']*)'|"(?P<double>[^"]*)"|['"]"""
 
 
 class Argument(NamedTuple):
@@ -35,20 +35,28 @@ class Argument(NamedTuple):
     where: str = "the command line"
 
 
-def _words(line: str) -> Iterator[str]:
-    """A line's words, split as a shell would. A backslash is no escape, as in Windows' paths."""
+def _unquoted(match: re.Match[str]) -> str:
+    if match.lastgroup is None:
+        raise ValueError("No closing quotation")
+    if match.lastgroup == "escaped":
+        return match["escaped"].encode("latin-1", "backslashreplace").decode("unicode_escape")
+    return match[match.lastgroup]
+
+
+def _words(line: str, is_script: bool) -> Iterator[str]:
+    """A line's words, split as a shell would. A backslash is no escape, as in Windows' paths.
+
+    Outside a script, a quote that follows a letter or a digit is text, as in `bob's`.
+    """
     line = "" if line.lstrip().startswith(("#", "//")) else _CONTINUATION.sub("", line)
-    stream = io.StringIO(line.replace("\N{NO-BREAK SPACE}", " "))
-    lexer = shlex.shlex(stream, posix=True)
-    lexer.whitespace_split, lexer.commenters, lexer.escape = True, "", ""
-    while not _COMMENT.match(line, start := stream.tell()):
-        if (word := lexer.get_token()) is None:
+    quoted = re.compile(_QUOTED if is_script else rf"(?<!\w)(?:{_QUOTED})")
+    for word in re.finditer(rf"(?:{quoted.pattern}|[^{_SPACE}])+", line):
+        if _COMMENT.match(typed := word[0]):
             return
-        typed = line[start : stream.tell()].strip()
-        if _SHELL_SYNTAX.search(re.sub(r"'[^']*'", "''", typed)):
+        if _SHELL_SYNTAX.search(quoted.sub(lambda m: m[0] if m["double"] else "''", typed)):
             raise ValueError(f"{typed} needs a shell. If it is plain text, put it in single quotes")
         if typed != "\\":
-            yield word
+            yield quoted.sub(_unquoted, typed)
 
 
 def _flag(words: Sequence[str], takes_others: bool) -> str:
@@ -91,10 +99,11 @@ def _read(path: str, command: str, takes_others: bool) -> Iterator[tuple[str, st
     for number, line in enumerate(tables.read_text(path).splitlines(), start=1):
         where = f"{path}, line {number}"
         try:
-            words = list(_words(line))
+            words = list(_words(line, bool(is_script)))
             if words and is_script is None:
                 length = _length_of_command(words, command)
-                is_script, words = length > 0, words[length:]
+                is_script = length > 0
+                words = list(_words(line, is_script))[length:]
             # In a script the shell's rules say where a value ends.
             found = words if is_script else list(_arguments(words, takes_others))
         except ValueError as error:

@@ -9,6 +9,8 @@ from shoal.blocks.errors import InputError
 
 # These are repeated for different names, as in --set=NAME=VALUE.
 _BY_NAME = ("set", "sweep", "space")
+# A setting is either set or swept, so each of these overrides the other.
+_RIVALS = {"--set": "--sweep", "--sweep": "--set"}
 
 
 def _name(text: str) -> str:
@@ -42,6 +44,11 @@ def _assignment(text: str, known: flags.FlagValues) -> tuple[str, str] | None:
     return f"--{name}", value if equals else "true"
 
 
+def _is_outside(argument: Argument, earlier: Argument) -> bool:
+    """Whether the earlier argument's flagfile has ended."""
+    return earlier.included_by != argument.included_by[: len(earlier.included_by)]
+
+
 def resolve(arguments: Iterable[Argument], known: flags.FlagValues) -> list[str]:
     """The arguments that hold. What follows a `--flagfile` overrides what is in that file.
 
@@ -52,13 +59,17 @@ def resolve(arguments: Iterable[Argument], known: flags.FlagValues) -> list[str]
     for position, argument in enumerate(arguments):
         key, value = _assignment(argument.text, known) or (position, "")
         first, former = kept.get(key, (argument, value))
-        has_ended = first.included_by != argument.included_by[: len(first.included_by)]
+        has_ended = _is_outside(argument, first)
         if former != value and not has_ended:
             places = " and ".join(dict.fromkeys((first.where, argument.where)))
             raise InputError(
                 f"{key} is given twice, as {former!r} and as {value!r}, in {places}. "
                 + _remedy(str(key), first.included_by != argument.included_by, known)
             )
+        flag, _, setting = str(key).partition("=")
+        rival = f"{_RIVALS.get(flag)}={setting}"
+        if rival in kept and _is_outside(argument, kept[rival][0]):
+            del kept[rival]
         if has_ended or key not in kept:
             kept[key] = argument, value
     return [argument.text for argument, _ in kept.values()]

@@ -3,6 +3,7 @@
 import decimal
 import numbers
 import re
+import shlex
 from collections.abc import Iterable
 from typing import Any
 
@@ -122,6 +123,13 @@ def text(value: Any) -> str:
     if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
         return repr(float(value)).removesuffix(".0")
     return str(value)
+
+
+def quoted(word: str) -> str:
+    """Any text as one word of one line, which a flagfile reads back exactly."""
+    if word.isprintable():
+        return shlex.quote(word)
+    return "$'" + word.encode("unicode_escape").decode().replace("'", r"\'") + "'"
 
 
 def label(values: dict[str, Any]) -> str:

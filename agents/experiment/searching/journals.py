@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import os
-import shlex
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -194,5 +193,5 @@ class Journal:
         request = self._setup.after(self.best.settings)
         settings = request.pop("settings").items()
         flags = [*request.items(), *(("set", f"{n}={parsing.text(v)}") for n, v in settings)]
-        lines = (f"--{name}={shlex.quote(str(value))}\n" for name, value in flags)
+        lines = (f"--{name}={parsing.quoted(str(value))}\n" for name, value in flags)
         files.replace(self.path / BEST, "".join(lines).encode())

@@ -7,6 +7,7 @@ from commands import run
 
 from shoal.agents.bin import flagfiles
 from shoal.agents.bin.command import Command
+from shoal.agents.experiment import parsing
 from shoal.blocks.errors import InputError
 
 CLEAN = "--seeds=4\n--set=a=-1\n--resume\n--out=C:\\my runs\\été #2\n"
@@ -80,7 +81,9 @@ def test_a_flagfile_is_read_however_it_was_written(text):
         ("--out=a; echo done", "needs a shell"),
         ("--out=a seeds=8", "unclear where the value of --out ends"),
         ("--out=my\\ runs", "unclear where the value of --out ends"),
-        ("--out=Bob's", "f, line 2: No closing quotation"),
+        ("--out='Bob", "f, line 2: No closing quotation"),
+        ("shoal-train --out=Bob's", "f, line 2: No closing quotation"),
+        ("--out=bob's/$x/ann's", "needs a shell"),
         ("--out\n--seeds=8", "--out has no value, in f, line 2"),
         ("--out", "--out has no value, in f, line 2"),
         ("--flagfile=f", "The flagfile f includes itself"),
@@ -89,6 +92,22 @@ def test_a_flagfile_is_read_however_it_was_written(text):
 def test_what_is_no_flag_is_refused_with_its_line(line, message):
     with pytest.raises(InputError, match=message):
         parse("--flagfile=f", "a", f=f"# Flags\n{line}\n")
+
+
+@pytest.mark.parametrize("out", ["runs/bob's", "bob's/ann's", "the boys' runs", '5"/6"'])
+def test_a_quote_inside_a_word_is_text_except_in_a_script(out):
+    assert parse("--flagfile=f", f=f"--out={out}\n--seeds=2 # Bob's") == {"out": out, "seeds": "2"}
+    assert parse("--flagfile=f", f="shoal-train --out=a'b c'") == {"out": "ab c"}
+
+
+@pytest.mark.parametrize("start", ["", "shoal-train "])
+def test_any_text_that_is_written_is_read_back(start):
+    letters = [*"an1é'\"'\" \\$#`^;&|<>=-/{(\t\n\r\0\x0b\x85\xa0\u2028\ufeff\udc80😀", "--", " #"]
+    chance = random.Random(0)
+    texts = ["bob's $x #a"]
+    texts += ["".join(chance.choices(letters, k=chance.randint(0, 7))) for _ in range(3000)]
+    lines = "".join(f"--scores={parsing.quoted(text)}\n" for text in texts)
+    assert parse("--flagfile=f", f=start + lines) == {"scores": texts}
 
 
 def test_a_directory_after_a_flag_does_not_become_part_of_its_value():
@@ -131,6 +150,13 @@ def test_what_follows_a_flagfile_overrides_it():
         **{"seeds": "8", "set": ["a = 3", "b=2"], "sweep": ["c=5"]},
         **{"resume": False, "scores": ["x", "y"], "out": "last"},
     }
+
+
+def test_a_sweep_overrides_a_flagfiles_setting_and_a_setting_its_sweep():
+    found = parse("--flagfile=f", "--sweep=a=1,2", "--set=b=3", f="--set=a=1 --sweep=b=1,2")
+    assert found == {"sweep": ["a=1,2"], "set": ["b=3"]}
+    # Both are kept, for `train` to refuse.
+    assert parse("--sweep=a=2", "--flagfile=f", f="--set=a=1") == {"sweep": ["a=2"], "set": ["a=1"]}
 
 
 @pytest.mark.parametrize(
