@@ -41,7 +41,9 @@ def _command() -> Command:
         "log:LOW:HIGH, uniform:LOW:HIGH, int:LOW:HIGH or choice:A,B. Each agent has a default.",
     )
     command.options(_OPTIONS, inspect.signature(experiment.search))
-    command.repeated("set", "NAME=VALUE", "A setting for all trials.")
+    command.repeated(
+        "set", "NAME=VALUE", "A setting for all trials; with --space, the one to beat."
+    )
     command.text("out", "DIR", "The search's directory. By default a new one under runs/.")
     command.switch("resume", "Goes on from DIR's last finished batch.")
     command.switch("tensorboard", "Writes live logs of the re-test. Needs that extra.")

@@ -61,7 +61,8 @@ def search(
     """Searches for the best settings, and trains the best few again on seeds that none has had.
 
     The settings that you already have, from the preset and `settings`, are always trained with
-    those few, and win unless one of them does better.
+    those few, and win unless one of them does better. A name in both `settings` and `space` is
+    searched, and its value in `settings` is the one that you already have.
 
     The arguments that are not listed here are those of `train`. Of them, `log_every`, `eval_every`,
     `eval_when`, `checkpoint_every` and `tensorboard` are for the re-test.
@@ -118,7 +119,8 @@ def of_setup(setup: Setup, path: Path | None, saved: dict[str, Any] | None) -> s
         "method": f"{own['method']}, {summary.counted(own['trials'], 'trial')} x "
         f"{summary.counted(own['seeds'], 'seed')}, {at_once:,} trials at once",
         "space": ", ".join(f"{name}={one}" for name, one in setup.problem.space.items()),
-        "set": parsing.label(own["settings"]),
+        "set": parsing.label(example.choices.fixed),
+        "baseline": parsing.label({n: v for n, v in own["settings"].items() if n in own["space"]}),
         "steps": f"at most {own['steps']:,} a run",
         "measure": own["measure"],
         "re-test": f"the best {own['finalists']:,} and your own settings, with "

@@ -41,7 +41,7 @@ class Setup:
     Attributes:
       scorer: what trains its trials.
       problem: what its method is made from.
-      arguments: all those of `search`.
+      arguments: all those of `search`, less the `settings` that are searched.
       described: those that are plain data, checked, as they are stored.
       example: the plan of one trial.
       jax_modes: those under which it trains.
@@ -58,7 +58,9 @@ class Setup:
 
     @property
     def meaning_of_scores(self) -> Any:
-        return {name: self.described[name] for name in OF_SCORES}
+        # What is set and also searched is for the baseline, and changes no trial's score.
+        own = self.described | {"settings": self.example.choices.fixed}
+        return {name: own[name] for name in OF_SCORES}
 
     def in_use(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """What is set for all trials and some searched settings, less those with no effect."""
@@ -69,7 +71,7 @@ class Setup:
     def baseline(self) -> dict[str, Any] | None:
         """The values that the searched settings have with no search, unless they cannot train."""
         menu = self.example.menu
-        had = self.described["defaults"] | self.described["tuned"]
+        had = self.described["defaults"] | self.described["tuned"] | self.described["settings"]
         try:
             settings = menu.values(
                 {name: had.get(name, menu.settings[name].default) for name in self.problem.space}
@@ -175,10 +177,12 @@ def new(arguments: dict[str, Any], saved: Mapping[str, Any] | None = None) -> Se
         }.items()
     }
     seed = parsing.count("search_seed", arguments["search_seed"], 0, MAX_SEED)
+    settings, searched = arguments["settings"] or {}, arguments["space"] or {}
+    arguments = arguments | {"settings": {n: v for n, v in settings.items() if n not in searched}}
     scorer = Scorer(**{name: arguments[name] for name in (*OF_RUNS, "measure")})
-    if arguments["space"]:
-        menu = configurations.Menu(*scorer.named)
-        space = spaces.read(menu, arguments["space"], arguments["settings"] or ())
+    menu = configurations.Menu(*scorer.named)
+    if searched:
+        space = {name: spaces.parse(menu, name, raw) for name, raw in searched.items()}
     else:
         space = spaces.default(scorer.plan([{}]))
     try:
@@ -202,7 +206,7 @@ def new(arguments: dict[str, Any], saved: Mapping[str, Any] | None = None) -> Se
     described = {
         **{"agent": example.rule.name, "env": example.env_name, "own_parts": [*example.parts]},
         **{"steps": example.steps, "seeds": len(example.seeds), "first_seed": example.seeds.start},
-        **{"preset": example.preset, "settings": example.choices.fixed, **vars(example.protocol)},
+        **{"preset": example.preset, "settings": menu.values(settings), **vars(example.protocol)},
         **{"measure": arguments["measure"], "method": method, "search_seed": seed, **counts},
         "space": {n: one.values if one.kind == "choice" else str(one) for n, one in space.items()},
         "tuned": example.tuned,

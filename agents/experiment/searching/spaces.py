@@ -1,7 +1,7 @@
 """A search space: for each setting, the values that may be tried."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 from shoal.agents.experiment import configurations, parsing
@@ -112,13 +112,6 @@ def check_one_task(names: Iterable[str]) -> None:
             f"cannot be ranked. Search once for each value with --set={name}=VALUE, or compare "
             "values with shoal-train --sweep."
         )
-
-
-def read(menu: Menu, given: Mapping[str, Any], fixed: Iterable[str]) -> Space:
-    """A space from the user's texts."""
-    for name in given.keys() & set(fixed):
-        raise InputError(f"{name} is both set and searched. Give it in one place.")
-    return {name: parse(menu, name, raw) for name, raw in given.items()}
 
 
 def default(plan: Plan) -> Space:

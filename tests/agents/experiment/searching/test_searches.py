@@ -1,6 +1,7 @@
 import json
 import math
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -113,6 +114,22 @@ def test_the_settings_that_the_user_had_win_unless_a_trial_beats_them(method):
     assert "No trial beats the baseline" in str(found)
     report = experiment.report_searches(found)
     assert report.winners[["retest", "settings"]].to_numpy().tolist() == [[16 * 512, "weight=1"]]
+
+
+@pytest.mark.parametrize("method", ["random", "pbt"])
+def test_a_value_that_is_set_and_searched_is_the_baselines(method, capsys):
+    settings = {"growth": 2, "weight": 3, "tag": "bob's $x #a"}
+    found = search(method=method, trials=2, pbt_rounds=2, settings=settings)
+    assert found.trials["weight"].between(1, 2).all()
+    winner = found.finalists.iloc[0]
+    assert (winner["trial"], winner["retest"], found.settings) == (-1, 3 * 16 * 512, settings)
+    assert searches.prepare(LINEAR, "out", True)[0].baseline() == {"weight": 3}
+    with pytest.raises(InputError, match="was searched with settings"):
+        searches.prepare(LINEAR | {"settings": settings | {"weight": 4}}, "out", True)
+    best = ("--flagfile=out/best.flags", "--dry_run")
+    assert run("search", *best, "--space=weight=uniform:1:2") == 0
+    assert re.search(r"tag=bob's \$x #a\n *baseline:? +weight=3\n", capsys.readouterr().out)
+    assert run("train", *best, "--sweep=weight=1,2") == 0
 
 
 def test_the_baseline_has_the_preset_and_is_not_trained_twice():
@@ -393,7 +410,7 @@ def test_a_method_that_repeats_a_finished_trial_is_told_so():
         ("--space=discount=unifrom:0:1", "Did you mean 'uniform'"),
         ("--space=activation=int:0:1", "activation is not a number"),
         ("--space=discuont=uniform:0:1", "Did you mean 'discount'"),
-        ("--space=discount=uniform:0:1 --set=discount=1", "discount is both set and searched"),
+        ("--space=discount=uniform:0:1 --set=discount=2", "discount = 2.0 is out of range"),
         ("--space=initial_std=log:0.1:1", "would have no effect"),
         ("--space=num_minibatches=choice:3,5", "does not divide"),
         ("--method=pbt --space=num_envs=int:4:8", "num_envs cannot change then"),
