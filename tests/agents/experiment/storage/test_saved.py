@@ -110,3 +110,12 @@ def test_a_simulators_run_of_version_1_keeps_its_network_and_plays_legally():
     with pytest.warns(UserWarning, match="began without the env's action mask"):
         longer = experiment.resume("run", steps=40, env=CONSOLE, verbose=False)
     assert longer[0].snapshots == [32, 40]
+
+
+def test_a_search_of_version_2_is_reported_and_resumed():
+    """The same search as version 1's, stopped at the same place."""
+    path = shutil.copytree(SAVED / "version-2/search", Path("search"))
+    assert experiment.report_searches(path).trials["score"].tolist() == [100, 9, 9]
+    assert run("search", f"--out={path}", "--resume") == 0
+    saved = json.loads((path / "search.json").read_text())
+    assert [batch["trials"][0]["scores"] for batch in saved["batches"]] == [[100], [14.5], [9]]
