@@ -21,7 +21,7 @@ from shoal.envs import (
     simulators,
 )
 
-# These packages' envs and wrappers draw only from the generator that `reset` seeds.
+# These packages' envs draw only from the generator that `reset` seeds.
 _WELL_SEEDED = ("gymnasium.", "ale_py.")
 
 
@@ -59,9 +59,8 @@ def recipe(env_id: str) -> recipes.Recipe:
     arguments |= {name: v for name, v in registered.kwargs.items() if name in arguments}
     arguments.pop("render_mode", None)
     arguments["max_episode_steps"] = registered.max_episode_steps
-    is_well_seeded = not registered.additional_wrappers and all(
-        type(x).__module__.startswith(_WELL_SEEDED) for x in _layers(example)
-    )
+    is_theirs = str(registered.entry_point).startswith(_WELL_SEEDED)
+    is_well_seeded = is_theirs and not registered.additional_wrappers
 
     def build(**chosen: Any) -> HostEnv:
         make = functools.partial(_make, env_id, **chosen)

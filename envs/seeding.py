@@ -76,6 +76,11 @@ class SeedOnArrival:
         return seed, (self._value,)
 
 
+def _is_own_generator(thing: Any) -> bool:
+    has_state = isinstance(thing, _GENERATORS) and not isinstance(thing, random.SystemRandom)
+    return has_state and not is_global(thing)
+
+
 def _parts(thing: Any) -> Iterable[Any]:
     if isinstance(thing, MethodType | BuiltinMethodType):
         return [thing.__self__]
@@ -95,7 +100,7 @@ def generators(*roots: Any) -> list[Any]:
     for _ in range(_DEPTH):
         level = [*{id(thing): thing for thing in level if id(thing) not in seen}.values()]
         seen.update(map(id, level))
-        found += [x for x in level if isinstance(x, _GENERATORS) and not is_global(x)]
+        found += filter(_is_own_generator, level)
         level = [part for thing in level for part in _parts(thing)]
     return found
 

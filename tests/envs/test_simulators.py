@@ -278,6 +278,12 @@ def test_a_module_registers_its_gymnasium_id(tmp_path, monkeypatch):
     assert play(env, np.zeros((2, 1, 1)))[1].last.all()
 
 
+def test_a_registered_function_may_add_noise_to_one_of_gymnasiums_envs():
+    gymnasium.register("own/Noisy-v0", "own_simulators:noisy")
+    env, actions = envs.make("gymnasium:own/Noisy-v0"), np.zeros((1, 1, 1))
+    assert play(env, actions)[0].tolist() == play(env, actions)[0].tolist()
+
+
 def test_as_a_dm_env_a_simulator_takes_its_own_actions():
     env = envs.as_dm_env(envs.adapt(Keys()))
     assert env.action_spec().minimum.tolist() == [5, -1]
