@@ -126,10 +126,12 @@ def _simulator(
     source, later_seeds = _mask_source(env), np.random.default_rng([seed, 0])
 
     def observe(raw: Any, info: Any, last: bool = False) -> Observation:
-        mask = None
-        # An env need not have a mask for a state in which nothing more is done.
-        with contextlib.suppress(*[LookupError] * last):
+        try:
             mask = source.action_masks() if source else (info or {}).get("action_mask")
+        except LookupError:
+            if not last:
+                raise
+            mask = None  # An env need not have a mask for a state in which nothing more is done.
         obs = split_mask(raw, mask)
         if inner_actions is None or obs.action_mask is None:
             return obs

@@ -4,7 +4,7 @@ gymnax's `step` resets by itself, and wrappers often transform only the observat
 the reset. Envs written for gymnax 0.0.x also have one flag for both kinds of ending. So beside the
 env's own step, which decides the state, the reward and whether the episode ends, this takes up to
 two more: one that never resets, for the final observation, and one under a later time limit, to
-see whether the episode would have terminated anyway. XLA computes what they share only once.
+see whether the episode would have terminated anyway.
 """
 
 import contextlib
@@ -164,8 +164,8 @@ def stepper(env: Any, params: PyTree, action_spec: specs.Array) -> Stepper:
     *outer, core = gymnax_layers.all_of(env)
     has_parts = hasattr(core, "step_env")
     is_bare = has_parts and not outer and not gymnax_layers.defines(core, "reset", "step")
-    # gymnax's own envs and wrappers never take a time limit for a termination.
-    is_trusted = all(map(_is_gymnaxs, (core, *outer))) and (is_bare or len(try_step(env)) == 6)
+    # gymnax's own envs, and wrappers that return its six values, tell the two endings apart.
+    is_trusted = _is_gymnaxs(core) and (is_bare or len(try_step(env)) == 6)
     hide_endings = not (outer and has_parts) or _steps_once(env, params, example)
 
     def later(limit: Any) -> Any:

@@ -94,7 +94,8 @@ def pool(
         obs, reward, discount, last = env.step(action)
         next_obs = batcher.copy(obs)
         start = batcher.copy(env.reset(None)) if last else next_obs
-        return start, next_obs, np.asarray(reward, float).item(), float(discount), bool(last)
+        reward = reward if isinstance(reward, float) else np.asarray(reward, float).item()
+        return start, next_obs, reward, float(discount), bool(last)
 
     with borrowed():
         # Seeds have 31 bits, so no env steps on a stream that another was made with.
