@@ -234,7 +234,8 @@ def test_a_search_works_in_a_simulator(method):
     space = {"weight": "uniform:0:1"}
     with pytest.warns(UserWarning, match=f"{method} pauses trials after about [34] steps"):
         found = experiment.search(**COUNT, **options, method=method, space=space, verbose=False)
-    assert found.finalists["retest"][0] == pytest.approx(found.trials["score"].max())
+    # The baseline has the weight 1, above any in the space.
+    assert found.finalists["retest"].tolist() == pytest.approx([1, found.trials["score"].max()])
 
 
 @pytest.mark.parametrize(
