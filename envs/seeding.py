@@ -96,7 +96,7 @@ def _parts(thing: Any) -> Iterable[Any]:
 
 def generators(*roots: Any) -> list[Any]:
     """Returns the generators among some objects' attributes, and theirs, in a fixed order."""
-    found, seen, level = [], set[int](), list(roots)
+    found, seen, level = list[Any](), set[int](), list(roots)
     for _ in range(_DEPTH):
         level = [*{id(thing): thing for thing in level if id(thing) not in seen}.values()]
         seen.update(map(id, level))
