@@ -4,9 +4,10 @@ Several of them lose the final observation, or report a time limit as a terminat
 slower than the env inside. So Shoal trains on that env.
 """
 
-import copy
 import functools
 from typing import Any
+
+from shoal.envs import wrappers
 
 
 def _is(env: Any, package: str, *names: str) -> bool:
@@ -18,7 +19,7 @@ def unwrap(env: Any, params: Any) -> tuple[Any, Any]:
     if _is(env, "gymnax", "GymnaxToGymWrapper", "GymnaxToVectorGymWrapper"):
         inner = env._env
         if hasattr(env, "num_envs"):  # It has replaced these two with batched ones.
-            inner = copy.copy(inner)
+            inner = wrappers.with_attributes(inner)
             del inner.reset, inner.step
         return inner, env.env_params
     if _is(env, "gymnax", "GymnaxToBraxWrapper"):

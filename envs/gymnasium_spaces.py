@@ -56,12 +56,6 @@ def _action(space: Any) -> specs.BoundedArray:
     return specs.BoundedArray(space.shape, space.dtype, *_bounds(space))
 
 
-def _has_mask(observation_space: Any) -> bool:
-    """Whether an observation has an entry `action_mask`."""
-    is_dict = kind_of(observation_space) == "Dict" or isinstance(observation_space, dict)
-    return is_dict and "action_mask" in observation_space.keys()  # noqa: SIM118 - not `in` a space
-
-
 def is_discrete(action_space: Any) -> bool:
     """Whether actions are choices, which a mask can rule out."""
     return _action(action_space).dtype.kind != "f"
@@ -83,9 +77,8 @@ def make_spec(
       time_limit: the most steps in an episode, or None.
       mask: an example of its mask, wherever it keeps that, or None.
     """
-    features, declared = _features(observation_space), None
-    if _has_mask(observation_space):
-        declared = features.pop("action_mask")
+    features = _features(observation_space)
+    declared = features.pop("action_mask", None) if isinstance(features, dict) else None
     if mask is not None:
         declared = native.mask_parts(mask)
     declared = jax.tree.map(

@@ -57,8 +57,6 @@ def to_artifact(blueprint: Blueprint, params: PyTree, sampled: bool) -> bytes:
 
     def act(obs: Any, key: Any = None, memory: Any = (), first: Any = False) -> Any:
         obs = Observation(obs) if mask is None else wrappers.observe(obs)
-        if mask is not None and fields is not features:
-            obs = obs._replace(features=obs.features["features"])
         seen = ActorInput(observations.conform(obs, spec, None)[0], first)
         # Its key is two integers, whichever generator JAX uses by default.
         key = jax.random.wrap_key_data(

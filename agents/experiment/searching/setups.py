@@ -10,7 +10,7 @@ import numpy as np
 
 from shoal.agents.experiment import configurations, jax_modes, parsing, planning, resuming, training
 from shoal.agents.experiment.planning import Plan
-from shoal.agents.experiment.protocol import MAX_SEED
+from shoal.agents.experiment.protocol import MAX_SEED, OF_PLAY
 from shoal.agents.experiment.searching import methods, spaces, studies
 from shoal.agents.experiment.searching.scoring import Scorer
 from shoal.agents.experiment.storage import files
@@ -28,7 +28,7 @@ OF_SCORES = (
     *("agent", "env", "own_parts", "steps", "seeds", "first_seed", "settings", "preset", "measure"),
     *("eval_episodes", "eval_seed", "eval_actions", "eval_max_steps", "space", "tuned"),
 )
-_OF_PLAY = ("eval_episodes", "eval_actions", "eval_max_steps")
+_OF_PLAY = ("eval_episodes", *OF_PLAY)
 _MAY_CHANGE = ("memory_limit", "checkpoint_every", "tensorboard", "trials_at_once")
 _POINTS_TRIED = 64
 _EPISODES_A_STRETCH = 4
