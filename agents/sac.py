@@ -70,6 +70,7 @@ def _learned(kind: str, continuous: bool) -> settings.Only:
     return settings.Only(
         f"learn_temperature=true and {kind} actions",
         lambda config, spec: config.learn_temperature and spaces.is_continuous(spec) == continuous,
+        ("learn_temperature",),
     )
 
 

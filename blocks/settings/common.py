@@ -30,6 +30,7 @@ def _with_torso(*kinds: str) -> Only:
     return Only(
         f"network={' or '.join(kinds)}",
         lambda config, spec: torsos.torso_kind(spec, config.network) in kinds,
+        ("network",),
     )
 
 

@@ -21,16 +21,23 @@ _UNBOUNDED = (None, -math.inf, math.inf)
 
 
 class Only(NamedTuple):
-    """When a setting is in use: in words ("network=cnn"), and as a test of (config, env spec)."""
+    """The condition under which a setting has an effect.
+
+    Attributes:
+      when: the condition in words, for help and error messages, such as "network=cnn".
+      test: a function of a `Config` and the env's spec that says whether the condition holds.
+      names: the settings that `test` reads.
+    """
 
     when: str
     test: Callable[[Any, EnvSpec], bool]
+    names: tuple[str, ...] = ()
 
 
 def when(name: str, *values: bool | str) -> Only:
     """In use while the `Config`'s field `name` has one of these values."""
     words = " or ".join(str(value).lower() for value in values)
-    return Only(f"{name}={words}", lambda config, _: getattr(config, name) in values)
+    return Only(f"{name}={words}", lambda config, _: getattr(config, name) in values, (name,))
 
 
 @dataclasses.dataclass(frozen=True)
