@@ -16,7 +16,7 @@ from dm_env import specs
 
 from shoal.blocks.errors import InputError, did_you_mean
 from shoal.blocks.types import Array, Env, EnvSpec, Key, PyTree
-from shoal.envs import recipes, timesteps, wrappers
+from shoal.envs import attributes, contract, factories, native, timesteps
 
 _BACKENDS = ("spring", "positional", "generalized", "mjx")
 _INSTALL = 'Install the extra, with: pip install "shoal-rl[brax]"'
@@ -83,12 +83,14 @@ def _make(env_id: str, backends: tuple[str, ...], backend: str = "", **arguments
             ) from None
 
 
-def recipe(env_id: str) -> recipes.Recipe:
-    """The recipe for a task. Its backend is `spring`, the fastest, wherever the task has that."""
+def factory(env_id: str) -> factories.EnvFactory:
+    """The factory for a task. Its backend is `spring`, the fastest, wherever the task has that."""
     backends = ("generalized",) if env_id == "swimmer" else _BACKENDS
     with _brax() as envs:
-        arguments = recipes.simple_arguments(envs._envs[env_id]) | {"backend": backends[0]}
-    return recipes.Recipe(f"brax:{env_id}", functools.partial(_make, env_id, backends), arguments)
+        arguments = factories.simple_arguments(envs._envs[env_id]) | {"backend": backends[0]}
+    return factories.EnvFactory(
+        f"brax:{env_id}", functools.partial(_make, env_id, backends), arguments
+    )
 
 
 def _layers(env: Any) -> Iterator[Any]:
@@ -117,7 +119,7 @@ def _single(env: Any) -> Any:
             f"Shoal batches envs itself, and {type(env).__name__} may expect a batch. Leave out "
             "Brax's VmapWrapper, or put it outermost."
         )
-    return wrappers.with_attributes(env, env=_single(env.env))
+    return attributes.copy_with(env, env=_single(env.env))
 
 
 def adapt(env: Any) -> Env:
@@ -132,11 +134,13 @@ def adapt(env: Any) -> Env:
 
     def init(key: Key, params: Params) -> tuple[State, dm_env.TimeStep]:
         inner = reset(key)
-        return State(inner, jnp.int32(0), params), timesteps.restart(wrappers.observe(inner.obs))
+        return State(inner, jnp.int32(0), params), timesteps.restart(
+            native.to_observation(inner.obs)
+        )
 
     def step(key: Key, state: State, action: Array) -> tuple[State, dm_env.TimeStep]:
         inner, time = advance(state.inner, action), state.time + 1
-        obs, truncated = wrappers.observe(inner.obs), time >= state.params.episode_length
+        obs, truncated = native.to_observation(inner.obs), time >= state.params.episode_length
         done, timed_out = inner.done != 0, inner.info.get("truncation", 0) != 0
         terminated = done & jnp.logical_not(timed_out)
         timestep = timesteps.transition(inner.reward, obs, terminated, done | truncated)
@@ -154,7 +158,7 @@ def adapt(env: Any) -> Env:
                 f"env.episode_length = {params.episode_length} would have no effect: the env's "
                 f"EpisodeWrapper ends episodes after {longest} steps."
             )
-        observation = wrappers.specs_of(first.observation)
+        observation = native.observation_specs(first.observation)
         return EnvSpec(observation, action, time_limit=int(params.episode_length))
 
-    return wrappers.conform(Env(spec_for(params), params, init, step, spec_for, costly_reset=True))
+    return contract.conform(Env(spec_for(params), params, init, step, spec_for, costly_reset=True))

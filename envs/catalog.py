@@ -10,10 +10,9 @@ from typing import Any
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError, did_you_mean
 from shoal.blocks.types import Env, HostEnv
-from shoal.envs import converters, dm_env_adapter, imports, recipes, wrappers
-from shoal.envs.deferring import deferred
+from shoal.envs import contract, converters, dm_env_adapter, factories, imports
 
-# Each module has `ids()` and `recipe(id)`.
+# Each module has `ids()` and `factory(id)`.
 SUITES = {
     "gymnax": "gymnax_adapter",
     "jumanji": "jumanji_adapter",
@@ -27,31 +26,29 @@ _ON_DEVICE = ("gymnax", "jumanji", "brax", "toy")
 
 
 def _suite(name: str) -> ModuleType:
-    # gymnax imports it for one env's colours, which takes a second.
-    with deferred("seaborn"):
-        return importlib.import_module(f"shoal.envs.{SUITES[name]}")
+    return importlib.import_module(f"shoal.envs.{SUITES[name]}")
 
 
-def comes_from(package: str, thing: Any) -> bool:
+def is_from_package(package: str, thing: Any) -> bool:
     """Like isinstance for a suite's classes, without importing the suite."""
     return any(cls.__module__.split(".")[0] == package for cls in type(thing).__mro__)
 
 
 def _adapt_simulator(env: Any, make: Callable[..., Any] | None) -> HostEnv:
     kind = type(env).__name__
-    if comes_from("envpool", env):
+    if is_from_package("envpool", env):
         raise InputError(
             f"Shoal sizes and seeds EnvPool's pools itself, so it cannot take this {kind}. Name "
             "the task as envpool:ID, and give its options as env.NAME."
         )
-    if make is None and (comes_from("dm_env", env) or hasattr(env, "num_envs")):
+    if make is None and (is_from_package("dm_env", env) or hasattr(env, "num_envs")):
         raise InputError(
             f"Training needs many envs, each seeded apart, and this {kind} cannot be copied for "
             "that. Give a function that makes one."
         )
     for name in {"seed", "num_envs"} & getattr(make, "keywords", {}).keys():
         raise InputError(f"env.{name} cannot be set: Shoal gives the factory its {name} itself.")
-    if comes_from("dm_env", env):
+    if is_from_package("dm_env", env):
         assert make
         return dm_env_adapter.adapt(env, make)
     if any(cls.__name__ == "VectorEnv" for cls in type(env).__mro__):
@@ -66,18 +63,18 @@ def _has_gymnax_interface(env: Any) -> bool:
 
 def _adapt(env: Any, make: Callable[..., Any] | None) -> Env | HostEnv:
     if isinstance(env, Env):
-        return wrappers.conform(env)
+        return contract.conform(env)
     if isinstance(env, HostEnv):
         spaces.check(env.spec)
         return env
     pair = env if isinstance(env, tuple) and len(env) == 2 else (env, None)
     inner, params = converters.unwrap(*pair)
-    if any(comes_from(package, inner) for package in ("gymnasium", "dm_env", "envpool")):
+    if any(is_from_package(package, inner) for package in ("gymnasium", "dm_env", "envpool")):
         return _adapt_simulator(inner, make)
     if _has_gymnax_interface(inner):
         return _suite("gymnax").adapt(inner, params)
     for suite in ("jumanji", "brax"):
-        if comes_from(suite, inner):
+        if is_from_package(suite, inner):
             return _suite(suite).adapt(inner)
     raise InputError(
         "An env must be a Shoal Env or HostEnv, a gymnax (env, params), or an env of Jumanji, "
@@ -94,26 +91,34 @@ def adapt(env: Any) -> Any:
     return _adapt(env(), env) if callable(env) else _adapt(env, None)
 
 
-def _from_object(name: str, source: Any) -> recipes.Recipe:
+def _from_object(name: str, source: Any) -> factories.EnvFactory:
     if isinstance(source, ModuleType):
         raise InputError(
             f"{name} is a module. Name the function that makes the env: {name}.FACTORY"
         )
     if not callable(source):
-        return recipes.Recipe(name, lambda: adapt(source), {})
+        return factories.EnvFactory(name, lambda: adapt(source), {})
     try:
         inspect.signature(source).bind()
     except TypeError as error:
         raise InputError(f"Every argument of {name} needs a default: {error}.") from None
-    return recipes.Recipe(
+    return factories.EnvFactory(
         name,
         lambda **arguments: adapt(functools.partial(source, **arguments)),
-        recipes.simple_arguments(source),
+        factories.simple_arguments(source),
     )
 
 
-def recipe(env: Any) -> recipes.Recipe:
-    """The recipe for an env's name, for an env that `adapt` takes, or for a factory of one."""
+def is_anonymous(name: str) -> bool:
+    """Returns whether an env's name stands for a Python object with no name, such as a lambda.
+
+    Two different envs may have the same such name. Manifests store these names.
+    """
+    return name.startswith("python:<")
+
+
+def factory(env: Any) -> factories.EnvFactory:
+    """The factory for an env's name, for an env that `adapt` takes, or for a factory of one."""
     if not isinstance(env, str):
         # Like a lambda's, an object's name is in angle brackets: it does not say which env it is.
         kind = type(env[0] if type(env) is tuple and env else env).__name__
@@ -122,9 +127,9 @@ def recipe(env: Any) -> recipes.Recipe:
         return _from_object(env, imports.load(env))
 
     suite, _, env_id = env.rpartition(":")
-    if imports.module_of(env):
+    if imports.registering_module(env):
         imports.load(env)
-        found = recipe(f"gymnasium:{env_id}")
+        found = factory(f"gymnasium:{env_id}")
         found.name = env
         return found
     if suite and suite not in SUITES:
@@ -133,7 +138,7 @@ def recipe(env: Any) -> recipes.Recipe:
     searched = [suite] if suite else _ON_DEVICE
     having = [name for name in searched if env_id in _suite(name).ids()]
     if len(having) == 1:
-        return _suite(having[0]).recipe(env_id)
+        return _suite(having[0]).factory(env_id)
     if having:
         options = " or ".join(f"{name}:{env_id}" for name in having)
         raise InputError(f"More than one suite has {env_id!r}. Say {options}.")
@@ -157,4 +162,4 @@ def make(name: str, **settings: Any) -> Any:
         `envpool:ID`, `gymnasium:ID`, or `import:MODULE.FACTORY` for a function that `adapt` takes.
       **settings: the env's parameters, and simple arguments of its constructor.
     """
-    return recipe(name).make(**settings)
+    return factory(name).make(**settings)

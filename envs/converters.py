@@ -7,7 +7,7 @@ slower than the env inside. So Shoal trains on that env.
 import functools
 from typing import Any
 
-from shoal.envs import wrappers
+from shoal.envs import attributes
 
 
 def _is(env: Any, package: str, *names: str) -> bool:
@@ -19,7 +19,7 @@ def unwrap(env: Any, params: Any) -> tuple[Any, Any]:
     if _is(env, "gymnax", "GymnaxToGymWrapper", "GymnaxToVectorGymWrapper"):
         inner = env._env
         if hasattr(env, "num_envs"):  # It has replaced these two with batched ones.
-            inner = wrappers.with_attributes(inner)
+            inner = attributes.copy_with(inner)
             del inner.reset, inner.step
         return inner, env.env_params
     if _is(env, "gymnax", "GymnaxToBraxWrapper"):

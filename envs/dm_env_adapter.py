@@ -12,7 +12,8 @@ from dm_env import specs
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import EnvSpec, HostEnv, Observation
-from shoal.envs import native, seeding, simulators, wrappers
+from shoal.envs import native
+from shoal.envs.host import seeding, simulators
 
 
 def _feature(leaf: specs.Array) -> specs.Array:
@@ -30,7 +31,7 @@ def _spec(env: dm_env.Environment) -> EnvSpec:
         raise InputError(
             f"The action spec must be a dm_env DiscreteArray or BoundedArray, not {action!r}."
         )
-    observation = jax.tree.map(_feature, wrappers.observe(env.observation_spec()))
+    observation = jax.tree.map(_feature, native.to_observation(env.observation_spec()))
     return native.make_spec(observation, action, None)
 
 
@@ -49,14 +50,14 @@ def adapt(example: dm_env.Environment, make: Callable[..., dm_env.Environment]) 
             timestep = env.step(np.asarray(action))
             discount = np.asarray(timestep.discount).item()
             return (
-                wrappers.observe(timestep.observation),
+                native.to_observation(timestep.observation),
                 timestep.reward,
                 discount,
                 timestep.last(),
             )
 
         return simulators.Simulator(
-            lambda _: wrappers.observe(env.reset().observation), step, env.close
+            lambda _: native.to_observation(env.reset().observation), step, env.close
         )
 
     return HostEnv(spec, lambda keys, _: simulators.pool(spec, simulator, keys))

@@ -11,7 +11,8 @@ from dm_env import specs
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import EnvSpec, HostEnv, Observation, Pool, PoolStep
-from shoal.envs import envpool_limits, gymnasium_spaces, native, pools, recipes, wrappers
+from shoal.envs import envpool_limits, factories, gymnasium_spaces, native
+from shoal.envs.host import pools
 
 # These describe the pool, or name the task. The rest of a task's options are its settings.
 _NOT_SETTINGS = (
@@ -89,11 +90,11 @@ def _make(env_id: str, is_atari: bool, **options: Any) -> HostEnv:
     convert = native.features_converter(spec)
 
     def observe(raw: Any, info: dict[str, Any]) -> Observation:
-        features, mask = wrappers.observe(raw) if isinstance(raw, dict) else (raw, None)
+        features, mask = native.to_observation(raw) if isinstance(raw, dict) else (raw, None)
         mask = info.get(_MASK) if mask is None else mask
         if mask is None:
             return Observation(convert(features))
-        return Observation(convert(features), native.mask(spec, mask, mask.shape[:1]))
+        return Observation(convert(features), native.to_agent_mask(spec, mask, mask.shape[:1]))
 
     def open_pool(keys: np.ndarray, threads: int) -> Pool:
         size = len(keys)
@@ -110,7 +111,7 @@ def _make(env_id: str, is_atari: bool, **options: Any) -> HostEnv:
             return observe(raw, info)
 
         def advance(actions: np.ndarray, rows: np.ndarray) -> PoolStep:
-            actions = native.action(spec, actions)
+            actions = native.to_env_action(spec, actions)
             raw, reward, terminated, truncated, info = pool.step(actions, rows)
             if limit.endings:
                 elapsed = info["elapsed_step"]
@@ -129,15 +130,15 @@ def _make(env_id: str, is_atari: bool, **options: Any) -> HostEnv:
             if live is None:
                 return advance(actions, pool.all_env_ids)
             rows = np.flatnonzero(live)
-            return pools.spread(advance(actions[rows], rows), live)
+            return pools.expand_live_rows(advance(actions[rows], rows), live)
 
         return Pool(observe(*pool.reset()), step, pool.close)
 
     return HostEnv(spec, open_pool)
 
 
-def recipe(env_id: str) -> recipes.Recipe:
-    """The recipe for a task. Its settings have EnvPool's own names."""
+def factory(env_id: str) -> factories.EnvFactory:
+    """The factory for a task. Its settings have EnvPool's own names."""
     config = _describe(env_id).config._asdict()
     is_atari = "episodic_life" in config and "noop_max" in config
     own = _ATARI if is_atari else {}
@@ -147,4 +148,4 @@ def recipe(env_id: str) -> recipes.Recipe:
         if name not in _NOT_SETTINGS and isinstance(value, bool | int | float | str)
     }
     build = functools.partial(_make, env_id, is_atari, **own)
-    return recipes.Recipe(f"envpool:{env_id}", build, arguments, family="atari" * is_atari)
+    return factories.EnvFactory(f"envpool:{env_id}", build, arguments, family="atari" * is_atari)

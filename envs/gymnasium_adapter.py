@@ -12,14 +12,8 @@ import numpy as np
 
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import EnvSpec, HostEnv, Observation, Pool
-from shoal.envs import (
-    converters,
-    gymnasium_copies,
-    gymnasium_spaces,
-    recipes,
-    seeding,
-    simulators,
-)
+from shoal.envs import converters, factories, gymnasium_copies, gymnasium_spaces
+from shoal.envs.host import seeding, simulators
 
 # These packages' envs draw only from the generator that `reset` seeds.
 _WELL_SEEDED = ("gymnasium.", "ale_py.")
@@ -50,12 +44,12 @@ def _make(env_id: str, **arguments: Any) -> gymnasium.Env:
         raise InputError(f"gymnasium:{env_id} cannot be made: {error}") from None
 
 
-def recipe(env_id: str) -> recipes.Recipe:
-    """The recipe for a registered id. Its settings are its class's simple arguments."""
+def factory(env_id: str) -> factories.EnvFactory:
+    """The factory for a registered id. Its settings are its class's simple arguments."""
     example = _make(env_id)
     example.close()
     registered = gymnasium.spec(env_id)
-    arguments = recipes.simple_arguments(type(example.unwrapped))
+    arguments = factories.simple_arguments(type(example.unwrapped))
     arguments |= {name: v for name, v in registered.kwargs.items() if name in arguments}
     arguments.pop("render_mode", None)
     arguments["max_episode_steps"] = registered.max_episode_steps
@@ -66,7 +60,7 @@ def recipe(env_id: str) -> recipes.Recipe:
         make = functools.partial(_make, env_id, **chosen)
         return adapt(make(), make, isolated=not is_well_seeded)
 
-    return recipes.Recipe(f"gymnasium:{env_id}", build, arguments)
+    return factories.EnvFactory(f"gymnasium:{env_id}", build, arguments)
 
 
 def _layers(env: Any) -> Iterator[Any]:

@@ -17,7 +17,7 @@ import gymnasium
 from gymnasium.utils import EzPickle
 
 from shoal.blocks.errors import InputError
-from shoal.envs import seeding
+from shoal.envs.host import seeding
 
 _UNPICKLABLE = (pickle.PicklingError, TypeError, ValueError, RuntimeError)
 # ALE's settings, with their types as its getters and setters name them.

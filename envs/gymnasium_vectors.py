@@ -12,7 +12,8 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import EnvSpec, HostEnv, Observation, Pool, PoolStep
-from shoal.envs import gymnasium_adapter, native, pools, seeding, simulators
+from shoal.envs import gymnasium_adapter, native
+from shoal.envs.host import pools, seeding, simulators
 
 
 def _mode(envs: VectorEnv) -> AutoresetMode:
@@ -70,7 +71,7 @@ def _in_processes(spec: EnvSpec, envs: Any, keys: np.ndarray) -> Pool:
         return list(map(batcher.copy, _rows(raw, _masks(envs, info, by_method))))
 
     def step(_: np.ndarray, actions: np.ndarray, live: np.ndarray | None) -> PoolStep:
-        raw, reward, terminated, truncated, info = envs.step(native.action(spec, actions))
+        raw, reward, terminated, truncated, info = envs.step(native.to_env_action(spec, actions))
         starts, last = observe(raw, info), np.logical_or(terminated, truncated)
         finals, ended = list(starts), np.flatnonzero(last)
         if ended.size and _mode(envs) == AutoresetMode.SAME_STEP:

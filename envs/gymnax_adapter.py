@@ -12,12 +12,13 @@ from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Array, Env, EnvSpec, Key, PyTree
 from shoal.envs import (
+    contract,
+    factories,
     gymnasium_spaces,
     gymnax_pictures,
     gymnax_stepping,
-    recipes,
+    native,
     timesteps,
-    wrappers,
 )
 
 
@@ -34,17 +35,17 @@ def ids() -> list[str]:
     return list(gymnax.registered_envs)
 
 
-def recipe(env_id: str) -> recipes.Recipe:
-    """The recipe for a registered id."""
+def factory(env_id: str) -> factories.EnvFactory:
+    """The factory for a registered id."""
     if env_id == "MNISTBandit-bsuite":
         raise InputError(
             "gymnax:MNISTBandit-bsuite downloads MNIST when it is made. To allow that, return "
             "gymnax.make('MNISTBandit-bsuite') from a function, and use import:MODULE.FUNCTION."
         )
-    return recipes.Recipe(
+    return factories.EnvFactory(
         f"gymnax:{env_id}",
         lambda **arguments: adapt(*gymnax.make(env_id, **arguments)),
-        recipes.simple_arguments(type(gymnax.make(env_id)[0])),
+        factories.simple_arguments(type(gymnax.make(env_id)[0])),
         _cartpole_totals if env_id == "CartPole-v1" else None,
     )
 
@@ -97,13 +98,13 @@ def adapt(env: Any, params: PyTree = None) -> Env:
     def init(key: Key, params: PyTree) -> tuple[State, dm_env.TimeStep]:
         obs, inner = stepper.reset(key, params)
         state = State(inner, params, 0 if stepper.needs_clock else None)
-        return state, timesteps.restart(wrappers.observe(obs))
+        return state, timesteps.restart(native.to_observation(obs))
 
     def step(key: Key, state: State, action: Array) -> tuple[State, dm_env.TimeStep]:
         obs, inner, reward, terminated, last = stepper.step(key, state.inner, action, state.params)
         time = state.time + 1 if stepper.needs_clock else None
         last |= stepper.needs_clock and time >= state.params.max_steps_in_episode
-        timestep = timesteps.transition(reward, wrappers.observe(obs), terminated, last)
+        timestep = timesteps.transition(reward, native.to_observation(obs), terminated, last)
         return State(inner, state.params, time), timestep
 
     def observations() -> tuple[PyTree, PyTree]:
@@ -115,7 +116,7 @@ def adapt(env: Any, params: PyTree = None) -> Env:
         lambda a, b: jax.ShapeDtypeStruct(a.shape, jax.numpy.promote_types(a.dtype, b.dtype)),
         *jax.eval_shape(observations),
     )
-    found, own = wrappers.specs_of(widest), None
+    found, own = native.observation_specs(widest), None
     observation = found._replace(features=_declare(found.features, env.observation_space(params)))
     if type(stepper.env).__module__.startswith("gymnax.environments.minatar."):
         # Each cell is 0 or 1. As flags they take a bit each in replay, where floats take 32.
@@ -130,4 +131,4 @@ def adapt(env: Any, params: PyTree = None) -> Env:
         return EnvSpec(observation, action, time_limit=known, native_observation=own)
 
     render = gymnax_pictures.renderer(stepper.env)
-    return wrappers.conform(Env(spec_for(params), params, init, step, spec_for, render))
+    return contract.conform(Env(spec_for(params), params, init, step, spec_for, render))

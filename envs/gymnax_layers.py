@@ -8,7 +8,7 @@ import jax
 from gymnax.environments.environment import Environment
 
 from shoal.blocks.errors import InputError
-from shoal.envs import wrappers
+from shoal.envs import attributes
 
 
 def _held(env: Any) -> str | None:
@@ -39,10 +39,10 @@ def all_of(env: Any) -> Iterator[Any]:
         yield from all_of(vars(env)[name])
 
 
-def unjitted(env: Any, /, **attributes: Any) -> Any:
+def unjitted(env: Any, /, **changes: Any) -> Any:
     """A copy that is traced anew, in its caller's trace. Under jit, a copy may pass for the env."""
-    changed = wrappers.with_attributes(env, **attributes)
-    for name in {"reset", "step"} - attributes.keys():
+    changed = attributes.copy_with(env, **changes)
+    for name in {"reset", "step"} - changes.keys():
         method = getattr(type(env), name, None)
         if isinstance(method, jax.stages.Wrapped):
             vars(changed)[name] = functools.partial(method.__wrapped__, changed)  # type: ignore[attr-defined]
@@ -65,7 +65,7 @@ def without_own_jit(env: Any) -> Any:
     }
     name = wrapped(env)
     inner = {name: without_own_jit(vars(env)[name])} if name else {}
-    env = wrappers.with_attributes(env, **inner) if own or name else env
+    env = attributes.copy_with(env, **inner) if own or name else env
     for method in own:
         del vars(env)[method]
     return env

@@ -13,7 +13,7 @@ PREFIX = "import:"
 LOADED_AFTER: dict[str, float] = {}
 
 
-def module_of(name: str) -> str | None:
+def registering_module(name: str) -> str | None:
     """Returns the MODULE of `gymnasium:MODULE:ID`, whose import registers the id; or else None."""
     suite, *rest = name.split(":")
     return rest[0] if suite == "gymnasium" and len(rest) == 2 else None
@@ -24,10 +24,10 @@ def load(name: str) -> Any:
 
     The current directory is searched first, as `python -m` would; console scripts leave it out.
     """
-    path = module_of(name) or name.removeprefix(PREFIX)
+    path = registering_module(name) or name.removeprefix(PREFIX)
     parts = path.split(".")
     if not all(part.isidentifier() for part in parts):
-        form = "gymnasium:MODULE:ID" if module_of(name) else "import:MODULE.NAME"
+        form = "gymnasium:MODULE:ID" if registering_module(name) else "import:MODULE.NAME"
         raise InputError(f"{name!r} is not of the form {form}: Python names, joined by dots.")
     if not {"", os.getcwd()} & set(sys.path):  # noqa: PTH109 - sys.path holds strings
         sys.path.insert(0, os.getcwd())  # noqa: PTH109

@@ -20,12 +20,14 @@ from shoal.blocks import spaces, trees
 from shoal.blocks.errors import InputError, did_you_mean
 from shoal.blocks.types import Array, Env, EnvSpec, Key, Observation, PyTree
 from shoal.envs import (
+    attributes,
+    contract,
+    factories,
     jumanji_pictures,
     jumanji_sizes,
     jumanji_structure,
-    recipes,
+    native,
     timesteps,
-    wrappers,
 )
 
 _BOXOBAN_SETS = (
@@ -60,13 +62,13 @@ def _generator(env: Any) -> tuple[Any, dict[str, Any]]:
     return type(generator), arguments
 
 
-def recipe(env_id: str) -> recipes.Recipe:
-    """The recipe for a registered id. It takes its constructor's arguments, and its generator's."""
+def factory(env_id: str) -> factories.EnvFactory:
+    """The factory for a registered id."""
     registered = registration._REGISTRY[env_id]
-    arguments = recipes.simple_arguments(registration.load(registered.entry_point))
+    arguments = factories.simple_arguments(registration.load(registered.entry_point))
     arguments |= {name: registered.kwargs[name] for name in arguments.keys() & registered.kwargs}
     if env_id == "Sokoban-v0":
-        return recipes.Recipe(
+        return factories.EnvFactory(
             f"jumanji:{env_id}", _sokoban, arguments | {"levels": ""}, required={"levels": _LEVELS}
         )
     generator, usual = _generator(jumanji.make(env_id))
@@ -82,7 +84,7 @@ def recipe(env_id: str) -> recipes.Recipe:
             given["generator"] = generator(**usual | own)
         return adapt(jumanji.make(env_id, **given))
 
-    return recipes.Recipe(f"jumanji:{env_id}", build, arguments | sizes)
+    return factories.EnvFactory(f"jumanji:{env_id}", build, arguments | sizes)
 
 
 def _sokoban(levels: str = "", **arguments: Any) -> Env:
@@ -156,7 +158,7 @@ def _single(env: Any) -> Any:
             f"Shoal resets and batches envs itself, which {type(env).__name__} may not expect. "
             "Pass it without AutoResetWrapper and VmapWrapper."
         )
-    return wrappers.with_attributes(env, _env=_single(env._env))
+    return attributes.copy_with(env, _env=_single(env._env))
 
 
 def _without_limit(env: Any) -> Any:
@@ -170,7 +172,7 @@ def _without_limit(env: Any) -> Any:
         changes["time_limit"] = env.time_limit + 1
     if isinstance(env, jumanji_wrappers.Wrapper) and (inner := _without_limit(env._env)):
         changes["_env"] = inner
-    return wrappers.with_attributes(env, **changes) if changes else None
+    return attributes.copy_with(env, **changes) if changes else None
 
 
 def _is_terminal(timestep: Any) -> Array:
@@ -187,7 +189,7 @@ def adapt(env: Any) -> Env:
 
     def init(key: Key, params: PyTree) -> tuple[PyTree, dm_env.TimeStep]:
         state, timestep = env.reset(trees.as_key(key))
-        return state, timesteps.restart(wrappers.observe(timestep.observation))
+        return state, timesteps.restart(native.to_observation(timestep.observation))
 
     def step(key: Key, state: PyTree, action: Array) -> tuple[PyTree, dm_env.TimeStep]:
         given = _with_key(state, trees.as_key(key)), action.astype(env.action_spec.dtype)
@@ -197,11 +199,11 @@ def adapt(env: Any) -> Env:
             ended |= state.step_count >= env.time_limit
         elif unlimited:
             terminated &= _is_terminal(unlimited.step(*given)[1])
-        obs = wrappers.observe(timestep.observation)
+        obs = native.to_observation(timestep.observation)
         return state, timesteps.transition(jnp.sum(timestep.reward), obs, terminated, ended)
 
     _, first = jax.eval_shape(lambda: init(jax.random.key(0), ()))
-    spec = jumanji_structure.declared(env, _spec(env, wrappers.specs_of(first.observation)))
+    spec = jumanji_structure.declared(env, _spec(env, native.observation_specs(first.observation)))
     drawn = hasattr(env.unwrapped, "animate")
     render = functools.partial(jumanji_pictures.render, env) if drawn else None
-    return wrappers.conform(Env(spec, (), init, step, render=render, costly_reset=True))
+    return contract.conform(Env(spec, (), init, step, render=render, costly_reset=True))

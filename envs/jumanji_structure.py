@@ -8,7 +8,7 @@ import numpy as np
 from shoal.blocks import spaces
 from shoal.blocks.spaces import GRAPH, GRID, SET
 from shoal.blocks.types import EnvSpec
-from shoal.envs import wrappers
+from shoal.envs import native
 
 
 class Kind(NamedTuple):
@@ -101,7 +101,7 @@ def declared(env: Any, spec: EnvSpec) -> EnvSpec:
     def shapes(tree: Any) -> Any:
         return jax.tree.map(lambda x: (x.shape, x.dtype), tree)
 
-    usual = wrappers.observe(jax.eval_shape(inner.observation_spec.generate_value))
+    usual = native.to_observation(jax.eval_shape(inner.observation_spec.generate_value))
     if shapes(usual) != shapes(spec.observation):
         return spec
     kinds, action_axes = _KNOWN[cls.__name__]

@@ -4,8 +4,9 @@ Agents see pixels with their channels last and a mask in the shape of their logi
 choices count from 0. The adapters convert with NumPy, and trained policies with `jax.numpy`.
 """
 
+import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -17,12 +18,36 @@ from shoal.blocks.errors import InputError
 from shoal.blocks.types import EnvSpec, Observation, PyTree
 
 
+def to_dicts(tree: PyTree) -> PyTree:
+    """A pytree with its named tuples and dataclasses as dicts, which need no class to be read."""
+    if hasattr(tree, "_asdict"):
+        tree = tree._asdict()
+    elif dataclasses.is_dataclass(tree):
+        tree = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+    if isinstance(tree, Mapping):
+        return {name: to_dicts(value) for name, value in tree.items()}
+    return tuple(map(to_dicts, tree)) if isinstance(tree, tuple | list) else tree
+
+
+def to_observation(raw: PyTree) -> Observation:
+    """A suite's own observation as an `Observation`: a field `action_mask` becomes the mask."""
+    features = to_dicts(raw)
+    mask = features.pop("action_mask", None) if isinstance(features, dict) else None
+    return Observation(features, mask)
+
+
+def observation_specs(obs: Observation) -> Observation:
+    """Specs from the shapes and dtypes that an env really emits; suites misdeclare theirs."""
+    features, mask = jax.tree.map(lambda x: specs.Array(x.shape, x.dtype), tuple(obs))
+    return Observation(features, None if mask is None else specs.Array(mask.shape, bool))
+
+
 def _has_channels_first(leaf: specs.Array) -> bool:
     shape = leaf.shape
     return spaces.is_pixels(leaf) and len(shape) == 3 and 2 * shape[0] < min(shape[1:])
 
 
-def was_transposed(leaf: specs.Array) -> bool:
+def may_be_transposed(leaf: specs.Array) -> bool:
     """Whether a simulator may have had these pixels with their channels first."""
     shape = leaf.shape
     return spaces.is_pixels(leaf) and len(shape) == 3 and 2 * shape[2] < min(shape[:2])
@@ -65,7 +90,7 @@ def make_spec(observation: Observation, action: specs.BoundedArray, limit: int |
         shape = getattr(own_mask, "shape", None)
         is_joint = shape == spaces.num_values(spec) != spaces.logits_shape(spec) and len(shape) > 1
         spec = spec._replace(joint_mask=is_joint)
-        example = mask(spec, jax.tree.map(lambda leaf: np.ones(leaf.shape), own_mask))
+        example = to_agent_mask(spec, jax.tree.map(lambda leaf: np.ones(leaf.shape), own_mask))
         spec = spec._replace(
             observation=spec.observation._replace(action_mask=specs.Array(example.shape, bool))
         )
@@ -83,7 +108,7 @@ def mask_parts(raw: Any, xp: Any = np) -> Any:
     return xp.asarray(raw)
 
 
-def mask(spec: EnvSpec, raw: Any, leading: tuple[int, ...] = (), xp: Any = np) -> Any:
+def to_agent_mask(spec: EnvSpec, raw: Any, leading: tuple[int, ...] = (), xp: Any = np) -> Any:
     """Returns a mask as flags of shape [*leading, *`spaces.logits_shape`].
 
     Args:
@@ -128,7 +153,7 @@ def features_converter(spec: EnvSpec) -> Callable[[PyTree], PyTree]:
     return lambda features: features
 
 
-def action(spec: EnvSpec, chosen: Any) -> Any:
+def to_env_action(spec: EnvSpec, chosen: Any) -> Any:
     """Returns an agent's action, or a batch of them, as the env itself takes it."""
     own = spec.native_action
     if own is None:

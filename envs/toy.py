@@ -16,7 +16,7 @@ from dm_env import specs
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError, did_you_mean
 from shoal.blocks.types import Array, Env, EnvSpec, Key, Observation, PyTree
-from shoal.envs import recipes, timesteps, wrappers
+from shoal.envs import contract, factories, native, timesteps
 
 __all__ = ["constant", "counter", "masked", "match", "patience"]
 
@@ -66,12 +66,14 @@ def _build(
         return state, timesteps.transition(reward, observe(state), terminated, timed_out)
 
     _, first = jax.eval_shape(lambda: init(jax.random.key(0), params))
-    spec = EnvSpec(wrappers.specs_of(first.observation), _action_spec(actions), actions == "joint")
+    spec = EnvSpec(
+        native.observation_specs(first.observation), _action_spec(actions), actions == "joint"
+    )
 
     def spec_for(params: PyTree) -> EnvSpec:
         return spec._replace(time_limit=max(int(getattr(params, "length", 1)), 1))
 
-    return wrappers.conform(Env(spec_for(params), params, init, step, spec_for))
+    return contract.conform(Env(spec_for(params), params, init, step, spec_for))
 
 
 def _blank(state: State) -> Observation:
@@ -166,6 +168,6 @@ def ids() -> list[str]:
     return list(_ENVS)
 
 
-def recipe(env_id: str) -> recipes.Recipe:
-    """The recipe for one of them."""
-    return recipes.Recipe(f"toy:{env_id}", _ENVS[env_id], {"actions": "discrete"})
+def factory(env_id: str) -> factories.EnvFactory:
+    """The factory for one of them."""
+    return factories.EnvFactory(f"toy:{env_id}", _ENVS[env_id], {"actions": "discrete"})

@@ -13,7 +13,6 @@ from shoal.blocks import settings
 from shoal.blocks.errors import InputError, did_you_mean
 from shoal.blocks.types import Agent, Env, EnvSpec, HostEnv
 from shoal.envs import imports
-from shoal.envs.deferring import deferred
 
 
 class BuiltIn(NamedTuple):
@@ -123,10 +122,7 @@ def rule(agent: Any) -> Rule:
         if inspect.isfunction(source) and source.__name__ == "make":
             source = inspect.getmodule(source)
     elif agent in AGENTS:
-        # rlax imports it, and so TensorFlow Probability, for one annotation and for functions that
-        # no agent here calls.
-        with deferred("distrax", DistributionLike=Any):
-            name, source = agent, importlib.import_module(f"shoal.agents.{AGENTS[agent].module}")
+        name, source = agent, importlib.import_module(f"shoal.agents.{AGENTS[agent].module}")
         if name != AGENTS[agent].module:
             defaults = vars(getattr(source, name.upper()))
     else:

@@ -11,7 +11,7 @@ from shoal.agents.experiment import own_code, parsing, tables
 from shoal.agents.experiment.catalog import Rule
 from shoal.blocks.errors import InputError, did_you_mean
 from shoal.blocks.settings import Setting
-from shoal.envs.recipes import Recipe
+from shoal.envs.factories import EnvFactory
 
 ENV = "env."
 MAX_RUNS = 100_000
@@ -41,7 +41,7 @@ class Choices(NamedTuple):
 class Menu:
     """The settings of an agent and of an env, and the reading of values for them."""
 
-    def __init__(self, rule: Rule | None, recipe: Recipe) -> None:
+    def __init__(self, rule: Rule | None, recipe: EnvFactory) -> None:
         self._agent, self._env = rule.name if rule else recipe.name, recipe.name
         self.settings = (rule.settings if rule else {}) | {
             ENV + name: Setting(ENV + name, default) for name, default in recipe.defaults().items()

@@ -14,7 +14,7 @@ from shoal.agents.experiment.storage import files, migrations, schema, serializa
 from shoal.blocks import spaces, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import ActorInput, Observation, PyTree
-from shoal.envs import native, wrappers
+from shoal.envs import native
 
 _FORM = {"agent": str, "env": str, "own_parts": [str], "settings": dict, "spec": dict}
 
@@ -50,20 +50,20 @@ def to_artifact(blueprint: Blueprint, params: PyTree, sampled: bool) -> bytes:
     spec = blueprint.spec
     actor = blueprint.agent.actor if sampled else blueprint.agent.eval_actor
     blank, structure = jax.tree.flatten(trees.as_arrays(actor.init()))
-    features, mask = wrappers.plain(
+    features, mask = native.to_dicts(
         spaces.zeros(spec.native_observation or spec.observation)
     ).values()
     fields = features if isinstance(features, dict) else {"features": features}
 
     def act(obs: Any, key: Any = None, memory: Any = (), first: Any = False) -> Any:
-        obs = Observation(obs) if mask is None else wrappers.observe(obs)
+        obs = Observation(obs) if mask is None else native.to_observation(obs)
         seen = ActorInput(observations.conform(obs, spec, None)[0], first)
         # Its key is two integers, whichever generator JAX uses by default.
         key = jax.random.wrap_key_data(
             jnp.zeros(2, np.uint32) if key is None else key, impl="threefry2x32"
         )
         memory, action, _ = actor.step(key, params, jax.tree.unflatten(structure, memory), seen)
-        action = native.action(spec, action)
+        action = native.to_env_action(spec, action)
         return (jax.tree.leaves(memory), action) if blank else action
 
     keywords: dict[str, Any] = {"key": np.zeros(2, np.uint32)} if sampled else {}

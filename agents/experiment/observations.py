@@ -11,7 +11,7 @@ from shoal.agents.experiment.storage import serialization
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Array, EnvSpec, Observation
-from shoal.envs import native, wrappers
+from shoal.envs import native
 
 
 def _shapes(leaves: dict[str, Any], leading: tuple[int, ...] = ()) -> str:
@@ -35,7 +35,7 @@ def _arrays(obs: Observation, wanted: Collection[str]) -> dict[str, Array]:
 def _fitted(given: Array, leaf: specs.Array, leading: tuple[int, ...]) -> Array | None:
     """A feature in its spec's shape and dtype, or None if it has another shape."""
     moved = (*leading, *leaf.shape[2:], *leaf.shape[:2])
-    if native.was_transposed(leaf) and given.shape == moved:
+    if native.may_be_transposed(leaf) and given.shape == moved:
         given = jnp.moveaxis(given, -3, -1)
     return given.astype(spaces.dtype(leaf)) if given.shape == (*leading, *leaf.shape) else None
 
@@ -52,7 +52,7 @@ def conform(raw: Any, spec: EnvSpec, num_runs: int | None) -> tuple[Observation,
     Returns:
       The observation, and whether it has a first axis with one for each run.
     """
-    features, mask = raw if isinstance(raw, Observation) else wrappers.observe(raw)
+    features, mask = raw if isinstance(raw, Observation) else native.to_observation(raw)
     declared, needs_mask = spec.observation.features, spec.observation.action_mask is not None
     if needs_mask != (mask is not None):
         raise InputError(
@@ -71,7 +71,7 @@ def conform(raw: Any, spec: EnvSpec, num_runs: int | None) -> tuple[Observation,
         leaves = [_fitted(given[name], leaf, leading) for name, leaf in wanted.items()]
         if all(leaf is not None for leaf in leaves):
             features = jax.tree.unflatten(jax.tree.structure(declared), leaves)
-            mask = native.mask(spec, mask, leading, jnp) if needs_mask else None
+            mask = native.to_agent_mask(spec, mask, leading, jnp) if needs_mask else None
             return Observation(features, mask), bool(leading)
     shown = serialization.by_name(Observation((spec.native_observation or spec.observation)[0]))
     expected = f"This policy takes an observation of shape {_shapes(shown)}"

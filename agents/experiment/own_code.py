@@ -21,7 +21,7 @@ _STARTED = psutil.Process().create_time()
 
 def is_imported(name: str) -> bool:
     """Whether an agent's or an env's name makes Shoal import a user's module."""
-    return name.startswith(imports.PREFIX) or imports.module_of(name) is not None
+    return name.startswith(imports.PREFIX) or imports.registering_module(name) is not None
 
 
 def is_own(name: str) -> bool:
@@ -73,7 +73,7 @@ def _sources(name: str) -> dict[Path, ModuleType | None]:
     """The files of a name's module and of the user's others that it imports, each as loaded."""
     module = inspect.getmodule(imports.load(name))
     defining = getattr(module, "__file__", None)
-    dotted = imports.module_of(name) or name.removeprefix(imports.PREFIX)
+    dotted = imports.registering_module(name) or name.removeprefix(imports.PREFIX)
     package = sys.modules[dotted.partition(".")[0]]
     places = getattr(package, "__path__", None) or [getattr(package, "__file__", None)]
     root = Path(next(iter(places)) or ".").resolve().parent

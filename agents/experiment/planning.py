@@ -22,7 +22,7 @@ from shoal.blocks.settings.common import OF_NETWORK
 from shoal.blocks.types import Agent, Env, HostEnv, PyTree
 from shoal.envs import catalog as env_catalog
 from shoal.envs import parameters
-from shoal.envs.recipes import Recipe
+from shoal.envs.factories import EnvFactory
 
 MAX_GROUPS = 1000
 
@@ -135,15 +135,15 @@ def kind(config: Any, env: Env | HostEnv) -> Any:
     return repr(config), program(env)
 
 
-def resolve(agent: Any, env: Any, devices: int | str | None) -> tuple[Rule, Recipe]:
+def resolve(agent: Any, env: Any, devices: int | str | None) -> tuple[Rule, EnvFactory]:
     """What the names of an agent and an env stand for."""
     # First, because a user's module or an env suite may start JAX as it is imported.
     runtime.use_devices(devices)
-    return catalog.rule(agent), env_catalog.recipe(env)
+    return catalog.rule(agent), env_catalog.factory(env)
 
 
 def _configure(
-    rule: Rule, recipe: Recipe, menu: Menu, preset: Mapping[str, Any], choices: Choices
+    rule: Rule, recipe: EnvFactory, menu: Menu, preset: Mapping[str, Any], choices: Choices
 ) -> list[Configuration]:
     """Builds each configuration: the defaults, then the preset, then the user's choices."""
     defaults = {name: setting.default for name, setting in menu.settings.items()}
@@ -184,7 +184,7 @@ def _as_trained(built: Sequence[Configuration], manifest: Mapping[str, Any]) -> 
 
 
 def _check_env(
-    recipe: Recipe, choices: Choices, built: Sequence[Configuration], protocol: Protocol
+    recipe: EnvFactory, choices: Choices, built: Sequence[Configuration], protocol: Protocol
 ) -> None:
     """Refuses an env whose scores would not be those of the task that it names."""
     for name, why in recipe.required.items():
@@ -281,7 +281,7 @@ def plan(
     learner_devices: Any,
     actor_devices: Any,
     earlier: Mapping[str, Any] | None = None,
-    named: tuple[Rule, Recipe] | None = None,
+    named: tuple[Rule, EnvFactory] | None = None,
     sampled: bool = False,
 ) -> Plan:
     """Checks the arguments of `train` and works out the runs. Nothing is compiled or written.

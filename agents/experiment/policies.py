@@ -16,7 +16,7 @@ from shoal.agents.experiment.storage import files, outputs, serialization
 from shoal.blocks import trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import ActorInput, Array, EnvSpec, Key, Observation, PyTree
-from shoal.envs import native, wrappers
+from shoal.envs import native
 
 
 def positions(index: Any, length: int) -> Any:
@@ -127,9 +127,9 @@ class Policy:
         xp: Any = jnp if isinstance(action, jax.core.Tracer) else np
         action = xp.asarray(action)
         if len(self._parts) == 1:
-            return native.action(self.spec, action)[()]
+            return native.to_env_action(self.spec, action)[()]
         each = [
-            native.action(part.blueprint.spec, action[np.array(part.positions)])
+            native.to_env_action(part.blueprint.spec, action[np.array(part.positions)])
             for part in self._parts
         ]
         return xp.concatenate(each)[_order(self)]
@@ -201,7 +201,7 @@ def _order(policy: Policy) -> np.ndarray:
 def _with_mask(obs: Any, action_mask: Any) -> Any:
     if action_mask is None:
         return obs
-    features, _ = obs if isinstance(obs, Observation) else wrappers.observe(obs)
+    features, _ = obs if isinstance(obs, Observation) else native.to_observation(obs)
     return Observation(features, action_mask)
 
 

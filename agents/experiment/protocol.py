@@ -6,7 +6,7 @@ from typing import Any
 from shoal.agents.experiment import parsing
 from shoal.blocks.evaluation import FALLBACK_MAX_STEPS
 from shoal.blocks.types import Actor, Agent, Env, HostEnv
-from shoal.envs import simulators
+from shoal.envs.host import simulators
 
 ACTIONS = ("greedy", "sampled")
 # These change what a return measures. The others change only how well it is measured.

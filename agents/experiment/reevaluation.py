@@ -41,7 +41,7 @@ class Stage:
         given = {"agent": stored.agent, "env": stored.env, "network": stored.network}
         own_code.require(stored.path, stored.manifest, given)
         self.stored, trained_on = stored, stored.manifest["env"]
-        self._recipe = env_catalog.recipe(trained_on if stored.env is None else stored.env)
+        self._recipe = env_catalog.factory(trained_on if stored.env is None else stored.env)
         for name in settings:
             if not name.startswith(configurations.ENV):
                 raise InputError(f"Only env.NAME settings can change after training, not {name!r}.")

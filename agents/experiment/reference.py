@@ -11,7 +11,7 @@ from shoal.envs import parameters
 def sections(agent: Any, env: Any) -> dict[str, dict[str, str]]:
     """Under each heading, names and their meanings. `agent` and `env` may be None."""
     found = {"Agents": {name: one.about for name, one in catalog.AGENTS.items()}}
-    recipe = env_catalog.recipe(env) if env else None
+    recipe = env_catalog.factory(env) if env else None
     if agent:
         rule = catalog.rule(agent)
         tuned = presets.lookup(rule.name, recipe.name, recipe.family) if recipe else {}

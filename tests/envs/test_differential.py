@@ -34,7 +34,7 @@ from own_simulators import DmCount, Keys, noisy
 from shoal import envs
 from shoal.blocks import spaces
 from shoal.blocks.types import HostEnv
-from shoal.envs import pools
+from shoal.envs.host import pools
 
 gymnasium.register_envs(ale_py)
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")

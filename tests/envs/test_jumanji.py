@@ -67,7 +67,7 @@ def test_a_generators_sizes_are_settings(name, settings, feature, shape):
 
 @pytest.mark.parametrize("name", ["Knapsack-v1", "RobotWarehouse-v0", "Connector-v3"])
 def test_settings_at_their_defaults_give_the_registered_env(name):
-    recipe = jumanji_adapter.recipe(name)
+    recipe = jumanji_adapter.factory(name)
     given = {name: x for name, x in recipe.defaults().items() if x is not None}
     ours, theirs = recipe.make(**given), envs.adapt(jumanji.make(name))
     chex.assert_trees_all_equal(*(jax.jit(env.init)(KEY, ())[1] for env in (ours, theirs)))

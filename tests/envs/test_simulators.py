@@ -22,7 +22,8 @@ from own_simulators import Count, DmCount, Gambler, Keys
 from shoal import envs
 from shoal.blocks import networks, spaces
 from shoal.blocks.errors import InputError
-from shoal.envs import gymnasium_spaces, native, pools
+from shoal.envs import gymnasium_spaces, native
+from shoal.envs.host import pools
 
 TWO = gym_spaces.Discrete(2)
 
@@ -164,10 +165,10 @@ def test_spaces_become_specs():
     label, pixels = spec.observation.features["parts"]
     assert (label.num_values, spaces.is_pixels(pixels)) == (5, True)
     assert spec.observation.action_mask.shape == (3,)
-    assert native.action(spec, np.array([0, 2])).tolist() == [-1, 1]
+    assert native.to_env_action(spec, np.array([0, 2])).tolist() == [-1, 1]
     spec = spec_of(TWO, gym_spaces.MultiDiscrete([[2, 3], [4, 5]]))
     assert spaces.num_values(spec) == (2, 3, 4, 5)
-    assert native.action(spec, np.ones((7, 4))).shape == (7, 2, 2)
+    assert native.to_env_action(spec, np.ones((7, 4))).shape == (7, 2, 2)
 
 
 @pytest.mark.parametrize(
@@ -193,7 +194,7 @@ def test_discrete_observations_are_seen_one_hot(space, value, one_hot):
 )
 def test_a_mask_in_any_form_gets_a_row_for_each_choice(mask):
     spec = spec_of(TWO, gym_spaces.MultiDiscrete([2, 3]), mask)
-    assert native.mask(spec, mask).tolist() == [[False, True, False], [True, False, True]]
+    assert native.to_agent_mask(spec, mask).tolist() == [[False, True, False], [True, False, True]]
 
 
 @pytest.mark.parametrize("mask", [np.ones(4), (np.ones(3), np.ones(2))])
@@ -293,7 +294,7 @@ def test_as_a_dm_env_a_simulator_takes_its_own_actions():
 
 def test_actions_stay_within_the_simulators_own_bounds():
     def act(space, actions):
-        return native.action(spec_of(TWO, space), actions)
+        return native.to_env_action(spec_of(TWO, space), actions)
 
     assert act(gym_spaces.Box(-0.1, 0.1, (1,), np.float64), np.float32([[0.1]])).tolist() == [[0.1]]
     assert act(gym_spaces.Box(-1, 1, (2,), np.int32), np.array([[0, 2]])).tolist() == [[-1, 1]]

@@ -20,7 +20,7 @@ from shoal.agents.experiment.protocol import Protocol
 from shoal.blocks import evaluation, spaces, trees
 from shoal.blocks.evaluation import Episodes
 from shoal.blocks.types import ActorInput, Agent, Array, HostEnv, PyTree
-from shoal.envs import pools
+from shoal.envs.host import pools
 
 # The episodes that are still going are padded to one of these sizes, each of which is compiled.
 _BATCHES = (2, 16, 128)
@@ -131,7 +131,7 @@ class HostEvaluator:
                 seen = jax.tree.map(np.asarray, obs, dtypes), first
                 given = trees.take((keys, memory, seen), rows)
                 acted = jax.device_get(self._act(params, np.int32(length), given))
-                memory, actions, step_keys = pools.spread(acted, acting)
+                memory, actions, step_keys = pools.expand_live_rows(acted, acting)
                 step = pool.step(step_keys, actors.harmless(actions), live)
                 returns += np.where(live, step.score, 0)
                 lengths += live

@@ -14,6 +14,7 @@ from shoal.agents.experiment.configurations import ENV
 from shoal.agents.experiment.protocol import OF_PLAY
 from shoal.agents.experiment.runs import Runs
 from shoal.blocks.errors import InputError
+from shoal.envs.catalog import is_anonymous
 
 _TRAINED = "trained "
 _CODE = "code"
@@ -149,7 +150,7 @@ def _envs(directories: Sequence[Runs], tasks: Mapping[Any, str], notes: list[str
     names = [
         given.get(p, runs.manifest["env"]) for p, runs in zip(places, directories, strict=True)
     ]
-    unnamed = [i for i, place in enumerate(places) if place not in given and ":<" in names[i]]
+    unnamed = [i for i, place in enumerate(places) if place not in given and is_anonymous(names[i])]
     if len({places[i] for i in unnamed}) > 1:
         notes.append(
             "Envs that were passed as objects have no names, so each directory's is a task of its "

@@ -12,7 +12,7 @@ from shoal.agents.experiment import parsing
 from shoal.agents.experiment.searching.methods import Problem, Proposal, Result
 from shoal.agents.experiment.searching.spaces import Dimension
 from shoal.blocks.errors import InputError
-from shoal.envs.catalog import comes_from
+from shoal.envs.catalog import is_from_package
 
 FILE, STUDY = "optuna.db", "shoal"
 
@@ -27,7 +27,7 @@ def check() -> None:
 
 def is_optunas(method: Any) -> bool:
     """Whether this is a sampler or a study, without importing Optuna."""
-    return comes_from("optuna", method)
+    return is_from_package("optuna", method)
 
 
 def _stored(value: Any) -> Any:

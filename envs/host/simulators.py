@@ -12,7 +12,8 @@ import numpy as np
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import EnvSpec, Observation, Pool, PoolStep
-from shoal.envs import native, pools, seeding
+from shoal.envs import native
+from shoal.envs.host import pools, seeding
 
 # Where evaluation cuts an episode in a simulator that states no time limit, unless it is seen to
 # have longer ones. Each of its steps takes Python's time.
@@ -58,7 +59,7 @@ class Batcher:
             return arrays
         if obs.action_mask is None:
             return [*arrays, np.ones(declared.shape, bool)]
-        return [*arrays, native.mask(self._spec, obs.action_mask)]
+        return [*arrays, native.to_agent_mask(self._spec, obs.action_mask)]
 
     def stack(self, copies: Sequence[list[np.ndarray]]) -> Observation:
         """Returns the observations of many `copy`s as one batch."""
@@ -106,7 +107,7 @@ def pool(
     latest = [(start, start, 0.0, 1.0, False) for start in starts]
 
     def step(_: np.ndarray, actions: np.ndarray, live: np.ndarray | None) -> PoolStep:
-        actions = native.action(spec, actions)
+        actions = native.to_env_action(spec, actions)
         with borrowed():
             for i in range(len(envs)) if live is None else np.flatnonzero(live):
                 latest[i] = calls[i](advance, envs[i], actions[i])

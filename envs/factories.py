@@ -27,7 +27,7 @@ def simple_arguments(factory: Callable[..., Any]) -> dict[str, Any]:
     return found
 
 
-class Recipe:
+class EnvFactory:
     """Makes one env under any settings.
 
     A setting is either a parameter, which is traced, or an argument of the env's constructor, which

@@ -26,7 +26,7 @@ def with_rows(batch: PyTree, rows: np.ndarray, new: PyTree) -> PyTree:
     return jax.tree.map(replace, batch, new)
 
 
-def spread(batch: PyTree, live: np.ndarray) -> PyTree:
+def expand_live_rows(batch: PyTree, live: np.ndarray) -> PyTree:
     """From a row for each env that is `live` to a row for every env. The others' are copies."""
     return trees.take(batch, np.maximum(np.cumsum(live) - 1, 0))
 

@@ -1,49 +1,14 @@
 """Making an env keep the contract that loops rely on."""
 
-import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import dm_env
 import jax
 import jax.numpy as jnp
-from dm_env import specs
 
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Array, Env, Key, Observation, PyTree
-
-
-def plain(tree: PyTree) -> PyTree:
-    """A pytree with its named tuples and dataclasses as dicts, which need no class to be read."""
-    if hasattr(tree, "_asdict"):
-        tree = tree._asdict()
-    elif dataclasses.is_dataclass(tree):
-        tree = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
-    if isinstance(tree, Mapping):
-        return {name: plain(value) for name, value in tree.items()}
-    return tuple(map(plain, tree)) if isinstance(tree, tuple | list) else tree
-
-
-def with_attributes(env: Any, /, **attributes: Any) -> Any:
-    """A shallow copy of an env or a wrapper, with other values for some of its attributes."""
-    # copy.copy recurses for ever through a wrapper's __getattr__.
-    changed = object.__new__(type(env))
-    vars(changed).update(vars(env), **attributes)
-    return changed
-
-
-def observe(raw: PyTree) -> Observation:
-    """A suite's own observation as an `Observation`: a field `action_mask` becomes the mask."""
-    features = plain(raw)
-    mask = features.pop("action_mask", None) if isinstance(features, dict) else None
-    return Observation(features, mask)
-
-
-def specs_of(obs: Observation) -> Observation:
-    """Specs from the shapes and dtypes that an env really emits; suites misdeclare theirs."""
-    features, mask = jax.tree.map(lambda x: specs.Array(x.shape, x.dtype), tuple(obs))
-    return Observation(features, None if mask is None else specs.Array(mask.shape, bool))
 
 
 def conform(env: Env) -> Env:

@@ -1,0 +1,1 @@
+"""What the adapters of simulators on the host share: pools of envs, and their seeding."""
