@@ -1,7 +1,7 @@
 """Distributions over one action, with one interface for every kind of action space.
 
-`sample` and `mode` give a *draw*, `log_prob` scores a draw, and `action` turns it into what the env
-takes. The two differ for continuous actions, where clipping or a saturated tanh loses the draw.
+`sample` and `mode` return a raw sample, `log_prob` scores one, and `action` makes it what the env
+takes. The two differ for continuous actions, where clipping or a saturated tanh loses the sample.
 
 They are named tuples of arrays, so they pass through jit and vmap. distrax's do not survive vmap,
 and its categorical gives NaN, and the action -1, when nothing is legal.
@@ -40,11 +40,11 @@ class Distribution(Protocol):
 
     def mode(self) -> Array: ...
 
-    def log_prob(self, draw: Array) -> Array: ...
+    def log_prob(self, sample: Array) -> Array: ...
 
     def entropy(self) -> Array: ...
 
-    def action(self, draw: Array) -> Array: ...
+    def action(self, sample: Array) -> Array: ...
 
 
 class Categorical(NamedTuple):
@@ -75,22 +75,22 @@ class Categorical(NamedTuple):
     def mode(self) -> Array:
         return jnp.argmax(self._legal_logits())
 
-    def log_prob(self, draw: Array) -> Array:
-        chex.assert_rank(draw, 0)
+    def log_prob(self, sample: Array) -> Array:
+        chex.assert_rank(sample, 0)
         # A select, because the gradient of indexing is a scatter, which is slow on a CPU.
-        return jnp.where(jnp.arange(self.logits.size) == draw, self.log_probs(), 0.0).sum()
+        return jnp.where(jnp.arange(self.logits.size) == sample, self.log_probs(), 0.0).sum()
 
     def entropy(self) -> Array:
         log_probs = self.log_probs()
         probs = jnp.exp(log_probs)
         return -jnp.sum(probs * jnp.where(probs > 0, log_probs, 0.0))
 
-    def action(self, draw: Array) -> Array:
-        return draw
+    def action(self, sample: Array) -> Array:
+        return sample
 
 
 class MultiCategorical(NamedTuple):
-    """D independent choices, from logits [D, K] and a mask [D, K]. A draw is [D]."""
+    """D independent choices, from logits [D, K] and a mask [D, K]. A sample is [D]."""
 
     logits: Array
     mask: Array | None = None
@@ -104,18 +104,18 @@ class MultiCategorical(NamedTuple):
     def mode(self) -> Array:
         return jax.vmap(Categorical.mode)(self._rows())
 
-    def log_prob(self, draw: Array) -> Array:
-        return jax.vmap(Categorical.log_prob)(self._rows(), draw).sum()
+    def log_prob(self, sample: Array) -> Array:
+        return jax.vmap(Categorical.log_prob)(self._rows(), sample).sum()
 
     def entropy(self) -> Array:
         return jax.vmap(Categorical.entropy)(self._rows()).sum()
 
-    def action(self, draw: Array) -> Array:
-        return draw
+    def action(self, sample: Array) -> Array:
+        return sample
 
 
 class JointCategorical(NamedTuple):
-    """D choices made as one, from logits and a mask of shape [K1, ..., KD]. A draw is [D]."""
+    """D choices made as one, from logits and a mask of shape [K1, ..., KD]. A sample is [D]."""
 
     logits: Array
     mask: Array | None = None
@@ -132,15 +132,15 @@ class JointCategorical(NamedTuple):
     def mode(self) -> Array:
         return self._unravel(self._flat().mode())
 
-    def log_prob(self, draw: Array) -> Array:
-        index = jnp.ravel_multi_index(tuple(draw), self.logits.shape, mode="clip")
+    def log_prob(self, sample: Array) -> Array:
+        index = jnp.ravel_multi_index(tuple(sample), self.logits.shape, mode="clip")
         return self._flat().log_prob(index)
 
     def entropy(self) -> Array:
         return self._flat().entropy()
 
-    def action(self, draw: Array) -> Array:
-        return draw
+    def action(self, sample: Array) -> Array:
+        return sample
 
 
 class Gaussian(NamedTuple):
@@ -157,22 +157,22 @@ class Gaussian(NamedTuple):
     def mode(self) -> Array:
         return self.mean
 
-    def log_prob(self, draw: Array) -> Array:
-        chex.assert_equal_shape([self.mean, self.std, draw])
-        z = (draw - self.mean) / self.std
+    def log_prob(self, sample: Array) -> Array:
+        chex.assert_equal_shape([self.mean, self.std, sample])
+        z = (sample - self.mean) / self.std
         return jnp.sum(-0.5 * z**2 - jnp.log(self.std) - _LOG_SQRT_2PI)
 
     def entropy(self) -> Array:
         return jnp.sum(jnp.log(self.std) + _LOG_SQRT_2PI + 0.5)
 
-    def action(self, draw: Array) -> Array:
-        return jnp.clip(draw, self.low, self.high)
+    def action(self, sample: Array) -> Array:
+        return jnp.clip(sample, self.low, self.high)
 
 
 class SquashedGaussian(NamedTuple):
     """Normals passed through tanh and stretched to the bounds.
 
-    A draw is the value before tanh. `log_prob` and `entropy` are those of the action, with the
+    A sample is the value before tanh. `log_prob` and `entropy` are those of the action, with the
     stretch counted. See "Soft Actor-Critic" (Haarnoja et al., 2018), appendix C.
     """
 
@@ -184,21 +184,21 @@ class SquashedGaussian(NamedTuple):
     def _normal(self) -> Gaussian:
         return Gaussian(self.mean, self.std)
 
-    def _log_slope(self, draw: Array) -> Array:
+    def _log_slope(self, sample: Array) -> Array:
         # log(1 - tanh(x)^2), in a form that stays finite where tanh rounds to 1.
-        log_tanh_slope = 2 * (math.log(2) - draw - jax.nn.softplus(-2 * draw))
-        half_range = jnp.broadcast_to((self.high - self.low) / 2, jnp.shape(draw))
+        log_tanh_slope = 2 * (math.log(2) - sample - jax.nn.softplus(-2 * sample))
+        half_range = jnp.broadcast_to((self.high - self.low) / 2, jnp.shape(sample))
         return jnp.sum(log_tanh_slope + jnp.log(half_range))
 
     def sample(self, key: Key) -> Array:
         return self._normal().sample(key)
 
     def mode(self) -> Array:
-        """The draw whose action is the median one."""
+        """The sample whose action is the median one."""
         return self.mean
 
-    def log_prob(self, draw: Array) -> Array:
-        return self._normal().log_prob(draw) - self._log_slope(draw)
+    def log_prob(self, sample: Array) -> Array:
+        return self._normal().log_prob(sample) - self._log_slope(sample)
 
     def entropy(self) -> Array:
         """By Gauss-Hermite quadrature: within 0.001 a dimension while std is at most 2."""
@@ -206,8 +206,8 @@ class SquashedGaussian(NamedTuple):
         slopes = jax.vmap(lambda z: self._log_slope(self.mean + self.std * z))(jnp.asarray(nodes))
         return self._normal().entropy() + jnp.dot(weights / weights.sum(), slopes)
 
-    def action(self, draw: Array) -> Array:
-        stretched = self.low + (self.high - self.low) * (jnp.tanh(draw) + 1) / 2
+    def action(self, sample: Array) -> Array:
+        stretched = self.low + (self.high - self.low) * (jnp.tanh(sample) + 1) / 2
         return jnp.clip(stretched, self.low, self.high)
 
 

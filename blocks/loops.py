@@ -117,14 +117,14 @@ class Fed(NamedTuple):
 
     Attributes:
       init: (key, hypers) -> state. Its `collector` is a key for each env, to start it with.
-      brief: (state, clock, ahead) -> (policy params, `rollout.step_keys`) for the next rollout; or,
+      actor_inputs: (state, clock, ahead) -> (policy params, keys) for the next rollout; or,
         if `ahead`, for the one after it, which can then be collected while the next is learned.
       step: (state, clock, rollout, (ended, returns, lengths)) -> (state, metrics). The last three
         are [T, B], for `rollout.episode_metrics`.
     """
 
     init: Callable[[Key, Any], RunState]
-    brief: Callable[[RunState, Clock, Any], tuple[PyTree, Key]]
+    actor_inputs: Callable[[RunState, Clock, Any], tuple[PyTree, Key]]
     step: Callable[[RunState, Clock, Rollout, Sequence[Array]], tuple[RunState, Metrics]]
 
 
@@ -134,7 +134,7 @@ def fed(agent: Agent, config: RolloutShape, axis_name: str | None = None) -> Fed
     def start(key: Key) -> Key:
         return jax.random.split(key, replicas.share("num_envs", config.num_envs, axis_name))
 
-    def brief(state: RunState, clock: Clock, ahead: Any) -> tuple[PyTree, Key]:
+    def actor_inputs(state: RunState, clock: Clock, ahead: Any) -> tuple[PyTree, Key]:
         key = jnp.where(ahead, _keys(state.key, axis_name)[0], state.key)
         _, act_key, _ = _keys(key, axis_name)
         keys = rollout.step_keys(act_key, config.unroll_length, len(state.collector))
@@ -151,7 +151,7 @@ def fed(agent: Agent, config: RolloutShape, axis_name: str | None = None) -> Fed
         ended, returns, lengths = episodes
         return state, rollout.episode_metrics(ended, returns, lengths, axis_name) | metrics
 
-    return Fed(lambda key, hypers: _begin(agent, key, hypers, start, axis_name), brief, step)
+    return Fed(lambda key, hypers: _begin(agent, key, hypers, start, axis_name), actor_inputs, step)
 
 
 def whole_run(

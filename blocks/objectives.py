@@ -36,10 +36,10 @@ def area(returns: Any) -> Any:
     return xp.where(count > 0, total / xp.maximum(count, 1), xp.nan)
 
 
-def or_last(scores: Any, sound: Any = True) -> Any:
-    """Scores, with minus infinity for each that is not finite or whose run is not `sound`."""
+def or_last(scores: Any, finite: Any = True) -> Any:
+    """Scores, with minus infinity for each that is not finite or whose run is not `finite`."""
     xp = scores.__array_namespace__()
-    return xp.where(xp.isfinite(scores) & sound, scores, -xp.inf)
+    return xp.where(xp.isfinite(scores) & finite, scores, -xp.inf)
 
 
 def objective(

@@ -143,12 +143,12 @@ class Mapped:
             )
         return self._forms[axes]
 
-    def __call__(self, own: PyTree, shared: PyTree, *more: PyTree) -> PyTree:
-        return self._for(shared, more)(own, shared, *more)
+    def __call__(self, per_run: PyTree, shared: PyTree, *more: PyTree) -> PyTree:
+        return self._for(shared, more)(per_run, shared, *more)
 
-    def lower(self, own: PyTree, shared: PyTree, *more: PyTree) -> jax.stages.Lowered:
+    def lower(self, per_run: PyTree, shared: PyTree, *more: PyTree) -> jax.stages.Lowered:
         """Traces it, for compiling ahead of time."""
-        return self._for(shared, more).lower(own, shared, *more)
+        return self._for(shared, more).lower(per_run, shared, *more)
 
 
 def in_slices(fn: Callable[[PyTree], PyTree], runs: PyTree, width: int | None = None) -> PyTree:

@@ -63,9 +63,9 @@ def perturb(key: Key, hypers: Any, ranges: Mapping[str, Range], strength: Scalar
     return known | changes if known is hypers else dataclasses.replace(hypers, **changes)
 
 
-def inherit(own: RunState, parent: RunState, actor: Actor) -> RunState:
+def inherit(state: RunState, parent: RunState, actor: Actor) -> RunState:
     """One run with a parent's agent and hypers. It keeps its key and envs, and not its memory."""
-    collector = own.collector
+    collector = state.collector
     if isinstance(collector, CollectorState):  # In a fed loop, memory is no part of the state.
         # NumPy's arrays stay NumPy's, so that on the host nothing is compiled.
         blank = jax.tree.map(
@@ -74,7 +74,7 @@ def inherit(own: RunState, parent: RunState, actor: Actor) -> RunState:
             actor.init(),
         )
         collector = collector._replace(lanes=collector.lanes._replace(memory=blank))
-    return own._replace(agent=parent.agent, hypers=parent.hypers, collector=collector)
+    return state._replace(agent=parent.agent, hypers=parent.hypers, collector=collector)
 
 
 def step(

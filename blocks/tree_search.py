@@ -15,9 +15,9 @@ from shoal.blocks import actions, trees
 from shoal.blocks.distributions import Categorical
 from shoal.blocks.types import Array, EnvStep, Key, Observation, PyTree, Scalar
 
-__all__ = ["Judge", "Plan", "gumbel"]
+__all__ = ["Evaluator", "Plan", "gumbel"]
 
-Judge: TypeAlias = Callable[[Observation], tuple[Array, Array]]
+Evaluator: TypeAlias = Callable[[Observation], tuple[Array, Array]]
 """From an observation to (logits over its `actions.Choices`, its value in the env's units)."""
 
 
@@ -39,7 +39,7 @@ def gumbel(
     key: Key,
     env_step: EnvStep,
     choices: actions.Choices,
-    judge: Judge,
+    evaluator: Evaluator,
     env_state: PyTree,
     obs: Observation,
     discount: Scalar,
@@ -58,7 +58,7 @@ def gumbel(
       key: for the noise, and for the env's steps.
       env_step: the env's `step`.
       choices: its actions.
-      judge: the prior and the value.
+      evaluator: the prior and the value.
       env_state: where to start.
       obs: what is seen there.
       discount: gamma.
@@ -69,7 +69,7 @@ def gumbel(
     """
 
     def assess(obs: Observation) -> tuple[Array, Array]:
-        logits, value = judge(obs)
+        logits, value = evaluator(obs)
         return Categorical(logits, choices.mask(obs.action_mask)).log_probs(), value
 
     def expand(key: Key, choice: Array, parent: _Node) -> tuple[mctx.RecurrentFnOutput, _Node]:

@@ -132,7 +132,7 @@ class Wiring:
 
     def give_brief(self, state: Any, shared: tuple[Clock, Array]) -> Array:
         """One member's brief, packed."""
-        return self.brief.pack(self._loop.brief(state, *shared))
+        return self.brief.pack(self._loop.actor_inputs(state, *shared))
 
     def _act_once(self, params: PyTree, memory: PyTree, seen: Seen) -> tuple[PyTree, Acted]:
         given = ActorInput(seen.obs, seen.first)
