@@ -7,8 +7,8 @@ importing one starts JAX's backend.
 """
 
 from shoal.envs.catalog import adapt, make
-from shoal.envs.dm_env_export import as_dm_env
-from shoal.envs.hosted import on_host
+from shoal.envs.host.from_jax import on_host
+from shoal.envs.host.to_dm_env import as_dm_env
 from shoal.envs.parameters import with_params
 
 __all__ = ["adapt", "as_dm_env", "make", "on_host", "with_params"]

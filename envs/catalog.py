@@ -10,16 +10,18 @@ from typing import Any
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError, did_you_mean
 from shoal.blocks.types import Env, HostEnv
-from shoal.envs import contract, converters, dm_env_adapter, factories, imports
+from shoal.envs import contract, factories, imports
+from shoal.envs.suites import converters
+from shoal.envs.suites import dm_env as dm_env_adapter
 
 # Each module has `ids()` and `factory(id)`.
 SUITES = {
-    "gymnax": "gymnax_adapter",
-    "jumanji": "jumanji_adapter",
-    "brax": "brax_adapter",
+    "gymnax": "suites.gymnax.adapter",
+    "jumanji": "suites.jumanji.adapter",
+    "brax": "suites.brax",
     "toy": "toy",
-    "envpool": "envpool_adapter",
-    "gymnasium": "gymnasium_adapter",
+    "envpool": "suites.envpool.adapter",
+    "gymnasium": "suites.gymnasium.adapter",
 }
 # A bare id is looked for in these. The others step on the host, and have the same names.
 _ON_DEVICE = ("gymnax", "jumanji", "brax", "toy")
@@ -52,7 +54,7 @@ def _adapt_simulator(env: Any, make: Callable[..., Any] | None) -> HostEnv:
         assert make
         return dm_env_adapter.adapt(env, make)
     if any(cls.__name__ == "VectorEnv" for cls in type(env).__mro__):
-        return importlib.import_module("shoal.envs.gymnasium_vectors").adapt(env, make)
+        return importlib.import_module("shoal.envs.suites.gymnasium.vector").adapt(env, make)
     return _suite("gymnasium").adapt(env, make)
 
 

@@ -47,7 +47,7 @@ def test_imports_go_one_way():
 
 def test_importing_changes_no_jax_setting_and_starts_no_backend():
     # These import a suite, and are imported only when one of its envs is asked for.
-    ours = [p for p in SOURCES if not (p.stem.endswith("_adapter") or p.stem.startswith("gymnax_"))]
+    ours = [p for p in SOURCES if p.parent.name not in ("gymnax", "jumanji")]
     names = [module_name(p).removesuffix(".__init__") for p in ours]
     program = f"""if True:
         import importlib, jax

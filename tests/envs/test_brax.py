@@ -13,7 +13,7 @@ from shoal.agents import experiment
 from shoal.blocks import rollout, spaces
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Actor
-from shoal.envs import brax_adapter
+from shoal.envs.suites import brax as brax_adapter
 
 KEY = jax.random.key(0)
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::brax", "ignore:::jaxopt")]

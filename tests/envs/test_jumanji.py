@@ -11,7 +11,7 @@ from shoal import envs
 from shoal.agents import experiment
 from shoal.blocks import distributions, networks, spaces
 from shoal.blocks.errors import InputError
-from shoal.envs import jumanji_adapter
+from shoal.envs.suites.jumanji import adapter as jumanji_adapter
 
 pytestmark = [
     pytest.mark.slow,

@@ -22,8 +22,9 @@ from own_simulators import Count, DmCount, Gambler, Keys
 from shoal import envs
 from shoal.blocks import networks, spaces
 from shoal.blocks.errors import InputError
-from shoal.envs import gymnasium_spaces, native
+from shoal.envs import native
 from shoal.envs.host import pools
+from shoal.envs.suites import gym_spaces as gymnasium_spaces
 
 TWO = gym_spaces.Discrete(2)
 

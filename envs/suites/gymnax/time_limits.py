@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 
-from shoal.envs import gymnax_layers, parameters
+from shoal.envs import parameters
+from shoal.envs.suites.gymnax import layers
 
 # The names that envs give their time limit. A `horizon` is left out: it may be the task's own end.
 _LIMITS = (
@@ -30,7 +31,7 @@ def postponed(fields: dict[Any, Any], later: Callable[[Any], Any]) -> dict[Any, 
 def with_later_limits(env: Any, later: Callable[[Any], Any]) -> Any:
     """A copy of all the layers with other limits among their attributes, or itself if none has."""
     of_class = {name: getattr(type(env), name, None) for name in _LIMITS}
-    changed, name = postponed(of_class | vars(env), later), gymnax_layers.wrapped(env)
+    changed, name = postponed(of_class | vars(env), later), layers.wrapped(env)
     if name and (inner := with_later_limits(vars(env)[name], later)) is not vars(env)[name]:
         changed[name] = inner
-    return gymnax_layers.unjitted(env, **changed) if changed else env
+    return layers.unjitted(env, **changed) if changed else env

@@ -11,15 +11,9 @@ from dm_env import specs
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Array, Env, EnvSpec, Key, PyTree
-from shoal.envs import (
-    contract,
-    factories,
-    gymnasium_spaces,
-    gymnax_pictures,
-    gymnax_stepping,
-    native,
-    timesteps,
-)
+from shoal.envs import contract, factories, native, timesteps
+from shoal.envs.suites import gym_spaces
+from shoal.envs.suites.gymnax import rendering, stepping
 
 
 class State(NamedTuple):
@@ -59,7 +53,7 @@ def _cartpole_totals(params: dict[str, Any]) -> dict[str, Any]:
 
 
 def _action_spec(space: Any) -> specs.BoundedArray:
-    kind = gymnasium_spaces.kind_of(space)
+    kind = gym_spaces.kind_of(space)
     if kind == "Discrete":
         return specs.DiscreteArray(int(space.n))
     if kind == "Box":
@@ -73,7 +67,7 @@ def _action_spec(space: Any) -> specs.BoundedArray:
 
 def _declare(found: PyTree, space: Any) -> PyTree:
     """The specs of what an env returns, as labels or pixels where its space says so and fits."""
-    kind = gymnasium_spaces.kind_of(space)
+    kind = gym_spaces.kind_of(space)
     if isinstance(found, dict) and kind == "Dict":
         return {name: _declare(part, space.spaces.get(name)) for name, part in found.items()}
     if isinstance(found, tuple) and kind == "Tuple" and len(found) == len(space.spaces):
@@ -93,7 +87,7 @@ def adapt(env: Any, params: PyTree = None) -> Env:
     """An environment with gymnax's interface, of any version and in any wrappers, as an `Env`."""
     params = getattr(env, "default_params", None) if params is None else params
     action_spec = _action_spec(env.action_space(params))
-    stepper = gymnax_stepping.stepper(env, params, action_spec)
+    stepper = stepping.stepper(env, params, action_spec)
 
     def init(key: Key, params: PyTree) -> tuple[State, dm_env.TimeStep]:
         obs, inner = stepper.reset(key, params)
@@ -130,5 +124,5 @@ def adapt(env: Any, params: PyTree = None) -> Env:
         action = _action_spec(env.action_space(params))
         return EnvSpec(observation, action, time_limit=known, native_observation=own)
 
-    render = gymnax_pictures.renderer(stepper.env)
+    render = rendering.renderer(stepper.env)
     return contract.conform(Env(spec_for(params), params, init, step, spec_for, render))

@@ -12,8 +12,10 @@ import numpy as np
 
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import EnvSpec, HostEnv, Observation, Pool
-from shoal.envs import converters, factories, gymnasium_copies, gymnasium_spaces
+from shoal.envs import factories
 from shoal.envs.host import seeding, simulators
+from shoal.envs.suites import converters, gym_spaces
+from shoal.envs.suites.gymnasium import copying
 
 # These packages' envs draw only from the generator that `reset` seeds.
 _WELL_SEEDED = ("gymnasium.", "ale_py.")
@@ -182,13 +184,13 @@ def probe(
 ) -> EnvSpec:
     """Returns an env's spec. No space declares a mask outside the observations, so this plays."""
     mask = None
-    if gymnasium_spaces.is_discrete(action_space):
+    if gym_spaces.is_discrete(action_space):
         with seeding.borrowed():
             stream = seeding.Stream(0)
             mask = stream.call(env.reset, 0).action_mask
             if mask is None:
-                mask = stream.call(env.step, gymnasium_spaces.first(action_space))[0].action_mask
-    return gymnasium_spaces.make_spec(observation_space, action_space, time_limit, mask)
+                mask = stream.call(env.step, gym_spaces.first(action_space))[0].action_mask
+    return gym_spaces.make_spec(observation_space, action_space, time_limit, mask)
 
 
 def describe(env: gymnasium.Env) -> Traits:
@@ -230,7 +232,7 @@ def adapt(
       isolated: as in `simulators.pool`.
     """
     if make is None:
-        make = gymnasium_copies.copier(example)
+        make = copying.copier(example)
         example = make()
     with contextlib.closing(example):
         traits = describe(example)

@@ -19,16 +19,10 @@ from jumanji.environments.routing.sokoban import generator as sokoban_levels
 from shoal.blocks import spaces, trees
 from shoal.blocks.errors import InputError, did_you_mean
 from shoal.blocks.types import Array, Env, EnvSpec, Key, Observation, PyTree
-from shoal.envs import (
-    attributes,
-    contract,
-    factories,
-    jumanji_pictures,
-    jumanji_sizes,
-    jumanji_structure,
-    native,
-    timesteps,
-)
+from shoal.envs import contract, factories, native, timesteps
+from shoal.envs.suites import attributes
+from shoal.envs.suites.jumanji import rendering, structure
+from shoal.envs.suites.jumanji import sizes as jumanji_sizes
 
 _BOXOBAN_SETS = (
     "unfiltered-train",
@@ -203,7 +197,7 @@ def adapt(env: Any) -> Env:
         return state, timesteps.transition(jnp.sum(timestep.reward), obs, terminated, ended)
 
     _, first = jax.eval_shape(lambda: init(jax.random.key(0), ()))
-    spec = jumanji_structure.declared(env, _spec(env, native.observation_specs(first.observation)))
+    spec = structure.declared(env, _spec(env, native.observation_specs(first.observation)))
     drawn = hasattr(env.unwrapped, "animate")
-    render = functools.partial(jumanji_pictures.render, env) if drawn else None
+    render = functools.partial(rendering.render, env) if drawn else None
     return contract.conform(Env(spec, (), init, step, render=render, costly_reset=True))

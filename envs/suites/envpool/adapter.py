@@ -11,8 +11,10 @@ from dm_env import specs
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import EnvSpec, HostEnv, Observation, Pool, PoolStep
-from shoal.envs import envpool_limits, factories, gymnasium_spaces, native
+from shoal.envs import factories, native
 from shoal.envs.host import pools
+from shoal.envs.suites import gym_spaces
+from shoal.envs.suites.envpool import time_limits
 
 # These describe the pool, or name the task. The rest of a task's options are its settings.
 _NOT_SETTINGS = (
@@ -64,7 +66,7 @@ def _describe(env_id: str, **options: Any) -> Any:
 
 def _spec(env_id: str, described: Any, time_limit: int | None) -> EnvSpec:
     in_info = described.state_array_spec.get(f"info:{_MASK}")
-    spec = gymnasium_spaces.make_spec(
+    spec = gym_spaces.make_spec(
         described.gymnasium_observation_space,
         described.gymnasium_action_space,
         time_limit,
@@ -85,7 +87,7 @@ def _make(env_id: str, is_atari: bool, **options: Any) -> HostEnv:
     described = _describe(env_id, **options)
     if described.config.max_num_players > 1:
         raise InputError(f"envpool:{env_id} has several players, and Shoal trains one.")
-    limit = envpool_limits.limit(env_id, described, _describe(env_id).config.max_episode_steps)
+    limit = time_limits.limit(env_id, described, _describe(env_id).config.max_episode_steps)
     spec = _spec(env_id, described, limit.steps)
     convert = native.features_converter(spec)
 

@@ -10,7 +10,7 @@ from dm_env import specs
 from shoal.blocks import trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Env, HostEnv, Observation, PyTree
-from shoal.envs import hosted
+from shoal.envs.host import from_jax
 
 
 class _Environment(dm_env.Environment):
@@ -79,4 +79,4 @@ def as_dm_env(env: Env | HostEnv, seed: int = 0) -> dm_env.Environment:
     """
     if not isinstance(env, Env | HostEnv):
         raise InputError(f"as_dm_env takes what envs.make or envs.adapt gives, not {env!r}.")
-    return _Environment(hosted.on_host(env), seed)
+    return _Environment(from_jax.on_host(env), seed)

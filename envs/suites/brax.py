@@ -16,7 +16,8 @@ from dm_env import specs
 
 from shoal.blocks.errors import InputError, did_you_mean
 from shoal.blocks.types import Array, Env, EnvSpec, Key, PyTree
-from shoal.envs import attributes, contract, factories, native, timesteps
+from shoal.envs import contract, factories, native, timesteps
+from shoal.envs.suites import attributes
 
 _BACKENDS = ("spring", "positional", "generalized", "mjx")
 _INSTALL = 'Install the extra, with: pip install "shoal-rl[brax]"'

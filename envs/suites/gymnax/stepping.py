@@ -21,7 +21,8 @@ from jax.extend.core import get_opaque_trace_state
 
 from shoal.blocks import spaces, trees
 from shoal.blocks.types import Array, Key, PyTree
-from shoal.envs import gymnax_layers, gymnax_limits, parameters
+from shoal.envs import parameters
+from shoal.envs.suites.gymnax import layers, time_limits
 
 
 class Stepper(NamedTuple):
@@ -53,17 +54,17 @@ def _never(state: PyTree, params: PyTree) -> Array:
 
 def _fitted(env: Any, try_step: Callable[[Any], Any]) -> Any:
     """An env in which wrappers that unpack five values, as PureJaxRL's do, are given five."""
-    if not (name := gymnax_layers.wrapped(env)):
+    if not (name := layers.wrapped(env)):
         return env
     with contextlib.suppress(ValueError):
         try_step(env)
         return env
     inner = _fitted(vars(env)[name], try_step)
     with contextlib.suppress(ValueError):
-        try_step(fitted := gymnax_layers.unjitted(env, **{name: inner}))
+        try_step(fitted := layers.unjitted(env, **{name: inner}))
         return fitted
     is_new = len(try_step(inner)) == 6
-    return gymnax_layers.unjitted(env, **{name: LegacyStepAPIWrapper(inner) if is_new else inner})
+    return layers.unjitted(env, **{name: LegacyStepAPIWrapper(inner) if is_new else inner})
 
 
 def _without_resets(env: Any, hide_endings: bool) -> Any:
@@ -72,7 +73,7 @@ def _without_resets(env: Any, hide_endings: bool) -> Any:
     If it hides endings from the wrappers as well, those with a memory, such as a stack of frames,
     go on as in the middle of an episode.
     """
-    *_, core = gymnax_layers.all_of(env)
+    *_, core = layers.all_of(env)
     outermost, latest = get_opaque_trace_state(), list[Any]()
 
     def step_env(*arguments: Any, **named: Any) -> tuple[Any, ...]:
@@ -87,12 +88,12 @@ def _without_resets(env: Any, hide_endings: bool) -> Any:
         return core.reset_env(*arguments, **named)
 
     hidden = {"is_truncated": _never} if hide_endings else {}
-    return gymnax_layers.rebuilt(env, step_env=step_env, reset_env=reset_env, **hidden)
+    return layers.rebuilt(env, step_env=step_env, reset_env=reset_env, **hidden)
 
 
 def _steps_once(env: Any, params: PyTree, action: Array) -> bool:
     """Whether a step of the wrappers is one step of the env inside, and not a repeated action."""
-    *_, core = gymnax_layers.all_of(env)
+    *_, core = layers.all_of(env)
     key, calls = jax.random.key(0), list[None]()
 
     def blank(function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
@@ -106,9 +107,7 @@ def _steps_once(env: Any, params: PyTree, action: Array) -> bool:
     reset_env = functools.partial(blank, core.reset_env)
     # With no jit, loops run in Python, where they can be counted.
     with jax.disable_jit():
-        stand_in = gymnax_layers.rebuilt(
-            env, step_env=step_env, reset_env=reset_env, is_truncated=_never
-        )
+        stand_in = layers.rebuilt(env, step_env=step_env, reset_env=reset_env, is_truncated=_never)
         stand_in.step(key, state, action, params)
     return len(calls) == 1
 
@@ -128,7 +127,7 @@ def _five_or_six(outputs: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _clock(env: Any, params: PyTree) -> tuple[Any, bool, bool]:
     """An env that does not look for a `time` that it lacks; `needs_clock`; and `keeps_limit`."""
-    *outer, core = gymnax_layers.all_of(env)
+    *outer, core = layers.all_of(env)
     if getattr(getattr(core, "is_truncated", 0), "__func__", 0) is not Environment.is_truncated:
         return env, False, False
     limit, is_timed = parameters.fields(params).get("max_steps_in_episode"), []
@@ -138,20 +137,20 @@ def _clock(env: Any, params: PyTree) -> tuple[Any, bool, bool]:
         is_timed.append(hasattr(state, "time") and hasattr(params, "max_steps_in_episode"))
         return obs, state
 
-    watched = gymnax_layers.rebuilt(env, reset_env=reset_env)
+    watched = layers.rebuilt(env, reset_env=reset_env)
     jax.eval_shape(lambda: watched.reset(jax.random.key(0), params))
     if all(is_timed):
         # A user's wrapper may join episodes, or change the limit.
         return env, False, all(_is_gymnaxs(layer) for layer in outer)
     # An env that inherits gymnax's limit of one step has not stated any.
     is_stated = limit not in (None, EnvParams().max_steps_in_episode)
-    return gymnax_layers.rebuilt(env, is_truncated=_never), is_stated, is_stated
+    return layers.rebuilt(env, is_truncated=_never), is_stated, is_stated
 
 
 def stepper(env: Any, params: PyTree, action_spec: specs.Array) -> Stepper:
     """Returns the `Stepper` of an env with gymnax's interface, bare or in wrappers."""
-    env = gymnax_layers.without_own_jit(env)
-    gymnax_layers.check(env)
+    env = layers.without_own_jit(env)
+    layers.check(env)
     while type(env) is LogWrapper:
         env = env._env
     key, example = jax.random.key(0), spaces.zeros(action_spec)
@@ -161,9 +160,9 @@ def stepper(env: Any, params: PyTree, action_spec: specs.Array) -> Stepper:
 
     env, needs_clock, keeps_limit = _clock(env, params)
     env = _fitted(env, try_step)
-    *outer, core = gymnax_layers.all_of(env)
+    *outer, core = layers.all_of(env)
     has_parts = hasattr(core, "step_env")
-    is_bare = has_parts and not outer and not gymnax_layers.defines(core, "reset", "step")
+    is_bare = has_parts and not outer and not layers.defines(core, "reset", "step")
     # gymnax's own envs, and wrappers that return its six values, tell the two endings apart.
     is_trusted = _is_gymnaxs(core) and (is_bare or len(try_step(env)) == 6)
     hide_endings = not (outer and has_parts) or _steps_once(env, params, example)
@@ -182,9 +181,9 @@ def stepper(env: Any, params: PyTree, action_spec: specs.Array) -> Stepper:
         """The step under later time limits, or None if there is no limit that can be moved."""
         given, unlimited = (
             {"state": state, "params": params},
-            gymnax_limits.with_later_limits(env, later),
+            time_limits.with_later_limits(env, later),
         )
-        if not (changed := gymnax_limits.postponed(given, later)) and unlimited is env:
+        if not (changed := time_limits.postponed(given, later)) and unlimited is env:
             return None
         given |= changed
         with contextlib.suppress(TypeError, ValueError):  # The limit may be the size of an array.

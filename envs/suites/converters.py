@@ -7,7 +7,7 @@ slower than the env inside. So Shoal trains on that env.
 import functools
 from typing import Any
 
-from shoal.envs import attributes
+from shoal.envs.suites import attributes
 
 
 def _is(env: Any, package: str, *names: str) -> bool:

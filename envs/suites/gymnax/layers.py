@@ -8,7 +8,7 @@ import jax
 from gymnax.environments.environment import Environment
 
 from shoal.blocks.errors import InputError
-from shoal.envs import attributes
+from shoal.envs.suites import attributes
 
 
 def _held(env: Any) -> str | None:

@@ -12,8 +12,9 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import EnvSpec, HostEnv, Observation, Pool, PoolStep
-from shoal.envs import gymnasium_adapter, native
+from shoal.envs import native
 from shoal.envs.host import pools, seeding, simulators
+from shoal.envs.suites.gymnasium import adapter
 
 
 def _mode(envs: VectorEnv) -> AutoresetMode:
@@ -46,7 +47,7 @@ def _masks(envs: Any, info: Any, by_method: bool) -> list[Any]:
 
 def _rows(raw: Any, masks: list[Any]) -> list[Observation]:
     rows = (jax.tree.map(lambda x, i=i: x[i], raw) for i in range(len(masks)))
-    return list(map(gymnasium_adapter.split_mask, rows, masks))
+    return list(map(adapter.split_mask, rows, masks))
 
 
 def _as_simulator(envs: VectorEnv) -> simulators.Simulator:
@@ -77,9 +78,7 @@ def _in_processes(spec: EnvSpec, envs: Any, keys: np.ndarray) -> Pool:
         if ended.size and _mode(envs) == AutoresetMode.SAME_STEP:
             masks = _masks(envs, info["final_info"], by_method=False)
             for i in ended:
-                finals[i] = batcher.copy(
-                    gymnasium_adapter.split_mask(info["final_obs"][i], masks[i])
-                )
+                finals[i] = batcher.copy(adapter.split_mask(info["final_obs"][i], masks[i]))
         elif ended.size:
             # Left alone, a finished env would spend its next step on a reset, or never have one.
             fresh = observe(*envs.reset(options={"reset_mask": last.copy()}))
@@ -115,12 +114,12 @@ def _check(envs: VectorEnv, can_be_single: bool) -> None:
         )
 
 
-def _describe(envs: VectorEnv) -> gymnasium_adapter.Traits:
+def _describe(envs: VectorEnv) -> adapter.Traits:
     if type(envs) is SyncVectorEnv:
-        return gymnasium_adapter.describe(envs.envs[0])
+        return adapter.describe(envs.envs[0])
     limit = _attribute(envs, "_max_episode_steps") or getattr(envs, "max_episode_steps", None)
     shapes = envs.single_observation_space, envs.single_action_space
-    return gymnasium_adapter.Traits(gymnasium_adapter.probe(_as_simulator(envs), *shapes, limit))
+    return adapter.Traits(adapter.probe(_as_simulator(envs), *shapes, limit))
 
 
 def adapt(example: VectorEnv, make: Callable[..., Any]) -> HostEnv:
@@ -146,8 +145,8 @@ def adapt(example: VectorEnv, make: Callable[..., Any]) -> HostEnv:
             return pools.joined(in_processes, len(keys) if is_sizable else example.num_envs, keys)
         if kind is SyncVectorEnv:
             singles = (env for _ in itertools.count() for env in sized(len(keys)).envs)
-            return gymnasium_adapter.pool(traits, singles.__next__, keys)
+            return adapter.pool(traits, singles.__next__, keys)
         return simulators.pool(spec, lambda _: _as_simulator(sized(1)), keys)
 
-    normalizes = bool(inside) or gymnasium_adapter.has_running_statistics(example)
+    normalizes = bool(inside) or adapter.has_running_statistics(example)
     return HostEnv(spec, open_pool, normalizes)
