@@ -11,7 +11,7 @@ import jax
 import peer
 
 from shoal import envs
-from shoal.agents.experiment import catalog
+from shoal.agents.experiment.config import registry
 from shoal.blocks import evaluation, loops, networks
 from shoal.blocks.types import Array, Observation
 
@@ -23,7 +23,7 @@ def network(obs: Observation) -> Array:
 
 
 def measure(runs: int, steps: int, settings: dict[str, object]) -> dict[str, float]:
-    env, rule = envs.make("gymnax:Breakout-MinAtar"), catalog.rule("pqn")
+    env, rule = envs.make("gymnax:Breakout-MinAtar"), registry.rule("pqn")
     config, hypers = rule.split(settings)
     agent = rule.make(env.spec, config, network=network)
     train, keys = loops.whole_run(agent, env, config, steps), peer.keys(runs)

@@ -17,7 +17,8 @@ import speed
 
 from shoal import envs
 from shoal.agents import experiment
-from shoal.agents.experiment import runtime, training
+from shoal.agents.experiment.common import system
+from shoal.agents.experiment.training import api
 from shoal.blocks.types import HostEnv, Pool, PoolStep
 
 PARTS = ("simulator", "inference", "learning", "waiting")
@@ -87,7 +88,7 @@ def _beside_sb3(env_id: str, steps: int, peer: dict[str, Any], work: list[str]) 
 def cartpole() -> None:
     """One run of ppo-cartpole's settings on each side."""
     peer = {"num_envs": 32, "n_steps": 64, "n_epochs": 4, "batch_size": 512, "learning_rate": 1e-3}
-    peer |= {"ent_coef": 0.01, "threads": (runtime.cores(), 1)}
+    peer |= {"ent_coef": 0.01, "threads": (system.cores(), 1)}
     work = [flag for flag in speed.CARTPOLE if flag.startswith(("--set", "--preset"))]
     _beside_sb3("CartPole-v1", 204_800, peer, work)
 
@@ -95,7 +96,7 @@ def cartpole() -> None:
 def pong() -> None:
     """The Atari preset, which is the paper's, on each side."""
     peer = {"num_envs": 8, "n_steps": 128, "n_epochs": 4, "batch_size": 256, "clip_range": 0.1}
-    peer |= {"learning_rate": 2.5e-4, "ent_coef": 0.01, "threads": (runtime.cores(),)}
+    peer |= {"learning_rate": 2.5e-4, "ent_coef": 0.01, "threads": (system.cores(),)}
     _beside_sb3("Pong-v5", 8192, peer, [])
 
 
@@ -108,7 +109,7 @@ def exchange() -> None:
         ("impala", "envpool:Pong-v5"),
     ):
         request = {"agent": agent, "env": env, "steps": 10**6, "split": "data", "devices": 2}
-        (layout,) = training.prepare(request, None, resume=False).layouts
+        (layout,) = api.prepare(request, None, resume=False).layouts
         text = layout.program.compile(layout.placement).step.as_text()
         results = re.findall(r"= (.*?) all-reduce(?:-start)?\(", text)
         shapes = [shape for one in results for shape in re.findall(r"32\[([\d,]*)\]", one)]
@@ -117,5 +118,5 @@ def exchange() -> None:
 
 
 if __name__ == "__main__":
-    runtime.split_cpu(runtime.cores() + 1)  # As shoal-train does for the pipelined loop.
+    system.split_cpu(system.cores() + 1)  # As shoal-train does for the pipelined loop.
     launch.parts(__doc__, pipelining, cartpole, pong, exchange)

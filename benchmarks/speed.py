@@ -18,7 +18,7 @@ import products
 import safetensors.numpy
 
 from shoal.agents import experiment
-from shoal.agents.experiment import runtime
+from shoal.agents.experiment.common import system
 
 Result = dict[str, float]
 
@@ -109,7 +109,7 @@ def compare(sides: dict[str, Callable[[], Result]], repeats: int, flop: int = 0)
 def peers(task: str, runs: int, **arguments: object) -> dict[str, Callable[[], Result]]:
     sides = {"Rejax as documented": lambda: launch.rejax(task, 1, runs=runs, **arguments)}
     # Splitting by hand needs a count of devices that divides the runs.
-    split = max(n for n in range(1, runtime.cores() + 1) if runs % n == 0)
+    split = max(n for n in range(1, system.cores() + 1) if runs % n == 0)
     if split > 1 and experiment.use_devices()[0].platform == "cpu":
         sides["Rejax split by hand"] = lambda: launch.rejax(task, split, runs=runs, **arguments)
     return sides

@@ -12,7 +12,8 @@ import pandas as pd
 import pytest
 from commands import run
 
-from shoal.agents.experiment import catalog, parsing
+from shoal.agents.experiment.common import parsing
+from shoal.agents.experiment.config import registry
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -115,9 +116,9 @@ def test_the_example_of_testing_a_loss_passes(monkeypatch):
     assert "3 passed" in python("-m", "pytest", "-p", "no:cacheprovider", "test_a_loss.py")
 
 
-@pytest.mark.parametrize("agent", catalog.AGENTS)
+@pytest.mark.parametrize("agent", registry.AGENTS)
 def test_the_table_of_an_agents_settings_is_current(agent):
-    rule, base = catalog.rule(agent), catalog.rule(catalog.AGENTS[agent].module)
+    rule, base = registry.rule(agent), registry.rule(registry.AGENTS[agent].module)
     rows = [
         f"| `{name}`{' *' if name in rule.Hypers.__dataclass_fields__ else ''} | "
         f"{parsing.text(setting.default)} | {setting.meaning} |"

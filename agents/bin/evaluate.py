@@ -11,10 +11,10 @@ import numpy as np
 
 from shoal.agents import experiment
 from shoal.agents.bin.command import Command
-from shoal.agents.experiment import parsing, ranking, summary
-from shoal.agents.experiment.protocol import ACTIONS
-from shoal.agents.experiment.runs import by_task
-from shoal.agents.experiment.storage import files, outputs
+from shoal.agents.experiment.common import files, outputs, parsing
+from shoal.agents.experiment.config.run_options import ACTIONS
+from shoal.agents.experiment.results import ranking, summary
+from shoal.agents.experiment.results.runs import by_task
 from shoal.blocks.errors import InputError
 
 _USAGE = """

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from shoal.agents.experiment import tables
+from shoal.agents.experiment.common import tables
 from shoal.blocks.errors import InputError
 
 _MAX_NESTING = 16

@@ -9,7 +9,7 @@ from typing import Any
 
 from shoal.agents import experiment
 from shoal.agents.bin.command import Command
-from shoal.agents.experiment import parsing, summary
+from shoal.agents.experiment.common import console, parsing
 from shoal.agents.experiment.reporting import page, searches
 from shoal.blocks.errors import InputError
 
@@ -66,7 +66,7 @@ def _of_searches(flags: Any, sources: list[Any]) -> tuple[str, list[str]]:
             raise InputError(f"--{name} is for run directories, and these are searches.")
     report = experiment.report_searches(*sources, out=flags.out)
     shown = report.winners.drop(columns=["name", "settings"]).to_dict("split")
-    return summary.columns(shown["columns"], shown["data"]), report.notes
+    return console.format_table(shown["columns"], shown["data"]), report.notes
 
 
 def _tasks(items: list[str]) -> dict[str, str]:
@@ -86,7 +86,7 @@ def _of_runs(flags: Any, sources: list[Any]) -> tuple[str, list[str]]:
     report = experiment.report(*sources, columns=columns, tasks=_tasks(flags.task), **options)
     header, cells = page.aggregates(report)
     rows = [[" ".join(filter(None, cell)) for cell in row] for row in cells]
-    return summary.columns(header, rows), report.notes
+    return console.format_table(header, rows), report.notes
 
 
 def _report(flags: Any, others: list[str]) -> int:

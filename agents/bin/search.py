@@ -8,8 +8,8 @@ from typing import Any
 from shoal.agents import experiment
 from shoal.agents.bin import train
 from shoal.agents.bin.command import Command
-from shoal.agents.experiment import parsing
-from shoal.agents.experiment.searching import searches
+from shoal.agents.experiment.common import parsing
+from shoal.agents.experiment.tuning import api
 
 _USAGE = """
     Searches for the best settings in batches of trials, and trains the best few again on new seeds.
@@ -55,11 +55,11 @@ def _search(flags: Any, _: list[str]) -> int:
     given = train.given(flags, _OPTIONS) | {
         "space": parsing.assignments("space", flags.space) or None
     }
-    prepared = searches.prepare(given, flags.out, flags.resume)
+    prepared = api.prepare(given, flags.out, flags.resume)
     if flags.dry_run:
-        print(searches.of_setup(*prepared))
+        print(api.of_setup(*prepared))
     else:
-        searches.execute(*prepared, verbose=True)
+        api.execute(*prepared, verbose=True)
     return 0
 
 

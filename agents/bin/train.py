@@ -8,8 +8,10 @@ from typing import Any
 
 from shoal.agents import experiment
 from shoal.agents.bin.command import Command, entry
-from shoal.agents.experiment import outline, parsing, reference, scaling, training
-from shoal.agents.experiment.machines import following, leading
+from shoal.agents.experiment.common import parsing
+from shoal.agents.experiment.config import help_text, scaling
+from shoal.agents.experiment.runners.distributed import follower, leader
+from shoal.agents.experiment.training import api, outline
 
 _USAGE = """
     Trains every configuration with every seed, batched, and writes a run directory.
@@ -82,7 +84,7 @@ def _command() -> Command:
 def settings_help(flags: Any) -> str:
     """The agents, and the settings of any that --agent and --env name."""
     lines = []
-    for heading, entries in reference.sections(flags.agent, flags.env).items():
+    for heading, entries in help_text.sections(flags.agent, flags.env).items():
         lines += ["", f"{heading}:", *(entry(name, text) for name, text in entries.items())]
     return "\n".join(lines)
 
@@ -90,7 +92,7 @@ def settings_help(flags: Any) -> str:
 def given(flags: Any, options: Iterable[str]) -> dict[str, Any]:
     """The arguments for the flags that were given, among some options, --set and --tensorboard."""
     named = {name: flags[name].value for name in (*options, "tensorboard") if flags[name].present}
-    found = {name: text for name, text in named.items() if text or name not in training.REQUIRED}
+    found = {name: text for name, text in named.items() if text or name not in api.REQUIRED}
     return found | {"settings": parsing.assignments("set", flags.set) or None}
 
 
@@ -105,15 +107,15 @@ def _train(flags: Any, _: list[str]) -> int:
         flags.loop, flags.devices, flags.learner_devices, flags.actor_devices
     )
     if experiment.use_machines(**{name: flags[name].value for name in _MACHINES}, devices=needed):
-        following.serve(request)
+        follower.serve(request)
         return 0
     if flags.dry_run:
-        with leading.dismissing():
-            job = training.prepare(request, flags.out, flags.resume, verbose=True)
+        with leader.dismissing():
+            job = api.prepare(request, flags.out, flags.resume, verbose=True)
         outline.warn_of_costs(job)
         print(outline.of_job(job, job.out))
         return 0
-    runs = training.lead(request, flags.out, flags.resume, None, verbose=True)
+    runs = api.lead(request, flags.out, flags.resume, None, verbose=True)
     if (runs.table["status"] == "diverged").all():
         print("shoal-train: Every run diverged. Try a lower learning_rate.", file=sys.stderr)
         return 1

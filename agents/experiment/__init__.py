@@ -8,17 +8,17 @@ how. The binaries are thin layers over these.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from shoal.agents.experiment.callbacks import Record
-from shoal.agents.experiment.machines.joining import use_machines
-from shoal.agents.experiment.policies import Policy, load_policy
-from shoal.agents.experiment.runs import Run, Runs, load
-from shoal.agents.experiment.runtime import use_devices
-from shoal.agents.experiment.searching.methods import Method, Problem, Proposal, Result
-from shoal.agents.experiment.searching.objective import Objective
-from shoal.agents.experiment.searching.outcomes import Search
-from shoal.agents.experiment.searching.searches import search
-from shoal.agents.experiment.searching.trials import Trial
-from shoal.agents.experiment.training import resume, train
+from shoal.agents.experiment.common.console import Record
+from shoal.agents.experiment.common.system import use_devices
+from shoal.agents.experiment.results.policies import Policy, load_policy
+from shoal.agents.experiment.results.runs import Run, Runs, load
+from shoal.agents.experiment.runners.distributed.cluster import use_machines
+from shoal.agents.experiment.training.api import resume, train
+from shoal.agents.experiment.tuning.api import search
+from shoal.agents.experiment.tuning.methods import Method, Problem, Proposal, Result
+from shoal.agents.experiment.tuning.objective import Objective
+from shoal.agents.experiment.tuning.outcomes import Search
+from shoal.agents.experiment.tuning.trials import Trial
 from shoal.blocks.errors import InputError
 
 if TYPE_CHECKING:

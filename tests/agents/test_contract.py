@@ -12,9 +12,10 @@ import pytest
 from cases import quick_for
 from jax.flatten_util import ravel_pytree
 
-from shoal.agents.experiment import catalog, training
+from shoal.agents.experiment.config import registry
+from shoal.agents.experiment.runners.device import DeviceWave
 from shoal.agents.experiment.storage import checkpoints
-from shoal.agents.experiment.waves import DeviceWave
+from shoal.agents.experiment.training import api
 from shoal.blocks import evaluation, loops, parallel, rollout, schedules, settings, spaces, trees
 from shoal.blocks.types import ActorInput
 from shoal.envs import toy
@@ -90,7 +91,7 @@ def _no_rank_promotion():
 
 
 def build(subject, env, **changes):
-    rule = catalog.rule(subject.agent)
+    rule = registry.rule(subject.agent)
     config, hypers = rule.split(subject.settings | changes)
     return rule.build(env.spec, config, env), config, hypers
 
@@ -109,7 +110,7 @@ def train_and_play(subject, env, **changes):
 
 
 def test_every_built_in_agent_is_a_subject():
-    assert set(catalog.AGENTS) <= set(SUBJECTS)
+    assert set(registry.AGENTS) <= set(SUBJECTS)
 
 
 @each(*RULES)
@@ -215,12 +216,12 @@ def test_a_run_in_a_population_starts_as_it_does_alone(name, width):
 @each("r2d2")
 def test_it_goes_on_from_a_checkpoint_as_if_it_had_never_stopped(subject, tmp_path):
     """Four iterations, against two, a save, a load, and two more."""
-    env, known = toy.counter(subject.actions[0]), catalog.rule(subject.agent).settings
-    config, _ = catalog.rule(subject.agent).split(subject.settings)
+    env, known = toy.counter(subject.actions[0]), registry.rule(subject.agent).settings
+    config, _ = registry.rule(subject.agent).split(subject.settings)
     in_use = {n for n, s in known.items() if not s.only or s.only.test(config, env.spec)}
     chosen = {name: value for name, value in subject.settings.items() if name in in_use}
     request = {"agent": subject.agent, "env": env, "steps": 512, "seeds": 2, "settings": chosen}
-    (layout,) = training.prepare(request, None, resume=False).layouts
+    (layout,) = api.prepare(request, None, resume=False).layouts
     compiled = layout.program.compile(layout.placement)
     unbroken = DeviceWave(layout.program, compiled, (0, 1), None)
     unbroken.advance(0, 2)
@@ -241,7 +242,7 @@ def test_it_goes_on_from_a_checkpoint_as_if_it_had_never_stopped(subject, tmp_pa
 )
 def test_split_over_devices_it_learns_from_different_data_and_replicas_stay_identical(name):
     subject = SUBJECTS[name]
-    env, rule = toy.match(subject.actions[0]), catalog.rule(subject.agent)
+    env, rule = toy.match(subject.actions[0]), registry.rule(subject.agent)
     config, hypers = rule.split(subject.settings | {"normalize_observations": True})
     agent = rule.build(env.spec, config, env, axis_name="data")
     train = loops.whole_run(agent, env, config, subject.steps, "data")
@@ -259,7 +260,11 @@ def test_split_over_devices_it_learns_from_different_data_and_replicas_stay_iden
 @pytest.mark.parametrize("name", quick_for(["dqn"], ["dqn", "sac", "td3"]))
 def test_with_replay_a_split_update_is_the_mean_of_those_on_each_share(name):
     subject = SUBJECTS[name]
-    env, rule, key = toy.counter(subject.actions[0]), catalog.rule(subject.agent), jax.random.key(0)
+    env, rule, key = (
+        toy.counter(subject.actions[0]),
+        registry.rule(subject.agent),
+        jax.random.key(0),
+    )
     plain = {"warmup_steps": 0, "num_updates": 1, "max_grad_norm": np.inf, "policy_delay": 2}
     config, hypers = rule.split(subject.settings | plain | {"normalize_observations": False})
     half = dataclasses.replace(config, num_envs=8, batch_size=16, replay_capacity=512)

@@ -9,7 +9,7 @@ from dm_env import specs
 
 from shoal import envs
 from shoal.agents import experiment, impala, ppo, r2d2
-from shoal.agents.experiment import catalog
+from shoal.agents.experiment.config import registry
 from shoal.blocks import actions, evaluation, loops, networks, rollout, schedules, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Actor, Observation, Transition
@@ -90,7 +90,7 @@ def test_the_first_ratio_is_one_also_in_a_rollout_that_starts_mid_episode(
     ],
 )
 def test_it_recalls_the_first_observation_only_if_it_has_memory(name, memory, settings):
-    env, rule = envs.make(CHAIN, memory_length=3), catalog.rule(name)
+    env, rule = envs.make(CHAIN, memory_length=3), registry.rule(name)
     config, hypers = rule.split(SMALL | settings | {"memory": memory})
     agent = rule.build(env.spec, config)
 

@@ -9,7 +9,7 @@ import pytest
 from dm_env import specs
 
 from shoal import envs
-from shoal.agents.experiment import catalog
+from shoal.agents.experiment.config import registry
 from shoal.blocks import loops, rollout, schedules
 from shoal.envs import toy
 
@@ -22,7 +22,7 @@ SMALL |= {"activation": "tanh", "learning_rate": 0.02, "discount": 0.8, "max_gra
 
 
 def build(name, env, optimizer=None, **settings):
-    rule = catalog.rule(name)
+    rule = registry.rule(name)
     config, hypers = rule.split(SMALL | settings)
     return rule.build(env.spec, config, env, optimizer=optimizer), config, hypers
 

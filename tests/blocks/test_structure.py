@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from dm_env import specs
 
-from shoal.agents.experiment.storage import serialization
+from shoal.agents.experiment.storage import env_specs
 from shoal.blocks import networks, spaces
 from shoal.blocks.errors import InputError
 from shoal.blocks.networks import sets, structured
@@ -164,7 +164,7 @@ def test_the_spec_chooses_the_torso_and_any_image_can_be_a_grid():
 
 @pytest.mark.parametrize(
     "again",
-    [copy.deepcopy, lambda spec: serialization.spec_from_json(serialization.spec_to_json(spec))],
+    [copy.deepcopy, lambda spec: env_specs.spec_from_json(env_specs.spec_to_json(spec))],
 )
 def test_structure_survives_being_copied_and_saved(again):
     spec = again(GRAPH)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from shoal.agents.experiment import ranking
 from shoal.agents.experiment.reporting import samples, statistics
+from shoal.agents.experiment.results import ranking
 
 _ENDS = ["estimate", "low", "high"]
 _THRESHOLDS = 101

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shoal.agents.experiment import style
+from shoal.agents.experiment.common import files, outputs
 from shoal.agents.experiment.reporting import figures, marl_eval, page, samples
 from shoal.agents.experiment.reporting.layouts import Plate
-from shoal.agents.experiment.storage import files, outputs
+from shoal.agents.experiment.results import plots
 
 if TYPE_CHECKING:
     from shoal.agents.experiment.reporting.reports import Report
@@ -57,10 +57,10 @@ def publish(
 ) -> Path:
     """Writes figures, tables and the page, all or none. Gives the page's path."""
     folder, contents, pictures = check_free(out), dict(tables), []
-    with style.context():
+    with plots.context():
         for plate in plates:
             for kind in ("png", "pdf"):
-                contents[f"{plate.name}.{kind}"] = style.encode(plate.figure, kind)
+                contents[f"{plate.name}.{kind}"] = plots.encode(plate.figure, kind)
             pictures.append(page.Picture(plate.title, plate.caption, contents[f"{plate.name}.png"]))
     contents[PAGE] = render(pictures)
     outputs.create_folder(folder, contents)

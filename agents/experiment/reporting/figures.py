@@ -10,9 +10,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from shoal.agents.experiment import parsing, ranking, style
+from shoal.agents.experiment.common import parsing
 from shoal.agents.experiment.reporting import layouts
 from shoal.agents.experiment.reporting.layouts import Plate
+from shoal.agents.experiment.results import plots, ranking
 
 if TYPE_CHECKING:
     from shoal.agents.experiment.reporting.reports import Report
@@ -48,15 +49,15 @@ def _labels(report: "Report") -> dict[str, str]:
 
 def _aggregates(report: "Report", unit: str) -> Figure:
     """A panel for each metric; or, if tasks are not pooled, one for the IQM on each task."""
-    summary, labels = report.summary, [style.wrap(text, 30) for text in _labels(report).values()]
+    summary, labels = report.summary, [plots.wrap(text, 30) for text in _labels(report).values()]
     panels = {title: summary[summary["metric"] == m] for m, title in metrics(report).items()}
     if by_task := (summary["task"] != "").any():
         panels = dict(iter(_iqms(report).groupby("task", sort=False)))
     fig, all_axes = layouts.with_rows(labels, len(panels), 3 if by_task else 4)
     for axes, (title, own) in zip(all_axes, panels.items(), strict=True):
         rows = own.set_index("algorithm").reindex(report.shown)
-        layouts.bars(axes, rows, [*map(style.color, range(len(report.shown)))])
-        axes.set_title(style.wrap(title, 22))
+        layouts.bars(axes, rows, [*map(plots.color, range(len(report.shown)))])
+        axes.set_title(plots.wrap(title, 22))
         axes.xaxis.set_major_locator(MaxNLocator(3))
         axes.ticklabel_format(axis="x", useOffset=False)
     fig.supxlabel(f"{unit} (IQM)" if by_task else unit, fontsize="medium")
@@ -68,10 +69,10 @@ def _improvement(report: "Report") -> Figure:
     if len(report.shown) > _ALL_PAIRS_UP_TO:
         rows = rows[rows["algorithm"] == rows["algorithm"].iloc[0]]
     left, right = (
-        [style.wrap(labels[n], 30) for n in rows[side]] for side in ("algorithm", "other")
+        [plots.wrap(labels[n], 30) for n in rows[side]] for side in ("algorithm", "other")
     )
     fig, (axes,) = layouts.with_rows(left, 1)
-    layouts.bars(axes, rows, [style.color(report.shown.index(name)) for name in rows["algorithm"]])
+    layouts.bars(axes, rows, [plots.color(report.shown.index(name)) for name in rows["algorithm"]])
     others = axes.secondary_yaxis("right")
     others.set_yticks(range(len(right)), right)
     others.tick_params(length=0)
@@ -84,19 +85,19 @@ def _improvement(report: "Report") -> Figure:
 def _lines(axes: Any, rows: pd.DataFrame, x: str, shown: Sequence[str]) -> None:
     for name, own in rows.groupby("algorithm", sort=False):
         index, at = shown.index(name), own[x].to_numpy(float)
-        axes.fill_between(at, own["low"], own["high"], color=style.color(index), alpha=0.18, lw=0)
+        axes.fill_between(at, own["low"], own["high"], color=plots.color(index), alpha=0.18, lw=0)
         marker = "o" if len(own) < 16 else None
-        axes.plot(at, own["estimate"], marker=marker, markersize=3, **style.line(index))
+        axes.plot(at, own["estimate"], marker=marker, markersize=3, **plots.line(index))
 
 
 def _legend(fig: Figure, rows: pd.DataFrame, report: "Report") -> None:
     labels = enumerate(_labels(report).items())
     drawn = {i: label for i, (name, label) in labels if name in set(rows["algorithm"])}
-    style.legend(fig, [Line2D([], [], **style.line(i)) for i in drawn], list(drawn.values()))
+    plots.legend(fig, [Line2D([], [], **plots.line(i)) for i in drawn], list(drawn.values()))
 
 
 def _profiles(report: "Report", unit: str) -> Figure:
-    fig = style.figure(layouts.PAGE, 3.2)
+    fig = plots.figure(layouts.PAGE, 3.2)
     axes = fig.subplots()
     _lines(axes, report.profiles, "threshold", report.shown)
     axes.set(xlabel=f"{unit} \u03c4", ylabel="Share of runs above \u03c4", ylim=(-0.02, 1.02))
@@ -109,9 +110,9 @@ def _curves(rows: pd.DataFrame, report: "Report", unit: str) -> Figure:
     fig, all_axes = layouts.panels(len(by_task))
     for axes, (task, own) in zip(all_axes, by_task, strict=True):
         _lines(axes, own, "step", report.shown)
-        axes.set_title(style.wrap(task or "All tasks", 70 // min(len(by_task), 3)))
+        axes.set_title(plots.wrap(task or "All tasks", 70 // min(len(by_task), 3)))
         axes.xaxis.set_major_locator(MaxNLocator(4 if len(by_task) > 1 else 8))
-        style.label_steps(axes)
+        plots.label_steps(axes)
     all_axes[0].set_ylabel(f"{unit} (IQM)")
     _legend(fig, rows, report)
     return fig
@@ -138,18 +139,18 @@ def _sweep(rows: pd.DataFrame) -> Figure:
             lines.setdefault(others, []).append((place[settings[name]], iqms[configuration]))
         with_names = len(names) > 1 and len(named) + len(lines) <= _NAMED_LINES_UP_TO
         for others, points in lines.items():
-            look = style.line(len(named)) if with_names else {"color": "#444444"}
+            look = plots.line(len(named)) if with_names else {"color": "#444444"}
             (drawn,) = axes.plot(*np.transpose(sorted(points)), marker="o", ms=4, lw=1, **look)
             if with_names:
                 named[others] = drawn
         axes.set_xlabel(name)
     if named:
-        style.legend(fig, list(named.values()), list(named))
+        plots.legend(fig, list(named.values()), list(named))
     all_axes[0].set_ylabel("Final return")
     title = Path(rows["source"].iloc[0]).name
     title += f": {rows['task'].iloc[0]}" if rows["task"].nunique() == 1 else ""
     title += f" [{lost} of {len(runs)} diverged]" if (lost := runs["diverged"].sum()) else ""
-    fig.suptitle(style.wrap(title, 80), fontsize=10)
+    fig.suptitle(plots.wrap(title, 80), fontsize=10)
     return fig
 
 

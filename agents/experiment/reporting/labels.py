@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from shoal.agents.experiment.tables import fold
+from shoal.agents.experiment.common.tables import fold
 
 _STATISTICS = (
     "mean|average|avg|median|iqm|geomean|std|stdev|stddev|stderr|deviation|overall|total"

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import pandas as pd
 from matplotlib.figure import Figure
 
-from shoal.agents.experiment import parsing, style
+from shoal.agents.experiment.common import parsing
+from shoal.agents.experiment.results import plots
 
 # The width of a two-column page, in inches.
 PAGE = 7.2
@@ -40,7 +41,7 @@ def bars(axes: Any, rows: pd.DataFrame, colors: Sequence[str]) -> None:
 def with_rows(labels: Sequence[str], count: int, across: int = 4) -> tuple[Figure, list[Any]]:
     """A figure of panels that share labelled rows, up to `across` side by side."""
     tallest, down = max(label.count("\n") + 1 for label in labels), -(-count // across)
-    fig = style.figure(PAGE, down * (0.9 + len(labels) * (0.14 + 0.15 * tallest)))
+    fig = plots.figure(PAGE, down * (0.9 + len(labels) * (0.14 + 0.15 * tallest)))
     grid = fig.subplots(
         down, min(count, across), sharey=True, squeeze=False, gridspec_kw={"wspace": 0.08}
     )
@@ -54,7 +55,7 @@ def panels(count: int) -> tuple[Figure, list[Any]]:
     """A figure with a grid of panels."""
     across = count if count <= 3 else 2 if count == 4 else 3
     down = -(-count // across)
-    fig = style.figure(PAGE, 3.2 if count == 1 else 0.4 + 2.2 * down)
+    fig = plots.figure(PAGE, 3.2 if count == 1 else 0.4 + 2.2 * down)
     return fig, [fig.add_subplot(down, across, i + 1) for i in range(count)]
 
 

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from shoal.agents.experiment import parsing
-from shoal.agents.experiment.configurations import ENV
-from shoal.agents.experiment.protocol import OF_PLAY
-from shoal.agents.experiment.runs import Runs
+from shoal.agents.experiment.common import parsing
+from shoal.agents.experiment.config.run_options import OF_PLAY
+from shoal.agents.experiment.config.sweeps import ENV
+from shoal.agents.experiment.results.runs import Runs
 from shoal.blocks.errors import InputError
 from shoal.envs.catalog import is_anonymous
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2
 
-from shoal.agents.experiment import ranking
 from shoal.agents.experiment.reporting import figures
+from shoal.agents.experiment.results import ranking
 
 if TYPE_CHECKING:
     from shoal.agents.experiment.reporting.reports import Report

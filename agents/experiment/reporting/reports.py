@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from shoal.agents.experiment import parsing
+from shoal.agents.experiment.common import files, parsing
 from shoal.agents.experiment.reporting import early_stops as stops
 from shoal.agents.experiment.reporting import (
     exports,
@@ -23,8 +23,7 @@ from shoal.agents.experiment.reporting import (
 from shoal.agents.experiment.reporting.analysis import Analysis, best_first
 from shoal.agents.experiment.reporting.score_tables import Reader, listed
 from shoal.agents.experiment.reporting.searches import is_search
-from shoal.agents.experiment.runs import Runs, load
-from shoal.agents.experiment.storage import files
+from shoal.agents.experiment.results.runs import Runs, load
 from shoal.blocks.errors import InputError
 
 MAX_SHOWN = 12

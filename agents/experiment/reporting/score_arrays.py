@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from shoal.agents.experiment import tables
+from shoal.agents.experiment.common import tables
 from shoal.agents.experiment.reporting.score_tables import RUN, Reader
 from shoal.blocks.errors import InputError
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas as pd
 
-from shoal.agents.experiment import parsing, tables
+from shoal.agents.experiment.common import parsing, tables
+from shoal.agents.experiment.common.tables import Part, Row, fold
 from shoal.agents.experiment.reporting import labels
-from shoal.agents.experiment.tables import Part, Row, fold
 from shoal.blocks.errors import InputError, did_you_mean
 
 RUN = ["algorithm", "task", "seed"]

@@ -9,9 +9,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from shoal.agents.experiment import parsing, style
+from shoal.agents.experiment.common import parsing
 from shoal.agents.experiment.reporting import layouts
 from shoal.agents.experiment.reporting.layouts import Plate
+from shoal.agents.experiment.results import plots
 
 if TYPE_CHECKING:
     from shoal.agents.experiment.reporting.searches import SearchReport
@@ -21,27 +22,27 @@ _GREY = "#999999"
 
 def _progress(report: "SearchReport", names: Sequence[str]) -> Figure:
     by_task = list(report.winners.groupby("task", sort=False))
-    fig = style.figure(layouts.PAGE, 0.3 + 2.5 * len(by_task))
+    fig = plots.figure(layouts.PAGE, 0.3 + 2.5 * len(by_task))
     grid = fig.subplots(len(by_task), 2, sharey="row", squeeze=False)
     for (by_steps, by_seconds), (task, searches) in zip(grid, by_task, strict=True):
         for search, name in zip(searches["search"], searches["name"], strict=True):
             own = report.progress[report.progress["search"] == search]
             look = {"drawstyle": "steps-post", "marker": "o", "ms": 2.5}
             for axes, x in ((by_steps, "steps"), (by_seconds, "seconds")):
-                axes.plot(own[x], own["best"], **look, **style.line(names.index(name)))
-        style.label_steps(by_steps)
+                axes.plot(own[x], own["best"], **look, **plots.line(names.index(name)))
+        plots.label_steps(by_steps)
         by_steps.xaxis.set_major_locator(MaxNLocator(5))
         by_steps.set_ylabel("Best score so far")
-        by_steps.set_title(style.wrap(task, 45), loc="left")
+        by_steps.set_title(plots.wrap(task, 45), loc="left")
         by_seconds.set_xlabel("Seconds")
         by_seconds.set_xlim(left=0)
-    style.legend(fig, [Line2D([], [], **style.line(i)) for i in range(len(names))], list(names))
+    plots.legend(fig, [Line2D([], [], **plots.line(i)) for i in range(len(names))], list(names))
     return fig
 
 
 def _retests(rows: pd.DataFrame, names: Sequence[str]) -> Figure:
-    fig, (axes,) = layouts.with_rows([style.wrap(label, 40) for label in rows["search"]], 1)
-    colors = [style.color(names.index(name)) for name in rows["name"]]
+    fig, (axes,) = layouts.with_rows([plots.wrap(label, 40) for label in rows["search"]], 1)
+    colors = [plots.color(names.index(name)) for name in rows["name"]]
     layouts.bars(axes, rows.rename(columns={"retest": "estimate"}), colors)
     axes.plot(rows["score"], range(len(rows)), "x", color="black")
     axes.set_xlabel("Score in the re-test (bar), and in the search (cross)")
@@ -72,13 +73,13 @@ def _settings(trials: pd.DataFrame, space: Mapping[str, Any]) -> Figure:
     for axes, (name, dimension) in zip(all_axes, space.items(), strict=True):
         x, early = _places(axes.xaxis, dimension, trials[name]), ~whole & ~failed
         axes.plot(x[early], scores[early], "o", color=_GREY, fillstyle="none", ms=4)
-        axes.plot(x[whole], scores[whole], "o", color=style.color(0), ms=4)
+        axes.plot(x[whole], scores[whole], "o", color=plots.color(0), ms=4)
         on_the_axis = {
             "transform": axes.get_xaxis_transform(),
             "clip_on": False,
             "in_layout": False,
         }
-        axes.plot(x[failed], np.zeros(failed.sum()), "x", color=style.color(1), **on_the_axis)
+        axes.plot(x[failed], np.zeros(failed.sum()), "x", color=plots.color(1), **on_the_axis)
         axes.set_xlabel(name)
     all_axes[0].set_ylabel("Score")
     return fig
@@ -92,13 +93,13 @@ def _schedules(rows: pd.DataFrame, space: Mapping[str, Any]) -> Figure:
         if name in space:
             y = _places(axes.yaxis, space[name], rows[name])
             axes.hlines(y, *spans.T, color=_GREY, linewidth=0.8)
-            axes.plot(spans[won].ravel(), y[won].repeat(2), color=style.color(0), linewidth=2)
+            axes.plot(spans[won].ravel(), y[won].repeat(2), color=plots.color(0), linewidth=2)
         else:
             axes.plot(rows["stop"], rows["score"], ".", color=_GREY)
-            axes.plot(rows["stop"][won], rows["score"][won], "o-", color=style.color(0), ms=4)
+            axes.plot(rows["stop"][won], rows["score"][won], "o-", color=plots.color(0), ms=4)
         axes.set_ylabel(name)
         axes.xaxis.set_major_locator(MaxNLocator(4))
-        style.label_steps(axes)
+        plots.label_steps(axes)
     return fig
 
 

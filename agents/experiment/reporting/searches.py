@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from shoal.agents.experiment import configurations, parsing
+from shoal.agents.experiment.common import files, parsing
+from shoal.agents.experiment.config import sweeps
 from shoal.agents.experiment.reporting import exports, page, search_figures
-from shoal.agents.experiment.searching import journals, populations, setups
-from shoal.agents.experiment.searching.methods import BASELINE, Result
-from shoal.agents.experiment.searching.outcomes import Search
-from shoal.agents.experiment.storage import files
+from shoal.agents.experiment.tuning import populations, records, setups
+from shoal.agents.experiment.tuning.methods import BASELINE, Result
+from shoal.agents.experiment.tuning.outcomes import Search
 from shoal.blocks.errors import InputError
 
 _OF_A_WINNER = ("score", "retest", "low", "high")
@@ -69,7 +69,7 @@ class _Found(NamedTuple):
 def is_search(thing: Any) -> bool:
     """Whether this is a `Search`, or the path of one."""
     if isinstance(thing, str | os.PathLike):
-        return (Path(thing).expanduser() / journals.NAME).is_file()
+        return (Path(thing).expanduser() / records.NAME).is_file()
     return isinstance(thing, Search)
 
 
@@ -90,13 +90,13 @@ def _read(given: Iterable[Any], name: str | None = None) -> Iterator[tuple[str |
             yield from _read(item, name)
         elif is_search(item):
             path = item.path if isinstance(item, Search) else Path(item).expanduser()
-            is_finished = (path / journals.BEST).exists()
-            saved = journals.read(path)
+            is_finished = (path / records.BEST).exists()
+            saved = records.read(path)
             batches = [[*map(_result, batch["trials"])] for batch in saved["batches"]]
             winner = _result(saved["finalists"][saved["winner"]]) if is_finished else None
             yield name, _Found(path, saved, batches, winner)
         else:
-            raise InputError(f"{item} is not the directory of a search: it has no {journals.NAME}.")
+            raise InputError(f"{item} is not the directory of a search: it has no {records.NAME}.")
 
 
 def _labels(given: list[tuple[str | None, _Found]]) -> list[tuple[str, str]]:
@@ -149,7 +149,7 @@ def _schedules(one: _Found) -> Iterator[dict[str, Any]]:
 
 def _task(arguments: Mapping[str, Any]) -> str:
     """The env with its settings. Scores on different ones cannot be compared."""
-    own = {n: v for n, v in arguments["settings"].items() if n.startswith(configurations.ENV)}
+    own = {n: v for n, v in arguments["settings"].items() if n.startswith(sweeps.ENV)}
     return ", ".join(filter(None, (arguments["env"], parsing.label(dict(sorted(own.items()))))))
 
 
@@ -158,7 +158,7 @@ def _winner(one: _Found) -> dict[str, Any]:
     row = {"task": _task(one.saved["arguments"]), "steps": spent["steps"]}
     row |= {"seconds": spent["seconds"], **dict.fromkeys(_OF_A_WINNER, math.nan), "settings": ""}
     if one.winner:
-        source = one.path / journals.FINALISTS
+        source = one.path / records.FINALISTS
         try:
             table = pd.read_csv(source, dtype=str).set_index("trial")
             row |= {name: float(table.loc[str(one.winner.trial), name]) for name in _OF_A_WINNER}
@@ -177,7 +177,7 @@ def _notes(found: Mapping[str, _Found]) -> Iterator[str]:
             yield f"{label} has not finished, so it has no winner."
         if arguments["own_storage"]:
             yield f"{label} used a shared storage. Only the trials that it trained are shown."
-        if any(name.startswith(configurations.ENV) for name in arguments["space"]):
+        if any(name.startswith(sweeps.ENV) for name in arguments["space"]):
             yield f"{label} searched the env's settings, so its winner may have the easiest task."
         if one.winner and one.winner.trial == BASELINE:
             yield f"No trial of {label} beat the baseline: the settings that it started from."

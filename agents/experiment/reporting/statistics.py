@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.stats
 
-from shoal.agents.experiment.ranking import iqm
+from shoal.agents.experiment.results.ranking import iqm
 
 METRICS = ("iqm", "mean", "median", "optimality_gap")
 CONFIDENCE = 0.95

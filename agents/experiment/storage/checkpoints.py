@@ -21,8 +21,9 @@ from typing import Any
 
 import numpy as np
 
-from shoal.agents.experiment.storage import files, ledger, schema, serialization
-from shoal.agents.experiment.storage.serialization import Arrays
+from shoal.agents.experiment.common import files, pytrees
+from shoal.agents.experiment.common.pytrees import Arrays
+from shoal.agents.experiment.storage import schema
 from shoal.blocks.errors import InputError
 
 FOLDER = "checkpoint"
@@ -144,8 +145,8 @@ def write(folder: Path, start: int, states: Iterable[Arrays]) -> str:
     partial, stretches = files.partial(folder), []
     try:
         partial.mkdir(parents=True)
-        for rows, arrays in serialization.stretches(start, states):
-            pieces = -(-serialization.size(arrays) // serialization.PIECE_BYTES)
+        for rows, arrays in pytrees.stack_in_pieces(start, states):
+            pieces = -(-pytrees.num_bytes(arrays) // pytrees.PIECE_BYTES)
             for number in range(pieces):
                 _save(_piece(partial, rows, number), _cut(arrays, number, pieces))
             stretches.append({"start": rows.start, "stop": rows.stop, "pieces": pieces})
@@ -194,12 +195,12 @@ def verify(folder: Path, sha256: str | None, like: Mapping[str, Any], remedy: st
     contents = _contents(folder)
     described = contents["arrays"] + _added(contents)
     saved = {one["name"]: (one["shape"], one["dtype"]) for one in described}
-    serialization.check_fit(saved, like, (), folder)
+    pytrees.check_shapes(saved, like, (), folder)
 
 
 def _read_stretch(folder: Path, contents: Any, stretch: Any, wanted: range) -> list[Arrays]:
     rows, pieces = range(stretch["start"], stretch["stop"]), stretch["pieces"]
-    if not (needed := ledger.overlap(rows, wanted)):
+    if not (needed := overlap(rows, wanted)):
         return []
     arrays = {
         one["name"]: np.empty((len(rows), *one["shape"]), one["dtype"])
@@ -233,3 +234,8 @@ def prune(root: Path, kept: Iterable[str | None]) -> None:
     unwanted = (root / FOLDER / name for name in present(root) - set(kept))
     for path in (*unwanted, *(root / FOLDER).glob(files.partial(Path("*")).name)):
         shutil.rmtree(path, ignore_errors=True)
+
+
+def overlap(one: range, other: range) -> range:
+    """The rows that are in both."""
+    return range(max(one.start, other.start), min(one.stop, other.stop))

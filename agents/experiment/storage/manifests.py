@@ -1,26 +1,21 @@
 """manifest.json: what an experiment is, and how far it has got."""
 
+import itertools
 import platform
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
-from shoal.agents.experiment import jax_modes, own_code
-from shoal.agents.experiment.storage import (
-    checkpoints,
-    files,
-    ledger,
-    migrations,
-    schema,
-    serialization,
-)
+from shoal.agents.experiment.common import files, jax_modes
+from shoal.agents.experiment.config import user_code
+from shoal.agents.experiment.storage import checkpoints, env_specs, migrations, schema
 from shoal.blocks.errors import InputError
 
 if TYPE_CHECKING:
-    from shoal.agents.experiment.planning import Plan
+    from shoal.agents.experiment.config.planning import Plan
 
 NAME = "manifest.json"
 TIMERS = tuple(f"{part}_seconds" for part in ("compile", "train", "log", "eval", "checkpoint"))
@@ -49,12 +44,37 @@ OPEN = {
     "tensorboard": bool,
 }
 
+
+class Span(NamedTuple):
+    """Rows from `start` up to `stop`, which have all got equally far.
+
+    Attributes:
+      start: the first row.
+      stop: the row after the last.
+      step: the steps that they have trained for. Their logs and snapshots are whole up to here.
+      evaluated: the step of their last snapshot whose evaluation is whole.
+      checkpoint: the name of the folder that holds their state at `step`, if it was kept.
+      sha256: the digest of that folder.
+    """
+
+    start: int
+    stop: int
+    step: int = 0
+    evaluated: int = 0
+    checkpoint: str | None = None
+    sha256: str | None = None
+
+    @property
+    def rows(self) -> range:
+        return range(self.start, self.stop)
+
+
 _GROUP = {
     "steps": int,
     "iterations": int,
     "log_every": int,
     "spec": dict,
-    "progress": [ledger.Span.__annotations__],
+    "progress": [Span.__annotations__],
 }
 _FORM = {
     **FIXED,
@@ -137,8 +157,8 @@ def describe(plan: "Plan") -> dict[str, Any]:
                 "steps": group.budget.steps,
                 "iterations": group.budget.iterations,
                 "log_every": group.log_period,
-                "spec": serialization.spec_to_json(group.env.spec),
-                "progress": [ledger.Span(0, len(group.runs))._asdict()],
+                "spec": env_specs.spec_to_json(group.env.spec),
+                "progress": [Span(0, len(group.runs))._asdict()],
             }
             for group in plan.groups
         ],
@@ -146,7 +166,7 @@ def describe(plan: "Plan") -> dict[str, Any]:
         "packages": {"python": platform.python_version()}
         | {name: metadata.version(name) for name in (*_PACKAGES, *simulator)},
         "jax_modes": jax_modes.current(),
-        "sources": own_code.digests([plan.rule.name, plan.env_name]),
+        "sources": user_code.digests([plan.rule.name, plan.env_name]),
         "devices": [f"{device.platform}: {device.device_kind}" for device in plan.devices]
         * jax.process_count(),
         "earlier": [],
@@ -155,10 +175,10 @@ def describe(plan: "Plan") -> dict[str, Any]:
     return files.plain(manifest | {"fingerprint": schema.fingerprint(_identity(manifest))})
 
 
-def spans(manifest: Mapping[str, Any], group: int) -> list[ledger.Span]:
+def spans(manifest: Mapping[str, Any], group: int) -> list[Span]:
     """How far a group's runs have got."""
     saved = manifest["groups"][group]["progress"]
-    return [ledger.Span(*(span[name] for name in ledger.Span._fields)) for span in saved]
+    return [Span(*(span[name] for name in Span._fields)) for span in saved]
 
 
 def is_finished(manifest: Mapping[str, Any]) -> bool:
@@ -211,3 +231,32 @@ def read(root: Path) -> dict[str, Any]:
     manifest = migrations.manifest(manifest, _identity)
     schema.check_form(manifest, _SINCE_VERSION_2, source, "a manifest")
     return manifest
+
+
+def within(spans: Sequence[Span], rows: range) -> list[Span]:
+    """The spans, cut down to these rows."""
+    common = ((span, checkpoints.overlap(span.rows, rows)) for span in spans)
+    return [span._replace(start=part.start, stop=part.stop) for span, part in common if part]
+
+
+def mark(spans: Sequence[Span], rows: range, **changes: Any) -> list[Span]:
+    """The spans after a change to some rows. Neighbours that then agree are joined."""
+    changed = [span._replace(**changes) for span in within(spans, rows)]
+    before, after = range(rows.start), range(rows.stop, spans[-1].stop)
+    joined = []
+    every = [*within(spans, before), *changed, *within(spans, after)]
+    for _, alike in itertools.groupby(every, lambda span: span[2:]):
+        first, *rest = alike
+        joined.append(first._replace(stop=rest[-1].stop) if rest else first)
+    return joined
+
+
+def waves(spans: Sequence[Span], last_step: int, size: int) -> list[range]:
+    """The unfinished rows, at most `size` at a time. Only rows that are equally far share one."""
+    found = []
+    for (_, evaluated), alike in itertools.groupby(spans, lambda span: (span.step, span.evaluated)):
+        level = list(alike)
+        rows = range(level[0].start, level[-1].stop)
+        if evaluated < last_step:
+            found += [rows[i : i + size] for i in range(0, len(rows), size)]
+    return found

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from shoal.agents.experiment.storage import files
+from shoal.agents.experiment.common import files
 from shoal.blocks.errors import InputError
 
 FORMAT_VERSION = 2

@@ -11,8 +11,8 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from shoal.agents.experiment.callbacks import Record
-from shoal.agents.experiment.storage import files
+from shoal.agents.experiment.common import files
+from shoal.agents.experiment.common.console import Record
 from shoal.blocks.errors import InputError
 
 FOLDER = "tensorboard"

@@ -7,7 +7,7 @@ from commands import run
 
 from shoal.agents.bin import flagfiles
 from shoal.agents.bin.command import Command
-from shoal.agents.experiment import parsing
+from shoal.agents.experiment.common import parsing
 from shoal.blocks.errors import InputError
 
 CLEAN = "--seeds=4\n--set=a=-1\n--resume\n--out=C:\\my runs\\été #2\n"

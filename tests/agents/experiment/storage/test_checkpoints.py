@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 from shoal.agents.experiment import InputError
-from shoal.agents.experiment.storage import checkpoints, serialization
+from shoal.agents.experiment.common import pytrees
+from shoal.agents.experiment.storage import checkpoints
 
 
 def state(row):
@@ -18,7 +19,7 @@ def state(row):
 
 @pytest.mark.parametrize(("piece", "folders"), [(100, 9), (600, 2), (10**6, 1)])
 def test_any_rows_come_back_from_pieces_of_any_size(piece, folders, tmp_path, monkeypatch):
-    monkeypatch.setattr(serialization, "PIECE_BYTES", piece)
+    monkeypatch.setattr(pytrees, "PIECE_BYTES", piece)
     checkpoints.write(tmp_path / "saved", 5, map(state, (5, 6, 7)))
     assert len(list(tmp_path.glob("saved/rows-*"))) == folders
     got = list(checkpoints.read(tmp_path / "saved", range(6, 8)))

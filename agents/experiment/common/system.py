@@ -1,0 +1,105 @@
+"""What experiments want of the process and its machine: its devices and its memory."""
+
+import concurrent.futures
+import contextlib
+import importlib
+import math
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import psutil
+
+from shoal.agents.experiment.common import parsing
+from shoal.blocks.errors import InputError
+
+MAX_DEVICES = 1024
+
+# The rest is left to the compiler, to evaluation, and to the machine's other work.
+_SHARE_OF_FREE_MEMORY = 0.8
+
+
+def cores() -> int:
+    """The CPU cores that this process may use, within a container's quota."""
+    found = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return min(found or 1, math.ceil(quota / period))
+    return found or 1
+
+
+@contextlib.contextmanager
+def importing(modules: Sequence[str], busy: int) -> Iterator[None]:
+    """Imports modules meanwhile, if `busy` cores leave one free. An error waits for their use."""
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        for name in modules if busy < cores() else ():
+            pool.submit(importlib.import_module, name)
+        yield
+
+
+def memory_quotas(membership: str, root: Path = Path("/sys/fs/cgroup")) -> Iterator[int]:
+    """The limits that a container or a scheduler has set, given the text of /proc/self/cgroup."""
+    for line in membership.splitlines():
+        _, controllers, group = line.split(":", 2)
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        own = Path(group.lstrip("/"))
+        for level in (own, *own.parents) if controllers in ("", "memory") else ():
+            with contextlib.suppress(OSError, ValueError):
+                yield int((root / controllers / level / name).read_text())
+
+
+def free_memory(devices: Sequence[Any]) -> int:
+    """The bytes that runs may take on these devices, if the user sets no limit."""
+    reports = [device.memory_stats() or {} for device in devices]
+    if devices[0].platform != "cpu" and all("bytes_limit" in one for one in reports):
+        free = len(devices) * min(one["bytes_limit"] - one["bytes_in_use"] for one in reports)
+    else:
+        free, own = psutil.virtual_memory().available, psutil.Process().memory_info().rss
+        with contextlib.suppress(OSError):
+            quotas = memory_quotas(Path("/proc/self/cgroup").read_text())
+            free = min([free, *(quota - own for quota in quotas)])
+    return max(int(free * _SHARE_OF_FREE_MEMORY), 1)
+
+
+def _count_is_set() -> bool:
+    in_flags = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    return in_flags or jax.config.values["jax_num_cpu_devices"] > 0
+
+
+def started_with_too_few() -> bool:
+    """Whether JAX started before `split_cpu` was called, and so has one device for many cores."""
+    return not _count_is_set() and cores() > 1
+
+
+def split_cpu(at_least: int = 1) -> None:
+    """Asks for a device for each CPU core, unless the user has chosen, or JAX has started."""
+    if not _count_is_set():
+        with contextlib.suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", max(at_least, cores()))
+
+
+def use_devices(count: int | str | None = None) -> list[Any]:
+    """The devices to run on: every accelerator, or else one for each CPU core.
+
+    JAX fixes its devices when it starts, and importing gymnax or Jumanji starts it. `train` and
+    `load` call this first. Call it yourself at the top of a script that uses JAX before them.
+
+    Args:
+      count: how many to use, in place of all.
+    """
+    count = None if count is None else parsing.count("devices", count, 1, MAX_DEVICES)
+    split_cpu(count or 1)
+    devices = jax.local_devices()
+    if count is not None and count > len(devices):
+        late = " JAX had already started with that many." if devices[0].platform == "cpu" else ""
+        raise InputError(
+            f"devices = {count}, but JAX has {len(devices)} of kind {devices[0].platform}.{late}"
+        )
+    return devices[:count]
+
+
+def processes() -> int:
+    """How many train together. Asking does not start JAX."""
+    return jax.process_count() if jax.distributed.is_initialized() else 1

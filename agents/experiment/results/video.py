@@ -1,0 +1,52 @@
+"""A GIF of one evaluation episode."""
+
+import io
+import warnings
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from PIL import Image
+
+from shoal.agents.experiment.common import files, outputs
+from shoal.agents.experiment.config.run_options import Protocol
+from shoal.agents.experiment.runners.evaluators import Entry
+from shoal.blocks import evaluation, trees
+from shoal.blocks.errors import InputError
+from shoal.blocks.types import Agent, HostEnv
+
+MAX_FRAMES = 500
+
+
+def check_path(path: files.PathLike) -> Path:
+    """The path of a new GIF file."""
+    if Path(path).suffix.casefold() != ".gif":
+        raise InputError(f"Videos are GIF files, so {path} must end in .gif.")
+    return outputs.check_new(path)
+
+
+def gif(agent: Agent, entry: Entry, protocol: Protocol) -> bytes:
+    """The protocol's episode 0, up to `MAX_FRAMES` steps of it."""
+    env = entry.env
+    if isinstance(env, HostEnv) or env.render is None:
+        raise InputError(
+            "This env cannot be drawn. Jumanji's envs and gymnax's MinAtar and classic control "
+            "can, and so can an Env of your own that has `render`."
+        )
+    start, advance = evaluation.episode(env, protocol.actor(agent))
+    key = evaluation.episode_keys(jnp.uint32(protocol.eval_seed), jnp.arange(1))[0]
+    advance, params = jax.jit(advance), jax.device_put(entry.params)
+    plays = [jax.jit(start)(key, trees.as_arrays(env.params))]
+    limit = protocol.max_steps(env)
+    while not plays[-1].ended and len(plays) <= min(limit, MAX_FRAMES):
+        plays.append(advance(plays[-1], params))
+    if not plays[-1].ended and limit > MAX_FRAMES:
+        warnings.warn(f"The video shows the episode's first {MAX_FRAMES} steps.", stacklevel=3)
+
+    frames, seconds = env.render([play.env_state for play in plays])
+    first, *rest = (Image.fromarray(frame) for frame in frames)
+    # The last frame is held, so that the end can be seen before the loop starts again.
+    durations = [round(1000 * seconds)] * len(rest) + [1000]
+    buffer = io.BytesIO()
+    first.save(buffer, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)
+    return buffer.getvalue()

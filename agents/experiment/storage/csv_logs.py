@@ -1,0 +1,91 @@
+"""train.csv and eval.csv: tables that grow by whole rows, and can go back to a checkpoint."""
+
+import contextlib
+import itertools
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from shoal.agents.experiment.common import files
+from shoal.blocks.errors import InputError
+
+_ROWS_AT_ONCE = 4096
+
+
+def warn_if_short(path: Path, found: int, written: int) -> None:
+    """Warns if a log has fewer rows than the manifest says were written to it."""
+    if found < written:
+        warnings.warn(
+            f"{path} has {found:,} of the {written:,} rows that were written to it. It has been "
+            "cut short or edited, and results from it are incomplete.",
+            stacklevel=2,
+        )
+
+
+class LogFile:
+    """A CSV file whose first two columns are `run` and `step`.
+
+    Attributes:
+      path: where it is.
+      columns: its header.
+      count: the rows written to it, less those of an `append` that is still under way.
+    """
+
+    def __init__(self, path: Path, columns: Sequence[str], count: int) -> None:
+        self.path, self.columns, self.count = path, tuple(columns), count
+
+    def append(self, rows: Iterable[Sequence[Any]]) -> None:
+        """Adds all of the rows or, if anything is raised meanwhile, none of them."""
+        size, added, remaining = self.path.stat().st_size, 0, iter(rows)
+        try:
+            while some := list(itertools.islice(remaining, _ROWS_AT_ONCE)):
+                with files.naming(self.path), self.path.open("ab") as file:
+                    file.write(files.as_csv(some))
+                added += len(some)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.truncate(self.path, size)
+            raise
+        self.count += added
+
+    def roll_back(self, last_steps: Sequence[int]) -> None:
+        """Keeps each run's rows up to its last step. A file that is not there is begun."""
+        header, written = files.as_csv([self.columns]), self.count
+        kept = found = 0
+
+        def lines(old: Iterator[bytes]) -> Iterator[bytes]:
+            nonlocal kept, found
+            first = next(old, header).decode("utf-8-sig", "replace").rstrip()
+            if first != header.decode().rstrip():
+                raise InputError(
+                    f"{self.path} has the columns {first:.200}, and this agent now logs "
+                    f"{header.decode().rstrip()}. Put the file, or the agent, back as it was."
+                )
+            yield header
+            for found, line in enumerate(old, start=1):
+                is_due = _is_due(line, last_steps)
+                # What came after the last checkpoint may have been torn by the kill.
+                if is_due is None and found <= written:
+                    raise InputError(f"{self.path} is damaged at line {found + 1}.")
+                if is_due:
+                    kept += 1
+                    yield line
+
+        def old() -> Iterator[bytes]:
+            with contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:
+                yield from file
+
+        files.replace(self.path, lines(old()))
+        warn_if_short(self.path, found, written)
+        self.count = kept + max(written - found, 0)  # Rows that were lost stay counted.
+
+
+def _is_due(line: bytes, last_steps: Sequence[int]) -> bool | None:
+    """Whether a row is from its run's last step or before; or None, if it is no whole row."""
+    try:
+        run, step, _ = line.split(b",", 2)
+        return int(step) <= last_steps[int(run)] if line.endswith(b"\n") else None
+    except (ValueError, IndexError):
+        return None

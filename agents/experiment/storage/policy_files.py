@@ -1,0 +1,160 @@
+"""The saved policies of a group: a file for each step and each stretch of its rows."""
+
+import bisect
+import hashlib
+import itertools
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from shoal.agents.experiment.common import files, pytrees
+from shoal.agents.experiment.common.pytrees import Arrays
+from shoal.agents.experiment.storage import migrations, schema
+from shoal.blocks import trees
+from shoal.blocks.errors import InputError
+from shoal.blocks.types import PyTree
+
+FOLDER = "policies"
+
+_NAME = re.compile(r"step-([0-9]+)\.rows-([0-9]+)-([0-9]+)\.safetensors")
+
+
+class Snapshots:
+    """Reads and writes one group's files. It knows those that were there when it was made."""
+
+    def __init__(self, root: Path, group: int, fingerprint: str) -> None:
+        self._folder = root / FOLDER / f"group-{group}"
+        self._owner = {"fingerprint": fingerprint, "group": group}
+        self._steps: dict[range, list[int]] = {}
+        for path in self._folder.glob("*.safetensors"):
+            if match := _NAME.fullmatch(path.name):
+                step, first, last = map(int, match.groups())
+                bisect.insort(self._steps.setdefault(range(first, last + 1), []), step)
+
+    def path(self, step: int, rows: range) -> Path:
+        return self._folder / f"step-{step}.rows-{rows[0]}-{rows[-1]}.safetensors"
+
+    def _identity(self, step: int, rows: range) -> dict[str, Any]:
+        return self._owner | {"step": step, "start": rows.start, "stop": rows.stop}
+
+    def steps(self, row: int) -> list[int]:
+        """The steps at which a row has snapshots, in order."""
+        return sorted(itertools.chain(*(s for rows, s in self._steps.items() if row in rows)))
+
+    def write(self, step: int, start: int, params: Iterable[PyTree]) -> list[Path]:
+        """Saves the policy params of the rows from `start` on. Gives the files, not yet synced."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        written = []
+        for rows, arrays in pytrees.stack_in_pieces(start, map(pytrees.by_name, params)):
+            data = to_bytes(arrays, self._identity(step, rows))
+            written.append(self.path(step, rows))
+            files.replace(written[-1], data, sync=False)
+            if step not in self._steps.setdefault(rows, []):
+                bisect.insort(self._steps[rows], step)
+        return written
+
+    def read(self, step: int, wanted: Iterable[int], template: PyTree) -> Iterator[PyTree]:
+        """The params of each wanted row, in the template's structure. One file is held at once."""
+        having = [rows for rows, steps in self._steps.items() if step in steps]
+        rows, held = range(0), None
+        for row in wanted:
+            if row not in rows:
+                rows = next((rows for rows in having if row in rows), range(0))
+                if not rows:
+                    raise InputError(f"{self._folder} lacks the file of row {row} at step {step}.")
+                held = self._open(step, rows, template)
+            yield trees.take(held, row - rows.start)
+
+    def _open(self, step: int, rows: range, template: PyTree) -> PyTree:
+        path = self.path(step, rows)
+        description, arrays = read_arrays(path, {"fingerprint": str}, "a snapshot")
+        if not self._identity(step, rows).items() <= description.items():
+            raise InputError(f"{path} belongs to another experiment, or it has been renamed.")
+        return pytrees.fill(template, arrays, (len(rows),), path)
+
+    def roll_back(self, last_steps: Sequence[int]) -> None:
+        """Deletes each row's snapshots from after its last step, and any half-written files."""
+        for rows, steps in list(self._steps.items()):
+            earliest = min(last_steps[rows.start : rows.stop], default=math.inf)
+            while steps and steps[-1] > earliest:
+                step = steps.pop()
+                self._keep(
+                    step, rows, [last >= step for last in last_steps[rows.start : rows.stop]]
+                )
+        files.remove_partial(self._folder)
+
+    def _keep(self, step: int, rows: range, kept: list[bool]) -> None:
+        """Deletes a file, once those of its rows that are kept have files of their own."""
+        for is_kept, alike in itertools.groupby(range(len(kept)), kept.__getitem__):
+            if is_kept:
+                indices = list(alike)
+                arrays = read_arrays(self.path(step, rows), {}, "a snapshot")[1]
+                own = (trees.take(arrays, np.s_[i, ...]) for i in indices)
+                for path in self.write(step, rows[indices[0]], own):
+                    files.to_disk(path)
+        self.path(step, rows).unlink()
+
+
+_METADATA_KEY = "shoal"
+
+
+def _digest(arrays: Arrays) -> str:
+    total = hashlib.sha256()
+    for name in sorted(arrays):
+        total.update(arrays[name].reshape(-1).view(np.uint8).data)
+    return total.hexdigest()
+
+
+def to_bytes(tree: PyTree, description: Mapping[str, Any]) -> bytes:
+    """A safetensors file with an entry for each leaf, and a description in its metadata."""
+    # safetensors would silently scramble an array that is not in C order.
+    arrays = {name: np.asarray(leaf, order="C") for name, leaf in pytrees.by_name(tree).items()}
+    whole = {"format_version": schema.FORMAT_VERSION, **description, "sha256": _digest(arrays)}
+    return safetensors.numpy.save(arrays, {_METADATA_KEY: files.as_json(whole, None).decode()})
+
+
+def read_arrays(path: Path, form: dict[str, Any], kind: str) -> tuple[dict[str, Any], Arrays]:
+    """The description and the arrays of such a file, if it is whole and is of this kind."""
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.")
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            text, names = (file.metadata() or {}).get(_METADATA_KEY, "null"), file.keys()
+            description = schema.read(text, form | {"sha256": str}, path, kind)
+            arrays = {name: file.get_tensor(name) for name in names}
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"{path} is damaged, or is not a safetensors file: {error}") from None
+    if _digest(arrays) != description["sha256"]:
+        raise InputError(f"{path} is damaged: its numbers are not those that were saved.")
+    return description, arrays
+
+
+_FORM = {"agent": str, "env": str, "own_parts": [str], "settings": dict, "spec": dict}
+
+
+def _identity(description: Mapping[str, Any]) -> Any:
+    return description["settings"], description["spec"]
+
+
+def encode_policy(description: Mapping[str, Any], params: PyTree) -> bytes:
+    """One run's policy params, with their description in the file's metadata."""
+    fingerprint = schema.fingerprint(_identity(description))
+    return to_bytes(params, {**description, "fingerprint": fingerprint})
+
+
+def read_policy(path: files.PathLike) -> tuple[Path, dict[str, Any], dict[str, np.ndarray]]:
+    """The path, the description and the arrays of such a file."""
+    source = Path(path).expanduser()
+    if source.is_dir():
+        raise InputError(f"{source} is a directory. Open a run directory with experiment.load.")
+    description, arrays = read_arrays(source, _FORM | {"fingerprint": str}, "a saved policy")
+    schema.check_fingerprint(_identity(description), description["fingerprint"], source)
+    description = migrations.policy(description)
+    schema.check_form(description, {"jax_modes": dict}, source, "a saved policy")
+    return source, description, arrays

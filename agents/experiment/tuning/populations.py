@@ -1,0 +1,96 @@
+"""Population-based training as a search method, and the schedules that it finds."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from shoal.agents.experiment.common import compilation
+from shoal.agents.experiment.tuning import methods
+from shoal.agents.experiment.tuning.methods import Problem, Proposal, Result
+from shoal.blocks import pbt
+from shoal.blocks.schedules import Budget
+
+
+class Population:
+    """All trials train a round at a time. After each, the worst go on from the best, perturbed.
+
+    A setting that is searched by `choice` is inherited, and is not perturbed.
+    """
+
+    def __init__(self, problem: Problem, budget: Budget, rounds: int) -> None:
+        self._problem, rounds = problem, min(rounds, budget.iterations)
+        ends = (budget.iterations * (n + 1) // rounds for n in range(rounds))
+        self._ends = [end * budget.steps_per_iteration for end in ends]
+        self._told: list[Sequence[Result]] = []
+        self._ranges = {
+            name: pbt.Range(one.values[0], one.values[1], log=one.kind == "log")
+            for name, one in problem.space.items()
+            if one.kind != "choice"
+        }
+        blank = np.zeros(problem.trials, np.float32)
+        lowered = jax.jit(self._mutate).lower(
+            np.uint32(0), 0, blank, dict.fromkeys(self._ranges, blank)
+        )
+        self._compiled = compilation.build(lowered)
+
+    def _mutate(self, seed: Any, round: Any, scores: Any, values: dict[str, Any]) -> Any:
+        keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), round), 1 + len(scores))
+        parents = pbt.select(keys[0], scores)
+        inherited = {name: column[parents] for name, column in values.items()}
+        return parents, jax.vmap(functools.partial(pbt.perturb, ranges=self._ranges))(
+            keys[1:], inherited
+        )
+
+    def ask(self, count: int) -> list[Proposal]:
+        """A whole round, whatever `count` is, since a child needs its parent as it is now."""
+        problem, done = self._problem, len(self._told)
+        if not done:
+            points = enumerate(methods.sobol(problem))
+            return [Proposal(n, problem.point(shares), self._ends[0]) for n, shares in points]
+        if done == len(self._ends):
+            return []
+        latest = {one.trial: one for results in self._told for one in results}
+        members = [latest[n] for n in range(problem.trials)]
+        scores = np.array([one.score for one in members], np.float32)
+        values = {
+            n: np.array([one.settings[n] for one in members], np.float32) for n in self._ranges
+        }
+        parents, moved = jax.device_get(
+            self._compiled(np.uint32(problem.seed), done, scores, values)
+        )
+        proposals = []
+        for n, parent in enumerate(parents.tolist()):
+            if parent != n:
+                new = {name: problem.space[name].nearest(float(x[n])) for name, x in moved.items()}
+                proposals.append(
+                    Proposal(n, members[parent].settings | new, self._ends[done], parent)
+                )
+            elif members[n].status == "paused":
+                proposals.append(Proposal(n, members[n].settings, self._ends[done]))
+        return proposals
+
+    def tell(self, results: Sequence[Result]) -> None:
+        self._told.append(results)
+
+
+class Stretch(NamedTuple):
+    """From one step up to another, a line of descent trained as this trial, with these settings."""
+
+    start: int
+    stop: int
+    trial: int
+    settings: dict[str, Any]
+
+
+def schedule(rounds: Sequence[Sequence[Result]], trial: int) -> list[Stretch]:
+    """The settings under which a trial's agent was trained, through all of its ancestors."""
+    line = []
+    for results in reversed(rounds):
+        line.append(next(one for one in results if one.trial == trial))
+        trial = trial if line[-1].parent is None else line[-1].parent
+    starts = [0, *(one.steps for one in line[::-1])]
+    each = zip(starts, line[::-1], strict=False)
+    return [Stretch(start, one.steps, one.trial, one.settings) for start, one in each]

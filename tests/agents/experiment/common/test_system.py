@@ -1,0 +1,67 @@
+import os
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from shoal.agents.experiment.common import compilation, system
+
+
+@pytest.mark.parametrize("spare", [0, 1])
+def test_modules_are_imported_meanwhile_only_on_a_spare_core(spare, tmp_path, monkeypatch):
+    name = f"late_{spare}"
+    (tmp_path / f"{name}.py").write_text("")
+    (tmp_path / "faulty.py").write_text("raise ValueError('faulty')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with system.importing(["faulty", name], busy=system.cores() - spare):
+        pass
+    assert (name in sys.modules) == bool(spare)
+    with pytest.raises(ValueError, match="faulty"):
+        __import__("faulty")
+
+
+@pytest.mark.parametrize(
+    ("flags", "levels"), [("", (1, 0)), ("--xla_backend_optimization_level=1", (None, None))]
+)
+def test_xla_takes_our_options_for_a_cpu_unless_the_user_has_set_them(flags, levels, monkeypatch):
+    lowered = jax.jit(lambda x: (x * x).sum()).lower(jnp.arange(4.0))
+    monkeypatch.setenv("XLA_FLAGS", flags)
+    monkeypatch.setattr(compilation, "_options", compilation._options.__wrapped__)
+    given, compile_ = [], type(lowered).compile
+
+    def noting(self, options):
+        given.append(options)
+        return compile_(self, options)
+
+    monkeypatch.setattr(type(lowered), "compile", noting)
+    for fleeting, level in zip((False, True), levels, strict=True):
+        assert compilation.build(lowered, fleeting)(jnp.arange(4.0)) == 14
+        wanted = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": level}
+        wanted = {name: value for name, value in wanted.items() if value is not None}
+        assert given[-1] == (wanted if jax.default_backend() == "cpu" else {})
+
+
+def test_the_cache_takes_only_shoals_programs_and_drops_the_least_recently_used(
+    tmp_path, monkeypatch
+):
+    def lowered(name):
+        def program(x):
+            return jnp.sin(x)
+
+        program.__name__ = name
+        return jax.jit(program).lower(jnp.ones(3))
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(compilation, "_WORTH_KEEPING_SECONDS", 0.0)
+    (tmp_path / "shoal/other").mkdir(parents=True)
+    for used, name in enumerate(("oldest", "newer")):
+        with (tmp_path / f"shoal/other/{name}-cache").open("wb") as file:
+            file.truncate(compilation.MAX_CACHE_BYTES // 2)
+        os.utime(file.name, (used, used))
+    before = jax.config.values
+    compilation.build(lowered("ours"))
+    lowered("theirs").compile()
+    assert jax.config.values == before
+    kept = {path.name.partition("-")[0] for path in tmp_path.glob("shoal/*/*-cache")}
+    assert kept == {"jit_ours", "newer"}

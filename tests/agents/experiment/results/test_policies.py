@@ -1,0 +1,231 @@
+import json
+import subprocess
+import sys
+
+import gymnax
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import linear_agent
+import numpy as np
+import own_envs
+import pytest
+import safetensors
+from commands import LINEAR, train_linear
+
+from shoal.agents import experiment
+from shoal.agents.experiment import InputError
+from shoal.agents.experiment.storage import policy_files
+
+pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
+
+KEY, TWO = jax.random.key(0), jnp.array([2.0])
+TINY = {"num_envs": 4, "unroll_length": 8, "num_minibatches": 2}
+
+
+@pytest.fixture(scope="module")
+def linear(tmp_path_factory):
+    """Three policies that end with weights 1, 2 and 3, and have half of those at step 4."""
+    out = tmp_path_factory.mktemp("linear")
+    sweep = {"weight": [0.25, 0.5, 0.75]}
+    train_linear(steps=8, sweep=sweep, settings={"growth": 2}, eval_every=4, out=out)
+    return experiment.load(out, **LINEAR)
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    """Runs of two groups, interleaved: weights 1, 1, 2, 2, of which the odd ones count steps."""
+    sweep = {"weight": [1, 2], "counts": [False, True]}
+    return train_linear(sweep=sweep, out=tmp_path_factory.mktemp("mixed"))
+
+
+def train_ppo(env, out, **options):
+    common = {"steps": 64, "seeds": 2, "eval_episodes": 2, "settings": TINY, "verbose": False}
+    return experiment.train("ppo", env, out=out, **common | options)
+
+
+@pytest.fixture(scope="module")
+def snake(tmp_path_factory):
+    return train_ppo(own_envs.small_snake, tmp_path_factory.mktemp("snake"))
+
+
+def test_a_batch_takes_one_observation_for_all_or_one_for_each(linear):
+    policy = linear.policy()
+    assert policy(TWO).ravel().tolist() == [2, 4, 6]
+    assert policy(np.array([[1], [10], [100]])).ravel().tolist() == [1, 20, 300]
+    assert linear[1].policy()(TWO).tolist() == policy[1]([2]).tolist() == [4]
+
+
+def test_subsets_the_best_and_snapshots(linear):
+    for policy, expected in [
+        (linear[[2, 0]].policy(), [[6], [2]]),
+        (linear.policy()[::-2], [[6], [2]]),
+        (linear[linear.table["weight"] < 0.6].policy(), [[2], [4]]),
+        (linear.best().policy(), [6]),
+        (linear.best_configuration().policy(), [[6]]),
+        (linear.policy(step=4), [[1], [2], [3]]),
+    ]:
+        assert policy(TWO).tolist() == expected
+    with pytest.raises(InputError, match="nearest are at 4, 8"):
+        linear.policy(step=5)
+
+
+def test_a_policy_is_a_pytree_for_jit_and_vmap(linear):
+    over_envs = jax.jit(lambda policy, obs: jax.vmap(policy)(obs))
+    assert over_envs(linear.policy(), jnp.array([[1], [2]]))[..., 0].tolist() == [
+        [1, 2, 3],
+        [2, 4, 6],
+    ]
+    assert linear[2].policy().params["weight"] == 3
+
+
+def test_a_key_samples_with_noise_of_its_own_for_each_run(linear):
+    policy, keys = linear.policy(), jax.random.split(KEY, 3)
+    assert len(np.unique(policy(jnp.zeros(1), key=jax.random.PRNGKey(0)))) == 3
+    assert policy(TWO, key=keys)[1] == policy[1](TWO, key=keys[1])
+
+
+def test_a_wrong_shape_gets_the_expected_one(linear):
+    with pytest.raises(InputError, match=r"shape \(1,\) for all .* \(3, 1\) .* got \(2, 1\)"):
+        linear.policy()(jnp.zeros((2, 1)))
+    with pytest.raises(InputError, match=r"shape \(1,\), but got \(3, 1\)"):
+        jax.jit(linear[0].policy())(jnp.zeros((3, 1)))
+
+
+def test_a_batch_spans_groups_and_carries_memory(mixed):
+    policy = mixed.policy()
+    memory, actions = policy.init(), []
+    for first in (True, False, jnp.array([False, True, False, False])):
+        memory, action = policy.step(memory, TWO, first=first)
+        actions.append(action.ravel().tolist())
+    assert actions == [[2, 3, 4, 5], [2, 4, 4, 6], [2, 3, 4, 7]]
+    with pytest.raises(InputError, match="has memory"):
+        policy(TWO)
+
+
+def test_a_saved_policy_has_its_normaliser_and_does_not_update_it():
+    runs = train_linear(steps=4, settings={"normalize_observations": True})
+    runs[0].policy().save("policy.safetensors")
+    policy = experiment.load_policy("policy.safetensors", agent=linear_agent)
+    np.testing.assert_allclose([policy([9]), policy([9])], 2.2361, atol=1e-4)
+
+
+def test_a_saved_policy_describes_its_own_run_however_it_was_reached(linear):
+    linear.policy(step=4)[1:][1].save("from_batch")
+    described = json.loads(safetensors.safe_open("from_batch", "numpy").metadata()["shoal"])
+    assert (described["run"], described["step"], described["settings"]["weight"]) == (2, 4, 0.75)
+
+
+def test_raw_gymnax_in_a_while_loop_and_a_new_process_with_no_config():
+    runs = train_ppo("gymnax:CartPole-v1", "out", sweep={"hidden_sizes": ["8", "4x4"]})
+    policy, (env, params) = runs.policy(), gymnax.make("CartPole-v1")
+
+    def advance(carry):
+        obs, state, done, lengths = carry
+        obs, state, _, ended, cut, _ = jax.vmap(env.step, (None, 0, 0))(KEY, state, policy(obs))
+        return obs, state, done | ended | cut, lengths + ~done
+
+    start = *jax.vmap(env.reset)(jnp.stack([KEY] * 4)), jnp.zeros(4, bool), jnp.zeros(4, int)
+    *_, lengths = jax.lax.while_loop(lambda carry: ~carry[2].all(), advance, start)
+    for alone, length in zip(policy, lengths, strict=True):
+        (obs, state), done, steps = env.reset(KEY, params), False, 0
+        while not done:
+            obs, state, _, ended, cut, _ = env.step(KEY, state, alone(obs), params)
+            done, steps = ended | cut, steps + 1
+        assert steps == length
+
+    runs[3].policy().save("policy.safetensors")
+    probes = np.random.default_rng(0).normal(size=(32, 4)).tolist()
+    program = f"""if True:
+        from shoal.agents import experiment
+        saved = experiment.load_policy("policy.safetensors")
+        for policy in experiment.load("out")[3].policy(), saved:
+            print([int(policy(obs)) for obs in {probes}])"""
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    expected = [int(policy(obs)[3]) for obs in probes]
+    assert set(expected) == {0, 1}
+    assert printed.splitlines() == [str(expected)] * 2
+
+
+def test_raw_jumanji_observations_bring_their_mask(snake):
+    env, policy = own_envs.small_snake(), snake[0].policy()
+    _, timestep = env.reset(jax.random.PRNGKey(0))
+    for legal in range(4):
+        obs = timestep.observation._replace(action_mask=jnp.arange(4) == legal)
+        assert policy(obs) == legal
+        assert snake.policy()(obs).tolist() == [legal] * 2
+    with pytest.raises(InputError, match="trained with an action mask"):
+        policy(timestep.observation.grid)
+
+
+def test_artifacts_run_without_shoal(snake, linear, mixed):
+    snake[0].policy().export("snake.jax")
+    linear[1].policy().export("sampled.jax", sampled=True)
+    mixed[1].policy().export("memory.jax")
+    program = """if True:
+        import json, sys
+        sys.modules["shoal"] = sys.modules["haiku"] = None
+        import jax, numpy as np
+        snake, sampled, counting = (
+            jax.export.deserialize(bytearray(open(f"{name}.jax", "rb").read()))
+            for name in ("snake", "sampled", "memory")
+        )
+        obs = {"grid": np.zeros((5, 5, 5), "f4"), "step_count": np.int32(0)}
+        two = np.float32([2])
+        memory, action = counting.call(two, memory=[np.float32(7)], first=np.False_)
+        print(json.dumps([
+            [int(snake.call(obs | {"action_mask": np.arange(4) == i})) for i in range(4)],
+            sampled.call(two, key=jax.random.PRNGKey(0)).item(),
+            [memory[0].item(), action.item()],
+        ]))"""
+    masked, sampled, counted = json.loads(subprocess.check_output([sys.executable, "-c", program]))
+    assert (masked, counted) == ([0, 1, 2, 3], [8, 10])
+    assert sampled == pytest.approx(4 + jax.random.normal(KEY))
+
+
+def test_your_own_network_and_classes_of_features_are_passed_in_again():
+    def network(obs, num_outputs):
+        return hk.Linear(num_outputs)(obs.features.zeta), hk.Linear(1)(obs.features.alpha)
+
+    runs = train_ppo(own_envs.named(), "out", network=network)
+    runs[0].policy().save("policy.safetensors")
+    view = own_envs.View(TWO, jnp.zeros(2))
+    loaded = experiment.load_policy("policy.safetensors", network=network)
+    assert loaded(view) == runs[0].policy()(view)
+    assert runs.evaluate().equals(runs.evaluations)
+    with pytest.raises(InputError, match="your own network"):
+        experiment.load("out").policy()
+    with pytest.raises(InputError, match="does not fit this agent and network"):
+        experiment.load_policy(
+            "policy.safetensors", network=lambda _, n: (jnp.zeros(n), jnp.zeros(1))
+        )
+
+
+def test_code_that_a_directory_names_is_never_imported_on_its_say_so(linear):
+    runs = experiment.load(linear.path)
+    assert runs.best().eval_return == 48
+    with pytest.raises(InputError, match="Give it again: --agent=import:linear_agent"):
+        runs.policy()
+    both = r"Give it again: --agent=import:linear_agent --env=import:own_envs\.odd"
+    with pytest.raises(InputError, match=both):
+        runs.evaluate()
+
+
+def test_saving_takes_one_policy_and_overwrites_nothing(linear, tmp_path):
+    (tmp_path / "mine").write_text("kept")
+    with pytest.raises(InputError, match="already exists"):
+        linear[0].policy().save("mine")
+    with pytest.raises(InputError, match="batch of 3"):
+        linear.policy().export("other")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["kept"]
+
+
+def test_transposed_scalar_and_bfloat16_arrays_are_saved_right(tmp_path):
+    tree = {
+        "t": np.arange(6).reshape(2, 3).T,
+        "s": np.float32(2),
+        "h": jnp.full(2, 1.5, jnp.bfloat16),
+    }
+    (tmp_path / "file").write_bytes(policy_files.to_bytes(tree, {}))
+    got = {k: v.tolist() for k, v in policy_files.read_arrays(tmp_path / "file", {}, "")[1].items()}
+    assert got == {"t": [[0, 3], [1, 4], [2, 5]], "s": 2, "h": [1.5, 1.5]}

@@ -1,0 +1,67 @@
+import collections
+import contextlib
+
+import hypothesis
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+from shoal.agents.experiment import InputError
+from shoal.agents.experiment.config import registry, sweeps
+from shoal.agents.experiment.tuning import spaces
+from shoal.agents.experiment.tuning.scoring import Scorer
+from shoal.envs import catalog as env_catalog
+
+MENU = sweeps.Menu(registry.rule("ppo"), env_catalog.factory("toy:constant"))
+SCRAPS = [*"0123456789,.:-e x", "1e-3", "0.5", "inf", "nan", "tanh", "true"]
+PART = st.lists(st.sampled_from(SCRAPS), max_size=3).map("".join) | st.text(max_size=3)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "values"),
+    [
+        ("learning_rate", "log:1e-4:1", [1e-4, 1e-2, 1]),
+        ("discount", " Uniform: 0.5 :1", [0.5, 0.75, 1]),
+        ("num_envs", "int:2:6", [2, 4, 6]),
+        ("hidden_sizes", "choice:8,4x4,none", [(8,), (4, 4), ()]),
+        ("activation", ["relu", "tanh"], ["relu", "tanh", "tanh"]),
+    ],
+)
+def test_the_ends_and_the_middle(name, text, values):
+    got = [spaces.parse(MENU, name, text).at(share) for share in (0, 0.5, 1)]
+    assert got == (pytest.approx(values) if name == "learning_rate" else values)
+
+
+def test_every_integer_is_as_likely_as_any_other():
+    dimension = spaces.parse(MENU, "num_envs", "int:1:3")
+    assert collections.Counter(map(dimension.at, (np.arange(30) + 0.5) / 30)) == {
+        1: 10,
+        2: 10,
+        3: 10,
+    }
+
+
+@hypothesis.settings(max_examples=500)
+@hypothesis.given(
+    st.sampled_from(sorted(MENU.settings)),
+    st.sampled_from(["log", "uniform", "int", "choice", ""]),
+    st.lists(PART, min_size=1, max_size=3) | st.lists(st.integers(-1, 9).map(str), max_size=2),
+    st.floats(0, 1),
+)
+def test_any_text_is_refused_or_gives_valid_values_and_reads_back(name, kind, parts, share):
+    dimension = None
+    with contextlib.suppress(InputError):
+        dimension = spaces.parse(MENU, name, ":".join([kind, *parts]))
+    if dimension:
+        assert MENU.value(name, dimension.at(share)) == dimension.at(share)
+        assert spaces.parse(MENU, name, str(dimension)) == dimension
+
+
+@pytest.mark.parametrize("agent", registry.AGENTS)
+def test_every_agent_has_a_default_space_of_settings_that_it_uses(agent):
+    env = "gymnax:Pendulum-v1" if agent in ("td3", "ddpg") else "toy:match"
+    scorer = Scorer(agent=agent, env=env, steps=10**5, settings={"discount": 0.9})
+    space = spaces.default(scorer.plan([{}]))
+    assert "learning_rate" in space and "discount" not in space
+    corners = [spaces.point(space, [share] * len(space)) for share in (0, 1)]
+    assert len(scorer.plan(corners).groups) == 1
