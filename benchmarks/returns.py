@@ -13,9 +13,9 @@ import jax
 
 from shoal import envs
 from shoal.agents import experiment
-from shoal.agents.experiment.config.run_options import Protocol
+from shoal.agents.experiment.config.run_options import RunOptions
 from shoal.agents.experiment.runners import sources
-from shoal.agents.experiment.runners.evaluators import Entry
+from shoal.agents.experiment.runners.evaluators import Snapshot
 from shoal.blocks import distributions
 from shoal.blocks.types import Actor, ActorInput, Agent, Array, EnvSpec, Key, Observation
 
@@ -99,7 +99,12 @@ def baseline(name: str, episodes: int, rule: Callable[[Observation], Array] | No
     """The mean return of such an actor, on the episodes that agents face."""
     env = envs.make(name)
     agent = Agent(*[None] * 3, *[actor(env.spec, rule)] * 2)
-    entry, protocol = Entry(0, 0, (), env), Protocol(episodes, 0, "sampled", 0)
+    entry, protocol = (
+        Snapshot(0, 0, (), env),
+        RunOptions(
+            agent="random", env=env, steps=1, eval_episodes=episodes, eval_actions="sampled"
+        ),
+    )
     ((_, played),) = sources.evaluator(agent, entry, 1, protocol, jax.devices()).play([entry])
     return float(played.returns.mean())
 

@@ -12,7 +12,6 @@ import numpy as np
 from shoal.agents import experiment
 from shoal.agents.bin.command import Command
 from shoal.agents.experiment.common import files, outputs, parsing
-from shoal.agents.experiment.config.run_options import ACTIONS
 from shoal.agents.experiment.results import ranking, summary
 from shoal.agents.experiment.results.runs import by_task
 from shoal.blocks.errors import InputError
@@ -78,7 +77,7 @@ def _check_outputs(flags: Any) -> None:
     if len({path.resolve() for path in paths}) < len(paths):
         raise InputError("--out, --video and --export must name different files.")
     if flags.eval_actions:
-        parsing.check_choice("eval_actions", flags.eval_actions, ACTIONS)
+        parsing.check_choice("eval_actions", flags.eval_actions, ("greedy", "sampled"))
     if flags.video and Path(flags.video).suffix.casefold() != ".gif":
         raise InputError(f"--video={flags.video} must end in .gif.")
     if flags.export and Path(flags.export).suffix not in (".safetensors", ".jax"):

@@ -8,11 +8,11 @@ how. The binaries are thin layers over these.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from shoal.agents.experiment.common.console import Record
 from shoal.agents.experiment.common.system import use_devices
 from shoal.agents.experiment.results.policies import Policy, load_policy
 from shoal.agents.experiment.results.runs import Run, Runs, load
 from shoal.agents.experiment.runners.distributed.cluster import use_machines
+from shoal.agents.experiment.runners.metrics_log import Record
 from shoal.agents.experiment.training.api import resume, train
 from shoal.agents.experiment.tuning.api import search
 from shoal.agents.experiment.tuning.methods import Method, Problem, Proposal, Result

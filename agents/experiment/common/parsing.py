@@ -49,15 +49,6 @@ def size(name: str, raw: Any) -> int:
     return int(number * unit)
 
 
-def size_text(size: float) -> str:
-    """A number of bytes, to three digits, in the unit that suits it."""
-    for unit in ("bytes", "KiB", "MiB", "GiB", "TiB"):
-        if size < 999.5 or unit == "TiB":
-            break
-        size /= 1024
-    return f"{size:.3g} {unit}" if size < 999.5 else f"{size:,.0f} {unit}"
-
-
 def check_choice(name: str, raw: Any, valid: tuple[str, ...]) -> None:
     """Raises `InputError` unless `raw` is one of the valid words."""
     Setting(name, valid[0], choices=valid).check(raw)

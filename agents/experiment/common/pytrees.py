@@ -1,4 +1,4 @@
-"""Pytrees as flat dicts of named arrays, which is how they are stored and sent."""
+"""Pytrees as flat dicts of named arrays, which is how they are stored and sent, and in batches."""
 
 import itertools
 import math
@@ -15,28 +15,48 @@ from shoal.blocks.types import PyTree
 
 Arrays: TypeAlias = dict[str, np.ndarray]
 
-
 # About the most that is saved or loaded at once. Doing so takes a few copies of it.
 PIECE_BYTES = 32 * 2**20
 
 
 def path_name(path: Any) -> str:
-    """A path in a pytree as text."""
+    """Returns a path in a pytree as text, such as `weights/policy/w`."""
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
 def by_name(tree: PyTree) -> dict[str, Any]:
-    """A tree's leaves, in order, under their paths, such as `weights/policy/w`."""
+    """Returns a tree's leaves, in order, under the names of their paths."""
     return {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
+def from_names(template: PyTree, arrays: Mapping[str, Any]) -> PyTree:
+    """The inverse of `by_name`, for a tree with the template's structure."""
+    return jax.tree.map_with_path(lambda path, _: arrays[path_name(path)], template)
+
+
+def without_keys(tree: PyTree) -> PyTree:
+    """Replaces each random key by its integers."""
+    return jax.tree.map(lambda x: jax.random.key_data(x) if trees.is_key(x) else x, tree)
+
+
 def num_bytes(tree: PyTree) -> int:
-    """The bytes in a tree of arrays, or of their shapes."""
+    """Returns the size of a tree of arrays, or of their shapes."""
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
+def even_size(total: int, most: int) -> int:
+    """Returns the size of the fewest equal batches, of at most `most`, that hold `total` items."""
+    return math.ceil(total / math.ceil(total / most))
+
+
+def stack(batch: Sequence[PyTree]) -> PyTree:
+    """Stacks trees of one structure on the host, in the dtypes that JAX would give them."""
+    stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *batch)
+    return jax.tree.map(lambda x: np.asarray(x, jax.dtypes.canonicalize_dtype(x.dtype)), stacked)
+
+
 def stack_in_pieces(start: int, runs: Iterable[Arrays]) -> Iterator[tuple[range, Arrays]]:
-    """The arrays of the rows from `start` on, stacked a piece, or one large run, at a time."""
+    """Yields rows from `start` on, with their stacked arrays: `PIECE_BYTES` or a run at a time."""
     remaining = iter(runs)
     for first in remaining:
         more = list(itertools.islice(remaining, max(PIECE_BYTES // (num_bytes(first) or 1) - 1, 0)))
@@ -51,9 +71,9 @@ def stack_in_pieces(start: int, runs: Iterable[Arrays]) -> Iterator[tuple[range,
 def check_shapes(
     saved: Mapping[str, Any], like: Mapping[str, Any], leading: tuple[int, ...], source: Path
 ) -> None:
-    """Raises `InputError` unless each saved (shape, dtype) is `like`'s, behind `leading` axes."""
+    """Raises `InputError` unless each saved array is like its namesake, after `leading` axes."""
     wanted = {name: f"{x.dtype}{[*leading, *x.shape]}" for name, x in like.items()}
-    found = {name: f"{dtype}{list(shape)}" for name, (shape, dtype) in saved.items()}
+    found = {name: f"{x.dtype}{[*x.shape]}" for name, x in saved.items()}
     for name in sorted(wanted.keys() | found.keys()):
         if wanted.get(name) != found.get(name):
             raise InputError(
@@ -63,22 +83,6 @@ def check_shapes(
 
 
 def fill(template: PyTree, arrays: Arrays, leading: tuple[int, ...], source: Path) -> PyTree:
-    """The template's structure around saved arrays that have `leading` axes before its own."""
-    like = by_name(template)
-    check_shapes({name: (x.shape, x.dtype) for name, x in arrays.items()}, like, leading, source)
-    return jax.tree.unflatten(jax.tree.structure(template), [arrays[name] for name in like])
-
-
-def stack(trees: Sequence[PyTree]) -> PyTree:
-    """Trees of one structure as one tree on the host, with a first axis over them."""
-
-    def stack_leaves(*leaves: Any) -> np.ndarray:
-        stacked = np.stack(leaves)
-        return stacked.astype(jax.dtypes.canonicalize_dtype(stacked.dtype), copy=False)
-
-    return jax.tree.map(stack_leaves, *trees)
-
-
-def without_keys(tree: PyTree) -> PyTree:
-    """A tree with the plain integers of each random key in its place."""
-    return jax.tree.map(lambda x: jax.random.key_data(x) if trees.is_key(x) else x, tree)
+    """As `from_names`, for arrays from the file `source`, whose shapes it checks first."""
+    check_shapes(arrays, by_name(template), leading, source)
+    return from_names(template, arrays)

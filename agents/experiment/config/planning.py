@@ -13,7 +13,7 @@ from shoal.agents import presets
 from shoal.agents.experiment.common import files, parsing, system
 from shoal.agents.experiment.config import registry, scaling, sweeps
 from shoal.agents.experiment.config.registry import Rule
-from shoal.agents.experiment.config.run_options import MAX_SEED, Protocol
+from shoal.agents.experiment.config.run_options import MAX_SEED, RunOptions
 from shoal.agents.experiment.config.scaling import Scaling
 from shoal.agents.experiment.config.sweeps import ENV, Choices, Menu
 from shoal.agents.experiment.storage import env_specs
@@ -66,7 +66,7 @@ class Plan:
     configurations: list[Configuration]
     groups: list[Group]
     parts: dict[str, Any]
-    protocol: Protocol
+    protocol: RunOptions
     log_every: int | None
     eval_every: int
     eval_when: str
@@ -175,7 +175,7 @@ def _as_trained(built: Sequence[Configuration], manifest: Mapping[str, Any]) -> 
 
 
 def _check_env(
-    recipe: EnvFactory, choices: Choices, built: Sequence[Configuration], protocol: Protocol
+    recipe: EnvFactory, choices: Choices, built: Sequence[Configuration], protocol: RunOptions
 ) -> None:
     """Refuses an env whose scores would not be those of the task that it names."""
     for name, why in recipe.required.items():
@@ -292,7 +292,15 @@ def plan(
     memory_limit = None if memory_limit is None else parsing.size("memory_limit", memory_limit)
     parsing.check_choice("eval_when", eval_when, ("during", "after"))
     parsing.check_choice("preset", preset, ("auto", "none"))
-    protocol = Protocol(eval_episodes, eval_seed, eval_actions, eval_max_steps)
+    protocol = RunOptions(
+        agent=agent,
+        env=env,
+        steps=steps,
+        eval_episodes=eval_episodes,
+        eval_seed=eval_seed,
+        eval_actions=eval_actions,
+        eval_max_steps=eval_max_steps,
+    )
 
     spread = scaling.choose(split, loop, devices, learner_devices, actor_devices)
     rule, recipe = named or resolve(agent, env, devices)

@@ -1,38 +1,143 @@
-"""How runs are evaluated."""
+"""The options of training. To add one, declare it here and read it from `plan.options`."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
 
-from shoal.agents.experiment.common import parsing
-from shoal.blocks.evaluation import FALLBACK_MAX_STEPS
-from shoal.blocks.types import Actor, Agent, Env, HostEnv
-from shoal.envs.host import simulators
+from shoal.agents.experiment.common import parsing, system
+from shoal.agents.experiment.config.options import UNSET, Effect, Options, choice, count, option
+from shoal.blocks.errors import InputError
 
-ACTIONS = ("greedy", "sampled")
-# These change what a return measures. The others change only how well it is measured.
-OF_PLAY = ("eval_actions", "eval_max_steps")
+MAX_RUNS = 100_000
 MAX_SEED = 2**32 - 1
 
 
-@dataclasses.dataclass(frozen=True)
-class Protocol:
-    """The episodes that policies face, and how they act in them. Counts may be given as text."""
+def _device_numbers(name: str, raw: Any) -> tuple[int, ...]:
+    items = raw.split(",") if isinstance(raw, str) else raw if isinstance(raw, Iterable) else [raw]
+    numbers = tuple(parsing.count(name, item, 0, system.MAX_DEVICES - 1) for item in items)
+    if not numbers or len(set(numbers)) < len(numbers):
+        raise InputError(f"{name} must list the numbers of some devices, each once, such as 0,1.")
+    return numbers
 
-    eval_episodes: Any
-    eval_seed: Any
-    eval_actions: str
-    eval_max_steps: Any
+
+def _label(name: str, raw: Any) -> str:
+    if not (isinstance(raw, str) and raw.strip()):
+        raise InputError(f"{name} must be a name for reports to show, not {raw!r}.")
+    return raw
+
+
+_UNSTORED: dict[str, Any] = {"default": None, "stored": False}
+_DEVICES: dict[str, Any] = _UNSTORED | {"effect": Effect.RESOURCES, "resumable": True}
+_LABEL: dict[str, Any] = {"default": None, "parse": _label, "resumable": True, "former": None}
+
+
+# fmt: off
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunOptions(Options):
+    """The options of `train` and `shoal-train`, checked and typed.
+
+    The flags, the help, the manifest, the checks on resuming and the pooling of runs in reports
+    all follow from these declarations. `RunOptions.describe()` lists them.
+    """
+
+    agent: Any = option(
+        "A built-in agent, or import:MODULE for your own. From Python, also anything that has "
+        "Config, Hypers and make.", "NAME", Effect.LEARNING)
+    env: Any = option(
+        "gymnax:ID, jumanji:ID, brax:ID, toy:ID, a bare id of those, envpool:ID, gymnasium:ID, or "
+        "import:MODULE.FACTORY. From Python, also an env or a factory.", "NAME", Effect.TASK)
+    steps: int = count(
+        "Environment steps for each run, rounded down to whole iterations.",
+        Effect.LEARNING, UNSET, low=1, resumable=True)
+    seeds: int = count("How many seeds each configuration gets.", Effect.SAMPLING, 1, 1, MAX_RUNS)
+    first_seed: int = count("The first of those seeds.", Effect.SAMPLING, 0)
+    settings: Mapping[str, Any] | None = option(
+        "A setting of the agent, or env.NAME of the env, for all runs.",
+        "NAME=VALUE", Effect.LEARNING, repeated_flag="set", **_UNSTORED)
+    sweep: Mapping[str, Iterable[Any]] | None = option(
+        "Values of a setting to try. Several sweeps form a grid.",
+        "NAME=V1,V2", Effect.LEARNING, repeated_flag="sweep", **_UNSTORED)
+    configs: Any = option(
+        "A CSV file with a configuration in each row, and settings as columns. From Python, also "
+        "a DataFrame or a list of dicts.", "TABLE", Effect.LEARNING, **_UNSTORED)
+    preset: str = choice(
+        "auto starts from the tuned settings for this agent and env, if there are any.",
+        Effect.LEARNING, "auto", "none")
+    network: Callable[..., Any] | None = option(
+        "Your own Haiku network, for the agent's make.", None, Effect.LEARNING, **_UNSTORED)
+    optimizer: Callable[..., Any] | None = option(
+        "Your own function from a learning rate to an optax optimiser, for the agent's make.",
+        None, Effect.LEARNING, **_UNSTORED)
+    log_every: int | None = count(
+        "Steps between rows of train.csv. By default a run has about 100 rows, and with 0 it has "
+        "one.", Effect.OUTPUT, None)
+    eval_every: int = count(
+        "Steps between snapshots of the policies, each of which is evaluated. There is always one "
+        "at the end.", Effect.OUTPUT, 0)
+    eval_when: str = choice(
+        "Whether snapshots are evaluated during training or after it.",
+        Effect.OUTPUT, "during", "after")
+    eval_episodes: int = count(
+        "Episodes in each evaluation. 0 turns evaluation off.",
+        Effect.SAMPLING, 128, high=10**7, evaluation=True)
+    eval_seed: int = count(
+        "The seed of the evaluation episodes, which are the same for all runs and snapshots.",
+        Effect.SAMPLING, 0, high=MAX_SEED, evaluation=True)
+    eval_actions: str = choice(
+        "Whether evaluated policies act greedily, or sample as in training.",
+        Effect.SCORING, "greedy", "sampled", evaluation=True)
+    eval_max_steps: int = count(
+        "Cuts evaluation episodes short. 0 leaves them the task's own length.",
+        Effect.SCORING, 0, high=2**31 - 1, evaluation=True)
+    checkpoint_every: int | None = count(
+        "Steps between checkpoints. By default there is one every five minutes. With 0 there is "
+        "one only on SIGINT or SIGTERM, and none is kept at the end.",
+        Effect.OUTPUT, None, resumable=True)
+    tensorboard: bool = option(
+        "Writes live logs to the folder tensorboard. Needs that extra.",
+        "", Effect.OUTPUT, False, parse=lambda name, raw: bool(raw), resumable=True)
+    algorithm: str | None = option(
+        "The name that reports give these runs, in place of the agent's.",
+        "NAME", Effect.OUTPUT, **_LABEL)
+    task: str | None = option(
+        "The name that reports give the env.", "NAME", Effect.OUTPUT, **_LABEL)
+    memory_limit: int | None = option(
+        "What the runs may take over all devices, such as 4GiB. Those that do not fit together "
+        "train in waves. By default, 80% of what is free.",
+        "SIZE", Effect.RESOURCES, None, parse=parsing.size, resumable=True)
+    devices: int | None = count(
+        "How many devices to use. By default every accelerator, or one for each CPU core.",
+        low=1, high=system.MAX_DEVICES, **_DEVICES)
+    split: str = choice(
+        "Whether each device gets runs of its own, or a share of every run's data.",
+        Effect.SAMPLING, "runs", "data")
+    loop: str = choice(
+        "For a simulator, pipelined collects a rollout while it learns from the one before, and "
+        "so acts with the weights of one update ago.", Effect.LEARNING, "synchronous", "pipelined")
+    learner_devices: tuple[int, ...] | None = option(
+        "The numbers of the devices that learn, in place of devices.",
+        "I,J", parse=_device_numbers, **_DEVICES)
+    actor_devices: tuple[int, ...] | None = option(
+        "For a simulator, the numbers of the devices that act, each with a thread of its own.",
+        "I,J", parse=_device_numbers, **_DEVICES)
+    # fmt: on
 
     def __post_init__(self) -> None:
-        parsing.check_choice("eval_actions", self.eval_actions, ACTIONS)
-        limits = {"eval_episodes": 10**7, "eval_seed": MAX_SEED, "eval_max_steps": 2**31 - 1}
-        for name, at_most in limits.items():
-            object.__setattr__(self, name, parsing.count(name, getattr(self, name), 0, at_most))
+        super().__post_init__()
+        parsing.count("first_seed", self.first_seed, 0, MAX_SEED + 1 - self.seeds)
+        if self.devices and self.learner_devices:
+            raise InputError("devices and learner_devices both say which devices learn. Give one.")
 
-    def actor(self, agent: Agent) -> Actor:
-        return agent.eval_actor if self.eval_actions == "greedy" else agent.actor
+    @classmethod
+    def from_manifest(cls, manifest: Mapping[str, Any], **changes: Any) -> Self:
+        """Reads the options that an experiment was trained with.
 
-    def max_steps(self, env: Env | HostEnv) -> int:
-        """Where an episode is cut. By default that is never before the env's own time limit."""
-        fallback = simulators.FALLBACK_MAX_STEPS if isinstance(env, HostEnv) else FALLBACK_MAX_STEPS
-        return self.eval_max_steps or env.spec.time_limit or fallback
+        Args:
+          manifest: its manifest, such as `Runs.manifest`.
+          **changes: options to replace. Those that are None are ignored.
+
+        Returns:
+          The options. Those that a manifest does not hold by name have their defaults.
+        """
+        stored = {name: manifest[name] for name in cls.names(stored=True) if name in manifest}
+        return cls(**stored | {name: v for name, v in changes.items() if v is not None})

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from shoal.agents.experiment.common import parsing
-from shoal.agents.experiment.config.run_options import OF_PLAY
+from shoal.agents.experiment.config.options import Effect
+from shoal.agents.experiment.config.run_options import RunOptions
 from shoal.agents.experiment.config.sweeps import ENV
 from shoal.agents.experiment.results.runs import Runs
 from shoal.blocks.errors import InputError
@@ -58,7 +59,9 @@ def _named(stem: str, values: dict[str, Any]) -> str:
 def _conditions(runs: Runs) -> dict[str, Any]:
     """What was changed when a configuration was evaluated again, from the columns that say so."""
     episodes, found = runs.evaluations, {}
-    for name in (n for n in episodes if n in ("env", *OF_PLAY) or n.startswith(ENV)):
+    for name in (
+        n for n in episodes if n in ("env", *RunOptions.names(Effect.SCORING)) or n.startswith(ENV)
+    ):
         values = episodes[name].drop_duplicates().tolist()
         if len(values) > 1:
             raise InputError(
@@ -94,7 +97,7 @@ def _entrant(label: str | None, runs: Runs, env: str, env_sweeps: str) -> Entran
     manifest, settings, changed = runs.manifest, runs[0].settings, _conditions(runs)
     about = {
         name: changed.get(name, manifest[name])
-        for name in ("agent", "preset", "steps", "loop", *OF_PLAY)
+        for name in ("agent", "preset", "steps", "loop", *RunOptions.names(Effect.SCORING))
     }
     about["measure"] = runs.measure
     about |= {"x64": True} if manifest["jax_modes"].get("jax_enable_x64") else {}

@@ -9,9 +9,10 @@ import pandas as pd
 
 from shoal.agents.experiment.common import compilation, console, parsing, pytrees
 from shoal.agents.experiment.config import planning, sweeps, user_code
-from shoal.agents.experiment.config.run_options import OF_PLAY, Protocol
+from shoal.agents.experiment.config.options import Effect
+from shoal.agents.experiment.config.run_options import RunOptions
 from shoal.agents.experiment.runners import evaluators, sources
-from shoal.agents.experiment.runners.evaluators import Entry
+from shoal.agents.experiment.runners.evaluators import Snapshot
 from shoal.agents.experiment.storage import env_specs, writer
 from shoal.agents.experiment.storage.reader import Stored, mean_returns
 from shoal.blocks import spaces
@@ -23,11 +24,12 @@ from shoal.envs import catalog as env_catalog
 _DEFAULT_EPISODES = 128
 
 
-def protocol(stored: Stored, **given: Any) -> Protocol:
+def protocol(stored: Stored, **given: Any) -> RunOptions:
     """The protocol that training used, except where an argument is not None."""
-    saved = {name: stored.manifest[name] for name in given}
-    saved["eval_episodes"] = saved["eval_episodes"] or _DEFAULT_EPISODES
-    chosen = Protocol(**saved | {name: v for name, v in given.items() if v is not None})
+    saved = stored.manifest | {
+        "eval_episodes": stored.manifest["eval_episodes"] or _DEFAULT_EPISODES
+    }
+    chosen = RunOptions.from_manifest(saved, **given)
     if not chosen.eval_episodes:
         raise InputError("eval_episodes = 0 leaves nothing to evaluate.")
     return chosen
@@ -60,9 +62,9 @@ class Stage:
         values = self.stored.settings(run)
         return {name: values[name] for name in self._carried} | self._changes
 
-    def conditions(self, run: int, chosen: Protocol) -> dict[str, Any]:
+    def conditions(self, run: int, chosen: RunOptions) -> dict[str, Any]:
         """What makes a run's returns here measure something else than those in eval.csv do."""
-        of_play = {name: getattr(chosen, name) for name in OF_PLAY}
+        of_play = {name: getattr(chosen, name) for name in RunOptions.names(Effect.SCORING)}
         of_play = {name: v for name, v in of_play.items() if v != self.stored.manifest[name]}
         if self._is_same:
             return self._changes | of_play
@@ -95,18 +97,18 @@ def _steps(stored: Stored, run: int, step: Any) -> list[int]:
 
 def batches(
     stage: Stage, runs: Sequence[int], step: Any
-) -> Iterator[tuple[Agent, int, Iterator[Entry]]]:
+) -> Iterator[tuple[Agent, int, Iterator[Snapshot]]]:
     """For each set of runs that share a program: the agent, how many entries, and the entries."""
     members: dict[Any, list[tuple[int, Env | HostEnv]]] = {}
     stored = stage.stored
     for run, env in zip(runs, map(stage.env, runs), strict=True):
         members.setdefault((stored.slots[run][0], planning.program(env)), []).append((run, env))
 
-    def entries(template: Any, due: dict[int, dict[int, Env | HostEnv]]) -> Iterator[Entry]:
+    def entries(template: Any, due: dict[int, dict[int, Env | HostEnv]]) -> Iterator[Snapshot]:
         for at, alive in sorted(due.items()):
             in_order = sorted(alive)
             for run, params in zip(in_order, stored.params(in_order, at, template), strict=True):
-                yield Entry(run, at, params, alive[run])
+                yield Snapshot(run, at, params, alive[run])
 
     for batch in members.values():
         due: dict[int, dict[int, Env | HostEnv]] = {}
@@ -122,14 +124,14 @@ def batches(
 
 
 def play(
-    stage: Stage, runs: Sequence[int], step: Any, chosen: Protocol, devices: Sequence[Any]
-) -> Iterator[tuple[Entry, Episodes]]:
+    stage: Stage, runs: Sequence[int], step: Any, chosen: RunOptions, devices: Sequence[Any]
+) -> Iterator[tuple[Snapshot, Episodes]]:
     """The episodes of each run that had not diverged, at a step, at the last, or at "all"."""
     for agent, count, entries in batches(stage, runs, step):
         compilation.make_room_for_programs()
         first = next(entries)
         evaluator = sources.evaluator(agent, first, count, chosen, devices, console.say)
-        yield from evaluator.play(itertools.chain([first], entries))
+        yield from evaluator.evaluate(itertools.chain([first], entries))
 
 
 def _lost_steps(stored: Stored, run: int, step: int | str | None, played: set[int]) -> list[int]:
@@ -140,7 +142,7 @@ def _lost_steps(stored: Stored, run: int, step: int | str | None, played: set[in
     return sorted(at for at in steps if at <= end and stored.diverged_by(run, at))
 
 
-def _floors(stage: Stage, chosen: Protocol, table: pd.DataFrame) -> pd.Series:
+def _floors(stage: Stage, chosen: RunOptions, table: pd.DataFrame) -> pd.Series:
     """For each run, the lowest mean return on its task, in training or in this evaluation."""
     stored, tasks = stage.stored, {}
     for run in table["run"].unique():
@@ -155,7 +157,7 @@ def episode_table(
     stage: Stage,
     runs: Sequence[int],
     step: int | str | None,
-    chosen: Protocol,
+    chosen: RunOptions,
     devices: Sequence[Any],
 ) -> pd.DataFrame:
     """Plays some runs, and returns the table of `Runs.evaluate`."""
@@ -164,7 +166,7 @@ def episode_table(
     step = parsing.count("step", step) if is_one_step else step
     alive = [run for run in runs if not (is_one_step and stored.diverged_by(run, int(step or 0)))]
     played = play(stage, alive, step, chosen, devices)
-    rows = [row for entry, episodes in played for row in evaluators.rows(entry, episodes)]
+    rows = [row for entry, episodes in played for row in evaluators.episode_rows(entry, episodes)]
     if not rows:
         raise InputError("These runs diverged, or saved no policy: there is nothing to evaluate.")
     steps = {row[1] for row in rows}

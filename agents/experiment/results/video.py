@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from PIL import Image
 
 from shoal.agents.experiment.common import files, outputs
-from shoal.agents.experiment.config.run_options import Protocol
-from shoal.agents.experiment.runners.evaluators import Entry
+from shoal.agents.experiment.config.run_options import RunOptions
+from shoal.agents.experiment.runners import evaluators
+from shoal.agents.experiment.runners.evaluators import Snapshot
 from shoal.blocks import evaluation, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Agent, HostEnv
@@ -25,7 +26,7 @@ def check_path(path: files.PathLike) -> Path:
     return outputs.check_new(path)
 
 
-def gif(agent: Agent, entry: Entry, protocol: Protocol) -> bytes:
+def gif(agent: Agent, entry: Snapshot, protocol: RunOptions) -> bytes:
     """The protocol's episode 0, up to `MAX_FRAMES` steps of it."""
     env = entry.env
     if isinstance(env, HostEnv) or env.render is None:
@@ -33,11 +34,11 @@ def gif(agent: Agent, entry: Entry, protocol: Protocol) -> bytes:
             "This env cannot be drawn. Jumanji's envs and gymnax's MinAtar and classic control "
             "can, and so can an Env of your own that has `render`."
         )
-    start, advance = evaluation.episode(env, protocol.actor(agent))
+    start, advance = evaluation.episode(env, evaluators.choose_actor(agent, protocol))
     key = evaluation.episode_keys(jnp.uint32(protocol.eval_seed), jnp.arange(1))[0]
     advance, params = jax.jit(advance), jax.device_put(entry.params)
     plays = [jax.jit(start)(key, trees.as_arrays(env.params))]
-    limit = protocol.max_steps(env)
+    limit = evaluators.max_steps(env, protocol)
     while not plays[-1].ended and len(plays) <= min(limit, MAX_FRAMES):
         plays.append(advance(plays[-1], params))
     if not plays[-1].ended and limit > MAX_FRAMES:

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from shoal.agents.experiment.common import console, interrupts, pytrees, system
+from shoal.agents.experiment.common import interrupts, pytrees, system
 from shoal.agents.experiment.common.console import Progress
 from shoal.agents.experiment.common.pytrees import Arrays
 from shoal.agents.experiment.runners import evaluators, metrics_log, sources
 from shoal.agents.experiment.runners.distributed import leader
-from shoal.agents.experiment.runners.evaluators import Entry, Evaluator
+from shoal.agents.experiment.runners.evaluators import Evaluator, Snapshot
 from shoal.agents.experiment.runners.memory_plan import Layout
 from shoal.agents.experiment.runners.programs import MAX_CHUNK, Compiled, Program
 from shoal.agents.experiment.storage import manifests
@@ -38,7 +38,7 @@ class Outlets(NamedTuple):
 
     directory: Directory
     progress: Progress
-    listeners: Sequence[console.Callback]
+    listeners: Sequence[metrics_log.Callback]
 
 
 def checkpoint_shapes(program: Program) -> dict[str, Any]:
@@ -63,7 +63,7 @@ def train_group(layout: Layout, outlets: Outlets) -> None:
         nonlocal judge
         if plan.protocol.eval_episodes:
             snapshots = plan.num_snapshots(group) if plan.eval_when == "after" else 1
-            like, at_once = Entry(0, 0, program.params, group.env), snapshots * layout.wave
+            like, at_once = Snapshot(0, 0, program.params, group.env), snapshots * layout.wave
             judge = sources.evaluator(
                 group.agent, like, at_once, plan.protocol, plan.devices, outlets.progress.say
             )
@@ -238,30 +238,32 @@ class Driver:
             self._commit()
             raise
 
-    def _as_record(self, row: dict[str, Any]) -> console.Record:
+    def _as_record(self, row: dict[str, Any]) -> metrics_log.Record:
         run, plan = row["run"], self._plan
         settings = dict(plan.configuration(run).values)
-        return console.Record(run, plan.seed(run), row["step"], settings, metrics_log.present(row))
+        return metrics_log.Record(
+            run, plan.seed(run), row["step"], settings, metrics_log.present(row)
+        )
 
     def _sound_rows(self, step: int) -> list[int]:
         """The rows that had not diverged by this step."""
         failed = self._log.diverged_at * self._group.budget.steps_per_iteration
         return (self._rows.start + np.flatnonzero((failed == 0) | (failed > step))).tolist()
 
-    def _entries(self, steps: Sequence[int]) -> Iterator[Entry]:
+    def _entries(self, steps: Sequence[int]) -> Iterator[Snapshot]:
         for step in steps:
             rows = self._sound_rows(step)
             for row, own in zip(
                 rows, self._snapshots.read(step, rows, self._template), strict=True
             ):
                 run = self._group.runs[row]
-                yield Entry(run, step, own, self._plan.configuration(run).env)
+                yield Snapshot(run, step, own, self._plan.configuration(run).env)
 
     def _evaluate(self) -> None:
         """Plays the snapshots that are still to be evaluated. That of the last step ends a run."""
         steps, self._unevaluated = self._unevaluated, []
         judge = self._evaluator
-        played = judge.play(self._entries(steps), self._pause) if judge else iter(())
+        played = judge.evaluate(self._entries(steps), self._pause) if judge else iter(())
         for step in steps:
             means = []
             if self._evaluator:
@@ -272,13 +274,13 @@ class Driver:
                 self._finish(means)
             self._tell(means)
 
-    def _write(self, played: Iterable[tuple[Entry, Episodes]]) -> list[dict[str, Any]]:
+    def _write(self, played: Iterable[tuple[Snapshot, Episodes]]) -> list[dict[str, Any]]:
         """Adds one snapshot's episodes to eval.csv, all or none. Gives each run's means."""
         means = []
 
         def rows() -> Iterator[tuple[Any, ...]]:
             for entry, episodes in played:
-                yield from evaluators.rows(entry, episodes)
+                yield from evaluators.episode_rows(entry, episodes)
                 means.append(
                     {"run": entry.run, "step": entry.step}
                     | {"eval_return": evaluators.mean(episodes.returns)}

@@ -1,27 +1,25 @@
-"""Evaluating many policies, in tiles of a fixed size so that memory stays bounded."""
+"""Evaluating many policies, in batches of a fixed size so that memory stays bounded."""
 
 import itertools
-import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from shoal.agents.experiment.common import compilation, pytrees
-from shoal.agents.experiment.config.run_options import Protocol
+from shoal.agents.experiment.config.run_options import RunOptions
 from shoal.blocks import evaluation, parallel, trees
 from shoal.blocks.evaluation import Episodes
-from shoal.blocks.types import Agent, Env, HostEnv, PyTree
+from shoal.blocks.types import Actor, Agent, Env, HostEnv, PyTree
 
-_TILE_BYTES = 32 * 2**20
-_TILE_EPISODES = 1024
-_TILE_LANES = 2**16
+# One call of the program takes at most this much: weights, episodes of a policy, episodes in all.
+_BATCH_BYTES, _EPISODES_PER_POLICY, _BATCH_EPISODES = 32 * 2**20, 1024, 2**16
 
 
-class Entry(NamedTuple):
-    """One run's policy params at one step, and the env that it is to play."""
+class Snapshot(NamedTuple):
+    """One run's policy params at one step, and the env that it is to be evaluated in."""
 
     run: int
     step: int
@@ -29,93 +27,94 @@ class Entry(NamedTuple):
     env: Env | HostEnv
 
 
-def rows(entry: Entry, episodes: Episodes) -> Iterator[tuple[Any, ...]]:
-    """An entry's rows of eval.csv."""
-    columns = (np.asarray(column).tolist() for column in episodes)
-    for episode, (total, length, cut) in enumerate(zip(*columns, strict=True)):
-        yield entry.run, entry.step, episode, total, length, int(cut)
-
-
-def mean(values: Any) -> float:
-    """The mean of float32 values, summed in float64 as a reader of eval.csv would."""
-    return float(np.mean(values, dtype=np.float64))
-
-
-class Evaluator(typing.Protocol):
-    """Plays the episodes of a protocol, for entries that share an agent and an env's program."""
+class Evaluator(Protocol):
+    """Evaluates snapshots that share an agent and an env's program."""
 
     def compile(self) -> None:
         """Compiles what it can ahead of time."""
 
-    def play(
-        self, entries: Iterable[Entry], pause: Callable[[], Any] = tuple
-    ) -> Iterator[tuple[Entry, Episodes]]:
-        """Each entry with its episodes, in order. `pause` is called wherever it could stop."""
+    def evaluate(
+        self, snapshots: Iterable[Snapshot], pause: Callable[[], Any] = tuple
+    ) -> Iterator[tuple[Snapshot, Episodes]]:
+        """Yields each snapshot with its episodes, in order. Calls `pause` where it could stop."""
+
+
+def episode_rows(snapshot: Snapshot, episodes: Episodes) -> Iterator[tuple[Any, ...]]:
+    """Yields a snapshot's rows of eval.csv."""
+    columns = (np.asarray(column).tolist() for column in episodes)
+    for episode, (total, length, cut) in enumerate(zip(*columns, strict=True)):
+        yield snapshot.run, snapshot.step, episode, total, length, int(cut)
+
+
+def mean(values: Any) -> float:
+    """Returns the mean of float32 values, summed in float64 as a reader of eval.csv would."""
+    return float(np.mean(values, dtype=np.float64))
+
+
+def choose_actor(agent: Agent, options: RunOptions) -> Actor:
+    """Returns the actor that `eval_actions` names."""
+    return agent.eval_actor if options.eval_actions == "greedy" else agent.actor
+
+
+def max_steps(
+    env: Env | HostEnv, options: RunOptions, fallback: int = evaluation.FALLBACK_MAX_STEPS
+) -> int:
+    """Returns where an episode is cut. By default that is never before the env's time limit."""
+    return options.eval_max_steps or env.spec.time_limit or fallback
 
 
 class DeviceEvaluator:
-    """An `Evaluator` for an env that is written in JAX."""
+    """An `Evaluator` for an env in JAX. Its arguments are those of `sources.evaluator`."""
 
     def __init__(
-        self, agent: Agent, like: Entry, at_once: int, protocol: Protocol, devices: Sequence[Any]
+        self,
+        agent: Agent,
+        example: Snapshot,
+        at_once: int,
+        options: RunOptions,
+        devices: Sequence[Any],
+        say: Callable[[str], None] | None = None,
     ) -> None:
-        """Traces the program.
-
-        Args:
-          agent: whose actors act.
-          like: an entry with the shapes of those to come.
-          at_once: how many entries will be given together.
-          protocol: the episodes.
-          devices: where to play them.
-        """
-        self._protocol = protocol
-        actor, env = protocol.actor(agent), like.env
+        self._options, actor, env = options, choose_actor(agent, options), example.env
         assert isinstance(env, Env)
-        tiles = -(-protocol.eval_episodes // _TILE_EPISODES)
-        self._episodes = size = -(-protocol.eval_episodes // tiles)
-        weight = pytrees.num_bytes(like.params)
-        fits = max(min(_TILE_BYTES // max(weight, 1), _TILE_LANES // size), len(devices))
-        # Tiles of equal size waste the least on padding the last one.
-        self._placement = parallel.place(-(-at_once // -(-at_once // fits)), devices)
+        self._episodes = size = pytrees.even_size(options.eval_episodes, _EPISODES_PER_POLICY)
+        weights = max(pytrees.num_bytes(example.params), 1)
+        fits = max(min(_BATCH_BYTES // weights, _BATCH_EPISODES // size), len(devices))
+        self._placement = parallel.place(pytrees.even_size(at_once, fits), devices)
 
-        def play(own: PyTree, shared: PyTree) -> Episodes:
-            (params, env_params, max_steps), (seed, first) = own, shared
+        def play(per_run: PyTree, shared: PyTree) -> Episodes:
+            (params, env_params, limit), (seed, first) = per_run, shared
             keys = evaluation.episode_keys(seed, first + jnp.arange(size))
-            return evaluation.evaluate(keys, env, actor, params, env_params, max_steps)
+            return evaluation.evaluate(keys, env, actor, params, env_params, limit)
 
-        blank = like._replace(
-            params=jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like.params)
-        )
-        self._lowered = parallel.over_runs(play, self._placement).lower(
-            self._tile([blank]), self._shared(0)
-        )
+        zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), example.params)
+        arguments = self._batch([example._replace(params=zeros)]), self._shared(0)
+        self._lowered = parallel.over_runs(play, self._placement).lower(*arguments)
         self._program: Any = None
 
     def compile(self) -> None:
-        """Compiles the program, if that is still to be done."""
         self._program = self._program or compilation.build(self._lowered)
 
     def _shared(self, first_episode: int) -> PyTree:
-        return np.uint32(self._protocol.eval_seed), np.int32(first_episode)
+        return np.uint32(self._options.eval_seed), np.int32(first_episode)
 
-    def _tile(self, entries: list[Entry]) -> PyTree:
-        padded = entries + entries[-1:] * (self._placement.num_runs - len(entries))
-        own = [(e.params, e.env.params, self._protocol.max_steps(e.env)) for e in padded]
-        return self._placement.split(pytrees.stack(own))
+    def _batch(self, snapshots: list[Snapshot]) -> PyTree:
+        padded = snapshots + snapshots[-1:] * (self._placement.num_runs - len(snapshots))
+        per_run = [(s.params, s.env.params, max_steps(s.env, self._options)) for s in padded]
+        return self._placement.split(pytrees.stack(per_run))
 
-    def play(
-        self, entries: Iterable[Entry], pause: Callable[[], Any] = tuple
-    ) -> Iterator[tuple[Entry, Episodes]]:
-        """Only one tile of entries is held at a time."""
+    def evaluate(
+        self, snapshots: Iterable[Snapshot], pause: Callable[[], Any] = tuple
+    ) -> Iterator[tuple[Snapshot, Episodes]]:
         self.compile()
-        remaining, total = iter(entries), self._protocol.eval_episodes
-        while tile := list(itertools.islice(remaining, self._placement.num_runs)):
-            own = self._tile(tile)
+        remaining, total = iter(snapshots), self._options.eval_episodes
+        while batch := list(itertools.islice(remaining, self._placement.num_runs)):
+            per_run = self._batch(batch)
             parts = [
-                self._placement.merge(self._program(own, self._shared(first)))
+                self._placement.merge(self._program(per_run, self._shared(first)))
                 for first in range(0, total, self._episodes)
             ]
-            played = jax.tree.map(lambda *xs: np.concatenate(xs, axis=1)[:, :total], *parts)
-            for i, entry in enumerate(tile):
+            episodes = jax.tree.map(lambda *xs: np.concatenate(xs, axis=1)[:, :total], *parts)
+            for i, snapshot in enumerate(batch):
                 pause()
-                yield entry, trees.take(played, i)
+                yield snapshot, trees.take(episodes, i)

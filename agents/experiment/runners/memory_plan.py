@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from shoal.agents.experiment.common import parsing, pytrees, system
+from shoal.agents.experiment.common import console, parsing, pytrees, system
 from shoal.agents.experiment.config.planning import Plan
 from shoal.agents.experiment.config.scaling import Scaling
 from shoal.agents.experiment.runners.programs import Program
@@ -144,9 +144,9 @@ def _refusal(program: Program, footprint: Footprint, allowed: int) -> InputError
     values = (f"{name} (now {parsing.text(getattr(program.group.config, name))})" for name in names)
     remedy = f"Lower {' or '.join(values)}" if names else "Use a smaller network or env"
     source = "memory_limit is" if program.plan.memory_limit else "the memory that is free allows"
-    needs = parsing.size_text(_peak(footprint, 1, program.plan.scaling))
+    needs = console.format_size(_peak(footprint, 1, program.plan.scaling))
     return InputError(
-        f"One run needs about {needs}, and {source} {parsing.size_text(allowed)}. {remedy}, or "
+        f"One run needs about {needs}, and {source} {console.format_size(allowed)}. {remedy}, or "
         "give a higher memory_limit."
     )
 

@@ -1,13 +1,35 @@
 """From the metrics of each iteration to the rows of train.csv, on the host."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from shoal.blocks.schedules import Budget
 
 _EPISODE_METRICS = ("episodes", "return", "length")
+
+
+class Record(NamedTuple):
+    """One run's metrics at one step.
+
+    Attributes:
+      run: its number in runs.csv.
+      seed: its seed.
+      step: the environment steps that it had taken.
+      settings: all of its settings, by name.
+      metrics: a row of train.csv less `run` and `step`; or `eval_return` and `eval_length`, the
+        means of an evaluation. Missing values are left out.
+    """
+
+    run: int
+    seed: int
+    step: int
+    settings: dict[str, Any]
+    metrics: dict[str, float]
+
+
+Callback: TypeAlias = Callable[[list[Record]], object]
 
 
 def _add_in_order(total: np.ndarray, parts: np.ndarray) -> np.ndarray:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from shoal.agents.experiment.common.pytrees import Arrays
-from shoal.agents.experiment.config.run_options import Protocol
+from shoal.agents.experiment.config.run_options import RunOptions
 from shoal.agents.experiment.runners.device import DeviceWave, Wave
-from shoal.agents.experiment.runners.evaluators import DeviceEvaluator, Entry, Evaluator
+from shoal.agents.experiment.runners.evaluators import DeviceEvaluator, Evaluator, Snapshot
 from shoal.agents.experiment.runners.host.evaluator import HostEvaluator
 from shoal.agents.experiment.runners.host.waves import HostWave
 from shoal.agents.experiment.runners.programs import Compiled, Program
@@ -23,9 +23,9 @@ def wave(
 
 def evaluator(
     agent: Agent,
-    like: Entry,
+    like: Snapshot,
     at_once: int,
-    protocol: Protocol,
+    protocol: RunOptions,
     devices: Sequence[Any],
     say: Callable[[str], None] | None = None,
 ) -> Evaluator:

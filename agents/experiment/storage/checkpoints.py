@@ -167,7 +167,7 @@ def write(folder: Path, start: int, states: Iterable[Arrays]) -> str:
 
 def _contents(folder: Path) -> dict[str, Any]:
     path = folder / _CONTENTS
-    return schema.read(path.read_bytes(), _FORM, path, "a checkpoint")
+    return schema.read(path.read_bytes(), dict, path, "a checkpoint")
 
 
 def _added(contents: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -194,7 +194,9 @@ def verify(folder: Path, sha256: str | None, like: Mapping[str, Any], remedy: st
     check_digest(folder, sha256, remedy)
     contents = _contents(folder)
     described = contents["arrays"] + _added(contents)
-    saved = {one["name"]: (one["shape"], one["dtype"]) for one in described}
+    saved = {
+        one["name"]: np.broadcast_to(np.zeros((), one["dtype"]), one["shape"]) for one in described
+    }
     pytrees.check_shapes(saved, like, (), folder)
 
 

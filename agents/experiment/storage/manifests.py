@@ -136,7 +136,7 @@ def describe(plan: "Plan") -> dict[str, Any]:
         "log_every": plan.log_every,
         "eval_every": plan.eval_every,
         "eval_when": plan.eval_when,
-        **vars(plan.protocol),
+        **{n: getattr(plan.protocol, n) for n in plan.protocol.names(evaluation=True)},
         "checkpoint_every": plan.checkpoint_every,
         "memory_limit": plan.memory_limit,
         "tensorboard": plan.tensorboard,
@@ -225,11 +225,10 @@ def read(root: Path) -> dict[str, Any]:
         if (root / "retest" / NAME).is_file():
             what = f"is a search, whose finalists' runs are in {root / 'retest'}"
         raise InputError(f"{root} is not a run directory: it {what}.")
-    manifest = schema.read(source.read_bytes(), _FORM, source, "a manifest")
+    manifest = schema.read(source.read_bytes(), dict, source, "a manifest")
     if contradiction := _contradiction(manifest):
         raise InputError(f"{source} is damaged: {contradiction}.")
     manifest = migrations.manifest(manifest, _identity)
-    schema.check_form(manifest, _SINCE_VERSION_2, source, "a manifest")
     return manifest
 
 

@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import safetensors
@@ -73,7 +73,7 @@ class Snapshots:
 
     def _open(self, step: int, rows: range, template: PyTree) -> PyTree:
         path = self.path(step, rows)
-        description, arrays = read_arrays(path, {"fingerprint": str}, "a snapshot")
+        description, arrays = read_arrays(path, _ArrayFile, "a snapshot")
         if not self._identity(step, rows).items() <= description.items():
             raise InputError(f"{path} belongs to another experiment, or it has been renamed.")
         return pytrees.fill(template, arrays, (len(rows),), path)
@@ -94,7 +94,7 @@ class Snapshots:
         for is_kept, alike in itertools.groupby(range(len(kept)), kept.__getitem__):
             if is_kept:
                 indices = list(alike)
-                arrays = read_arrays(self.path(step, rows), {}, "a snapshot")[1]
+                arrays = read_arrays(self.path(step, rows), _ArrayFile, "a snapshot")[1]
                 own = (trees.take(arrays, np.s_[i, ...]) for i in indices)
                 for path in self.write(step, rows[indices[0]], own):
                     files.to_disk(path)
@@ -119,14 +119,14 @@ def to_bytes(tree: PyTree, description: Mapping[str, Any]) -> bytes:
     return safetensors.numpy.save(arrays, {_METADATA_KEY: files.as_json(whole, None).decode()})
 
 
-def read_arrays(path: Path, form: dict[str, Any], kind: str) -> tuple[dict[str, Any], Arrays]:
+def read_arrays(path: Path, form: Any, kind: str) -> tuple[dict[str, Any], Arrays]:
     """The description and the arrays of such a file, if it is whole and is of this kind."""
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
     try:
         with safetensors.safe_open(path, "numpy") as file:
             text, names = (file.metadata() or {}).get(_METADATA_KEY, "null"), file.keys()
-            description = schema.read(text, form | {"sha256": str}, path, kind)
+            description = schema.read(text, form, path, kind)
             arrays = {name: file.get_tensor(name) for name in names}
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"{path} is damaged, or is not a safetensors file: {error}") from None
@@ -135,7 +135,18 @@ def read_arrays(path: Path, form: dict[str, Any], kind: str) -> tuple[dict[str, 
     return description, arrays
 
 
-_FORM = {"agent": str, "env": str, "own_parts": [str], "settings": dict, "spec": dict}
+class _ArrayFile(TypedDict):
+    fingerprint: str
+    sha256: str
+
+
+class _PolicyFile(_ArrayFile):
+    agent: str
+    env: str
+    own_parts: list[str]
+    settings: dict
+    spec: dict
+    jax_modes: NotRequired[dict]
 
 
 def _identity(description: Mapping[str, Any]) -> Any:
@@ -153,8 +164,8 @@ def read_policy(path: files.PathLike) -> tuple[Path, dict[str, Any], dict[str, n
     source = Path(path).expanduser()
     if source.is_dir():
         raise InputError(f"{source} is a directory. Open a run directory with experiment.load.")
-    description, arrays = read_arrays(source, _FORM | {"fingerprint": str}, "a saved policy")
+    description, arrays = read_arrays(source, _PolicyFile, "a saved policy")
     schema.check_fingerprint(_identity(description), description["fingerprint"], source)
     description = migrations.policy(description)
-    schema.check_form(description, {"jax_modes": dict}, source, "a saved policy")
+    schema.validate(description.get("jax_modes"), dict, source, "a saved policy")
     return source, description, arrays

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from shoal.agents.experiment.common import files
-from shoal.agents.experiment.common.console import Record
+from shoal.agents.experiment.runners.metrics_log import Record
 from shoal.blocks.errors import InputError
 
 FOLDER = "tensorboard"

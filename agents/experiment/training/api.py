@@ -4,9 +4,10 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from shoal.agents.experiment.common import console, files, outputs
+from shoal.agents.experiment.common import files, outputs
 from shoal.agents.experiment.results import summary
 from shoal.agents.experiment.results.runs import Runs, load
+from shoal.agents.experiment.runners import metrics_log
 from shoal.agents.experiment.runners.distributed import follower, leader
 from shoal.agents.experiment.storage import writer
 from shoal.agents.experiment.training import outline, trainer
@@ -47,7 +48,7 @@ def train(
     out: files.PathLike | None = None,
     resume: bool = False,
     tensorboard: bool = False,
-    callback: console.Callback | None = None,
+    callback: metrics_log.Callback | None = None,
     verbose: bool = True,
 ) -> Runs:
     """Trains every configuration with every seed, batched, and writes a run directory.
@@ -109,7 +110,7 @@ def resume(
     learner_devices: Iterable[int] | str | None = None,
     actor_devices: Iterable[int] | str | None = None,
     tensorboard: bool | None = None,
-    callback: console.Callback | None = None,
+    callback: metrics_log.Callback | None = None,
     verbose: bool = True,
 ) -> Runs:
     """Goes on with a run directory from its last checkpoints. A finished one is left as it is.
@@ -150,7 +151,7 @@ def lead(
     given: Mapping[str, Any],
     out: files.PathLike | None,
     resume: bool,
-    callback: console.Callback | None,
+    callback: metrics_log.Callback | None,
     verbose: bool,
 ) -> Runs:
     """`prepare` and then `execute`, in the only process or in the first of several."""
@@ -183,7 +184,7 @@ def prepare(
 
 
 def execute(
-    job: trainer.Job, given: Mapping[str, Any], callback: console.Callback | None, verbose: bool
+    job: trainer.Job, given: Mapping[str, Any], callback: metrics_log.Callback | None, verbose: bool
 ) -> Runs:
     """Trains whatever is left of a job, and gives its runs."""
     own = _own_code(given)

@@ -10,7 +10,7 @@ import jax
 from shoal.agents.experiment.common import console, parsing, pytrees, system
 from shoal.agents.experiment.common.console import counted
 from shoal.agents.experiment.config.planning import Plan
-from shoal.agents.experiment.runners import advance
+from shoal.agents.experiment.runners import advance, evaluators
 from shoal.agents.experiment.storage import manifests
 from shoal.agents.experiment.training.trainer import Job
 
@@ -47,8 +47,8 @@ def warn_of_costs(job: Job) -> None:
     free = shutil.disk_usage(next(place for place in (out, *out.parents) if place.exists())).free
     if plan.checkpoint_every != 0 and _checkpoint_bytes(job) > free:
         warnings.warn(
-            f"Checkpoints may take {parsing.size_text(_checkpoint_bytes(job))}, and the disk has "
-            f"{parsing.size_text(free)} free. checkpoint_every = 0 keeps none.",
+            f"Checkpoints may take {console.format_size(_checkpoint_bytes(job))}, and the disk has "
+            f"{console.format_size(free)} free. checkpoint_every = 0 keeps none.",
             stacklevel=4,
         )
     training, evaluation = plan.total_steps, _most_evaluation_steps(plan)
@@ -72,7 +72,7 @@ def _evaluation(plan: Plan) -> str:
     if most is not None:
         cost = f"at most {most:,} steps in all"
     else:
-        longest = max(protocol.max_steps(group.env) for group in plan.groups)
+        longest = max(evaluators.max_steps(group.env, protocol) for group in plan.groups)
         cost = (
             f"{_episodes(plan):,} episodes in all, of a length that the env does not state (any "
             f"that reaches {longest:,} steps may be cut, which is reported)"
@@ -87,8 +87,8 @@ def _memory(job: Job) -> str:
     largest = max(job.layouts, key=lambda layout: layout.peak)
     waves = sum(-(-len(one.program.group.runs) // one.wave) for one in job.layouts)
     text = (
-        f"about {parsing.size_text(largest.peak)}, of {parsing.size_text(job.limit)} allowed; "
-        f"{parsing.size_text(largest.footprint.state)} a run"
+        f"about {console.format_size(largest.peak)}, of {console.format_size(job.limit)} allowed; "
+        f"{console.format_size(largest.footprint.state)} a run"
     )
     if largest.program.is_hosted:
         text += "; the simulators' own is not counted"
@@ -106,7 +106,7 @@ def _checkpoints(job: Job) -> str:
         f"{period:,} steps" if period else f"{advance.SECONDS_BETWEEN_CHECKPOINTS // 60} minutes"
     )
     return (
-        f"every {every} and at the end; up to {parsing.size_text(_checkpoint_bytes(job))} on disk"
+        f"every {every} and at the end; up to {console.format_size(_checkpoint_bytes(job))} on disk"
     )
 
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import jax
 
-from shoal.agents.experiment.common import console, files, jax_modes, outputs
-from shoal.agents.experiment.common.console import Progress, slowly
+from shoal.agents.experiment.common import files, jax_modes, outputs
+from shoal.agents.experiment.common.console import Progress
 from shoal.agents.experiment.config import planning, user_code
 from shoal.agents.experiment.config.planning import Plan
 from shoal.agents.experiment.runners import advance, memory_plan, metrics_log
@@ -58,7 +58,7 @@ def _fit(plan: Plan, out: Path | None, saved: Any, manifest: dict[str, Any], ver
     if plan.tensorboard:
         tensorboard.check()
     start, limit = time.perf_counter(), memory_plan.limit(plan)
-    groups = slowly(plan.groups, "Planning the memory of each group", verbose)
+    groups = plan.groups
     layouts = [memory_plan.lay_out(Program(plan, group), limit) for group in groups]
     manifest["timing"]["compile_seconds"] += time.perf_counter() - start
     manifest["memory"] = {"limit": limit, "estimate": max(layout.peak for layout in layouts)}
@@ -116,17 +116,17 @@ def _how_to_go_on(job: Job, path: Path) -> str:
     return shlex.join(["shoal-train", f"--out={path}", "--resume", *own])
 
 
-def run(job: Job, path: Path, callback: console.Callback | None, verbose: bool) -> None:
+def run(job: Job, path: Path, callback: metrics_log.Callback | None, verbose: bool) -> None:
     """Trains every unfinished run, in a directory that this process has claimed."""
     with jax_modes.using(job.manifest["jax_modes"], all_threads=True):
         _run(job, path, callback, verbose)
 
 
-def _run(job: Job, path: Path, callback: console.Callback | None, verbose: bool) -> None:
+def _run(job: Job, path: Path, callback: metrics_log.Callback | None, verbose: bool) -> None:
     learners = [jax.local_devices().index(device) for device in job.plan.devices]
     leader.ask_all("plan", manifest=job.manifest, learners=learners)
     directory, plan = _open(job, path), job.plan
-    listeners: list[console.Callback] = [] if callback is None else [callback]
+    listeners: list[metrics_log.Callback] = [] if callback is None else [callback]
     if plan.tensorboard:
         listeners.insert(0, partial(tensorboard.append, path.absolute()))
     progress = Progress(plan.total_steps, verbose)

@@ -119,7 +119,7 @@ def of_setup(setup: Setup, path: Path | None, saved: dict[str, Any] | None) -> s
         "measure": own["measure"],
         "re-test": f"the best {own['finalists']:,} and your own settings, with "
         f"{own['retest_seeds']:,} new seeds",
-        "memory": f"{parsing.size_text(state)} a run, in a trial drawn from the space",
+        "memory": f"{console.format_size(state)} a run, in a trial drawn from the space",
         "resuming": f"after {console.counted(len(begun), 'trial')}" if saved else "",
         "out": str(path or ""),
     }

@@ -38,7 +38,7 @@ def check_free(path: Path) -> None:
 def read(path: Path) -> dict[str, Any]:
     """search.json, if it is sound."""
     source = path / NAME
-    saved = schema.read(source.read_bytes(), _FORM, source, "a search")
+    saved = schema.read(source.read_bytes(), dict, source, "a search")
     fingerprint = saved.pop("fingerprint")
     schema.check_fingerprint(saved, fingerprint, source)
     return migrations.search(saved)

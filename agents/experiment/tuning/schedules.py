@@ -9,7 +9,7 @@ import numpy as np
 
 from shoal.agents.experiment.common import files
 from shoal.agents.experiment.runners import evaluators, sources
-from shoal.agents.experiment.runners.evaluators import Entry
+from shoal.agents.experiment.runners.evaluators import Snapshot
 from shoal.agents.experiment.storage import env_specs, policy_files
 from shoal.agents.experiment.tuning import populations, records, retests
 from shoal.agents.experiment.tuning.methods import BASELINE, Result
@@ -42,9 +42,9 @@ def _best_policy(setup: Setup, number: int, trial: Trial) -> tuple[float, bytes]
         eval_seed=setup.retest([])["eval_seed"],
         eval_episodes=plan.protocol.eval_episodes or 128,
     )
-    entry = Entry(0, trial.steps, params, group.env)
+    entry = Snapshot(0, trial.steps, params, group.env)
     player = sources.evaluator(group.agent, entry, 1, protocol, plan.devices, setup.scorer.say)
-    ((_, episodes),) = player.play([entry])
+    ((_, episodes),) = player.evaluate([entry])
     description = {name: setup.described[name] for name in ("agent", "env", "own_parts")} | {
         **{"run": number, "seed": plan.seed(seed), "step": trial.steps},
         "settings": plan.configurations[0].values,

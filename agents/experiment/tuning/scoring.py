@@ -14,7 +14,7 @@ from shoal.agents.experiment.common.pytrees import Arrays
 from shoal.agents.experiment.config import planning
 from shoal.agents.experiment.config.planning import Group, Plan
 from shoal.agents.experiment.runners import evaluators, memory_plan, sources
-from shoal.agents.experiment.runners.evaluators import Entry, Evaluator
+from shoal.agents.experiment.runners.evaluators import Evaluator, Snapshot
 from shoal.agents.experiment.runners.programs import MAX_CHUNK, Program
 from shoal.agents.experiment.training import api
 from shoal.agents.experiment.tuning import shelves
@@ -152,7 +152,7 @@ class Scorer:
             owns = self.shelf.get(own for own, _ in tickets)
             donors = self.shelf.get(donor for _, donor in tickets if donor)
             for run, state, (_, donor) in zip(runs, owns, tickets, strict=True):
-                shapes = {name: (x.shape, x.dtype) for name, x in state.items() if name != _CURVE}
+                shapes = {name: x for name, x in state.items() if name != _CURVE}
                 pytrees.check_shapes(shapes, like, (), Path("A paused trial's state"))
                 if donor:
                     state = _inherit(program, state, next(donors), blank)
@@ -190,17 +190,17 @@ class Scorer:
         plan, group = layout.program.plan, layout.program.group
         key = planning.kind(group.config, group.env), layout.placement
         if key not in self._evaluators:
-            like, size = Entry(0, 0, layout.program.params, group.env), layout.placement.num_runs
+            like, size = Snapshot(0, 0, layout.program.params, group.env), layout.placement.num_runs
             self._evaluators[key] = sources.evaluator(
                 group.agent, like, size, plan.protocol, plan.devices, self.say
             )
         entries = (
-            Entry(i, 0, own, plan.configuration(runs[i]).env)
+            Snapshot(i, 0, own, plan.configuration(runs[i]).env)
             for i, own in enumerate(params)
             if sound[i]
         )
         scores = np.full(len(runs), np.nan)
-        for entry, episodes in self._evaluators[key].play(entries):
+        for entry, episodes in self._evaluators[key].evaluate(entries):
             scores[entry.run] = evaluators.mean(episodes.returns)
         return scores
 

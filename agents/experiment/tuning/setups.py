@@ -10,8 +10,9 @@ import numpy as np
 
 from shoal.agents.experiment.common import files, jax_modes, parsing
 from shoal.agents.experiment.config import planning, sweeps
+from shoal.agents.experiment.config.options import Effect
 from shoal.agents.experiment.config.planning import Plan
-from shoal.agents.experiment.config.run_options import MAX_SEED, OF_PLAY
+from shoal.agents.experiment.config.run_options import MAX_SEED, RunOptions
 from shoal.agents.experiment.training import api, resuming
 from shoal.agents.experiment.tuning import methods, optuna_method, spaces
 from shoal.agents.experiment.tuning.scoring import Scorer
@@ -29,7 +30,7 @@ OF_SCORES = (
     *("agent", "env", "own_parts", "steps", "seeds", "first_seed", "settings", "preset", "measure"),
     *("eval_episodes", "eval_seed", "eval_actions", "eval_max_steps", "space", "tuned"),
 )
-_OF_PLAY = ("eval_episodes", *OF_PLAY)
+_OF_PLAY = ("eval_episodes", *RunOptions.names(Effect.SCORING))
 _MAY_CHANGE = ("memory_limit", "checkpoint_every", "tensorboard", "trials_at_once")
 _POINTS_TRIED = 64
 _EPISODES_A_STRETCH = 4
@@ -207,7 +208,11 @@ def new(arguments: dict[str, Any], saved: Mapping[str, Any] | None = None) -> Se
     described = {
         **{"agent": example.rule.name, "env": example.env_name, "own_parts": [*example.parts]},
         **{"steps": example.steps, "seeds": len(example.seeds), "first_seed": example.seeds.start},
-        **{"preset": example.preset, "settings": menu.values(settings), **vars(example.protocol)},
+        **{
+            "preset": example.preset,
+            "settings": menu.values(settings),
+        },
+        **{n: getattr(example.protocol, n) for n in RunOptions.names(evaluation=True)},
         **{"measure": arguments["measure"], "method": method, "search_seed": seed, **counts},
         "space": {n: one.values if one.kind == "choice" else str(one) for n, one in space.items()},
         "tuned": example.tuned,

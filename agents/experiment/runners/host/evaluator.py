@@ -14,13 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from shoal.agents.experiment.common import console, system
-from shoal.agents.experiment.config.run_options import Protocol
-from shoal.agents.experiment.runners.evaluators import Entry
+from shoal.agents.experiment.config.run_options import RunOptions
+from shoal.agents.experiment.runners import evaluators
+from shoal.agents.experiment.runners.evaluators import Snapshot
 from shoal.agents.experiment.runners.host import actors
 from shoal.blocks import evaluation, spaces, trees
 from shoal.blocks.evaluation import Episodes
 from shoal.blocks.types import ActorInput, Agent, Array, HostEnv, PyTree
 from shoal.envs.host import pools
+from shoal.envs.host.simulators import FALLBACK_MAX_STEPS
 
 # The episodes that are still going are padded to one of these sizes, each of which is compiled.
 _BATCHES = (2, 16, 128)
@@ -65,9 +67,13 @@ class HostEvaluator:
     """An `Evaluator` for a `HostEnv`. Each episode has a new simulator, seeded by its number."""
 
     def __init__(
-        self, agent: Agent, protocol: Protocol, device: Any, say: Callable[[str], None] | None
+        self, agent: Agent, protocol: RunOptions, device: Any, say: Callable[[str], None] | None
     ) -> None:
-        self._actor, self._protocol, self._device = protocol.actor(agent), protocol, device
+        self._actor, self._protocol, self._device = (
+            evaluators.choose_actor(agent, protocol),
+            protocol,
+            device,
+        )
         self._say, self._said_at = say, time.monotonic()
         self._is_long: dict[Any, bool] = {}
         self._act = jax.jit(jax.vmap(self._act_once, (None, None, 0)))
@@ -89,7 +95,7 @@ class HostEvaluator:
 
     def _lengths(self, env: HostEnv, stop: threading.Event) -> Iterator[int]:
         """Counts an episode's steps, up to where it is cut."""
-        limit = self._protocol.max_steps(env)
+        limit = evaluators.max_steps(env, self._protocol, FALLBACK_MAX_STEPS)
         yield from range(limit)
         if self._protocol.eval_max_steps or env.spec.time_limit:
             return
@@ -103,7 +109,7 @@ class HostEvaluator:
         if self._is_long[env.open]:
             yield from range(limit, evaluation.FALLBACK_MAX_STEPS)
 
-    def _play(self, entry: Entry, numbers: np.ndarray, stop: threading.Event) -> Episodes:
+    def _play(self, entry: Snapshot, numbers: np.ndarray, stop: threading.Event) -> Episodes:
         env, size = entry.env, len(numbers)
         assert isinstance(env, HostEnv)
         roots = evaluation.episode_keys(jnp.uint32(self._protocol.eval_seed), jnp.asarray(numbers))
@@ -140,9 +146,9 @@ class HostEvaluator:
                     break
         return Episodes(*jax.tree.leaves((returns.astype(np.float32), lengths, live)))
 
-    def play(
-        self, entries: Iterable[Entry], pause: Callable[[], Any] = tuple
-    ) -> Iterator[tuple[Entry, Episodes]]:
+    def evaluate(
+        self, entries: Iterable[Snapshot], pause: Callable[[], Any] = tuple
+    ) -> Iterator[tuple[Snapshot, Episodes]]:
         """Each entry with its episodes, in order. `pause` is called many times a second."""
         self._said_at = time.monotonic()
         numbers, tile = np.arange(self._protocol.eval_episodes), _BATCHES[-1]

@@ -128,8 +128,8 @@ def test_all_runs_face_the_episodes_of_the_evaluation_seed(monkeypatch):
     assert len(set(returns[0])) == 5
     np.testing.assert_array_equal(returns, returns[[0, 0, 0]])
     assert not set(runs.evaluate(eval_seed=4)["return"]) & set(returns[0])
-    monkeypatch.setattr(evaluators, "_TILE_EPISODES", 2)
-    monkeypatch.setattr(evaluators, "_TILE_BYTES", 1)
+    monkeypatch.setattr(evaluators, "_EPISODES_PER_POLICY", 2)
+    monkeypatch.setattr(evaluators, "_BATCH_BYTES", 1)
     pd.testing.assert_frame_equal(runs.evaluate(), runs.evaluations, atol=1e-5)
 
 
