@@ -1,4 +1,4 @@
-"""The errors that stand for a user's mistake."""
+"""The errors that report a user's mistake."""
 
 import difflib
 from collections.abc import Iterable
@@ -11,7 +11,12 @@ class InputError(ValueError):
 
 
 class ActionSpaceError(InputError):
-    """An agent `needs` one kind of action, and the env `has` another."""
+    """The env's kind of action is one that the agent cannot handle.
+
+    Args:
+      needs: what the agent needs, such as "continuous actions".
+      has: what the env has, such as "2 discrete ones".
+    """
 
     def __init__(self, needs: str, has: str) -> None:
         super().__init__(needs, has)
@@ -22,12 +27,15 @@ class ActionSpaceError(InputError):
 
 
 def did_you_mean(name: str, known: Iterable[str], otherwise: str | None = None) -> str:
-    """A sentence that suggests the known name nearest to `name`.
+    """Suggests the known name that is nearest to a misspelt one.
 
     Args:
       name: what the user typed.
       known: the valid names.
-      otherwise: the sentence for when none is near. By default it lists them all.
+      otherwise: the sentence to return if no name is near. By default it lists them all.
+
+    Returns:
+      A sentence for an error message.
     """
     by_folded = {option.casefold(): option for option in known}
     nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1)

@@ -1,4 +1,17 @@
-"""Whole episodes of a policy, batched."""
+"""Evaluates a policy on a batch of whole episodes.
+
+Examples:
+  >>> import jax.numpy as jnp
+  >>> from shoal.blocks import evaluation
+  >>> from shoal.blocks.types import Actor
+  >>> from shoal.envs import toy
+  >>> env = toy.constant(reward=2.0, length=3)
+  >>> actor = Actor(init=lambda: (), step=lambda key, params, memory, inputs: (memory, 0, ()))
+  >>> keys = evaluation.episode_keys(seed=0, episodes=jnp.arange(2))
+  >>> episodes = evaluation.evaluate(keys, env, actor, (), env.params, max_steps=100)
+  >>> print(episodes.returns, episodes.lengths)
+  [6. 6.] [3 3]
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,15 +24,21 @@ from shoal.blocks.types import Actor, ActorInput, Array, Env, Key, Observation, 
 
 __all__ = ["Episodes", "episode_keys", "evaluate"]
 
-# Where an episode is cut in an env that states no time limit, so that evaluation always ends.
+# The longest episode in an env that states no time limit, so that evaluation always ends.
 FALLBACK_MAX_STEPS = 100_000
 
-# Training splits a seed's key, which folds in small numbers. This one keeps clear of those.
+# Splitting a key, as training does, is folding in small numbers. A large one cannot collide.
 _EVALUATION_STREAM = 2**31 + 1
 
 
 class Episodes(NamedTuple):
-    """Each episode's undiscounted return, its length, and whether `max_steps` cut it short."""
+    """The results of E evaluation episodes.
+
+    Attributes:
+      returns: the undiscounted returns, [E].
+      lengths: the numbers of steps, [E].
+      cut: whether `max_steps` stopped the episode before it ended, [E].
+    """
 
     returns: Array
     lengths: Array
@@ -27,7 +46,7 @@ class Episodes(NamedTuple):
 
 
 class Play(NamedTuple):
-    """An episode in progress, with its return and length so far. `sums.add` keeps `remainder`."""
+    """An episode in progress, with its return (`total`, `remainder`: see `sums.add`) and length."""
 
     key: Key
     env_state: PyTree
@@ -40,20 +59,28 @@ class Play(NamedTuple):
 
 
 def episode_keys(seed: int | Array, episodes: Array) -> Key:
-    """A key for each episode number. None is a key that training with this seed would use."""
+    """Makes the keys of evaluation episodes. Training with the same seed uses none of them.
+
+    Args:
+      seed: the evaluation seed.
+      episodes: the episodes' numbers, [E]. A key depends only on the seed and its number.
+
+    Returns:
+      The keys, [E].
+    """
     root = jax.random.fold_in(jax.random.key(seed), jnp.uint32(_EVALUATION_STREAM))
     return jax.vmap(lambda number: jax.random.fold_in(root, number))(episodes)
 
 
 def step_keys(key: Key, length: Array) -> tuple[Key, Key]:
-    """The actor's and the env's key for a step. They form no chain, so unused ones are free."""
+    """Returns the actor's and the env's key for a step. With no chain, an unused key is free."""
     return jax.random.fold_in(key, 2 * length), jax.random.fold_in(key, 2 * length + 1)
 
 
 def episode(
     env: Env, actor: Actor
 ) -> tuple[Callable[[Key, PyTree], Play], Callable[[Play, PyTree], Play]]:
-    """An episode by steps: (key, env params) -> play, and (play, policy params) -> play."""
+    """Returns two functions, `start(key, env_params)` and `advance(play, policy_params)`."""
 
     def start(key: Key, env_params: PyTree) -> Play:
         key, start_key = jax.random.split(key)
@@ -62,14 +89,14 @@ def episode(
             Play(key, env_state, timestep.observation, actor.init(), 0.0, 0, False, 0.0)
         )
 
-    def advance(now: Play, params: PyTree) -> Play:
-        act_key, step_key = step_keys(now.key, now.length)
-        seen = ActorInput(now.obs, now.length == 0, now.env_state)
-        memory, action, _ = actor.step(act_key, params, now.memory, seen)
-        env_state, timestep = env.step(step_key, now.env_state, action)
-        total, remainder = sums.add(now.total, now.remainder, timestep.reward)
-        obs, length = timestep.observation, now.length + 1
-        return Play(now.key, env_state, obs, memory, total, length, timestep.last(), remainder)
+    def advance(play: Play, params: PyTree) -> Play:
+        act_key, step_key = step_keys(play.key, play.length)
+        inputs = ActorInput(play.obs, play.length == 0, play.env_state)
+        memory, action, _ = actor.step(act_key, params, play.memory, inputs)
+        env_state, timestep = env.step(step_key, play.env_state, action)
+        total, remainder = sums.add(play.total, play.remainder, timestep.reward)
+        obs, length = timestep.observation, play.length + 1
+        return Play(play.key, env_state, obs, memory, total, length, timestep.last(), remainder)
 
     return start, advance
 
@@ -77,24 +104,29 @@ def episode(
 def evaluate(
     keys: Key, env: Env, actor: Actor, params: PyTree, env_params: PyTree, max_steps: int | Array
 ) -> Episodes:
-    """Plays one whole episode for each key, so that short episodes are not favoured.
+    """Plays one whole episode for each key.
+
+    A fixed number of episodes, unlike a fixed number of steps, does not favour short episodes.
 
     Args:
-      keys: [E]. Policies that are given the same keys face the same episodes.
+      keys: a key for each episode, [E]. Policies that get the same keys face the same episodes.
       env: the environment.
-      actor: the behaviour, such as an agent's `eval_actor`.
-      params: its policy params.
+      actor: chooses the actions, such as an agent's `eval_actor`.
+      params: the actor's policy params.
       env_params: the env parameters to play under.
-      max_steps: where an episode that has not ended is cut; may be traced.
+      max_steps: the length at which an unfinished episode is stopped; may be traced.
+
+    Returns:
+      The episodes' returns and lengths, and which were stopped, each [E].
     """
     start, advance = episode(env, actor)
 
-    def play(key: Key) -> Episodes:
+    def play_episode(key: Key) -> Episodes:
         end = jax.lax.while_loop(
-            lambda now: ~now.ended & (now.length < max_steps),
-            lambda now: advance(now, params),
+            lambda play: ~play.ended & (play.length < max_steps),
+            lambda play: advance(play, params),
             start(key, env_params),
         )
         return Episodes(end.total, end.length, ~end.ended)
 
-    return jax.vmap(play)(keys)
+    return jax.vmap(play_episode)(keys)

@@ -1,7 +1,18 @@
-"""Targets that are constant in the weights' gradient, and not in a gradient through training.
+"""Stop-gradients that still let meta-gradients through.
 
 `jax.lax.stop_gradient` stops every derivative around it. A meta-gradient, such as that of a whole
-run by its discount, would then be 0, or lack some of its terms.
+run with respect to its discount, would then be 0, or lack some of its terms. Here a target is
+constant only in the gradient with respect to the weights.
+
+Examples:
+  >>> import jax
+  >>> from shoal.blocks import gradients
+  >>> def loss(value, gamma):
+  ...     target = gradients.constant(1 + 2 * gamma, prediction=value)
+  ...     return (target - value) ** 2 / 2
+  >>> gradient = jax.grad(loss)  # value - 1 - 2 * gamma
+  >>> print(gradient(1.0, 0.5), jax.grad(gradient, argnums=1)(1.0, 0.5))
+  -1.0 -2.0
 """
 
 import functools
@@ -20,62 +31,71 @@ T = TypeVar("T")
 
 
 @jax.custom_jvp
-def _constant(x: Array, *beside: Array) -> Array:
+def _constant(x: Array, *related: Array) -> Array:
     return jax.lax.stop_gradient(x)
 
 
 @functools.partial(_constant.defjvp, symbolic_zeros=True)
 def _constant_jvp(primals: tuple[Array, ...], tangents: Any) -> tuple[Array, Any]:
-    # Outer derivatives see this rule in the function's place, and it returns x itself.
+    # Outer derivatives differentiate this rule, not the function, and it returns x with no stop.
     return primals[0], jax.custom_derivatives.zero_from_primal(primals[0], symbolic_zeros=True)
 
 
 def constant(target: PyTree, prediction: PyTree = ()) -> PyTree:
-    """`target`, as a constant to one derivative and not to those that are taken of that one.
+    """Stops the innermost derivative that reaches a target, and no derivative outside that one.
 
     Args:
       target: a pytree of arrays.
       prediction: what is fitted to the target. The derivative that is stopped is the innermost one
         that reaches either. Without this, a target that does not depend on the weights, such as a
         target network's, would stop the outer derivative.
+
+    Returns:
+      `target`, with the same values.
     """
     leaves = [jnp.asarray(x) for x in jax.tree.leaves((target, prediction))]
     return jax.tree.map(lambda x: _constant(jnp.asarray(x), *leaves), target)
 
 
-def _without_stops(node: Any, done: dict[int, Any]) -> Any:
-    """A jaxpr, or an equation's parameter, with its stops removed. Unchanged ones are reused."""
+def _without_stops(node: Any, cache: dict[int, Any]) -> Any:
+    """Removes stop-gradients from a jaxpr or an equation's parameter. Reuses what is unchanged."""
     if type(node) is tuple:
-        items = tuple(_without_stops(item, done) for item in node)
+        items = tuple(_without_stops(item, cache) for item in node)
         return node if all(a is b for a, b in zip(items, node, strict=True)) else items
-    if isinstance(node, core.Jaxpr | core.ClosedJaxpr) and id(node) not in done:
+    if isinstance(node, core.Jaxpr | core.ClosedJaxpr) and id(node) not in cache:
         old = node if isinstance(node, core.Jaxpr) else node.jaxpr
-        equations = [_without_stop(equation, done) for equation in old.eqns]
+        equations = [_equation_without_stops(equation, cache) for equation in old.eqns]
         if all(a is b for a, b in zip(equations, old.eqns, strict=True)):
-            done[id(node)] = node
+            cache[id(node)] = node
         else:
             new = old.replace(eqns=equations)
-            done[id(node)] = new if node is old else node.replace(jaxpr=new)
-    return done.get(id(node), node)
+            cache[id(node)] = new if node is old else node.replace(jaxpr=new)
+    return cache.get(id(node), node)
 
 
-def _without_stop(equation: core.JaxprEqn, done: dict[int, Any]) -> core.JaxprEqn:
+def _equation_without_stops(equation: core.JaxprEqn, cache: dict[int, Any]) -> core.JaxprEqn:
     if equation.primitive is core.primitives.stop_gradient_p:
         return equation.replace(primitive=core.primitives.copy_p)
-    params = {name: _without_stops(value, done) for name, value in equation.params.items()}
+    params = {name: _without_stops(value, cache) for name, value in equation.params.items()}
     if all(params[name] is value for name, value in equation.params.items()):
         return equation
-    if equation.primitive is core.primitives.custom_jvp_call_p:  # As `constant` makes.
+    if equation.primitive is core.primitives.custom_jvp_call_p:  # Such as `constant`.
         body = {"call_jaxpr": params["call_jaxpr"]}
         return equation.replace(primitive=core.primitives.closed_call_p, params=body)
     return equation.replace(params=params)
 
 
 def differentiable(fn: Callable[..., T]) -> Callable[..., T]:
-    """`fn` with the same results, and with derivatives that agree with finite differences.
+    """Makes a function's derivatives agree with finite differences, despite its stop-gradients.
 
-    Gradients that `fn` takes itself heed `constant` and `jax.lax.stop_gradient`. Derivatives of
-    `fn` pass through both. It is traced, so its arguments and results are pytrees of arrays.
+    Gradients that `fn` takes internally still respect `constant` and `jax.lax.stop_gradient`.
+    Derivatives of `fn` itself pass through both.
+
+    Args:
+      fn: the function. It is traced, so its arguments and results must be pytrees of arrays.
+
+    Returns:
+      A function with the same arguments and results.
     """
 
     @functools.wraps(fn)

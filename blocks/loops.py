@@ -1,4 +1,17 @@
-"""Loops that join an agent to an environment, for one run. `parallel` batches them."""
+"""Training loops that join an agent to an environment, for one run. `parallel` batches them.
+
+Examples:
+  >>> import jax
+  >>> from shoal.agents import ppo
+  >>> from shoal.blocks import loops
+  >>> from shoal.envs import toy
+  >>> env = toy.constant(reward=1.0, length=4)
+  >>> config = ppo.Config(num_envs=2, unroll_length=4, num_minibatches=1, hidden_sizes=(4,))
+  >>> train = loops.whole_run(ppo.make(env.spec, config), env, config, steps=24)
+  >>> trained = jax.jit(train)(jax.random.key(0), ppo.Hypers())
+  >>> print(trained.metrics["episodes"], trained.metrics["return"])  # 3 iterations of 8 steps
+  [2 2 2] [4. 4. 4.]
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -24,12 +37,19 @@ from shoal.blocks.types import (
 
 __all__ = ["Fed", "RunState", "Trained", "chunk", "fed", "on_device", "whole_run"]
 
-# Envs split their keys, which folds in small numbers. This one keeps clear of those.
+# Splitting a key, as envs do, is folding in small numbers. A large one cannot collide.
 _RESTARTS = 2**31 + 2
 
 
 class RunState(NamedTuple):
-    """All that one run needs to go on. Replace `hypers` to change them in mid-run."""
+    """Everything that one run needs to resume.
+
+    Attributes:
+      key: the run's random key.
+      agent: the agent's state.
+      collector: a `rollout.CollectorState`; or in a `fed` loop, a key for each env.
+      hypers: the agent's `Hypers`. Replace them to change them during the run.
+    """
 
     key: Key
     agent: PyTree
@@ -38,24 +58,30 @@ class RunState(NamedTuple):
 
 
 class Trained(NamedTuple):
-    """The end of a run: its state, its policy params, and its metrics by iteration."""
+    """The result of a whole run.
+
+    Attributes:
+      state: the final state.
+      policy: the final policy params.
+      metrics: the loop's metrics, each [iterations].
+    """
 
     state: RunState
     policy: PyTree
     metrics: Metrics
 
 
-def _begin(
+def _init_state(
     agent: Agent, key: Key, hypers: Any, start: Callable[[Key], PyTree], axis_name: str | None
 ) -> RunState:
     key, agent_key, env_key = jax.random.split(key, 3)
     hypers = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), hypers)
-    learner = trees.as_arrays(agent.init(agent_key, hypers))
-    return RunState(key, learner, start(replicas.own_key(env_key, axis_name)), hypers)
+    agent_state = trees.as_arrays(agent.init(agent_key, hypers))
+    return RunState(key, agent_state, start(replicas.own_key(env_key, axis_name)), hypers)
 
 
-def _keys(key: Key, axis_name: str | None) -> tuple[Key, Key, Key]:
-    """The run's next key, which replicas share, and this replica's for acting and for learning."""
+def _split_key(key: Key, axis_name: str | None) -> tuple[Key, Key, Key]:
+    """Returns the run's next key, which replicas share, and this replica's act and learn keys."""
     key, act_key, learn_key = jax.random.split(key, 3)
     return key, replicas.own_key(act_key, axis_name), replicas.own_key(learn_key, axis_name)
 
@@ -68,8 +94,8 @@ def _learn(
     clock: Clock,
     axis_name: str | None,
 ) -> tuple[PyTree, Metrics]:
-    """The agent's step, with `finite` among its metrics."""
-    learner, metrics = agent.step(key, state.agent, experience, state.hypers, clock)
+    """Takes the agent's step, and adds `finite` to its metrics."""
+    agent_state, metrics = agent.step(key, state.agent, experience, state.hypers, clock)
     for name, value in metrics.items():
         if name in ("run", "step", "episodes", "return", "length", "finite") or jnp.shape(value):
             raise InputError(
@@ -79,19 +105,32 @@ def _learn(
     metrics = replicas.mean(metrics, axis_name)
     losses = [value for name, value in metrics.items() if name.endswith("loss")]
     finite = trees.all_finite(losses) | (metrics.get("updates", 1) == 0)
-    finite &= trees.all_finite(agent.policy(learner, state.hypers, clock))
-    return learner, {**metrics, "finite": finite}
+    finite &= trees.all_finite(agent.policy(agent_state, state.hypers, clock))
+    return agent_state, {**metrics, "finite": finite}
 
 
 def on_device(agent: Agent, env: Env, config: RolloutShape, axis_name: str | None = None) -> Loop:
-    """A loop whose every step collects a rollout and learns from it (the Anakin architecture).
+    """Builds a loop whose every step collects a rollout and learns from it, all on the device.
 
-    Its metrics are the agent's, those of `rollout.episode_metrics`, and `finite`: whether the new
-    policy params, and every metric whose name ends in "loss", are free of NaN and infinity. An
-    agent that reports 0 `updates`, as in a warm-up, has no losses to check.
+    This is the Anakin architecture of "Podracer Architectures for Scalable Reinforcement Learning"
+    (Hessel et al., 2021).
 
-    To split one run's data, give the same `axis_name` to this, to the agent's `make` and to `pmap`,
-    and the same key to every replica. The sizes in `config` are those of the whole run.
+    Args:
+      agent: the learning rule.
+      env: an environment written in JAX.
+      config: has `num_envs` and `unroll_length`, as an agent's `Config` does. They are the sizes of
+        the whole run, over all its replicas.
+      axis_name: to split one run's data over devices, pass the same name to this, to the agent's
+        `make` and to `pmap`, and the same key to every replica.
+
+    Returns:
+      A `Loop` over a `RunState`. Its metrics are the agent's, those of `rollout.episode_metrics`,
+      and `finite`: whether the new policy params, and every metric whose name ends in "loss", are
+      free of NaN and infinity. If the agent reports 0 `updates`, as in a warm-up, its losses are
+      not checked.
+
+    Raises:
+      InputError: if the env is a simulator on the host.
     """
     if not isinstance(env, Env):
         raise InputError("This loop needs an Env written in JAX. For a simulator, see loops.fed.")
@@ -100,25 +139,29 @@ def on_device(agent: Agent, env: Env, config: RolloutShape, axis_name: str | Non
     )
 
     def init(key: Key, hypers: Any, env_params: PyTree = env.params) -> RunState:
-        return _begin(agent, key, hypers, lambda key: collector.init(key, env_params), axis_name)
+        return _init_state(
+            agent, key, hypers, lambda key: collector.init(key, env_params), axis_name
+        )
 
     def step(state: RunState, clock: Clock) -> tuple[RunState, Metrics]:
-        key, act_key, learn_key = _keys(state.key, axis_name)
+        key, act_key, learn_key = _split_key(state.key, axis_name)
         params = agent.policy(state.agent, state.hypers, clock)
         envs, experience, episodes = collector.step(act_key, state.collector, params)
-        learner, metrics = _learn(agent, learn_key, state, experience, clock, axis_name)
-        return RunState(key, learner, envs, state.hypers), episodes | metrics
+        agent_state, metrics = _learn(agent, learn_key, state, experience, clock, axis_name)
+        return RunState(key, agent_state, envs, state.hypers), episodes | metrics
 
+    # Meta-gradients must pass the stop-gradients in the env, and in a user's own agent.
     return Loop(init, gradients.differentiable(step))
 
 
 class Fed(NamedTuple):
-    """The pure parts of a loop whose rollouts are collected elsewhere (the Sebulba architecture).
+    """The pure functions of a loop whose rollouts are collected outside it.
 
     Attributes:
-      init: (key, hypers) -> state. Its `collector` is a key for each env, to start it with.
-      actor_inputs: (state, clock, ahead) -> (policy params, keys) for the next rollout; or,
-        if `ahead`, for the one after it, which can then be collected while the next is learned.
+      init: (key, hypers) -> state. Its `collector` holds a key to start each env with, [B].
+      actor_inputs: (state, clock, ahead) -> (policy params, `rollout.step_keys`) for the next
+        rollout. If `ahead`, the keys are for the rollout after that, which can then be collected
+        while the agent learns from the next.
       step: (state, clock, rollout, (ended, returns, lengths)) -> (state, metrics). The last three
         are [T, B], for `rollout.episode_metrics`.
     """
@@ -129,47 +172,61 @@ class Fed(NamedTuple):
 
 
 def fed(agent: Agent, config: RolloutShape, axis_name: str | None = None) -> Fed:
-    """`on_device` for an env on the host. Fed the same steps, it reaches the same state."""
+    """Builds a loop that is fed its rollouts, for an env on the host.
+
+    This is the Sebulba architecture of "Podracer Architectures for Scalable Reinforcement Learning"
+    (Hessel et al., 2021). Fed the same steps, the agent reaches the same state as in `on_device`.
+
+    Args:
+      agent: the learning rule.
+      config: has `num_envs` and `unroll_length`, as an agent's `Config` does.
+      axis_name: as for `on_device`.
+
+    Returns:
+      The loop's functions. Its metrics are those of `on_device`.
+    """
 
     def start(key: Key) -> Key:
         return jax.random.split(key, replicas.share("num_envs", config.num_envs, axis_name))
 
     def actor_inputs(state: RunState, clock: Clock, ahead: Any) -> tuple[PyTree, Key]:
-        key = jnp.where(ahead, _keys(state.key, axis_name)[0], state.key)
-        _, act_key, _ = _keys(key, axis_name)
+        key = jnp.where(ahead, _split_key(state.key, axis_name)[0], state.key)
+        _, act_key, _ = _split_key(key, axis_name)
         keys = rollout.step_keys(act_key, config.unroll_length, len(state.collector))
         return agent.policy(state.agent, state.hypers, clock), keys
 
     def step(
         state: RunState, clock: Clock, experience: Rollout, episodes: Sequence[Array]
     ) -> tuple[RunState, Metrics]:
-        key, _, learn_key = _keys(state.key, axis_name)
-        learner, metrics = _learn(agent, learn_key, state, experience, clock, axis_name)
-        # Envs that are started again later must not replay the episodes that they began with.
-        later = jax.vmap(lambda own: jax.random.fold_in(own, jnp.uint32(_RESTARTS)))
-        state = RunState(key, learner, later(state.collector), state.hypers)
+        key, _, learn_key = _split_key(state.key, axis_name)
+        agent_state, metrics = _learn(agent, learn_key, state, experience, clock, axis_name)
+        # Envs that are restarted later, as on a resume, must not repeat their first episodes.
+        advance = jax.vmap(lambda env_key: jax.random.fold_in(env_key, jnp.uint32(_RESTARTS)))
+        state = RunState(key, agent_state, advance(state.collector), state.hypers)
         ended, returns, lengths = episodes
         return state, rollout.episode_metrics(ended, returns, lengths, axis_name) | metrics
 
-    return Fed(lambda key, hypers: _begin(agent, key, hypers, start, axis_name), actor_inputs, step)
+    return Fed(
+        lambda key, hypers: _init_state(agent, key, hypers, start, axis_name), actor_inputs, step
+    )
 
 
 def whole_run(
     agent: Agent, env: Env, config: RolloutShape, steps: int, axis_name: str | None = None
 ) -> Callable[..., Trained]:
-    """Training from initialisation on, as one pure function for your own jit, vmap and pmap.
+    """Builds a whole training run as one pure function, for your own jit, vmap and pmap.
 
     Its derivatives pass through targets and through the env: see `gradients.differentiable`.
 
     Args:
       agent: the learning rule.
-      env: the environment.
-      config: the agent's `Config`.
-      steps: the budget, which is rounded down to whole iterations.
+      env: an environment written in JAX.
+      config: the agent's `Config`, or any object with its `num_envs` and `unroll_length`.
+      steps: the budget of environment steps, which is rounded down to whole iterations.
       axis_name: as for `on_device`.
 
     Returns:
-      A function (key, hypers, env params = the env's own) -> `Trained`.
+      A function `train(key, hypers, env_params=env.params)` that returns `Trained`.
     """
     loop, budget = on_device(agent, env, config, axis_name), schedules.budget(steps, config)
 
@@ -183,23 +240,29 @@ def whole_run(
 
 
 def chunk(loop: Loop, state: PyTree, clocks: Clock, count: Array) -> tuple[PyTree, Metrics]:
-    """Steps a loop through the first `count` of `clocks`.
+    """Runs a loop for a traced number of iterations.
 
-    `count` is traced, so one compiled program serves chunks of every length, and where a host
-    pauses to log or evaluate cannot change a run by a single bit.
+    One compiled program then serves chunks of every length, so a run's results do not depend, by a
+    single bit, on where the host pauses it to log or evaluate.
+
+    Args:
+      loop: the loop.
+      state: its state.
+      clocks: the clocks of the coming iterations, with leaves [N].
+      count: how many iterations to run, at most N; may be traced.
 
     Returns:
-      The new state, and metrics with a row for each clock. Rows from `count` on are zero.
+      The new state, and the metrics, each [N]. Entries from `count` on are zero.
     """
     clocks = trees.as_arrays(clocks)
     # Under jit, finding the metrics' shapes and building the loop share one trace.
     step = jax.jit(loop.step)
     _, shapes = step.eval_shape(state, trees.take(clocks, 0))
-    blank = jax.tree.map(lambda x: jnp.zeros((len(clocks.iteration), *x.shape), x.dtype), shapes)
+    zeros = jax.tree.map(lambda x: jnp.zeros((len(clocks.iteration), *x.shape), x.dtype), shapes)
 
     def body(i: Array, carry: tuple[PyTree, Metrics]) -> tuple[PyTree, Metrics]:
         state, rows = carry
         state, metrics = step(state, trees.take(clocks, i))
         return state, jax.tree.map(lambda column, x: column.at[i].set(x), rows, metrics)
 
-    return jax.lax.fori_loop(0, count, body, (state, blank))
+    return jax.lax.fori_loop(0, count, body, (state, zeros))

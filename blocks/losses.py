@@ -1,9 +1,20 @@
 """Policy-gradient and value losses.
 
-Each takes one example and gives one loss. Those of scalars also take arrays of one shape and give
-that shape: none averages over a batch, and none broadcasts. Targets, advantages and behaviour
-probabilities are constants in a loss's gradient, but not in a derivative of that gradient: see
-`gradients.constant`. `targets` and `returns` make the targets.
+Each function takes one example and returns its loss. Those that take scalars also work elementwise
+on arrays of one shape. None averages over a batch, and none broadcasts. `targets` and `returns`
+compute the targets.
+
+No gradient flows into targets, advantages or the behaviour policy's probabilities. Meta-gradients
+do: see `gradients.constant`.
+
+Examples:
+  >>> import jax.numpy as jnp
+  >>> from shoal.blocks import losses
+  >>> print(losses.squared_error(value=1.0, target=4.0), losses.huber(value=1.0, target=4.0))
+  4.5 2.5
+  >>> new, old = jnp.log(0.8), jnp.log(0.4)  # The ratio is 2, and is clipped to 1.25.
+  >>> print(losses.clipped_surrogate(new, old, advantage=4.0, epsilon=0.25))
+  -5.0
 """
 
 import chex
@@ -33,10 +44,17 @@ def _check_shapes(*arrays: Array) -> None:
 
 
 def policy_gradient(log_prob: Array, advantage: Array) -> Array:
-    """The score-function loss, -advantage * log pi(a).
+    """Computes the REINFORCE loss, -advantage * log pi(a).
 
     See "Simple Statistical Gradient-Following Algorithms for Connectionist Reinforcement Learning"
     (Williams, 1992).
+
+    Args:
+      log_prob: the action's log-probability under the policy being learned.
+      advantage: the action's advantage.
+
+    Returns:
+      The loss, in the arguments' shape.
     """
     _check_shapes(log_prob, advantage)
     return -log_prob * constant(advantage, log_prob)
@@ -45,16 +63,20 @@ def policy_gradient(log_prob: Array, advantage: Array) -> Array:
 def clipped_surrogate(
     log_prob: Array, behavior_log_prob: Array, advantage: Array, epsilon: Scalar
 ) -> Array:
-    """PPO's loss, -min(ratio * advantage, clip(ratio, 1 - epsilon, 1 + epsilon) * advantage).
+    """Computes PPO's loss, -min(ratio * advantage, clip(ratio, 1 +- epsilon) * advantage).
 
     See "Proximal Policy Optimization Algorithms" (Schulman et al., 2017), equation 7. rlax's
     version takes the mean over a batch; this one leaves that to the caller.
 
     Args:
-      log_prob: of the action, under the policy being learned.
-      behavior_log_prob: of the action, under the policy that took it.
-      advantage: of the action.
-      epsilon: how far the ratio may move from 1 and still be rewarded; may be traced.
+      log_prob: the action's log-probability under the policy being learned.
+      behavior_log_prob: its log-probability under the policy that took it.
+      advantage: the action's advantage.
+      epsilon: how far the ratio of those probabilities may move from 1 and still lower the loss;
+        may be traced.
+
+    Returns:
+      The loss, in the shape of `log_prob`.
     """
     _check_shapes(log_prob, behavior_log_prob, advantage)
     advantage = constant(advantage, log_prob)
@@ -65,10 +87,19 @@ def clipped_surrogate(
 def penalized_surrogate(
     log_prob: Array, behavior_log_prob: Array, advantage: Array, kl_cost: Scalar
 ) -> Array:
-    """PPO's loss with a penalty in place of clipping, -ratio * advantage + kl_cost * KL.
+    """Computes PPO's loss with a KL penalty and no clipping, -ratio * advantage + kl_cost * KL.
 
     See "Proximal Policy Optimization Algorithms" (Schulman et al., 2017), equation 8. The KL is
-    `approximate_kl`, so this serves every kind of distribution.
+    `approximate_kl`, so this works with every kind of distribution.
+
+    Args:
+      log_prob: the action's log-probability under the policy being learned.
+      behavior_log_prob: its log-probability under the policy that took it.
+      advantage: the action's advantage.
+      kl_cost: the penalty's weight, which is the paper's beta; may be traced.
+
+    Returns:
+      The loss, in the shape of `log_prob`.
     """
     _check_shapes(log_prob, behavior_log_prob, advantage)
     ratio = jnp.exp(log_prob - constant(behavior_log_prob, log_prob))
@@ -79,10 +110,20 @@ def penalized_surrogate(
 def discovered_surrogate(
     log_prob: Array, behavior_log_prob: Array, advantage: Array, alpha: Scalar, beta: Scalar
 ) -> Array:
-    """DPO's loss, -ratio * advantage + max(x - c * tanh(x / c), 0).
+    """Computes DPO's loss, -ratio * advantage + max(x - c * tanh(x / c), 0).
 
-    For a positive advantage x = (ratio - 1) * advantage and c = alpha. Otherwise x = log(ratio) *
+    For a positive advantage, x = (ratio - 1) * advantage and c = alpha. Otherwise x = log(ratio) *
     advantage and c = beta. See "Discovered Policy Optimisation" (Lu et al., 2022), section 7.
+
+    Args:
+      log_prob: the action's log-probability under the policy being learned.
+      behavior_log_prob: its log-probability under the policy that took it.
+      advantage: the action's advantage.
+      alpha: c for positive advantages; may be traced.
+      beta: c for negative advantages; may be traced.
+
+    Returns:
+      The loss, in the shape of `log_prob`.
     """
     _check_shapes(log_prob, behavior_log_prob, advantage)
     advantage = constant(advantage, log_prob)
@@ -93,28 +134,69 @@ def discovered_surrogate(
 
 
 def approximate_kl(log_prob: Array, behavior_log_prob: Array) -> Array:
-    """ratio - 1 - log ratio: an unbiased, non-negative estimate of KL(behaviour || policy)."""
+    """Estimates KL(behaviour || policy) from one action, as ratio - 1 - log(ratio).
+
+    The estimate is unbiased and never negative. It is k3 in "Approximating KL Divergence"
+    (Schulman, 2020).
+
+    Args:
+      log_prob: the action's log-probability under the policy being learned.
+      behavior_log_prob: its log-probability under the policy that took it.
+
+    Returns:
+      The estimate, in the arguments' shape.
+    """
     _check_shapes(log_prob, behavior_log_prob)
     log_ratio = log_prob - constant(behavior_log_prob, log_prob)
     return jnp.expm1(log_ratio) - log_ratio
 
 
 def squared_error(value: Array, target: Array) -> Array:
-    """The value loss, (target - value)^2 / 2."""
+    """Computes the value loss, (target - value)^2 / 2.
+
+    Its gradient is the semi-gradient TD update of "Reinforcement Learning: An Introduction" (Sutton
+    and Barto, 2018), section 9.3.
+
+    Args:
+      value: the prediction.
+      target: its target.
+
+    Returns:
+      The loss, in the arguments' shape.
+    """
     _check_shapes(value, target)
     return rlax.l2_loss(jnp.asarray(constant(target, value) - value, float))
 
 
 def huber(value: Array, target: Array, delta: Scalar = 1.0) -> Array:
-    """`squared_error` for errors up to `delta`, which may be traced, and linear beyond."""
+    """Computes the Huber loss: `squared_error` for small errors, and linear for large ones.
+
+    See "Robust Estimation of a Location Parameter" (Huber, 1964).
+
+    Args:
+      value: the prediction.
+      target: its target.
+      delta: the error at which the loss turns from quadratic to linear; may be traced.
+
+    Returns:
+      The loss, in the shape of `value`.
+    """
     _check_shapes(value, target)
     return rlax.huber_loss(jnp.asarray(constant(target, value) - value, float), delta)
 
 
 def categorical_kl(logits: Array, target_probs: Array) -> Array:
-    """C51's loss, KL(target || softmax(logits)), both [N].
+    """Computes C51's loss, KL(target || softmax(logits)).
 
-    It has the cross-entropy's gradient, and is 0 where the two agree.
+    It has the same gradient as the cross-entropy, and is 0 where the two distributions agree. See
+    "A Distributional Perspective on Reinforcement Learning" (Bellemare et al., 2017), section 4.2.
+
+    Args:
+      logits: the predicted distribution over N atoms, [N].
+      target_probs: the target's probabilities, such as those from `targets.categorical`, [N].
+
+    Returns:
+      The loss, a scalar.
     """
     chex.assert_rank([logits, target_probs], 1)
     _check_shapes(logits, target_probs)
@@ -124,17 +206,20 @@ def categorical_kl(logits: Array, target_probs: Array) -> Array:
 
 
 def quantile_regression(quantiles: Array, levels: Array, targets: Array, delta: Scalar) -> Array:
-    """The quantile Huber loss: summed over the quantiles, and averaged over the targets.
+    """Computes the quantile Huber loss, summed over the quantiles and averaged over the targets.
 
     See "Distributional Reinforcement Learning with Quantile Regression" (Dabney et al., 2018),
-    equation 10. It is divided by `delta`, as in IQN, so that it nears the plain quantile loss as
-    `delta` nears 0. rlax's version cannot take a traced `delta`.
+    equation 10. The loss is divided by `delta`, as in IQN, so that it approaches the plain quantile
+    loss as `delta` approaches 0. rlax's version cannot take a traced `delta`.
 
     Args:
       quantiles: the predictions, [N].
-      levels: the level of each, between 0 and 1, [N].
+      levels: each quantile's level, between 0 and 1, [N].
       targets: equally likely samples of the target, [M].
-      delta: the error at which the loss turns from quadratic to linear; above 0.
+      delta: the error at which the loss turns from quadratic to linear, above 0; may be traced.
+
+    Returns:
+      The loss, a scalar.
     """
     chex.assert_rank([quantiles, levels, targets], 1)
     _check_shapes(quantiles, levels)
@@ -144,10 +229,19 @@ def quantile_regression(quantiles: Array, levels: Array, targets: Array, delta: 
 
 
 def temperature_tuning(log_temperature: Array, entropy: Array, target_entropy: Array) -> Array:
-    """SAC's loss for its temperature, which falls while the entropy is above its target.
+    """Computes SAC's temperature loss, log(temperature) * (entropy - target entropy).
 
-    See "Soft Actor-Critic Algorithms and Applications" (Haarnoja et al., 2018), equation 18. This
-    has the logarithm in the temperature's place, so its gradient does not vanish as that falls.
+    It lowers the temperature while the entropy is above its target. See "Soft Actor-Critic
+    Algorithms and Applications" (Haarnoja et al., 2018), equation 18. This has the logarithm in
+    place of the temperature, so that its gradient does not vanish as the temperature falls.
+
+    Args:
+      log_temperature: the logarithm of the temperature, which is the paper's alpha.
+      entropy: the policy's entropy, or an estimate of it.
+      target_entropy: the entropy to aim for.
+
+    Returns:
+      The loss, in the arguments' shape.
     """
     _check_shapes(log_temperature, entropy, target_entropy)
     return log_temperature * constant(entropy - target_entropy, log_temperature)

@@ -1,6 +1,16 @@
-"""Running statistics for observations and returns. Only the `update_` functions change them.
+"""Running statistics that normalise observations and scale rewards.
 
-With an `axis_name`, a batch is those of all the `replicas` together.
+Only the `update_` functions change the statistics. With an `axis_name`, they add the batches of all
+the `replicas` together.
+
+Examples:
+  >>> import jax.numpy as jnp
+  >>> from shoal.blocks import normalization
+  >>> moments = normalization.update_moments(normalization.init_moments(), jnp.array([1.0, 5.0]))
+  >>> print(moments.mean, moments.variance)
+  3.0 4.0
+  >>> print(f"{normalization.normalize(moments, jnp.array(7.0)):.2f}")
+  2.00
 """
 
 import math
@@ -44,40 +54,84 @@ class Moments(NamedTuple):
 
 
 def init_moments(shape: tuple[int, ...] = ()) -> Moments:
-    """Moments that have seen nothing. They have no weight against the first batch."""
+    """Makes the moments of no data. The first batch replaces them entirely.
+
+    Args:
+      shape: the shape of one example.
+
+    Returns:
+      Moments with a count of 0, and a mean of 0 and a variance of 1 in that shape.
+    """
     return Moments(jnp.zeros(()), jnp.zeros(shape), jnp.ones(shape))
 
 
 def update_moments(moments: Moments, batch: Array, axis_name: str | None = None) -> Moments:
-    """Adds a batch with any number of leading axes, by Chan et al.'s pairwise formula."""
+    """Adds a batch to running moments.
+
+    See "Updating Formulae and a Pairwise Algorithm for Computing Sample Variances" (Chan et al.,
+    1979).
+
+    Args:
+      moments: the moments so far.
+      batch: examples, with any number of leading axes before the moments' shape.
+      axis_name: the axis of the replicas that share the moments, or None.
+
+    Returns:
+      The new moments.
+    """
     leading = batch.shape[: batch.ndim - moments.mean.ndim]
     chex.assert_shape(batch, leading + moments.mean.shape)
     batch = batch.reshape(-1, *moments.mean.shape).astype(jnp.float32)
     size = float(math.prod(leading) * replicas.count(axis_name))
-    mean, spread = replicas.moments(batch, axis_name)
+    batch_mean, batch_variance = replicas.moments(batch, axis_name)
     count = moments.count + size
-    share, shift = size / count, mean - moments.mean
-    variance = (1 - share) * (moments.variance + share * shift**2) + share * spread
+    share, shift = size / count, batch_mean - moments.mean
+    variance = (1 - share) * (moments.variance + share * shift**2) + share * batch_variance
     return Moments(count, moments.mean + share * shift, variance)
 
 
 def normalize(moments: Moments, x: Array, clip: Scalar = 10.0) -> Array:
-    """One example in standard deviations from the mean, at most `clip` of them."""
+    """Subtracts the running mean from one example, and divides by the standard deviation.
+
+    Args:
+      moments: the running moments.
+      x: the example, in the shape of their mean.
+      clip: the largest absolute value of the result.
+
+    Returns:
+      The normalised example, in the same shape.
+    """
     chex.assert_equal_shape([moments.mean, x])
     return jnp.clip((x - moments.mean) * jax.lax.rsqrt(moments.variance + _EPSILON), -clip, clip)
 
 
 def standardize(batch: Array, axis_name: str | None = None) -> Array:
-    """A batch shifted and scaled by its own mean and standard deviation."""
+    """Shifts and scales a batch by its own mean and standard deviation, as is usual for advantages.
+
+    Args:
+      batch: numbers in any shape, all of which share one mean and one standard deviation.
+      axis_name: the axis of the replicas whose batches count as one, or None.
+
+    Returns:
+      The standardised batch, in the same shape.
+    """
     mean, variance = replicas.moments(batch.ravel(), axis_name)
     return (batch - mean) / (jnp.sqrt(variance + _UNDER_THE_ROOT) + _EPSILON)
 
 
 def init_observations(spec: EnvSpec, enabled: bool = True) -> PyTree:
-    """`Moments` for each feature's spec; None for flags, labels, positions, edges and pixels.
+    """Makes the statistics that normalise an env's observations.
 
-    The items of a set share theirs, and so do the cells of a grid: those axes have a size of 1.
-    Unless `enabled`, the whole is None, and the other functions then leave observations alone.
+    Flags, labels, positions, edges and pixels are not normalised. The items of a set share their
+    moments, and so do the cells of a grid: those axes have a size of 1.
+
+    Args:
+      spec: the env's spec.
+      enabled: whether to normalise at all.
+
+    Returns:
+      A pytree like the features, with `Moments` for each that is normalised and None for the rest.
+      If not `enabled`, None, with which the other functions leave observations unchanged.
     """
 
     def init(leaf: specs.Array) -> Moments | None:
@@ -91,7 +145,16 @@ def init_observations(spec: EnvSpec, enabled: bool = True) -> PyTree:
 
 
 def update_observations(stats: PyTree, features: PyTree, axis_name: str | None = None) -> PyTree:
-    """Adds a batch of features. `stats` may be None, for normalisation that is off."""
+    """Adds a batch of observations to their statistics.
+
+    Args:
+      stats: the statistics so far, from `init_observations`.
+      features: the observations' features, with any leading axes, such as [T, B].
+      axis_name: the axis of the replicas that share the statistics, or None.
+
+    Returns:
+      The new statistics, or None if `stats` is None.
+    """
 
     def update(x: Array, moments: Moments | None) -> Moments | None:
         if moments is None:
@@ -103,7 +166,15 @@ def update_observations(stats: PyTree, features: PyTree, axis_name: str | None =
 
 
 def normalize_observations(stats: PyTree, features: PyTree) -> PyTree:
-    """Normalises one example's features. With `stats` None they are returned as they are."""
+    """Normalises one observation.
+
+    Args:
+      stats: the statistics, from `init_observations` or `update_observations`.
+      features: the observation's features, with no batch axis.
+
+    Returns:
+      The features, in the same shapes. Those that have no moments are unchanged.
+    """
 
     def apply(x: Array, moments: Moments | None) -> Array:
         if moments is None:
@@ -115,21 +186,44 @@ def normalize_observations(stats: PyTree, features: PyTree) -> PyTree:
 
 
 class ReturnStats(NamedTuple):
-    """Each env's discounted sum of rewards so far in its episode, [B], and those sums' moments."""
+    """The statistics that scale rewards.
+
+    Attributes:
+      running: each env's discounted sum of the rewards so far in its episode, [B].
+      moments: the moments of those sums, over all steps.
+    """
 
     running: Array
     moments: Moments
 
 
 def init_returns(num_envs: int) -> ReturnStats:
-    """Statistics that have seen no reward."""
+    """Makes the statistics that scale rewards.
+
+    Args:
+      num_envs: B, the number of envs.
+
+    Returns:
+      The statistics of no rewards.
+    """
     return ReturnStats(jnp.zeros(num_envs), init_moments())
 
 
 def update_returns(
     stats: ReturnStats, r_t: Array, last_t: Array, discount: Scalar, axis_name: str | None = None
 ) -> ReturnStats:
-    """Adds rewards and episode ends, both [T, B]."""
+    """Adds a rollout's rewards to their statistics.
+
+    Args:
+      stats: the statistics so far.
+      r_t: rewards, [T, B].
+      last_t: whether the episode ended, by termination or by a time limit, [T, B].
+      discount: gamma; may be traced.
+      axis_name: the axis of the replicas that share the moments, or None.
+
+    Returns:
+      The new statistics.
+    """
     chex.assert_shape([r_t, last_t], (None, len(stats.running)))
 
     def accumulate(running: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -142,9 +236,15 @@ def update_returns(
 
 
 def return_scale(stats: ReturnStats) -> Array:
-    """What to divide rewards by: the root mean square of the discounted sums.
+    """Computes the number to divide rewards by: the root mean square of their discounted sums.
 
-    The usual standard deviation is 0 when returns are constant, and so needs rewards to be clipped
-    afterwards, which changes the task. This needs no clipping.
+    The usual choice, the standard deviation, is 0 when returns are constant. Rewards must then be
+    clipped after scaling, which changes the task. This scale needs no clipping.
+
+    Args:
+      stats: the statistics of the rewards so far.
+
+    Returns:
+      A positive scalar.
     """
     return jnp.sqrt(stats.moments.variance + stats.moments.mean**2 + _UNDER_THE_ROOT) + _EPSILON

@@ -1,10 +1,18 @@
-"""Returns and advantages that are right at time limits.
+"""Multi-step returns and advantages that handle time limits correctly.
 
 Each function takes one trajectory, which may span episodes. It bootstraps from the value of the
 true next observation, and cuts its trace wherever an episode ended.
 
-Rewards, values and ratios are `gradients.constant`, so the weights' gradient does not flow into a
-target. Derivatives by the discount and by lambda do.
+Rewards, values and ratios go through `gradients.constant`, so the weights' gradient does not flow
+into a target. Derivatives with respect to the discount and lambda do.
+
+Examples:
+  >>> import jax.numpy as jnp
+  >>> from shoal.blocks import returns
+  >>> r_t, discount_t, v_t = jnp.ones(3), jnp.full(3, 0.5), jnp.array([0.0, 10.0, 4.0])
+  >>> last_t = jnp.array([False, True, False])  # A time limit, so step 1 is worth 1 + 0.5 * 10.
+  >>> print(returns.lambda_returns(r_t, discount_t, last_t, v_t, lambda_=1.0))
+  [4. 6. 3.]
 """
 
 import chex
@@ -17,10 +25,15 @@ from shoal.blocks.types import Array, Scalar
 __all__ = ["advantages", "fold", "lambda_returns", "n_step_returns", "vtrace"]
 
 
+def _check_trajectory(*arrays: Array) -> None:
+    chex.assert_rank(arrays, 1)
+    chex.assert_equal_shape(arrays)
+
+
 def lambda_returns(
     r_t: Array, discount_t: Array, last_t: Array, v_t: Array, lambda_: Scalar
 ) -> Array:
-    """TD(lambda) targets: G = r + discount * ((1 - lambda) * v + lambda * next G).
+    """Computes TD(lambda) targets, G = r + discount * ((1 - lambda) * v + lambda * next G).
 
     See "Reinforcement Learning: An Introduction" (Sutton and Barto, 2018), chapter 12. With the
     best legal action value of each next observation as `v_t`, these are Peng's Q(lambda) targets.
@@ -35,8 +48,7 @@ def lambda_returns(
     Returns:
       The targets, [T].
     """
-    chex.assert_rank([r_t, discount_t, last_t, v_t], 1)
-    chex.assert_equal_shape([r_t, discount_t, last_t, v_t])
+    _check_trajectory(r_t, discount_t, last_t, v_t)
     r_t, discount_t, v_t, trace_t = (
         jnp.asarray(x, float) for x in (r_t, discount_t, v_t, jnp.where(last_t, 0.0, lambda_))
     )
@@ -47,11 +59,11 @@ def lambda_returns(
 def advantages(
     r_t: Array, discount_t: Array, last_t: Array, v_tm1: Array, v_t: Array, lambda_: Scalar
 ) -> Array:
-    """Generalised advantage estimates: the lambda return less the value acted on.
+    """Computes generalised advantage estimates (GAE): the lambda return minus the value.
 
     See "High-Dimensional Continuous Control Using Generalized Advantage Estimation" (Schulman et
-    al., 2016). rlax's version takes one array of T + 1 values, so it cannot tell the observation
-    that a time limit cut off from the one that starts the next episode.
+    al., 2016). rlax's version takes one array of T + 1 values, so it cannot tell a truncated
+    episode's final observation from the one that starts the next episode.
 
     Args:
       r_t: rewards, [T].
@@ -78,10 +90,11 @@ def vtrace(
     lambda_: Scalar = 1.0,
     max_rho: Scalar = 1.0,
 ) -> tuple[Array, Array]:
-    """V-trace's value targets and policy-gradient advantages, from another policy's actions.
+    """Computes V-trace's value targets and policy-gradient advantages, for off-policy actions.
 
-    See "IMPALA" (Espeholt et al., 2018), equation 1 and section 4.2. rlax's advantage bootstraps
-    from the next row's `v_tm1`, which after a time limit belongs to another episode.
+    See "IMPALA: Scalable Distributed Deep-RL with Importance Weighted Actor-Learner Architectures"
+    (Espeholt et al., 2018), equation 1 and section 4.2. rlax's advantage bootstraps from the next
+    row's `v_tm1`, which after a time limit belongs to another episode.
 
     Args:
       r_t: rewards, [T].
@@ -89,15 +102,14 @@ def vtrace(
       last_t: whether the episode ended, by termination or by a time limit, [T].
       v_tm1: values of the observations acted on, [T].
       v_t: values of the next observations, from before any reset, [T].
-      rho_tm1: each action's probability now, over that when it was taken, [T].
+      rho_tm1: importance ratios, pi(a) / behaviour(a), [T].
       lambda_: the trace decay; may be traced.
-      max_rho: where ratios are clipped; may be traced. Those in the trace are clipped at 1 too.
+      max_rho: the ratios' upper limit; may be traced. Those in the trace are clipped at 1 too.
 
     Returns:
       The targets and the advantages, each [T].
     """
-    chex.assert_rank([r_t, discount_t, last_t, v_tm1, v_t, rho_tm1], 1)
-    chex.assert_equal_shape([r_t, discount_t, last_t, v_tm1, v_t, rho_tm1])
+    _check_trajectory(r_t, discount_t, last_t, v_tm1, v_t, rho_tm1)
     r_t, discount_t, v_tm1, v_t, rho_tm1, trace_t = (
         jnp.asarray(x, float)
         for x in (r_t, discount_t, v_tm1, v_t, rho_tm1, jnp.where(last_t, 0.0, lambda_))
@@ -107,12 +119,14 @@ def vtrace(
     errors = rlax.vtrace(
         v_tm1, v_t, r_t, discount_t, rho_tm1, trace_t, max_rho, stop_target_gradients=False
     )
-    following = v_t + trace_t * jnp.append(errors[1:], 0.0)
-    return v_tm1 + errors, rho_tm1 * (r_t + discount_t * following - v_tm1)
+    v_next = v_t + trace_t * jnp.append(errors[1:], 0.0)
+    return v_tm1 + errors, rho_tm1 * (r_t + discount_t * v_next - v_tm1)
 
 
 def fold(r_t: Array, discount_t: Array, last_t: Array) -> tuple[Array, Array, Array]:
-    """Folds a window of steps, up to its first ending, into one.
+    """Combines a window of steps into one n-step transition, up to the first episode end.
+
+    See "Reinforcement Learning: An Introduction" (Sutton and Barto, 2018), section 7.1.
 
     Args:
       r_t: rewards, [n].
@@ -120,10 +134,10 @@ def fold(r_t: Array, discount_t: Array, last_t: Array) -> tuple[Array, Array, Ar
       last_t: whether the episode ended, by termination or by a time limit, [n].
 
     Returns:
-      (reward, discount, k). The target is reward + discount * V(the observation after k steps).
+      The scalars (reward, discount, k), where k is the number of steps that were combined. The
+      target is reward + discount * V(the observation after k steps).
     """
-    chex.assert_rank([r_t, discount_t, last_t], 1)
-    chex.assert_equal_shape([r_t, discount_t, last_t])
+    _check_trajectory(r_t, discount_t, last_t)
     k = 1 + jnp.argmax(jnp.asarray(last_t, bool).at[-1].set(True))
     within = jnp.arange(len(r_t)) < k
     discounts = jnp.cumprod(jnp.where(within, discount_t, 1.0))
@@ -132,22 +146,22 @@ def fold(r_t: Array, discount_t: Array, last_t: Array) -> tuple[Array, Array, Ar
 
 
 def n_step_returns(r_t: Array, discount_t: Array, last_t: Array, v_t: Array, n: int) -> Array:
-    """For each step of a trajectory, the next n rewards and the value after them.
+    """Computes n-step returns: for each step, the next n rewards and the value after them.
 
-    A window ends early at the end of an episode, and at the end of the trajectory.
+    A window ends early at the end of an episode, and at the end of the trajectory. See
+    "Reinforcement Learning: An Introduction" (Sutton and Barto, 2018), section 7.1.
 
     Args:
       r_t: rewards, [T].
       discount_t: gamma, or 0 where the episode terminated, [T].
       last_t: whether the episode ended, by termination or by a time limit, [T].
       v_t: values of the next observations, from before any reset, [T].
-      n: the longest window.
+      n: the most steps in a window.
 
     Returns:
       The targets, [T].
     """
-    chex.assert_rank([r_t, discount_t, last_t, v_t], 1)
-    chex.assert_equal_shape([r_t, discount_t, last_t, v_t])
+    _check_trajectory(r_t, discount_t, last_t, v_t)
     r_t, v_t = constant((r_t, v_t))
     stop_t, target = last_t.at[-1].set(True), r_t + discount_t * v_t
     for _ in range(min(n, len(r_t)) - 1):

@@ -1,5 +1,20 @@
-"""The rollout scanner: an actor in a batch of environments, with episode statistics."""
+"""Collects rollouts: steps an actor in a batch of environments, and tracks their episodes.
 
+Examples:
+  >>> import jax
+  >>> from shoal.blocks import rollout
+  >>> from shoal.blocks.types import Actor
+  >>> from shoal.envs import toy
+  >>> env = toy.constant(reward=2.0, length=3)
+  >>> actor = Actor(init=lambda: (), step=lambda key, params, memory, inputs: (memory, 0, ()))
+  >>> collector = rollout.collector(env, actor, num_envs=2, unroll_length=4)
+  >>> state = jax.jit(collector.init)(jax.random.key(0), env.params)
+  >>> state, experience, metrics = jax.jit(collector.step)(jax.random.key(1), state, ())
+  >>> print(experience.steps.last[:, 0], metrics["episodes"], metrics["return"])
+  [False False  True False] 2 6.0
+"""
+
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,9 +39,9 @@ __all__ = ["Collector", "CollectorState", "collector", "episode_metrics", "step_
 
 
 class Lane(NamedTuple):
-    """One environment and its actor, with the return and length of the episode so far.
+    """The state of one environment and its actor, with the episode's return and length so far.
 
-    `return_remainder` is what rounding has left out of the return: see `sums.add`.
+    `return_remainder` is the return's rounding error: see `sums.add`.
     """
 
     env_state: PyTree
@@ -38,14 +53,20 @@ class Lane(NamedTuple):
 
 
 class CollectorState(NamedTuple):
-    """The lanes, with a leading axis [B], and the env parameters that they reset with."""
+    """The state of a collector's envs between rollouts.
+
+    Attributes:
+      lanes: each env's state, observation, actor memory, and episode return and length so far,
+        with leaves [B, ...].
+      env_params: the env parameters that new episodes start with.
+    """
 
     lanes: Lane
     env_params: PyTree
 
 
 class Collector(NamedTuple):
-    """Makes rollouts.
+    """The pure functions that collect rollouts.
 
     Attributes:
       init: (key, env params) -> state.
@@ -59,10 +80,17 @@ class Collector(NamedTuple):
 def episode_metrics(
     last: Array, returns: Array, lengths: Array, axis_name: str | None = None
 ) -> Metrics:
-    """How many `episodes` ended where `last` is set, and their mean `return` and `length`.
+    """Summarises the episodes that ended in a rollout.
 
-    The means are NaN when none ended: that is missing data, not a return of zero. With an
-    `axis_name`, they are over the episodes of all those replicas.
+    Args:
+      last: whether an episode ended at each step, [T, B].
+      returns: the episode's return up to and including each step, [T, B].
+      lengths: its length at each step, [T, B].
+      axis_name: the axis of the replicas whose episodes are all counted, or None.
+
+    Returns:
+      The scalars `episodes`, which is how many ended, and their mean `return` and `length`. The
+      means are NaN if none ended: that is missing data, not a return of zero.
     """
     totals = jnp.stack([jnp.where(last, x, 0.0).sum() for x in (returns, lengths)])
     episodes, (total, length) = replicas.total((last.sum(), totals), axis_name)
@@ -70,31 +98,67 @@ def episode_metrics(
 
 
 def step_keys(key: Key, unroll_length: int, num_envs: int) -> Key:
-    """A rollout's keys, [T, B, 3]: for the actor, for the env's step, and for any reset."""
+    """Splits a key into those of every step of a rollout.
+
+    Args:
+      key: the rollout's key.
+      unroll_length: T, the steps of each env.
+      num_envs: B, the number of envs.
+
+    Returns:
+      Keys [T, B, 3]: for the actor, for the env's step, and for any reset.
+    """
     return jax.random.split(key, (unroll_length, num_envs, 3))
 
 
-def _replace(lanes: Lane, due: Array, fresh: Callable[[Array], Lane], at_once: int) -> Lane:
-    """Puts `fresh(rows)` in the rows that are due, a few at a time.
+def _reset_by_select(lanes: Lane, ended: Array, start: Callable[[Any], Lane]) -> Lane:
+    """Computes a reset for every env, and keeps those of the envs whose episodes ended."""
 
-    A loop takes no turn when none is due, also under a vmap, where a `lax.cond` runs both branches.
+    def reset() -> Lane:
+        return jax.vmap(trees.select)(ended, start(slice(None)), lanes)
+
+    # An accelerator would have to wait for its host to take the branch.
+    return jax.lax.platform_dependent(
+        cpu=lambda: jax.lax.cond(ended.any(), reset, lambda: lanes), default=reset
+    )
+
+
+def _reset_by_loop(lanes: Lane, ended: Array, start: Callable[[Any], Lane]) -> Lane:
+    """Resets only the envs whose episodes ended, in batches.
+
+    If none ended the loop does nothing, even under vmap, where `lax.cond` runs both branches.
     """
 
-    def replace_some(carry: tuple[Lane, Array]) -> tuple[Lane, Array]:
-        _, due = carry
-        (rows,) = jnp.nonzero(due, size=at_once, fill_value=len(due))
-        new = fresh(jnp.minimum(rows, len(due) - 1)), jnp.zeros(at_once, bool)
-        return jax.tree.map(lambda old, x: old.at[rows].set(x, mode="drop"), carry, new)
+    def reset(batch_size: int) -> Lane:
+        def reset_batch(carry: tuple[Lane, Array]) -> tuple[Lane, Array]:
+            _, waiting = carry
+            (rows,) = jnp.nonzero(waiting, size=batch_size, fill_value=len(waiting))
+            new = start(jnp.minimum(rows, len(waiting) - 1)), jnp.zeros(batch_size, bool)
+            return jax.tree.map(lambda old, x: old.at[rows].set(x, mode="drop"), carry, new)
 
-    return jax.lax.while_loop(lambda carry: carry[1].any(), replace_some, (lanes, due))[0]
+        return jax.lax.while_loop(lambda carry: carry[1].any(), reset_batch, (lanes, ended))[0]
+
+    # An accelerator resets many envs in the time of one.
+    return jax.lax.platform_dependent(
+        cpu=lambda: reset(math.ceil(len(ended) / 8)), default=lambda: reset(len(ended))
+    )
 
 
 def collector(
     env: Env, actor: Actor, num_envs: int, unroll_length: int, axis_name: str | None = None
 ) -> Collector:
-    """Steps `num_envs` copies of an env `unroll_length` times, starting each episode afresh.
+    """Builds the functions that collect rollouts. An env is reset whenever its episode ends.
 
-    With an `axis_name`, each replica steps its share of them, and needs keys of its own.
+    Args:
+      env: an environment written in JAX.
+      actor: chooses the actions.
+      num_envs: B, the number of copies of the env.
+      unroll_length: T, the steps of each copy in a rollout.
+      axis_name: the axis of the replicas that the envs are split over, or None. Each replica then
+        needs its own keys.
+
+    Returns:
+      A `Collector` whose rollouts have leaves [T, B, ...].
     """
 
     def start(key: Key, env_params: PyTree, memory: PyTree) -> Lane:
@@ -120,37 +184,29 @@ def collector(
         lane = Lane(env_state, next_obs, memory, total, lane.episode_length + 1, remainder)
         return trees.as_arrays(lane), transition
 
-    def restart(keys: Key, lanes: Lane, ended: Array, env_params: PyTree) -> Lane:
-        def fresh(rows: Any) -> Lane:
+    def reset(keys: Key, lanes: Lane, ended: Array, env_params: PyTree) -> Lane:
+        def start_rows(rows: Any) -> Lane:
             return jax.vmap(start, (0, None, 0))(
                 keys[rows], env_params, trees.take(lanes.memory, rows)
             )
 
-        def everywhere() -> Lane:
-            return jax.vmap(trees.select)(ended, fresh(slice(None)), lanes)
-
-        on_cpu = jax.default_backend() == "cpu"
-        if env.costly_reset:
-            # An accelerator resets many envs in the time of one.
-            return _replace(lanes, ended, fresh, -(-len(ended) // 8) if on_cpu else len(ended))
-        # An accelerator would wait for its host to take the branch.
-        return jax.lax.cond(ended.any(), everywhere, lambda: lanes) if on_cpu else everywhere()
+        return (_reset_by_loop if env.costly_reset else _reset_by_select)(lanes, ended, start_rows)
 
     def init(key: Key, env_params: PyTree) -> CollectorState:
         keys = jax.random.split(key, replicas.share("num_envs", num_envs, axis_name))
-        lanes = jax.vmap(lambda k: start(k, env_params, actor.init()))(keys)
+        lanes = jax.vmap(lambda key: start(key, env_params, actor.init()))(keys)
         return CollectorState(lanes, trees.as_arrays(env_params))
 
     def step(
         key: Key, state: CollectorState, params: PyTree
     ) -> tuple[CollectorState, Rollout, Metrics]:
-        def tick(lanes: Lane, keys: Key) -> tuple[Lane, PyTree]:
+        def step_envs(lanes: Lane, keys: Key) -> tuple[Lane, PyTree]:
             lanes, steps = jax.vmap(advance, (0, 0, None))(keys, lanes, params)
-            going_on = restart(keys[:, 2], lanes, steps.last, state.env_params)
-            return going_on, (steps, lanes.episode_return, lanes.episode_length)
+            next_lanes = reset(keys[:, 2], lanes, steps.last, state.env_params)
+            return next_lanes, (steps, lanes.episode_return, lanes.episode_length)
 
         keys = step_keys(key, unroll_length, len(state.lanes.episode_length))
-        lanes, (steps, returns, lengths) = jax.lax.scan(tick, state.lanes, keys)
+        lanes, (steps, returns, lengths) = jax.lax.scan(step_envs, state.lanes, keys)
         rollout = Rollout(steps, state.lanes.memory)
         metrics = episode_metrics(steps.last, returns, lengths, axis_name)
         return state._replace(lanes=lanes), rollout, metrics

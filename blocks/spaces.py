@@ -1,4 +1,12 @@
-"""Questions about an environment's specs."""
+"""Functions that build, inspect and check the specs of an env's observations and actions.
+
+Examples:
+  >>> from shoal.blocks import spaces
+  >>> from shoal.blocks.types import EnvSpec, Observation
+  >>> spec = EnvSpec(Observation(features=()), action=spaces.multi_discrete([2, 3]))
+  >>> spaces.is_continuous(spec), spaces.num_values(spec)
+  (False, (2, 3))
+"""
 
 import math
 from collections.abc import Sequence
@@ -30,21 +38,26 @@ __all__ = [
 
 GRID, SET, GRAPH = ("row", "column"), ("item",), ("item", "item")
 IMAGE_LAYOUTS = ("HW", "HWC", "CHW", "THWC", "TCHW")
-# The shortest side of an image. A matrix of numbers, which is more often a table, needs more.
-MIN_IMAGE_SIDE, _MIN_MATRIX_SIDE, _MIN_CODES_SIDE = 8, 28, 64
+# The shortest side of an image. A matrix that is not pixels is more often a table, so needs more.
+MIN_IMAGE_SIDE, _MIN_MATRIX_SIDE, _MIN_INTEGER_SIDE = 8, 28, 64
 
 
 class Feature(specs.Array):
-    """The spec of a feature with a structure that networks can use.
+    """The spec of a feature with a structure that a network can use, such as a set or a grid.
 
-    Attributes:
+    Args:
+      shape: the feature's shape.
+      dtype: its dtype.
       axes: what its first axes run over: ("item",) for a set, ("item", "item") for a graph's
         edges, or ("row", "column") for a grid.
       labels: the range of its values, if they are integers with no order.
-      points_to: the axes that its values are positions on, if they are: ("item",), ("row",),
-        ("column",), or ("row", "column") for pairs. A position off the axis, such as -1, is none.
+      points_to: if its values are positions, the axes that they index: ("item",), ("row",),
+        ("column",), or ("row", "column") for pairs. A value off the axis, such as -1, means none.
       route: whether those positions are the places visited so far. A network then sees where the
-        route began and which places are on it, and not their order.
+        route began and which places are on it, but not their order.
+
+    Raises:
+      InputError: if these do not fit together.
     """
 
     __slots__ = ("axes", "labels", "points_to", "route")
@@ -88,22 +101,36 @@ class Feature(specs.Array):
 
 
 def multi_discrete(num_values: Sequence[int]) -> specs.BoundedArray:
-    """The spec of a vector of choices, in which entry i lies in range(num_values[i])."""
+    """Makes the spec of a multi-discrete action, which is a vector of choices.
+
+    Args:
+      num_values: the number of choices in each of D dimensions.
+
+    Returns:
+      The spec of an int32 vector [D] whose entry i lies in range(num_values[i]).
+    """
     return specs.BoundedArray((len(num_values),), np.int32, 0, np.asarray(num_values) - 1)
 
 
 def labelled(shape: Sequence[int], dtype: Any, low: Any, high: Any) -> Feature:
-    """The spec of labels that lie between `low` and `high`, which may be arrays, both included."""
+    """Returns the spec of labels from `low` to `high` inclusive. The bounds may be arrays."""
     return Feature(shape, dtype, labels=range(int(np.min(low)), int(np.max(high)) + 1))
 
 
 def is_continuous(spec: EnvSpec) -> bool:
-    """Whether the actions are floats."""
+    """Tells whether an env's actions are continuous.
+
+    Args:
+      spec: the env's spec.
+
+    Returns:
+      True if the actions are floats.
+    """
     return bool(np.issubdtype(spec.action.dtype, np.floating))
 
 
 def as_feature(leaf: specs.Array) -> Feature:
-    """Any feature's spec as a `Feature`. A `DiscreteArray` has labels."""
+    """Converts any feature's spec to a `Feature`. A `DiscreteArray` has labels."""
     if isinstance(leaf, Feature):
         return leaf
     labels = range(leaf.num_values) if isinstance(leaf, specs.DiscreteArray) else None
@@ -111,12 +138,19 @@ def as_feature(leaf: specs.Array) -> Feature:
 
 
 def is_categorical(leaf: specs.Array) -> bool:
-    """Whether a feature is labels or positions, which a network should see one-hot."""
+    """Tells whether a feature holds labels or positions, which a network should see one-hot.
+
+    Args:
+      leaf: the feature's spec.
+
+    Returns:
+      True for a `DiscreteArray`, and for a `Feature` with `labels` or `points_to`.
+    """
     return bool(as_feature(leaf).labels or as_feature(leaf).points_to)
 
 
 def axis_sizes(spec: EnvSpec) -> dict[str, int]:
-    """How many items, rows and columns the features have, for those that they declare."""
+    """Returns the size of each axis ("item", "row" or "column") that the features declare."""
     sizes: dict[str, int] = {}
     for leaf in map(as_feature, jax.tree.leaves(spec.observation.features)):
         for axis, size in zip(leaf.axes, leaf.shape, strict=False):
@@ -126,7 +160,14 @@ def axis_sizes(spec: EnvSpec) -> dict[str, int]:
 
 
 def is_pixels(leaf: specs.Array) -> bool:
-    """Whether a feature is declared as bytes that span 0 to 255."""
+    """Tells whether a feature holds pixels.
+
+    Args:
+      leaf: the feature's spec.
+
+    Returns:
+      True if it is uint8 with a declared maximum of 255.
+    """
     return leaf.dtype == np.uint8 and bool(np.all(getattr(leaf, "maximum", 0) == 255))
 
 
@@ -135,9 +176,13 @@ def _image_layout(leaf: specs.Array) -> str:
     if is_categorical(leaf) or as_feature(leaf).axes or len(shape) not in (2, 3, 4):
         return ""
     if len(shape) == 2:
-        is_codes = np.issubdtype(leaf.dtype, np.integer)
+        is_integer = np.issubdtype(leaf.dtype, np.integer)
         side = (
-            MIN_IMAGE_SIDE if is_pixels(leaf) else _MIN_CODES_SIDE if is_codes else _MIN_MATRIX_SIDE
+            MIN_IMAGE_SIDE
+            if is_pixels(leaf)
+            else _MIN_INTEGER_SIDE
+            if is_integer
+            else _MIN_MATRIX_SIDE
         )
         return "HW" if min(shape) >= max(side, max(shape) / 4) else ""
     stacked, (first, middle, last) = "T" * (len(shape) - 3), shape[-3:]
@@ -149,13 +194,21 @@ def _image_layout(leaf: specs.Array) -> str:
 
 
 def image_layouts(spec: EnvSpec) -> tuple[str, ...]:
-    """Returns the order of each feature's axes as an image, or "" for a feature that is none.
+    """Finds which features are images, and the order of their axes.
 
-    The letters are height, width, channels, and T for stacked frames. Unless the spec says
-    otherwise, a feature of three or four axes is an image if its sides are 8 or more, and has its
-    channels first if they are fewer than 8 or than half of a side, or if only its last two axes are
-    equal. A matrix is an image if no side is over four times the other, and it is pixels of that
-    size, floats or flags with sides of 28 or more, or other integers with sides of 64 or more.
+    Unless `spec.image_layouts` says otherwise, the shapes decide:
+
+    - A feature with three or four axes is an image if its sides are 8 or more. Its channels come
+      first if they are fewer than 8 or than half of a side, or if only its last two axes are equal.
+    - A matrix is an image if no side is over four times the other, and its sides are at least 8 for
+      pixels, 28 for floats or flags, and 64 for other integers.
+
+    Args:
+      spec: the env's spec.
+
+    Returns:
+      A layout such as "HWC" for each feature, in the order of the leaves, or "" for one that is not
+      an image. The letters are height, width, channels, and T for stacked frames.
     """
     leaves = jax.tree.leaves(spec.observation.features)
     if spec.image_layouts is None:
@@ -164,28 +217,49 @@ def image_layouts(spec: EnvSpec) -> tuple[str, ...]:
 
 
 def num_values(spec: EnvSpec) -> tuple[int, ...]:
-    """The number of choices in each dimension of a discrete or multi-discrete action."""
+    """Counts the choices of a discrete or multi-discrete action.
+
+    Args:
+      spec: the env's spec.
+
+    Returns:
+      The number of choices in each dimension. A discrete action has one dimension.
+    """
     return tuple(int(n) + 1 for n in np.broadcast_to(spec.action.maximum, spec.action.shape).flat)
 
 
 def logits_shape(spec: EnvSpec) -> tuple[int, ...]:
-    """The shape of a discrete policy's logits, which is also that of its mask."""
+    """Returns the shape of a discrete policy's logits, which is also that of its mask."""
     choices = num_values(spec)
     return choices if spec.joint_mask or not spec.action.shape else (len(choices), max(choices))
 
 
 def outputs_shape(spec: EnvSpec) -> tuple[int, ...]:
-    """The shape of what a policy network gives: the logits, or the means of continuous actions."""
+    """Returns the shape of a policy network's outputs: logits, or continuous actions' means."""
     return spec.action.shape if is_continuous(spec) else logits_shape(spec)
 
 
 def num_outputs(spec: EnvSpec) -> int:
-    """How many numbers that is."""
+    """Counts the outputs that a policy network needs.
+
+    Args:
+      spec: the env's spec.
+
+    Returns:
+      The number of logits, or for continuous actions the number of means.
+    """
     return math.prod(outputs_shape(spec))
 
 
 def bounds(spec: EnvSpec) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The lowest and the highest action, and where both are finite, each in the action's shape."""
+    """Finds the bounds of an env's actions.
+
+    Args:
+      spec: the env's spec.
+
+    Returns:
+      The lowest action, the highest, and whether both are finite, each in the action's shape.
+    """
     action = spec.action
     low, high = (np.broadcast_to(x, action.shape) for x in (action.minimum, action.maximum))
     # Some suites spell "unbounded" as the largest float.
@@ -193,26 +267,40 @@ def bounds(spec: EnvSpec) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def describe_actions(spec: EnvSpec) -> str:
-    """Words that can follow "it needs other actions, but the env has"."""
+    """Returns words that can follow "This agent needs other actions, but the env has"."""
     if is_continuous(spec):
         return "continuous ones" + ("" if bounds(spec)[2].all() else " that are unbounded")
     return f"{' x '.join(map(str, num_values(spec)))} discrete ones"
 
 
 def dtype(leaf: specs.Array) -> Any:
-    """The dtype that JAX gives a spec's arrays: 32 bits at most, unless x64 is on."""
+    """Returns the dtype that JAX uses for a spec's arrays: 32 bits at most, unless x64 is on."""
     return jax.dtypes.canonicalize_dtype(leaf.dtype)
 
 
 def transition(spec: EnvSpec) -> Transition:
-    """The specs of one `Transition` with no extras: an example for a replay buffer."""
+    """Makes the specs of one transition, as the example that a replay buffer needs.
+
+    Args:
+      spec: the env's spec.
+
+    Returns:
+      A `Transition` of specs, with no extras.
+    """
     flag, number = specs.Array((), np.bool_), specs.Array((), np.float32)
     obs = spec.observation
     return Transition(obs, flag, spec.action, number, number, flag, obs, extras=())
 
 
 def zeros(tree: PyTree) -> PyTree:
-    """An array of zeros for each spec in a pytree."""
+    """Makes arrays of zeros from specs.
+
+    Args:
+      tree: a pytree of specs.
+
+    Returns:
+      The pytree with an array of each spec's shape and dtype.
+    """
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, dtype(leaf)), tree)
 
 
@@ -247,7 +335,14 @@ def _check_layouts(spec: EnvSpec) -> None:
 
 
 def check(spec: EnvSpec) -> None:
-    """Raises `InputError` unless the action, its mask and any axes are of a form that is known."""
+    """Checks that an env's action, action mask, axes and image layouts have forms that Shoal knows.
+
+    Args:
+      spec: the env's spec.
+
+    Raises:
+      InputError: if one does not, with the reason.
+    """
     action, mask = spec.action, spec.observation.action_mask
     if not isinstance(action, specs.BoundedArray):
         raise InputError(

@@ -1,4 +1,4 @@
-"""Long running sums that stay exact to float32's precision."""
+"""Compensated summation, which keeps long running sums accurate to float32's precision."""
 
 import jax.numpy as jnp
 
@@ -8,7 +8,7 @@ __all__ = ["add"]
 
 
 def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
-    """The rounded sum, and exactly what rounding took from it (Knuth's TwoSum)."""
+    """Returns the rounded sum and its exact rounding error (Knuth's TwoSum)."""
     total = a + b
     from_b = total - a
     lost = (a - (total - from_b)) + (b - from_b)
@@ -16,17 +16,26 @@ def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def add(total: Array, remainder: Array, x: Array) -> tuple[Array, Array]:
-    """One step of compensated summation.
+    """Adds a number to a running sum, and keeps track of the rounding error.
 
-    Plain float32 addition makes 9998.56 of 100,000 times 0.1, and stops counting ones at 2^24.
+    Plain float32 addition sums 100,000 times 0.1 to 9998.56, and stops counting ones at 2^24.
 
     Args:
       total: the sum so far, rounded; 0 at first.
-      remainder: what that rounding left out; 0 at first.
-      x: what to add.
+      remainder: its rounding error; 0 at first.
+      x: the number to add. Arrays of one shape are summed elementwise.
 
     Returns:
       The new total and remainder.
+
+    Examples:
+      >>> import numpy as np
+      >>> from shoal.blocks import sums
+      >>> total = remainder = np.float32(0)
+      >>> for x in np.float32([1e8, 1, -1e8]):  # Plain addition would lose the 1.
+      ...     total, remainder = sums.add(total, remainder, x)
+      >>> print(total)
+      1.0
     """
     total, lost = _two_sum(total, x)
     return _two_sum(total, remainder + lost)

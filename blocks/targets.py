@@ -1,10 +1,19 @@
-"""Bootstrapped targets for action values, each for one step.
+"""One-step bootstrapped targets for action values.
 
-`discount_t` has gamma in it, and is 0 after a termination. Whatever has the suffix `_t` belongs to
-the next observation, and so does the mask that goes with it.
+`discount_t` includes gamma, and is 0 after a termination. Other values and masks with the suffix
+`_t` belong to the next observation.
 
-Whatever a network may have computed is `gradients.constant`, so the weights' gradient does not flow
-into a target. Derivatives by the discount and by other hyperparameters do.
+Whatever a network may have computed goes through `gradients.constant`, so the weights' gradient
+does not flow into a target. Derivatives with respect to the discount and other hyperparameters do.
+
+Examples:
+  >>> import jax.numpy as jnp
+  >>> from shoal.blocks import targets
+  >>> q_t, online_q_t = jnp.array([4.0, 2.0]), jnp.array([0.0, 1.0])
+  >>> print(targets.expected(1.0, 0.5, q_t, targets.greedy(q_t)))  # Q-learning: 1 + 0.5 * 4
+  3.0
+  >>> print(targets.expected(1.0, 0.5, q_t, targets.greedy(online_q_t)))  # Double Q: 1 + 0.5 * 2
+  2.0
 """
 
 import chex
@@ -20,22 +29,32 @@ __all__ = ["categorical", "expected", "greedy", "munchausen", "smoothed_action"]
 
 
 def greedy(q_t: Array, mask_t: Array | None = None) -> Array:
-    """The probabilities [A] of the policy that takes the best legal action, from values [A]."""
+    """Computes the policy that takes the best legal action.
+
+    It is the target policy of "Q-learning" (Watkins and Dayan, 1992).
+
+    Args:
+      q_t: the action values, [A].
+      mask_t: True where an action is legal, [A], or None if all are.
+
+    Returns:
+      The policy's probabilities, which are one-hot, [A].
+    """
     return jax.nn.one_hot(Categorical(q_t, mask_t).mode(), len(q_t))
 
 
 def expected(r_t: Scalar, discount_t: Scalar, q_t: Array, probs_t: Array) -> Array:
-    """r + discount * (the mean of q under a policy).
+    """Computes the target r + discount * E[q], where the expectation is under a policy.
 
-    With `greedy(q_t, mask_t)` as the policy this is Q-learning. With the greedy policy of another
-    network's values it is "Deep Reinforcement Learning with Double Q-learning" (van Hasselt et al.,
-    2016).
+    With `greedy(q_t, mask_t)` as the policy, this is Q-learning. With the greedy policy of another
+    network's values, it is double Q-learning: see "Deep Reinforcement Learning with Double
+    Q-learning" (van Hasselt et al., 2016). With any other policy, it is Expected Sarsa.
 
     Args:
-      r_t: the reward.
-      discount_t: the discount.
+      r_t: the reward, a scalar.
+      discount_t: gamma, or 0 after a termination, a scalar.
       q_t: a value for each action, [A], or several, such as quantiles, [A, N].
-      probs_t: the policy, [A].
+      probs_t: the policy's probabilities, [A].
 
     Returns:
       The target: a scalar, or [N].
@@ -50,17 +69,20 @@ def expected(r_t: Scalar, discount_t: Scalar, q_t: Array, probs_t: Array) -> Arr
 def categorical(
     r_t: Scalar, discount_t: Scalar, support: Array, probs_t: Array, onto: Array | None = None
 ) -> Array:
-    """The distribution of r + discount * Z, projected back onto Z's support, or `onto` another.
+    """Computes C51's target: the distribution of r + discount * Z, projected onto a support.
 
     See "A Distributional Perspective on Reinforcement Learning" (Bellemare et al., 2017), equation
-    7. Mass that falls beyond the support goes to its ends.
+    7. Mass that falls outside the support moves to its ends.
 
     Args:
-      r_t: the reward.
-      discount_t: the discount.
-      support: the atoms, in rising order, [N].
+      r_t: the reward, a scalar.
+      discount_t: gamma, or 0 after a termination, a scalar.
+      support: the atoms of Z, the next return, in increasing order, [N].
       probs_t: Z's probabilities, [N].
-      onto: the result's atoms, in rising order, if they are not Z's.
+      onto: the atoms to project onto, in increasing order, [M]. By default they are `support`.
+
+    Returns:
+      The target's probabilities, [N], or [M] with `onto`.
     """
     chex.assert_rank([r_t, discount_t, support, probs_t], [0, 0, 1, 1])
     chex.assert_equal_shape([support, probs_t])
@@ -79,29 +101,41 @@ def munchausen(
     scale: Scalar,
     clip: Scalar,
 ) -> Array:
-    """What to add to the reward so that `expected`, under `policy_t`, gives Munchausen's target.
+    """Computes the reward bonus that turns `expected`, under `policy_t`, into Munchausen's target.
 
-    That is scale * max(temperature * log pi(a), -clip) + discount * temperature * (next entropy).
     See "Munchausen Reinforcement Learning" (Vieillard et al., 2020), equation 2.
 
     Args:
-      policy_tm1: the softmax of the target network's values over the temperature.
-      a_tm1: the action taken.
-      policy_t: the same for the next observation.
-      discount_t: the discount.
-      temperature: the paper's tau.
-      scale: its alpha.
-      clip: the negative of its l_0.
+      policy_tm1: softmax(q / temperature) of the target network, at the observation acted on.
+      a_tm1: the action taken, a scalar.
+      policy_t: the same policy at the next observation.
+      discount_t: gamma, or 0 after a termination, a scalar.
+      temperature: the softmax temperature, which is the paper's tau.
+      scale: the weight of the log-policy term, which is the paper's alpha.
+      clip: the largest size of that term before scaling, which is minus the paper's l_0.
+
+    Returns:
+      The scalar scale * max(temperature * log pi(a), -clip) + discount * temperature * H, where H
+      is the entropy of `policy_t`.
     """
     log_prob, entropy = constant((policy_tm1.log_prob(a_tm1), policy_t.entropy()))
     return scale * jnp.maximum(temperature * log_prob, -clip) + discount_t * temperature * entropy
 
 
 def smoothed_action(key: Key, action_t: Array, std: Scalar, clip: Scalar) -> Array:
-    """An action between -1 and 1, with Gaussian noise of at most `clip` on each dimension.
+    """Adds clipped Gaussian noise to the next action, as in TD3's target policy smoothing.
 
     See "Addressing Function Approximation Error in Actor-Critic Methods" (Fujimoto et al., 2018),
     equation 14.
+
+    Args:
+      key: a random key.
+      action_t: the target policy's action, between -1 and 1.
+      std: the noise's standard deviation; may be traced.
+      clip: the largest size of the noise in each dimension; may be traced.
+
+    Returns:
+      The noisy action, between -1 and 1, in the same shape.
     """
     noise = jnp.clip(std * jax.random.normal(key, action_t.shape), -clip, clip)
     return jnp.clip(constant(action_t) + noise, -1, 1)

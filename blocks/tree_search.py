@@ -1,6 +1,22 @@
-"""Gumbel tree search over an env's own step function, for one state.
+"""Gumbel tree search from one state, with the env's own step function as the model.
 
-See "Policy Improvement by Planning with Gumbel" (Danihelka et al., 2022). The tree is mctx's.
+See "Policy Improvement by Planning with Gumbel" (Danihelka et al., 2022). mctx builds the tree.
+
+Examples:
+  >>> import jax
+  >>> import jax.numpy as jnp
+  >>> from shoal.blocks import actions, tree_search
+  >>> from shoal.envs import toy
+  >>> env = toy.masked()  # Its one step pays the action's number, if the action is legal.
+  >>> @jax.jit
+  ... def search(key):
+  ...     state, timestep = env.init(key, env.params)
+  ...     return tree_search.gumbel(
+  ...         key, env.step, actions.Choices(env.spec), lambda obs: (jnp.zeros(3), jnp.zeros(())),
+  ...         state, timestep.observation, discount=1.0, num_simulations=3,
+  ...     )
+  >>> print(search(jax.random.key(0)).values[:2])
+  [0. 1.]
 """
 
 import functools
@@ -18,11 +34,17 @@ from shoal.blocks.types import Array, EnvStep, Key, Observation, PyTree, Scalar
 __all__ = ["Evaluator", "Plan", "gumbel"]
 
 Evaluator: TypeAlias = Callable[[Observation], tuple[Array, Array]]
-"""From an observation to (logits over its `actions.Choices`, its value in the env's units)."""
+"""Maps an observation to (prior logits over its `actions.Choices`, its value in reward units)."""
 
 
 class Plan(NamedTuple):
-    """The choice to make, the improved policy [A], and each choice's value as the tree has it."""
+    """The result of a search.
+
+    Attributes:
+      choice: the action to take, as an index into the `actions.Choices`.
+      probs: the improved policy, [A].
+      values: the tree's estimate of each action's value, [A].
+    """
 
     choice: Array
     probs: Array
@@ -49,35 +71,38 @@ def gumbel(
     value_weight: Scalar = 0.1,
     noise: Scalar = 1.0,
 ) -> Plan:
-    """Searches from one state. Only legal actions are tried, and nothing follows an episode's end.
+    """Searches from one state. It tries only legal actions, and stops at an episode's end.
 
-    The env is stepped with keys that come from `key`, so the search cannot know how chance will
-    really fall. It draws one outcome for each edge of its tree.
+    The env is stepped with keys that come from `key`, so the search cannot foresee the real env's
+    random outcomes. It samples one outcome for each edge of its tree.
 
     Args:
-      key: for the noise, and for the env's steps.
+      key: a random key, for the Gumbel noise and for the env's steps.
       env_step: the env's `step`.
-      choices: its actions.
-      evaluator: the prior and the value.
-      env_state: where to start.
-      obs: what is seen there.
-      discount: gamma.
+      choices: the env's actions, as A choices.
+      evaluator: returns an observation's prior logits, [A], and its value.
+      env_state: the state to search from.
+      obs: that state's observation.
+      discount: gamma; may be traced.
       num_simulations: how many steps of the env to take.
-      num_candidates: the most actions to try from the start.
-      value_weight: the paper's c_scale: how far values outweigh the prior.
-      noise: the scale of the Gumbel noise. With 1 the choice is a draw, and with 0 the best.
+      num_candidates: the most actions to try at the root.
+      value_weight: the weight of values against the prior, which is the paper's c_scale.
+      noise: the scale of the Gumbel noise. With 1 the choice is sampled, and with 0 it is the best.
+
+    Returns:
+      The action to take, the improved policy and the action values.
     """
 
-    def assess(obs: Observation) -> tuple[Array, Array]:
+    def evaluate(obs: Observation) -> tuple[Array, Array]:
         logits, value = evaluator(obs)
         return Categorical(logits, choices.mask(obs.action_mask)).log_probs(), value
 
     def expand(key: Key, choice: Array, parent: _Node) -> tuple[mctx.RecurrentFnOutput, _Node]:
         env_state, timestep = env_step(key, parent.env_state, choices.decode(choice))
-        logits, value = assess(timestep.observation)
+        logits, value = evaluate(timestep.observation)
         value = jnp.where(timestep.discount > 0, value, 0.0)
         edge = timestep.reward, discount * timestep.discount, logits, value
-        # An ending keeps its value however deep the search goes: 0, or more at a time limit.
+        # The end of an episode is absorbing, and keeps its value: 0, except at a time limit.
         absorbed = parent.value, 0.0, jnp.zeros_like(logits), 0.0
         reward, gamma, logits, value = trees.select(parent.ended, absorbed, edge)
         child = _Node(env_state, parent.ended | timestep.last(), value)
@@ -89,13 +114,13 @@ def gumbel(
     def batch_of_one(tree: PyTree) -> PyTree:
         return jax.tree.map(lambda x: jnp.expand_dims(x, 0), tree)
 
-    logits, value = assess(obs)
+    logits, value = evaluate(obs)
     start, mask = _Node(env_state, jnp.array(False), value), choices.mask(obs.action_mask)
-    found = mctx.gumbel_muzero_policy(
+    output = mctx.gumbel_muzero_policy(
         (),
         key,
         batch_of_one(mctx.RootFnOutput(prior_logits=logits, value=value, embedding=start)),
-        lambda _, key, *given: batch_of_one(expand(key, *trees.take(given, 0))),
+        lambda _, key, *edge: batch_of_one(expand(key, *trees.take(edge, 0))),
         num_simulations,
         None if mask is None else ~mask[None],
         qtransform=functools.partial(
@@ -104,4 +129,4 @@ def gumbel(
         max_num_considered_actions=num_candidates,
         gumbel_scale=noise,
     )
-    return Plan(found.action[0], found.action_weights[0], found.search_tree.summary().qvalues[0])
+    return Plan(output.action[0], output.action_weights[0], output.search_tree.summary().qvalues[0])

@@ -1,4 +1,4 @@
-"""The contracts between environments, agents and loops."""
+"""The types that environments, agents and loops exchange."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -39,11 +39,11 @@ Metrics: TypeAlias = dict[str, jax.Array]
 
 
 class Observation(NamedTuple):
-    """What an agent sees.
+    """What an agent observes.
 
     Attributes:
       features: any pytree of arrays, in the env's own dtypes.
-      action_mask: True where an action is legal, or None if all always are.
+      action_mask: True where an action is legal, or None if every action is always legal.
     """
 
     features: PyTree
@@ -51,21 +51,21 @@ class Observation(NamedTuple):
 
 
 class EnvSpec(NamedTuple):
-    """The shapes of an environment.
+    """The shapes and dtypes of an environment's observations and actions.
 
     Attributes:
       observation: an `Observation` with a `dm_env.specs.Array` for each array.
       action: a `DiscreteArray`, a vector of integers from 0 (multi-discrete), or floats.
       joint_mask: whether a multi-discrete mask has an entry for each combination of choices, and
         so the shape `num_values`. Otherwise it has a row for each dimension.
-      time_limit: the most steps in an episode, where that is known.
-      action_axes: what the axes of a policy's outputs run over, in the words of `spaces.Feature`
-        or as "". With ("item",), an action picks an item, and a network can score each one alike.
+      time_limit: the most steps in an episode, if that is known.
+      action_axes: what each axis of a policy's outputs runs over, named as in `spaces.Feature`, or
+        "". With ("item",), an action picks an item, and a network can score all items alike.
       image_layouts: the order of each feature's axes as an image, such as "CHW", or "" for a
-        feature that is none, in the order of the leaves. By default the shapes decide; see
+        feature that is not an image, in the order of the leaves. By default the shapes decide; see
         `spaces.image_layouts`.
-      native_observation: the specs of what an adapted env itself returns, where that may be in
-        another form than `observation`, as with pixels that have their channels first.
+      native_observation: the specs of what an adapted env itself returns, if that may differ from
+        `observation`, as with pixels that have their channels first.
       native_action: the spec of what a simulator itself takes, whose choices need not count from 0.
     """
 
@@ -80,7 +80,12 @@ class EnvSpec(NamedTuple):
 
 
 class Video(NamedTuple):
-    """Pictures of an episode: uint8 frames of shape [H, W, 3], and how long to show each."""
+    """A rendered episode.
+
+    Attributes:
+      frames: uint8 images, each [H, W, 3].
+      seconds_per_frame: how long to show each.
+    """
 
     frames: Sequence[Any]
     seconds_per_frame: float
@@ -90,19 +95,19 @@ EnvStep: TypeAlias = Callable[[Key, PyTree, Array], tuple[PyTree, dm_env.TimeSte
 
 
 class Env(NamedTuple):
-    """One instance of an environment. It never resets itself.
+    """One instance of an environment that is written in JAX. It never resets itself.
 
-    An episode's last time step has discount 0 if it terminated, and 1 if a time limit cut it.
+    An episode's last time step has discount 0 if it terminated, and 1 if a time limit truncated it.
 
     Attributes:
-      spec: its shapes under `params`.
-      params: its parameters, a pytree that may be traced. They ride in the state after `init`.
+      spec: its spec under `params`.
+      params: its parameters, a pytree that may be traced. After `init` they are part of the state.
       init: (key, params) -> (state, time step).
       step: (key, state, action) -> (state, time step).
       spec_for: params -> spec, if parameters can change the action bounds or the time limit.
-      render: an episode's states -> `Video`, if it can be drawn. It is called on the host.
-      costly_reset: whether `init` costs enough that a collector should seek out the envs that need
-        it, in place of resetting them all and keeping some.
+      render: an episode's states -> `Video`, if it can be rendered. It is called on the host.
+      costly_reset: whether `init` is so slow that a collector should reset only the envs whose
+        episodes ended, rather than compute a reset for every env and discard most of them.
     """
 
     spec: EnvSpec
@@ -115,16 +120,16 @@ class Env(NamedTuple):
 
 
 class PoolStep(NamedTuple):
-    """What came of one step of a `Pool`, as NumPy arrays with a first axis over its envs.
+    """The result of one step of a `Pool`, as NumPy arrays with a first axis over its envs.
 
     Attributes:
-      obs: what to act on next: after an episode's last step, the start of the next episode.
-      reward: what is learned from.
+      obs: the observation to act on next. After an episode's last step, it starts the next episode.
+      reward: the reward to learn from.
       discount: as in a `Transition`.
       last: as in a `Transition`.
       next_obs: as in a `Transition`.
-      score: the reward that is reported, from before any clipping.
-      over: whether the episode that is reported ended. A lost life may be `last` and not this.
+      score: the reward to report, from before any clipping.
+      over: whether the reported episode ended. A lost life may be `last` but not `over`.
     """
 
     obs: Observation
@@ -142,9 +147,9 @@ class Pool(NamedTuple):
     Attributes:
       obs: their first observations.
       step: (keys, actions, live) -> `PoolStep`. The keys are uint32 [N, 2, 2], for each env's step
-        and for any reset; simulators with generators of their own ignore them. `live` is None, or
-        flags: an env with False is never needed again, and its rows may hold anything.
-      close: frees them.
+        and for any reset; simulators with their own random generators ignore them. `live` is None,
+        or flags [N]: an env with False is never needed again, and its results may hold anything.
+      close: frees the simulators.
     """
 
     obs: Observation
@@ -156,11 +161,11 @@ class HostEnv(NamedTuple):
     """An environment that JAX cannot trace, such as one of EnvPool's or Gymnasium's.
 
     Attributes:
-      spec: its shapes.
-      open: (keys, threads) -> `Pool`, with an env for each of the uint32 keys [N, 2], which seeds
-        it. They may use that many threads.
-      running_statistics: whether each copy normalises by statistics of its own, which a new copy
-        lacks. A policy cannot then be evaluated in one.
+      spec: its spec.
+      open: (keys, threads) -> a `Pool` of N envs, which the uint32 keys [N, 2] seed, and which may
+        use that many threads.
+      running_statistics: whether each copy normalises by running statistics of its own. A new copy
+        lacks those, so a policy cannot be evaluated in one.
     """
 
     spec: EnvSpec
@@ -169,17 +174,18 @@ class HostEnv(NamedTuple):
 
     @property
     def params(self) -> tuple[()]:
-        """It has none that could be traced."""
+        """An empty tuple, since it has no parameters that could be traced."""
         return ()
 
 
 class ActorInput(NamedTuple):
-    """What an actor is given.
+    """The input of an actor's step.
 
     Attributes:
       obs: the observation.
       first: whether it starts an episode. An actor then resets its memory.
-      env_state: for a planner. It is None where the env is not at hand, as in a saved policy.
+      env_state: the env's state, for an actor that plans. It is None where there is no env, as in a
+        saved policy.
     """
 
     obs: Observation
@@ -203,14 +209,14 @@ class Transition(NamedTuple):
     """One step of experience, with raw observations and rewards.
 
     Attributes:
-      obs: what was acted on.
+      obs: the observation that was acted on.
       first: whether `obs` started an episode.
-      action: what the env was given.
-      reward: what it paid.
-      discount: 0 on true termination, otherwise 1. The agent's gamma is not in it.
+      action: the action that the env took.
+      reward: the reward that followed.
+      discount: 0 if the episode terminated, and otherwise 1. It does not include the agent's gamma.
       last: whether the episode ended, by termination or by a time limit.
-      next_obs: what followed, from before any reset.
-      extras: whatever the actor noted, such as its log-probability.
+      next_obs: the next observation, from before any reset.
+      extras: whatever else the actor returned, such as the action's log-probability.
     """
 
     obs: Observation
@@ -224,24 +230,31 @@ class Transition(NamedTuple):
 
 
 class Rollout(NamedTuple):
-    """Transitions with leading axes [T, B], and the actors' memory [B] from before step 0."""
+    """The experience of B envs over T steps.
+
+    Attributes:
+      steps: the transitions, with leaves [T, B, ...].
+      memory: the actors' memory from before the first step, with leaves [B, ...].
+    """
 
     steps: Transition
     memory: PyTree
 
 
 class RolloutShape(Protocol):
-    """What a loop reads from an agent's `Config`."""
+    """The two settings that a loop needs. Every agent's `Config` has them."""
 
     @property
-    def num_envs(self) -> int: ...
+    def num_envs(self) -> int:
+        """B, the number of envs that a run steps together."""
 
     @property
-    def unroll_length(self) -> int: ...
+    def unroll_length(self) -> int:
+        """T, the steps of each env in a rollout."""
 
 
 class Clock(NamedTuple):
-    """Where training stands. Keep it out of any vmap, so that a `lax.cond` on it stays a branch.
+    """How far training has come. Keep it out of vmap, so that a `lax.cond` on it stays a branch.
 
     Attributes:
       iteration: how many iterations came before this one, int32.
@@ -253,14 +266,14 @@ class Clock(NamedTuple):
 
 
 class Agent(NamedTuple):
-    """A learning rule. It never steps the training environment.
+    """A learning rule, as pure functions. It never steps the training environment.
 
     Attributes:
       init: (key, hypers) -> state.
       step: (key, state, rollout, hypers, clock) -> (state, scalar metrics).
-      policy: (state, hypers, clock) -> policy params: all that acting needs.
-      actor: the behaviour that training data comes from.
-      eval_actor: the greedy behaviour.
+      policy: (state, hypers, clock) -> policy params, which are all that an actor needs.
+      actor: the behaviour policy, which collects the training data.
+      eval_actor: the greedy policy, for evaluation.
     """
 
     init: Callable[[Key, Any], PyTree]
@@ -271,7 +284,7 @@ class Agent(NamedTuple):
 
 
 class Loop(NamedTuple):
-    """Acting and learning together.
+    """A training loop, whose every step acts and then learns.
 
     Attributes:
       init: (key, hypers, env params) -> state. The env's own params are the default.

@@ -1,4 +1,4 @@
-"""The kinds of buffer. They differ in where a draw may start, and in what is read from there."""
+"""The kinds of buffer. They differ in where a sample may start, and in what is read from there."""
 
 import functools
 from collections.abc import Callable
@@ -16,7 +16,13 @@ from shoal.blocks.types import Array, Key, PyTree, Scalar, Transition
 
 
 class State(NamedTuple):
-    """What a buffer holds. If it is prioritised: the priorities, and the highest there has been."""
+    """The state of a replay buffer.
+
+    Attributes:
+      contents: the stored items.
+      priorities: their sum tree, or None if the buffer is not prioritised.
+      highest: the highest priority there has been, or None if the buffer is not prioritised.
+    """
 
     contents: Contents
     priorities: sum_tree.Tree | None
@@ -24,13 +30,13 @@ class State(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """Independent draws, with a first axis over them.
+    """A batch of N independent samples from a buffer.
 
     Attributes:
-      items: what was drawn.
-      slots: where from, for `reprioritize`.
-      probabilities: each draw's chance. They are 0 if the buffer had nothing to give, and then the
-        items are blanks that must not be learned from.
+      items: the items, with leaves [N, ...].
+      slots: where they are stored, for `reprioritize`, [N].
+      probabilities: the probability with which each was sampled, [N]. They are 0 if the buffer had
+        nothing to sample. The items are then placeholders, which must not be learned from.
     """
 
     items: PyTree
@@ -39,7 +45,15 @@ class Sample(NamedTuple):
 
 
 class NStep(NamedTuple):
-    """Up to n steps as one. Its target is `reward + discount * V(next_obs)`: gamma is in both."""
+    """Up to n steps as one transition, whose target is `reward + discount * V(next_obs)`.
+
+    Attributes:
+      obs: the first step's observation.
+      action: the first step's action.
+      reward: the discounted sum of the steps' rewards.
+      discount: gamma to the power of the number of steps, or 0 if the episode terminated.
+      next_obs: the observation after the last step.
+    """
 
     obs: PyTree
     action: PyTree
@@ -49,13 +63,13 @@ class NStep(NamedTuple):
 
 
 class Window(NamedTuple):
-    """An `NStep` with its inner steps, for a rule that adds a term to every step's reward.
+    """An `NStep` with its inner steps, for a rule that adds a bonus to every step's reward.
 
     Attributes:
-      step: the whole window as one step.
-      obs: what was acted on after `step.obs`, [n - 1].
+      step: the whole window as one transition.
+      obs: the observations that were acted on after `step.obs`, [n - 1].
       action: the action taken at each, [n - 1].
-      weights: the discount that each one's reward has in `step.reward`, or 0 once the window has
+      weights: the discount of each inner step's reward in `step.reward`, or 0 once the window has
         ended, [n - 1].
     """
 
@@ -65,22 +79,29 @@ class Window(NamedTuple):
     weights: Array
 
     def with_bonuses(self, bonuses: Array) -> NStep:
-        """`step`, with a bonus [n - 1] added to the reward of each inner step."""
+        """Adds a bonus, such as for entropy, to the reward of each inner step.
+
+        Args:
+          bonuses: the bonuses, [n - 1]. Those past the window's end are ignored.
+
+        Returns:
+          `step`, with the discounted bonuses in its reward.
+        """
         chex.assert_equal_shape([bonuses, self.weights])
         total = jnp.sum(self.weights * jnp.where(self.weights > 0, bonuses, 0.0))
         return self.step._replace(reward=self.step.reward + total)
 
 
 class Replay(NamedTuple):
-    """A replay buffer.
+    """A replay buffer, as pure functions.
 
     Attributes:
       init: () -> an empty state.
       add: (state, items [T, num_envs, ...]) -> state. New items get the highest priority so far.
       sample: (key, state, batch size) -> `Sample`. An n-step buffer also takes gamma, last.
-      reprioritize: (state, slots [N], priorities [N]) -> state. Draws are in proportion to these,
-        so apply any exponent first. One that is not finite counts as the highest so far. This
-        changes nothing in a buffer that is not prioritised.
+      reprioritize: (state, slots [N], priorities [N]) -> state. Items are sampled in proportion to
+        their priorities, so apply any exponent first. A priority that is not finite counts as the
+        highest so far. This changes nothing in a buffer that is not prioritised.
     """
 
     init: Callable[[], State]
@@ -101,7 +122,7 @@ def _ring(example: PyTree, capacity: int, num_envs: int, window: int) -> Ring:
 
 
 def _buffer(ring: Ring, read: Callable[..., PyTree], span: int, by_priority: bool) -> Replay:
-    """A buffer that draws `read(contents, slot, ...)` from slots that begin `span` held steps."""
+    """Builds a buffer that samples `read(contents, slot, ...)` where `span` stored steps begin."""
     size = ring.rows * ring.num_envs
 
     def prioritize(state: State, slots: Array, priorities: Array) -> State:
@@ -134,7 +155,7 @@ def _buffer(ring: Ring, read: Callable[..., PyTree], span: int, by_priority: boo
             mass, total = jnp.ones(batch_size), starts * ring.num_envs
         else:
             keys = jax.random.split(key, batch_size)
-            slots, mass = jax.vmap(sum_tree.draw, (0, None))(keys, tree)
+            slots, mass = jax.vmap(sum_tree.sample, (0, None))(keys, tree)
             total = sum_tree.total(tree)
         items = jax.vmap(lambda slot: read(contents, slot, *arguments))(slots)
         return Sample(items, slots, jnp.where(total > 0, mass / total, 0.0))
@@ -144,7 +165,7 @@ def _buffer(ring: Ring, read: Callable[..., PyTree], span: int, by_priority: boo
         chex.assert_equal_shape([slots, priorities])
         if state.highest is None:
             return state
-        # One NaN would spoil every sum above it, and the priority of all later items.
+        # One NaN would corrupt every sum above it, and the priority of all later items.
         priorities = jnp.where(jnp.isfinite(priorities), jnp.maximum(priorities, 0), state.highest)
         return prioritize(state, slots % size, priorities)
 
@@ -152,21 +173,35 @@ def _buffer(ring: Ring, read: Callable[..., PyTree], span: int, by_priority: boo
 
 
 def uniform(example: PyTree, capacity: int, num_envs: int = 1) -> Replay:
-    """A buffer that draws its items uniformly, with replacement, in constant time.
+    """Builds a buffer that samples uniformly, with replacement, in constant time.
+
+    See "Self-Improving Reactive Agents Based on Reinforcement Learning, Planning and Teaching"
+    (Lin, 1992).
 
     Args:
-      example: one item: any pytree of arrays, or of specs, which give the shapes and dtypes.
+      example: one item: any pytree of arrays or specs, which set the shapes and dtypes.
       capacity: the most items that it keeps, rounded down to a multiple of `num_envs`.
-      num_envs: how many items come in each time step.
+      num_envs: how many items are added for each time step.
+
+    Returns:
+      A buffer whose sampled items have leaves [batch, ...].
     """
     ring = _ring(example, capacity, num_envs, 1)
     return _buffer(ring, ring.read, 1, by_priority=False)
 
 
 def prioritized(example: PyTree, capacity: int, num_envs: int = 1) -> Replay:
-    """Like `uniform`, but it draws in proportion to priorities, in logarithmic time.
+    """Builds a buffer that samples in proportion to priorities, in logarithmic time.
 
     See "Prioritized Experience Replay" (Schaul et al., 2016).
+
+    Args:
+      example: one item: any pytree of arrays or specs, which set the shapes and dtypes.
+      capacity: the most items that it keeps, rounded down to a multiple of `num_envs`.
+      num_envs: how many items are added for each time step.
+
+    Returns:
+      A buffer whose sampled items have leaves [batch, ...].
     """
     ring = _ring(example, capacity, num_envs, 1)
     return _buffer(ring, ring.read, 1, by_priority=True)
@@ -175,9 +210,21 @@ def prioritized(example: PyTree, capacity: int, num_envs: int = 1) -> Replay:
 def sequence(
     example: PyTree, capacity: int, num_envs: int = 1, *, length: int, prioritized: bool = False
 ) -> Replay:
-    """A buffer that draws `length` consecutive items of one env, as [batch, length, ...].
+    """Builds a buffer that samples sequences of consecutive steps of one env.
 
-    A window never joins the newest step to the oldest. It may span episodes, as a rollout does.
+    A sequence may span episodes, as a rollout does. It never joins the newest step to the oldest.
+    See "Recurrent Experience Replay in Distributed Reinforcement Learning" (Kapturowski et al.,
+    2019).
+
+    Args:
+      example: one step's item: any pytree of arrays or specs, which set the shapes and dtypes.
+      capacity: the most items that it keeps, rounded down to a multiple of `num_envs`.
+      num_envs: how many items are added for each time step.
+      length: the steps in a sequence.
+      prioritized: whether to sample in proportion to priorities, rather than uniformly.
+
+    Returns:
+      A buffer whose sampled items have leaves [batch, length, ...].
     """
     ring = _ring(example, capacity, num_envs, length)
     return _buffer(ring, functools.partial(ring.window, length=length), length, prioritized)
@@ -192,18 +239,29 @@ def n_step(
     prioritized: bool = False,
     inner_steps: bool = False,
 ) -> Replay:
-    """A buffer that takes `Transition`s, and draws `NStep`s. It keeps neither `first` nor `extras`.
+    """Builds a buffer that stores `Transition`s, and samples n-step transitions.
 
-    A window stops early at the end of an episode and at the newest step, and bootstraps from there.
-    An episode also ends where the steps that are added next begin with `first`.
-    Gamma is an argument of `sample`, so that it may be traced, and may change during a run.
-    With `inner_steps` it draws `Window`s.
+    A window of n steps stops early at the end of an episode and at the newest step, and bootstraps
+    from there. An episode also ends where the next steps that are added begin with `first`. Gamma
+    is the last argument of `sample`, so it may be traced, and may change during a run. See
+    "Rainbow: Combining Improvements in Deep Reinforcement Learning" (Hessel et al., 2018).
+
+    Args:
+      example: one transition, such as `spaces.transition(spec)`. `first` and `extras` are not kept.
+      capacity: the most transitions that it keeps, rounded down to a multiple of `num_envs`.
+      num_envs: how many transitions are added for each time step.
+      n: the most steps in a window.
+      prioritized: whether to sample in proportion to priorities, rather than uniformly.
+      inner_steps: whether to sample `Window`s in place of `NStep`s.
+
+    Returns:
+      A buffer whose sampled items are `NStep`s or `Window`s, with leaves [batch, ...].
     """
 
-    def kept(steps: Transition) -> Transition:
+    def stored(steps: Transition) -> Transition:
         return Transition(*steps)._replace(first=None, extras=None)  # type: ignore[arg-type]
 
-    ring = _ring(kept(example), capacity, num_envs, n)
+    ring = _ring(stored(example), capacity, num_envs, n)
 
     def read(contents: Contents, slot: Array, gamma: Scalar) -> NStep | Window:
         window = ring.window(contents, slot, n)
@@ -221,9 +279,9 @@ def n_step(
     buffer = _buffer(ring, read, 1, prioritized)
 
     def add(state: State, steps: Transition) -> State:
-        ring.steps_in(items := kept(steps))
+        ring.steps_in(items := stored(steps))
         if n > 1 and (first := Transition(*steps).first) is not None:
-            # A simulator that was started again cut its episodes short, with no step to say so.
+            # A restarted simulator truncated its episodes, but marked no step as `last`.
             contents = state.contents
             last = contents.arrays.last
             newest = (contents.head - 1) % ring.rows
@@ -238,12 +296,21 @@ def n_step(
 def importance_weights(
     probabilities: Array, exponent: Scalar, axis_name: str | None = None
 ) -> Array:
-    """Weights [N] that undo uneven sampling: (1 / probability)^exponent, over the batch's largest.
+    """Computes the importance-sampling weights that correct for prioritised sampling.
 
-    A draw of probability 0, which an empty buffer gives, gets the weight 0. With an `axis_name`,
-    the batch is that of all the replicas, whose buffers are of one size.
+    See "Prioritized Experience Replay" (Schaul et al., 2016), section 3.4.
+
+    Args:
+      probabilities: a `Sample`'s probabilities, [N].
+      exponent: the paper's beta, from 0 for no correction to 1 for a full one; may be traced.
+      axis_name: the axis of the replicas whose batches count as one, or None. Their buffers must be
+        of one size.
+
+    Returns:
+      (1 / probability)^exponent, divided by the batch's largest such weight, [N]. The weight is 0
+      where the probability is 0, as it is from an empty buffer.
     """
     chex.assert_rank(probabilities, 1)
-    drawn = probabilities > 0
-    rarest = replicas.least(jnp.where(drawn, probabilities, 1.0).min(), axis_name)
-    return jnp.where(drawn, (rarest / jnp.where(drawn, probabilities, 1.0)) ** exponent, 0.0)
+    sampled = probabilities > 0
+    rarest = replicas.minimum(jnp.where(sampled, probabilities, 1.0).min(), axis_name)
+    return jnp.where(sampled, (rarest / jnp.where(sampled, probabilities, 1.0)) ** exponent, 0.0)

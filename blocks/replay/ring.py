@@ -1,4 +1,4 @@
-"""The storage under every buffer: a row for each time step, and a column for each env."""
+"""The ring buffer under every replay buffer: a row for each time step, a column for each env."""
 
 import math
 from typing import Any, NamedTuple
@@ -24,11 +24,11 @@ def _is_packed(like: Any) -> bool:
 
 
 class Ring:
-    """Reads and writes `Contents`. Leaves keep their dtypes, and arrays of flags take a bit each.
+    """Reads and writes `Contents`. Leaves keep their dtypes, but booleans are packed into bits.
 
     Attributes:
-      rows: the time steps that it keeps.
-      num_envs: the items in each.
+      rows: the number of time steps that it keeps.
+      num_envs: the number of items in each.
     """
 
     def __init__(self, example: PyTree, rows: int, num_envs: int) -> None:
@@ -40,17 +40,17 @@ class Ring:
         self._item, self.rows, self.num_envs = jax.tree.map(describe, example), rows, num_envs
 
     def init(self) -> Contents:
-        """A ring that holds nothing."""
+        """Returns an empty ring."""
 
-        def blank(like: Any) -> Array:
+        def zeros(like: Any) -> Array:
             if _is_packed(like):
                 return jnp.zeros((self.rows, self.num_envs, math.ceil(like.size / 8)), jnp.uint8)
             return jnp.zeros((self.rows, self.num_envs, *like.shape), like.dtype)
 
-        return Contents(jax.tree.map(blank, self._item), jnp.int32(0), jnp.int32(0))
+        return Contents(jax.tree.map(zeros, self._item), jnp.int32(0), jnp.int32(0))
 
     def steps_in(self, items: PyTree) -> int:
-        """T, for items [T, envs, ...]. Raises `InputError` unless the ring can keep them whole."""
+        """Returns T, for items [T, envs, ...]. Raises `InputError` unless they fit without loss."""
         given, structure = jax.tree.flatten_with_path(items)
         wanted: Any = jax.tree.structure(self._item)
         if wanted != structure:
@@ -73,7 +73,7 @@ class Ring:
         return steps
 
     def write(self, contents: Contents, items: PyTree) -> Contents:
-        """Puts items [T, envs, ...] in place of the oldest rows."""
+        """Overwrites the oldest rows with items [T, envs, ...]."""
         steps = self.steps_in(items)
         rows = (contents.head + jnp.arange(steps)) % self.rows
 
@@ -92,7 +92,7 @@ class Ring:
         )
 
     def read(self, contents: Contents, slot: Array, later: Array | int = 0) -> PyTree:
-        """The item that the env of `slot` (row * envs + env) gave `later` steps after it."""
+        """Returns the same env's item `later` steps after a slot, which is row * envs + env."""
         slot = (slot + later * self.num_envs) % (self.rows * self.num_envs)
 
         def get(like: Any, stored: Array) -> Array:
@@ -105,9 +105,9 @@ class Ring:
         return jax.tree.map(get, self._item, contents.arrays)
 
     def window(self, contents: Contents, slot: Array, length: int) -> PyTree:
-        """The item of `slot` and those that its env gave next, [length, ...]."""
+        """Returns a slot's item and the next ones from the same env, [length, ...]."""
         return jax.vmap(lambda later: self.read(contents, slot, later))(jnp.arange(length))
 
     def age(self, contents: Contents, slot: Array) -> Array:
-        """How many rows were written after a slot's. It holds data if that is under `filled`."""
+        """Returns how many rows are newer than a slot. It has data if that is below `filled`."""
         return (contents.head - 1 - slot // self.num_envs) % self.rows

@@ -1,9 +1,10 @@
-"""Drawing slots in proportion to their priorities, in logarithmic time.
+"""A sum tree, which samples slots in proportion to their priorities in logarithmic time.
 
-A tree is a tuple of levels [nodes, FANOUT], from the slots up to the root. A parent is always added
-up afresh from its children, never adjusted by a difference, so rounding cannot build up.
+A tree is a tuple of levels [nodes, FANOUT], from the slots up to the root. A parent is always
+recomputed from its children, never adjusted by a difference, so rounding errors cannot build up.
 """
 
+import math
 from typing import TypeAlias
 
 import jax
@@ -18,18 +19,18 @@ FANOUT = 16
 
 
 def init(size: int) -> Tree:
-    """A tree of `size` slots, all of priority 0."""
-    nodes = -(-size // FANOUT)
+    """Returns a tree of `size` slots, all of priority 0."""
+    nodes = math.ceil(size / FANOUT)
     return (jnp.zeros((nodes, FANOUT)), *(init(nodes) if nodes > 1 else ()))
 
 
 def total(tree: Tree) -> Array:
-    """The sum of all priorities."""
+    """Returns the sum of all priorities."""
     return tree[-1].sum()
 
 
 def update(tree: Tree, slots: Array, priorities: Array) -> Tree:
-    """Sets the priorities [N] of slots [N]. A slot that comes twice gets the larger one."""
+    """Sets the priorities [N] of slots [N]. A slot that appears twice gets the larger one."""
     nodes, children = jnp.divmod(slots, FANOUT)
     levels = [tree[0].at[nodes, children].set(0.0).at[nodes, children].max(priorities)]
     for level in tree[1:]:
@@ -39,10 +40,10 @@ def update(tree: Tree, slots: Array, priorities: Array) -> Tree:
     return tuple(levels)
 
 
-def draw(key: Key, tree: Tree) -> tuple[Array, Array]:
-    """One slot and its priority. That is 0 only if all are."""
+def sample(key: Key, tree: Tree) -> tuple[Array, Array]:
+    """Returns one random slot and its priority, which is 0 only if all priorities are."""
     node = jnp.int32(0)
-    # One number for the whole descent would be too coarse, in float32, for millions of slots.
+    # One random float32 for the whole descent would be too coarse for millions of slots.
     for level, share in zip(reversed(tree), jax.random.uniform(key, (len(tree),)), strict=True):
         children = level[node]
         ends = jnp.cumsum(children)
