@@ -14,7 +14,8 @@ from typing import Any
 from absl import flags
 
 from shoal.agents.bin import flagfiles, repeats
-from shoal.blocks.errors import InputError, did_you_mean
+from shoal.agents.experiment import InputError, Option
+from shoal.blocks.errors import did_you_mean
 
 
 def entry(name: str, text: str) -> str:
@@ -22,6 +23,10 @@ def entry(name: str, text: str) -> str:
     first = f"  {name:<26}" if len(name) < 26 else f"  {name}\n{'':28}"
     lines = textwrap.wrap(text, 72, break_on_hyphens=False)
     return (first + f"\n{'':28}".join(lines)).rstrip()
+
+
+def _is_required(option: Option) -> bool:
+    return option.default is inspect.Parameter.empty
 
 
 class Command:
@@ -32,6 +37,7 @@ class Command:
         self.flags = flags.FlagValues()
         self.flags.set_gnu_getopt()
         self._help: list[str] = []
+        self._options: dict[str, Option] = {}
 
     def _describe(self, name: str, help: str, default: Any = None) -> None:
         self._help.append(entry(name, help if default is None else f"{help} Default: {default}."))
@@ -41,11 +47,45 @@ class Command:
         flags.DEFINE_string(name, None if default is None else str(default), help, self.flags)
         self._describe(f"--{name}={form}", help, default)
 
-    def options(self, options: Mapping[str, tuple[str, str]], of: inspect.Signature) -> None:
-        """Defines a flag for each of a function's arguments, from its form and its help."""
-        for name, (form, help) in options.items():
-            default = of.parameters[name].default
-            self.text(name, form, help, None if default is inspect.Parameter.empty else default)
+    def options(self, declared: Mapping[str, Option], defaults: bool = True) -> None:
+        """Defines a flag for each option that has one. `given` returns their values.
+
+        Args:
+          declared: the options by name, as `RunOptions.describe()` returns them.
+          defaults: whether the help shows each default, or says that the option is required.
+        """
+        for name, option in declared.items():
+            if option.metavar is None:
+                continue
+            self._options[name] = option
+            if option.repeated_flag:
+                self.repeated(option.repeated_flag, option.metavar, option.help)
+            elif not option.metavar:
+                self.switch(name, option.help)
+            elif defaults and _is_required(option):
+                self.text(name, option.metavar, f"{option.help} Required.")
+            else:
+                self.text(name, option.metavar, option.help, option.default if defaults else None)
+
+    def given(self) -> dict[str, Any]:
+        """Returns the declared options whose flags were given, as keyword arguments."""
+        values = {}
+        for name, option in self._options.items():
+            flag = self.flags[option.repeated_flag or name]
+            if flag.present and option.repeated_flag:
+                values[name] = repeats.assignments(flag.name, flag.value)
+            # An unset variable in a script leaves `--env=`, which counts as no flag.
+            elif flag.present and (flag.value or not _is_required(option)):
+                values[name] = flag.value
+        return values
+
+    def parameters(
+        self, described: Mapping[str, tuple[str, str]], signature: inspect.Signature
+    ) -> None:
+        """Defines flags for a function's parameters, from each one's (metavar, help)."""
+        for name, (metavar, help) in described.items():
+            default = signature.parameters[name].default
+            self.text(name, metavar, help, None if default is inspect.Parameter.empty else default)
 
     def repeated(self, name: str, form: str, help: str) -> None:
         """Defines a flag that may be given many times."""

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from shoal.agents import experiment
+from shoal.agents.bin import repeats
 from shoal.agents.bin.command import Command
 from shoal.agents.experiment.common import files, outputs, parsing
 from shoal.agents.experiment.results import ranking, summary
-from shoal.agents.experiment.results.runs import by_task
 from shoal.blocks.errors import InputError
 
 _USAGE = """
@@ -49,7 +49,7 @@ def _command() -> Command:
 
 def _best_of_each_task(runs: experiment.Runs) -> dict[str, int]:
     finished = np.isfinite(ranking.scores(runs.table, runs.measure))
-    tasks = by_task(runs[finished] if finished.any() else runs)
+    tasks = (runs[finished] if finished.any() else runs).by_task()
     return {task: own.best().number for task, own in tasks.items()}
 
 
@@ -107,7 +107,7 @@ def _evaluate(flags: Any, others: list[str]) -> int:
     if of_one and runs[0].status == "diverged" and flags.step is None:
         raise InputError(f"Run {runs[0].number} diverged. Choose another, or an earlier --step.")
     protocol = {name: flags[name].value or runs.manifest[name] for name in _EPISODES}
-    settings = parsing.assignments("set", flags.set)
+    settings = repeats.assignments("set", flags.set)
     options = {"step": flags.step, "settings": settings, **protocol}
     plays = flags.out or not of_one or parsing.count("eval_episodes", flags.eval_episodes or 1)
     if settings and not (plays or flags.video):
@@ -121,7 +121,7 @@ def _evaluate(flags: Any, others: list[str]) -> int:
         episodes = runs.evaluate(
             **options, eval_episodes=flags.eval_episodes, devices=flags.devices
         )
-        print(summary.of_episodes(runs, episodes, protocol | settings))
+        print(summary.format_evaluation(runs, episodes, protocol | settings))
     if flags.out:
         contents[flags.out] = files.table_as_csv(episodes)
     if flags.export:

@@ -13,6 +13,18 @@ _BY_NAME = ("set", "sweep", "space")
 _RIVALS = {"--set": "--sweep", "--sweep": "--set"}
 
 
+def assignments(flag: str, items: Iterable[str]) -> dict[str, str]:
+    """Reads the values of a repeated flag, each of which is NAME=TEXT, into a dict."""
+    found: dict[str, str] = {}
+    for item in items:
+        name, equals, text = (part.strip() for part in item.partition("="))
+        if not (name and equals):
+            raise InputError(f"--{flag}={item} must have the form --{flag}=NAME=VALUE.")
+        if found.setdefault(name, text) != text:
+            raise InputError(f"--{flag}={name} is given twice, as {found[name]!r} and as {text!r}.")
+    return found
+
+
 def _name(text: str) -> str:
     return text.partition("=")[0].lstrip("-") if text.startswith("-") else ""
 

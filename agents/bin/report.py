@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from shoal.agents import experiment
+from shoal.agents.bin import repeats
 from shoal.agents.bin.command import Command
-from shoal.agents.experiment.common import console, parsing
+from shoal.agents.experiment.common import console
 from shoal.agents.experiment.reporting import page, searches
 from shoal.blocks.errors import InputError
 
@@ -47,7 +48,7 @@ def _command() -> Command:
     command.repeated("columns", "NAME=TITLE,...", "Your tables' titles, as in score=return.")
     command.switch("normalized", "The scores are on one scale already, so tasks can be pooled.")
     command.repeated("task", "NAME=DIR", "Your own name for a directory's env.")
-    command.options(_OPTIONS, inspect.signature(experiment.report))
+    command.parameters(_OPTIONS, inspect.signature(experiment.report))
     return command
 
 
@@ -72,7 +73,7 @@ def _of_searches(flags: Any, sources: list[Any]) -> tuple[str, list[str]]:
 def _tasks(items: list[str]) -> dict[str, str]:
     found: dict[str, str] = {}
     for item in items:
-        ((name, path),) = parsing.assignments("task", [item]).items()
+        ((name, path),) = repeats.assignments("task", [item]).items()
         if found.setdefault(path, name) != name:
             raise InputError(f"--task gives {path} two names: {found[path]} and {name}.")
     return found
@@ -82,7 +83,7 @@ def _of_runs(flags: Any, sources: list[Any]) -> tuple[str, list[str]]:
     options = {name: flags[name].value for name in ("scores", "normalized", "out", *_OPTIONS)}
     # A title may have a comma in it, so only one before the next NAME= ends it.
     pairs = [pair for item in flags.columns for pair in re.split(r",(?=\s*\w+\s*=)", item)]
-    columns = parsing.assignments("columns", pairs)
+    columns = repeats.assignments("columns", pairs)
     report = experiment.report(*sources, columns=columns, tasks=_tasks(flags.task), **options)
     header, cells = page.aggregates(report)
     rows = [[" ".join(filter(None, cell)) for cell in row] for row in cells]

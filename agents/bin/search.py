@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from shoal.agents import experiment
-from shoal.agents.bin import train
+from shoal.agents.bin import repeats, train
 from shoal.agents.bin.command import Command
-from shoal.agents.experiment.common import parsing
 from shoal.agents.experiment.tuning import api
 
 _USAGE = """
@@ -40,7 +39,7 @@ def _command() -> Command:
         "NAME=RANGE",
         "log:LOW:HIGH, uniform:LOW:HIGH, int:LOW:HIGH or choice:A,B. Each agent has a default.",
     )
-    command.options(_OPTIONS, inspect.signature(experiment.search))
+    command.parameters(_OPTIONS, inspect.signature(experiment.search))
     command.repeated(
         "set", "NAME=VALUE", "A setting for all trials; with --space, the one to beat."
     )
@@ -53,7 +52,7 @@ def _command() -> Command:
 
 def _search(flags: Any, _: list[str]) -> int:
     given = train.given(flags, _OPTIONS) | {
-        "space": parsing.assignments("space", flags.space) or None
+        "space": repeats.assignments("space", flags.space) or None
     }
     prepared = api.prepare(given, flags.out, flags.resume)
     if flags.dry_run:

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from shoal.agents import experiment
+from shoal.agents.bin import repeats
 from shoal.agents.bin.command import Command, entry
-from shoal.agents.experiment.common import parsing
 from shoal.agents.experiment.config import help_text, scaling
 from shoal.agents.experiment.runners.distributed import follower, leader
 from shoal.agents.experiment.training import api, outline
@@ -70,8 +70,8 @@ _MACHINES = {
 
 def _command() -> Command:
     command = Command("shoal-train", _USAGE, only_flags=True)
-    command.options(OPTIONS | _SCALING, inspect.signature(experiment.train))
-    command.options(_MACHINES, inspect.signature(experiment.use_machines))
+    command.parameters(OPTIONS | _SCALING, inspect.signature(experiment.train))
+    command.parameters(_MACHINES, inspect.signature(experiment.use_machines))
     command.repeated("set", "NAME=VALUE", "A setting of the agent, or env.NAME of the env.")
     command.repeated("sweep", "NAME=V1,V2", "Values to try. Sweeps form a grid.")
     command.text("out", "DIR", "The run directory. By default a new one under runs/.")
@@ -93,12 +93,12 @@ def given(flags: Any, options: Iterable[str]) -> dict[str, Any]:
     """The arguments for the flags that were given, among some options, --set and --tensorboard."""
     named = {name: flags[name].value for name in (*options, "tensorboard") if flags[name].present}
     found = {name: text for name, text in named.items() if text or name not in api.REQUIRED}
-    return found | {"settings": parsing.assignments("set", flags.set) or None}
+    return found | {"settings": repeats.assignments("set", flags.set) or None}
 
 
 def _train(flags: Any, _: list[str]) -> int:
     request = given(flags, OPTIONS | _SCALING) | {
-        "sweep": parsing.assignments("sweep", flags.sweep)
+        "sweep": repeats.assignments("sweep", flags.sweep)
     }
     # A script starts its background commands with SIGINT ignored, and may well send it to them.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:

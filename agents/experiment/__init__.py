@@ -9,6 +9,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from shoal.agents.experiment.common.system import use_devices
+from shoal.agents.experiment.config.options import Option
+from shoal.agents.experiment.config.run_options import RunOptions
 from shoal.agents.experiment.results.policies import Policy, load_policy
 from shoal.agents.experiment.results.runs import Run, Runs, load
 from shoal.agents.experiment.runners.distributed.cluster import use_machines
@@ -29,6 +31,7 @@ __all__ = [
     "InputError",
     "Method",
     "Objective",
+    "Option",
     "Policy",
     "Problem",
     "Proposal",
@@ -36,6 +39,7 @@ __all__ = [
     "Report",
     "Result",
     "Run",
+    "RunOptions",
     "Runs",
     "Search",
     "SearchReport",

@@ -65,7 +65,7 @@ def naming(path: Path) -> Iterator[None]:
         raise
 
 
-def to_disk(path: Path) -> None:
+def fsync(path: Path) -> None:
     """Waits until a file, or the names in a folder, would outlast a power cut."""
     # Some systems cannot open or sync a folder.
     with contextlib.suppress(OSError) if path.is_dir() else naming(path):
@@ -76,14 +76,14 @@ def to_disk(path: Path) -> None:
             os.close(descriptor)
 
 
-def partial(path: Path) -> Path:
+def partial_path(path: Path) -> Path:
     """Where a file or folder lies while it is being written."""
     return path.with_name(f".{path.name}.partial")
 
 
 def remove_partial(folder: Path) -> None:
     """Deletes the files that a killed process was in the middle of."""
-    for path in folder.glob(partial(Path("*")).name):
+    for path in folder.glob(partial_path(Path("*")).name):
         path.unlink()
 
 
@@ -92,17 +92,17 @@ def replace(path: Path, data: bytes | Iterable[bytes], sync: bool = True) -> Non
 
     With `sync`, that also holds after a power cut.
     """
-    new = partial(path)
+    new = partial_path(path)
     try:
         with naming(path), new.open("wb") as file:
             file.writelines([data] if isinstance(data, bytes) else data)
         if sync:
-            to_disk(new)
+            fsync(new)
         new.replace(path)
     finally:
         new.unlink(missing_ok=True)
     if sync:
-        to_disk(path.parent)
+        fsync(path.parent)
 
 
 def check_folder(path: PathLike) -> Path:

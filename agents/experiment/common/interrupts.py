@@ -12,7 +12,7 @@ from typing import Any
 _ECHO_SECONDS = 1.0
 
 
-class Held:
+class DeferredSignals:
     """The signals that have come, and what would have handled them."""
 
     def __init__(self) -> None:
@@ -34,9 +34,9 @@ class Held:
 
 
 @contextlib.contextmanager
-def held() -> Iterator[Held]:
+def deferred() -> Iterator[DeferredSignals]:
     """Signals wait for `deliver`, or for the block's end. Only the main thread ever gets any."""
-    signals = Held()
+    signals = DeferredSignals()
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGINT, signal.SIGTERM):
             if signal.getsignal(number) not in (signal.SIG_IGN, None):

@@ -31,7 +31,7 @@ def _digest(data: bytes) -> bytes:
 def _write(path: Path, data: bytes, named: Path) -> None:
     with files.naming(named):
         path.write_bytes(data)
-        files.to_disk(path)
+        files.fsync(path)
 
 
 def check_new(path: files.PathLike) -> Path:
@@ -49,14 +49,14 @@ def create_all(contents: Mapping[Any, bytes]) -> None:
     try:
         for target, data in targets.items():
             target.parent.mkdir(parents=True, exist_ok=True)
-            _write(files.partial(target), data, target)
+            _write(files.partial_path(target), data, target)
         for target, data in targets.items():
             check_new(target).unlink(missing_ok=True)
             _write(_marker(target), _digest(data), target)
             renamed.append(target)
-            files.partial(target).replace(target)
+            files.partial_path(target).replace(target)
     except BaseException:
-        for path in (*renamed, *map(files.partial, targets), *map(_marker, renamed)):
+        for path in (*renamed, *map(files.partial_path, targets), *map(_marker, renamed)):
             with contextlib.suppress(OSError):
                 path.unlink()
         raise
@@ -73,7 +73,7 @@ def create_folder(folder: Path, contents: Mapping[str, bytes]) -> None:
     """`create_all` for the files of one folder. If that is new, they all appear in one rename."""
     if folder.exists() or folder.is_symlink():
         return create_all({folder / name: data for name, data in contents.items()})
-    hidden = files.partial(folder)
+    hidden = files.partial_path(folder)
     shutil.rmtree(hidden, ignore_errors=True)
     try:
         hidden.mkdir(parents=True)

@@ -92,19 +92,6 @@ def value(setting: Setting, raw: Any) -> Any:
     return converted
 
 
-def assignments(flag: str, items: Iterable[str]) -> dict[str, str]:
-    """The names and texts of a repeated flag, each item of which is NAME=TEXT."""
-    found: dict[str, str] = {}
-    for item in items:
-        name, equals, rest = (part.strip() for part in item.partition("="))
-        if not (name and equals):
-            raise InputError(f"--{flag}={item} must have the form --{flag}=NAME=VALUE.")
-        if found.get(name, rest) != rest:
-            raise InputError(f"--{flag}={name} is given twice, as {found[name]!r} and as {rest!r}.")
-        found[name] = rest
-    return found
-
-
 def text(value: Any) -> str:
     """A value as it would be typed. `value` reads it back exactly."""
     if isinstance(value, bool | np.bool_):

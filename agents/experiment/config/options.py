@@ -49,6 +49,7 @@ class Option:
     metavar: str | None
     effect: Effect
     default: Any = UNSET
+    _: dataclasses.KW_ONLY
     parse: Callable[[str, Any], Any] = lambda name, raw: raw
     resumable: bool = False
     stored: bool = True

@@ -12,7 +12,6 @@ from shoal.agents.experiment.common.tables import Row
 from shoal.agents.experiment.reporting import early_stops, score_arrays, task_names
 from shoal.agents.experiment.reporting.naming import Entrant
 from shoal.agents.experiment.reporting.score_tables import RUN, Reader, low_and_high
-from shoal.agents.experiment.results import summary
 from shoal.agents.experiment.results.runs import final_scores
 from shoal.agents.experiment.storage import reader
 from shoal.blocks.errors import InputError, did_you_mean
@@ -50,7 +49,7 @@ def evaluations(entrant: Entrant, notes: list[str]) -> pd.DataFrame:
         ends = runs.table[["run", "steps", "train_return"]]
         return _long(entrant, ends.set_axis(["run", "step", "score"], axis=1))
     episodes = runs.evaluations
-    notes += [f"{where}: {line}" for line in summary.of_cuts(episodes)]
+    notes += [f"{where}: {line}" for line in reader.describe_cuts(episodes)]
     return _long(entrant, reader.mean_returns(episodes).rename("score").reset_index())
 
 

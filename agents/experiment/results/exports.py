@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from shoal.agents.experiment.results import observations
-from shoal.agents.experiment.results.policy_specs import Blueprint
+from shoal.agents.experiment.results.policy_specs import PolicySpec
 from shoal.blocks import spaces, trees
 from shoal.blocks.types import ActorInput, Observation, PyTree
 from shoal.envs import native
 
 
-def to_artifact(blueprint: Blueprint, params: PyTree, sampled: bool) -> bytes:
+def to_artifact(blueprint: PolicySpec, params: PyTree, sampled: bool) -> bytes:
     """A serialised function of plain arrays and dicts, with the weights inside it.
 
     It takes the env's own observation; and by keyword, `key` if it samples, and `memory` and

@@ -12,7 +12,7 @@ import numpy as np
 
 from shoal.agents.experiment.common import files, jax_modes, outputs, pytrees
 from shoal.agents.experiment.results import exports, observations, policy_specs
-from shoal.agents.experiment.results.policy_specs import Blueprint
+from shoal.agents.experiment.results.policy_specs import PolicySpec
 from shoal.agents.experiment.storage import policy_files
 from shoal.blocks import trees
 from shoal.blocks.errors import InputError
@@ -36,7 +36,7 @@ def positions(index: Any, length: int) -> Any:
 class Part(NamedTuple):
     """The runs of a policy that share a network: their agent, and their positions in the batch."""
 
-    blueprint: Blueprint
+    blueprint: PolicySpec
     positions: tuple[int, ...]
 
 
@@ -166,7 +166,7 @@ class Policy:
         size = "" if self._num_runs is None else f", {self._num_runs} runs"
         return f"Policy({self._parts[0].blueprint.name}{size})"
 
-    def _blueprint_of_one(self) -> Blueprint:
+    def _blueprint_of_one(self) -> PolicySpec:
         if self._num_runs not in (None, 1):
             raise InputError(
                 f"A file holds one policy, and this is a batch of {self._num_runs}. Choose one, as "

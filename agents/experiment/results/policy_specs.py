@@ -11,11 +11,12 @@ import numpy as np
 from shoal.agents.experiment.common import jax_modes, parsing
 from shoal.agents.experiment.config import registry, user_code
 from shoal.agents.experiment.storage import env_specs
+from shoal.agents.experiment.storage.reader import Reader
 from shoal.blocks.types import Agent, Clock, Env, EnvSpec, HostEnv, PyTree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Blueprint:
+class PolicySpec:
     """What acting needs besides the policy params. It is hashed by identity, for jit.
 
     Attributes:
@@ -41,11 +42,11 @@ def rebuild(
     agent: Any,
     network: Any,
     env: Env | HostEnv | None = None,
-) -> Blueprint:
+) -> PolicySpec:
     """Makes the agent that a description names.
 
     Args:
-      description: what `Blueprint.describe` gives.
+      description: what `PolicySpec.describe` gives.
       agent: the user's own agent, or None. What a file names is never imported on its say-so.
       network: the user's own network, or None.
       env: one to play in. Its features' classes replace the saved ones, and a planner steps it.
@@ -70,4 +71,12 @@ def rebuild(
         built = rule.build(spec, config, env, network=network)
         template = jax.eval_shape(policy_params, jax.tree.map(np.float32, hypers))
     title = f"{name} on {description['env']}"
-    return Blueprint(title, lambda *_: description, spec, built, template, modes)
+    return PolicySpec(title, lambda *_: description, spec, built, template, modes)
+
+
+def for_group(reader: Reader, run: int) -> PolicySpec:
+    """Rebuilds the agent that a run shares with the rest of its group."""
+    return dataclasses.replace(
+        rebuild(reader.describe(run), reader.agent, reader.network),
+        describe=lambda run, index: reader.describe(run, reader.snapshot_steps(run)[index]),
+    )

@@ -11,10 +11,11 @@ from shoal.agents.experiment.common import compilation, console, parsing, pytree
 from shoal.agents.experiment.config import planning, sweeps, user_code
 from shoal.agents.experiment.config.options import Effect
 from shoal.agents.experiment.config.run_options import RunOptions
+from shoal.agents.experiment.results import policy_specs
 from shoal.agents.experiment.runners import evaluators, sources
 from shoal.agents.experiment.runners.evaluators import Snapshot
 from shoal.agents.experiment.storage import env_specs, writer
-from shoal.agents.experiment.storage.reader import Stored, mean_returns
+from shoal.agents.experiment.storage.reader import Reader, mean_returns
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
 from shoal.blocks.evaluation import Episodes
@@ -24,7 +25,7 @@ from shoal.envs import catalog as env_catalog
 _DEFAULT_EPISODES = 128
 
 
-def protocol(stored: Stored, **given: Any) -> RunOptions:
+def protocol(stored: Reader, **given: Any) -> RunOptions:
     """The protocol that training used, except where an argument is not None."""
     saved = stored.manifest | {
         "eval_episodes": stored.manifest["eval_episodes"] or _DEFAULT_EPISODES
@@ -44,7 +45,7 @@ def _shapes(spec: EnvSpec) -> dict[str, Any]:
 class Stage:
     """Where a directory's policies play: the env of training or another, under `settings`."""
 
-    def __init__(self, stored: Stored, settings: Mapping[str, Any]) -> None:
+    def __init__(self, stored: Reader, settings: Mapping[str, Any]) -> None:
         given = {"agent": stored.agent, "env": stored.env, "network": stored.network}
         user_code.require(stored.path, stored.manifest, given)
         self.stored, trained_on = stored, stored.manifest["env"]
@@ -85,7 +86,7 @@ class Stage:
         return env
 
 
-def _steps(stored: Stored, run: int, step: Any) -> list[int]:
+def _steps(stored: Reader, run: int, step: Any) -> list[int]:
     """The snapshots of a run that are to be played."""
     steps, status = stored.snapshot_steps(run), stored.statuses[run]
     # A diverged run's last sound snapshot is no final policy.
@@ -119,7 +120,9 @@ def batches(
             stored.warn_if_unfinished(list(alive), at)
         if due:
             first, env = batch[0]
-            blueprint = stored.blueprint(first, env)
+            blueprint = policy_specs.rebuild(
+                stored.describe(first), stored.agent, stored.network, env
+            )
             yield blueprint.agent, sum(map(len, due.values())), entries(blueprint.template, due)
 
 
@@ -134,7 +137,7 @@ def play(
         yield from evaluator.evaluate(itertools.chain([first], entries))
 
 
-def _lost_steps(stored: Stored, run: int, step: int | str | None, played: set[int]) -> list[int]:
+def _lost_steps(stored: Reader, run: int, step: int | str | None, played: set[int]) -> list[int]:
     """The steps at which a run would have been played, had it not diverged."""
     group = stored.slots[run][0]
     end = stored.manifest["groups"][group]["steps"]
@@ -150,7 +153,7 @@ def _floors(stage: Stage, chosen: RunOptions, table: pd.DataFrame) -> pd.Series:
         tasks[run] = parsing.label(sweeps.of_env(played))
     means = mean_returns(table)
     lowest = means[np.isfinite(means)].groupby("run").min().reindex([*tasks])
-    return np.fmin(lowest, stored.floors[[*tasks]]).groupby(tasks).transform("min")
+    return np.fmin(lowest, stored.lowest_returns[[*tasks]]).groupby(tasks).transform("min")
 
 
 def episode_table(

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from shoal.agents.experiment.common import files, jax_modes, outputs, pytrees, system
-from shoal.agents.experiment.results import policies, ranking, reevaluation
+from shoal.agents.experiment.results import policies, policy_specs, ranking
 from shoal.agents.experiment.results.policies import Policy
-from shoal.agents.experiment.storage.reader import Stored
+from shoal.agents.experiment.storage.reader import Reader
 from shoal.blocks.errors import InputError
 
 if TYPE_CHECKING:
@@ -27,8 +27,8 @@ class Runs:
     `runs[runs.table.learning_rate == 1e-3]`.
     """
 
-    def __init__(self, stored: Stored, numbers: Sequence[int]) -> None:
-        self._stored, self._numbers = stored, list(numbers)
+    def __init__(self, stored: Reader, numbers: Sequence[int], specs: dict[int, Any]) -> None:
+        self._stored, self._numbers, self._specs = stored, list(numbers), specs
 
     @property
     def path(self) -> Path:
@@ -74,7 +74,7 @@ class Runs:
         """
         table, floors = self._results(), None
         if np.isinf(ranking.scores(table, self.measure)).any():
-            floors = table["run"].map(self._stored.floors)
+            floors = table["run"].map(self._stored.lowest_returns)
         tasks = table["run"].map(self._stored.tasks)
         return ranking.configurations(table, self.manifest["varying"], self.measure, tasks, floors)
 
@@ -115,7 +115,7 @@ class Runs:
     def __getitem__(self, index: Any) -> "Run | Runs":
         picked = policies.positions(index, len(self))
         if np.ndim(picked):
-            return Runs(self._stored, [self._numbers[position] for position in picked])
+            return Runs(self._stored, [self._numbers[position] for position in picked], self._specs)
         number = self._numbers[picked]
         row = self._stored.table.iloc[number]
         return Run(
@@ -125,7 +125,7 @@ class Runs:
             int(row["steps"]),
             float(row["eval_return"]),
             self._stored.settings(number),
-            Runs(self._stored, [number]),
+            Runs(self._stored, [number], self._specs),
         )
 
     def __repr__(self) -> str:
@@ -135,7 +135,7 @@ class Runs:
         scores = ranking.scores(self._results(), self.measure)
         if not np.isfinite(scores).any():
             raise InputError(f"No run here finished with a finite {self.measure}, so none is best.")
-        if len(tasks := by_task(self)) > 1:
+        if len(tasks := self.by_task()) > 1:
             first, second, *_ = tasks
             raise InputError(
                 f"These runs played {len(tasks)} different tasks, such as {first} and {second}. "
@@ -171,9 +171,11 @@ class Runs:
                 position
             )
         params, origins, parts = [], [], []
-        for (_, at), positions in places.items():
+        for (group, at), positions in places.items():
             members = [self._numbers[position] for position in positions]
-            blueprint = stored.blueprint(members[0])
+            if group not in self._specs:
+                self._specs[group] = policy_specs.for_group(stored, members[0])
+            blueprint = self._specs[group]
             indices = [(run, stored.snapshot_steps(run).index(at)) for run in members]
             origins.append(np.array(indices, np.int32))
             if step is None:
@@ -232,16 +234,19 @@ class Runs:
             stage = reevaluation.Stage(self._stored, settings or {})
             return reevaluation.episode_table(stage, self._numbers, step, protocol, used)
 
+    def by_task(self) -> dict[str, "Runs"]:
+        """Splits these runs by task.
 
-def by_task(runs: Runs) -> dict[str, Runs]:
-    """Some runs, split by the text of the `env.NAME` values in which they differ."""
-    tasks = runs.table["run"].map(runs._stored.tasks)
-    return {task: runs[own.index.to_numpy()] for task, own in tasks.groupby(tasks, sort=False)}
+        Returns:
+          The runs of each task, under the text of the `env.NAME` values that tell tasks apart.
+        """
+        tasks = self.table["run"].map(self._stored.tasks)
+        return {task: self[tasks == task] for task in tasks.unique()}
 
 
-def floors(runs: Runs) -> "pd.Series":
+def lowest_returns(runs: Runs) -> "pd.Series":
     """What each run counts as if it diverges, by its number."""
-    return runs._stored.floors
+    return runs._stored.lowest_returns
 
 
 def final_scores(runs: Runs) -> "pd.Series":
@@ -286,7 +291,7 @@ class Run:
         eval_max_steps: int | str | None = None,
     ) -> None:
         """Writes episode 0 of `evaluate` to a new GIF file. The options are those of `evaluate`."""
-        from shoal.agents.experiment.results import video
+        from shoal.agents.experiment.results import reevaluation, video
 
         stored, target = self._alone._stored, video.check_path(path)
         protocol = reevaluation.protocol(
@@ -323,6 +328,6 @@ def load(
       evaluations: a file that `shoal-evaluate` wrote, to use in place of eval.csv and of
         `eval_return`. A relative path is inside the directory.
     """
-    stored = Stored(path, agent, env, network, evaluations)
+    stored = Reader(path, agent, env, network, evaluations)
     system.split_cpu()
-    return Runs(stored, range(len(stored.table)))
+    return Runs(stored, range(len(stored.table)), {})

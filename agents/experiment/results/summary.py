@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from shoal.agents.experiment.common import console, parsing
-from shoal.agents.experiment.results.runs import Runs, by_task
-from shoal.agents.experiment.storage import writer
+from shoal.agents.experiment.results.runs import Runs
+from shoal.agents.experiment.storage import reader, writer
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -14,18 +14,7 @@ if TYPE_CHECKING:
 _MAX_ROWS = 20
 
 
-def of_cuts(episodes: "pd.DataFrame") -> list[str]:
-    """A line about the evaluation episodes that a cap cut short, if any were."""
-    cut = episodes[episodes["cut"] == 1]
-    if cut.empty:
-        return []
-    return [
-        f"{len(cut):,} of {len(episodes):,} evaluation episodes were cut at "
-        f"{cut['length'].max():,} steps, before they ended, so their returns are partial."
-    ]
-
-
-def of_results(runs: Runs) -> str:
+def format_results(runs: Runs) -> str:
     """The configurations, ranked; then what went wrong, the speed, and where the files are."""
     ranked, table, manifest = runs.ranking, runs.table, runs.manifest
     varying, measures = manifest["varying"], ["iqm", "mean", "std", "min", "max"]
@@ -46,7 +35,7 @@ def of_results(runs: Runs) -> str:
         lines.append(f"and {len(ranked) - _MAX_ROWS:,} more in {writer.RUNS}.")
     lines.append("")
 
-    if len(tasks := by_task(runs)) > 1:
+    if len(tasks := runs.by_task()) > 1:
         lines.append(f"The env's settings make {len(tasks):,} tasks, and each is ranked alone.")
     diverged = table[table["status"] == "diverged"]
     if len(diverged):
@@ -66,7 +55,7 @@ def of_results(runs: Runs) -> str:
         lines.append(
             f"{console.counted(unscored, 'run')} had no {runs.measure}, and went unranked."
         )
-    lines += of_cuts(runs.evaluations)
+    lines += reader.describe_cuts(runs.evaluations)
     timing = manifest["timing"]
     seconds = timing["train_seconds"]
     in_all = ", before and after resuming" if manifest["earlier"] else ""
@@ -79,7 +68,7 @@ def of_results(runs: Runs) -> str:
     return "\n".join(lines)
 
 
-def of_episodes(runs: Runs, episodes: "pd.DataFrame", conditions: Mapping[str, Any]) -> str:
+def format_evaluation(runs: Runs, episodes: "pd.DataFrame", conditions: Mapping[str, Any]) -> str:
     """The mean return of each run in a new evaluation, with its standard error over episodes."""
     about = runs.table.set_index("run")[["seed", *runs.manifest["varying"]]]
     about = about.rename(columns=lambda name: f"trained {name}" if name in conditions else name)
@@ -103,4 +92,4 @@ def of_episodes(runs: Runs, episodes: "pd.DataFrame", conditions: Mapping[str, A
         lines.append("A diverged run counts as the lowest return seen on its task.")
     if absent := sorted(set(about.index) - set(means["run"])):
         lines.append(f"Left out, having saved no policy: run {', '.join(map(str, absent))}.")
-    return "\n".join(lines + of_cuts(episodes))
+    return "\n".join(lines + reader.describe_cuts(episodes))

@@ -133,7 +133,7 @@ class Driver:
         """Trains and evaluates. A signal, or a callback's error, ends it with a checkpoint."""
         plan, budget, log = self._plan, self._group.budget, self._log
         self._make_up_for_missing_snapshots()
-        with contextlib.closing(self._wave), interrupts.held() as self._signals:
+        with contextlib.closing(self._wave), interrupts.deferred() as self._signals:
             while log.done < budget.iterations:
                 if plan.eval_when == "during":
                     self._evaluate()

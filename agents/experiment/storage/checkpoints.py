@@ -142,7 +142,7 @@ def _load(path: Path, names: Iterable[str]) -> Arrays:
 
 def write(folder: Path, start: int, states: Iterable[Arrays]) -> str:
     """Saves the state of each row from `start` on, whole or not at all. Gives its digest."""
-    partial, stretches = files.partial(folder), []
+    partial, stretches = files.partial_path(folder), []
     try:
         partial.mkdir(parents=True)
         for rows, arrays in pytrees.stack_in_pieces(start, states):
@@ -157,11 +157,11 @@ def write(folder: Path, start: int, states: Iterable[Arrays]) -> str:
         for mark in partial.glob("*/commit_success.txt"):
             mark.write_bytes(b"")
         for path in (*partial.rglob("*"), partial):
-            files.to_disk(path)
+            files.fsync(path)
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    files.to_disk(folder.parent)
+    files.fsync(folder.parent)
     return _digest(folder)
 
 
@@ -234,7 +234,7 @@ def present(root: Path) -> set[str]:
 def prune(root: Path, kept: Iterable[str | None]) -> None:
     """Deletes every checkpoint of a run directory but the named ones, half-written ones too."""
     unwanted = (root / FOLDER / name for name in present(root) - set(kept))
-    for path in (*unwanted, *(root / FOLDER).glob(files.partial(Path("*")).name)):
+    for path in (*unwanted, *(root / FOLDER).glob(files.partial_path(Path("*")).name)):
         shutil.rmtree(path, ignore_errors=True)
 
 

@@ -25,7 +25,7 @@ FOLDER = "policies"
 _NAME = re.compile(r"step-([0-9]+)\.rows-([0-9]+)-([0-9]+)\.safetensors")
 
 
-class Snapshots:
+class SnapshotFiles:
     """Reads and writes one group's files. It knows those that were there when it was made."""
 
     def __init__(self, root: Path, group: int, fingerprint: str) -> None:
@@ -97,7 +97,7 @@ class Snapshots:
                 arrays = read_arrays(self.path(step, rows), _ArrayFile, "a snapshot")[1]
                 own = (trees.take(arrays, np.s_[i, ...]) for i in indices)
                 for path in self.write(step, rows[indices[0]], own):
-                    files.to_disk(path)
+                    files.fsync(path)
         self.path(step, rows).unlink()
 
 

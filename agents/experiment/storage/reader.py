@@ -1,6 +1,5 @@
 """Reading a run directory."""
 
-import dataclasses
 import functools
 import io
 import math
@@ -13,12 +12,10 @@ import numpy as np
 
 from shoal.agents.experiment.common import files, parsing
 from shoal.agents.experiment.config.sweeps import ENV
-from shoal.agents.experiment.results import policy_specs
-from shoal.agents.experiment.results.policy_specs import Blueprint
 from shoal.agents.experiment.storage import csv_logs, manifests, writer
-from shoal.agents.experiment.storage.policy_files import Snapshots
+from shoal.agents.experiment.storage.policy_files import SnapshotFiles
 from shoal.blocks.errors import InputError
-from shoal.blocks.types import Env, HostEnv, PyTree
+from shoal.blocks.types import PyTree
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,24 +30,34 @@ def mean_returns(episodes: "pd.DataFrame") -> "pd.Series":
     return returns.mean().where(returns.count() == returns.size())
 
 
-class Stored:
+def describe_cuts(episodes: "pd.DataFrame") -> list[str]:
+    """A line about the evaluation episodes that a cap cut short, if any were."""
+    cut = episodes[episodes["cut"] == 1]
+    if cut.empty:
+        return []
+    return [
+        f"{len(cut):,} of {len(episodes):,} evaluation episodes were cut at "
+        f"{cut['length'].max():,} steps, before they ended, so their returns are partial."
+    ]
+
+
+class Reader:
     """The files of a run directory, and the user's own code that goes with them."""
 
     def __init__(
         self,
         path: files.PathLike,
-        agent: Any,
-        env: Any,
-        network: Any,
-        evaluations: files.PathLike | None,
+        agent: Any = None,
+        env: Any = None,
+        network: Any = None,
+        evaluations: files.PathLike | None = None,
     ) -> None:
         self.path = Path(path).expanduser()
         # The user may change directory before a policy is asked for.
         self._root = self.path.absolute()
         self.agent, self.env, self.network = agent, env, network
         self.other_evaluations = evaluations
-        self._blueprints: dict[int, Blueprint] = {}
-        self._snapshots: dict[int, Snapshots] = {}
+        self._snapshots: dict[int, SnapshotFiles] = {}
         self.manifest = manifests.read(self.path)
 
     def _read(self, name: files.PathLike, columns: tuple[str, ...]) -> "pd.DataFrame":
@@ -148,7 +155,7 @@ class Stored:
         return table.assign(task=[parsing.label(record) for record in records])["task"]
 
     @functools.cached_property
-    def floors(self) -> "pd.Series":
+    def lowest_returns(self) -> "pd.Series":
         """What each run counts as if it diverges: the lowest mean return seen on its task.
 
         Training returns are included, since they begin with those of an untrained policy.
@@ -220,21 +227,9 @@ class Stored:
         origin = {"run": run, "seed": int(self.table["seed"][run]), "step": step}
         return names | origin | {"settings": self.settings(run), "spec": spec}
 
-    def blueprint(self, run: int, env: Env | HostEnv | None = None) -> Blueprint:
-        """The agent of a run's group; with an env, as it is to play there."""
-        if env is not None:
-            return policy_specs.rebuild(self.describe(run), self.agent, self.network, env)
-        group = self.slots[run][0]
-        if group not in self._blueprints:
-            built = policy_specs.rebuild(self.describe(run), self.agent, self.network)
-            self._blueprints[group] = dataclasses.replace(
-                built, describe=lambda run, i: self.describe(run, self.snapshot_steps(run)[i])
-            )
-        return self._blueprints[group]
-
-    def _of_group(self, group: int) -> Snapshots:
+    def _of_group(self, group: int) -> SnapshotFiles:
         if group not in self._snapshots:
-            self._snapshots[group] = Snapshots(self._root, group, self.manifest["fingerprint"])
+            self._snapshots[group] = SnapshotFiles(self._root, group, self.manifest["fingerprint"])
         return self._snapshots[group]
 
     def snapshot_steps(self, run: int) -> list[int]:

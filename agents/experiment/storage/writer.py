@@ -62,7 +62,7 @@ class Directory:
         self.training = LogFile(self._root / TRAIN, (*TRAIN_COLUMNS, *metrics), counts[TRAIN])
         self.evaluations = LogFile(self._root / EVAL, EVAL_COLUMNS, counts[EVAL])
         self.snapshots = [
-            policy_files.Snapshots(self._root, group.number, manifest["fingerprint"])
+            policy_files.SnapshotFiles(self._root, group.number, manifest["fingerprint"])
             for group in plan.groups
         ]
         self._unsynced: list[Path] = []
@@ -167,7 +167,7 @@ class Directory:
             changes |= {"checkpoint": name, "sha256": digest}
         written = [self.training.path, self.evaluations.path, *self._unsynced]
         for path in (*written, *{path.parent for path in written}):
-            files.to_disk(path)
+            files.fsync(path)
         self._unsynced = []
         groups = list(self._manifest["groups"])
         progress = [span._asdict() for span in manifests.mark(spans, rows, **changes)]

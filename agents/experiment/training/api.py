@@ -203,7 +203,7 @@ def execute(
             runs = load(path, **own)
             _draw_curves(runs)
     if verbose:
-        print(summary.of_results(runs), flush=True)
+        print(summary.format_results(runs), flush=True)
     return runs
 
 
@@ -211,4 +211,4 @@ def _draw_curves(runs: Runs) -> None:
     # Imported here so that `--help` and refusals do not wait for matplotlib.
     from shoal.agents.experiment.training import curves
 
-    files.replace(runs.path / writer.CURVES, curves.picture(runs))
+    files.replace(runs.path / writer.CURVES, curves.to_png(runs))

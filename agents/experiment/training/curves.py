@@ -7,7 +7,7 @@ import pandas as pd
 
 from shoal.agents.experiment.common import parsing
 from shoal.agents.experiment.results import plots, ranking
-from shoal.agents.experiment.results.runs import Runs, floors
+from shoal.agents.experiment.results.runs import Runs, lowest_returns
 
 _MAX_CURVES = 8
 
@@ -19,7 +19,7 @@ def _with_diverged(rows: pd.DataFrame, runs: Runs) -> pd.DataFrame:
     if lost.empty:
         return rows
     later = lost.merge(rows[["step"]].drop_duplicates(), how="cross").query("step >= steps")
-    later = later.assign(**{"return": later["run"].map(floors(runs))})
+    later = later.assign(**{"return": later["run"].map(lowest_returns(runs))})
     return pd.concat([rows, later[[*rows]]]).drop_duplicates(["run", "step"], keep="last")
 
 
@@ -34,7 +34,7 @@ def _band(axes: Any, rows: pd.DataFrame, index: int) -> Any:
     return axes.plot(steps, by_step["score"].to_numpy(float), marker=marker, **plots.line(index))[0]
 
 
-def picture(runs: Runs) -> bytes:
+def to_png(runs: Runs) -> bytes:
     """A PNG of return against steps for the best configurations: the IQM and range over seeds."""
     manifest, table, ranked = runs.manifest, runs.table, runs.ranking
     panels = {"Training episodes": runs.training}

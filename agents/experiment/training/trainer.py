@@ -20,7 +20,7 @@ from shoal.agents.experiment.runners import advance, memory_plan, metrics_log
 from shoal.agents.experiment.runners.distributed import leader
 from shoal.agents.experiment.runners.programs import Program
 from shoal.agents.experiment.storage import manifests, tensorboard, writer
-from shoal.agents.experiment.storage.reader import Stored
+from shoal.agents.experiment.storage.reader import Reader
 from shoal.agents.experiment.storage.writer import Directory
 from shoal.agents.experiment.training import resuming
 from shoal.blocks.errors import InputError
@@ -103,7 +103,7 @@ def _open(job: Job, path: Path) -> Directory:
     )
     directory = Directory(path, job.plan, job.manifest, [*dict.fromkeys(metrics)])
     begun = any(span.step for one in job.plan.groups for span in directory.spans(one.number))
-    outcomes = Stored(path, None, None, None, None).table.to_dict("records") if begun else ()
+    outcomes = Reader(path).table.to_dict("records") if begun else ()
     directory.begin(outcomes)
     return directory
 

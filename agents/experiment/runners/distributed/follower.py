@@ -89,7 +89,7 @@ ORDERS: dict[str, Callable[..., Arrays | None]] = {
 }
 
 
-def _obey(follower: _Follower, signals: interrupts.Held) -> dict[str, Any]:
+def _obey(follower: _Follower, signals: interrupts.DeferredSignals) -> dict[str, Any]:
     """Gives the last order."""
     line, told = channels.to(0), set[int]()
     while True:
@@ -117,7 +117,7 @@ def serve(given: Mapping[str, Any]) -> Path:
     `given` is this process's own arguments of `train`, which must not contradict the leader's.
     """
     try:
-        with interrupts.held() as signals, contextlib.ExitStack() as stack:
+        with interrupts.deferred() as signals, contextlib.ExitStack() as stack:
             follower = stack.enter_context(contextlib.closing(_Follower(given, stack)))
             end = _obey(follower, signals)
         if "error" in end:

@@ -7,6 +7,7 @@ import hypothesis
 import pytest
 from hypothesis import strategies as st
 
+from shoal.agents.bin import repeats
 from shoal.agents.experiment import InputError
 from shoal.agents.experiment.common import parsing
 from shoal.agents.experiment.config import registry, sweeps
@@ -43,7 +44,7 @@ def test_a_count_or_a_size(text):
 @hypothesis.given(NAME, TEXT)
 def test_a_setting_and_it_reads_back(name, text):
     with or_a_clear_error():
-        for known, value in MENU.values(parsing.assignments("set", [f"{name}={text}"])).items():
+        for known, value in MENU.values(repeats.assignments("set", [f"{name}={text}"])).items():
             assert type(value) is MENU.settings[known].kind
             assert MENU.value(known, parsing.text(value)) == value
 
@@ -52,7 +53,7 @@ def test_a_setting_and_it_reads_back(name, text):
 @hypothesis.given(st.lists(st.tuples(NAME, st.lists(TEXT, max_size=3)), max_size=2))
 def test_a_sweep_and_its_grid_is_whole(axes):
     with or_a_clear_error():
-        sweep = parsing.assignments("sweep", [f"{name}={','.join(some)}" for name, some in axes])
+        sweep = repeats.assignments("sweep", [f"{name}={','.join(some)}" for name, some in axes])
         rows = sweeps.choose(MENU, {}, sweep, None, 1).rows
         assert len(rows) == math.prod(text.count(",") + 1 for text in sweep.values())
 
