@@ -32,7 +32,7 @@ def of_class(name, cls):
         for field in inspect.signature(cls).parameters.values():
             if not field.name.startswith("_"):
                 default = "" if field.default is field.empty else f" = {field.default!r}"
-                yield f"{name}.{field.name}{default}"
+                yield f"{name}.{field.name}{re.sub(' at 0x[0-9a-f]+', '', default)}"
     elif "__init__" in vars(cls) and not getattr(cls, "_is_protocol", False):
         yield f"{name}{signature(cls)}"
     for member, value in vars(cls).items():
