@@ -1,9 +1,12 @@
-"""Environments: pure `(init, step)` pairs, and simulators that step on the host.
+"""Environments: pure `(init, step)` pairs in JAX, and simulators that step on the host.
 
-`make` builds one by name, and `adapt` wraps one of another suite that you already have. `on_host`
-and `as_dm_env` give one another interface. `toy` holds tiny envs with known answers, and
-`timesteps` helps to write your own. A suite is imported only when it is asked for, because
-importing one starts JAX's backend.
+`make` builds an env by name, and `adapt` converts one that you already have. `on_host` and
+`as_dm_env` convert an env to another interface. `toy` has tiny envs with known answers, and
+`timesteps` helps you to write your own.
+
+The other modules are private. `catalog` turns a name or an object into an `EnvFactory`, using an
+adapter from `suites`. An env in JAX is then checked by `contract`; a simulator is batched and
+seeded by `host`. `native` converts observations and actions for both.
 """
 
 from shoal.envs.catalog import adapt, make

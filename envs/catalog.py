@@ -1,4 +1,4 @@
-"""From a name, or an object of some suite, to an `Env` or a `HostEnv`."""
+"""Turns an env's name, or an object from one of the suites, into an `Env` or a `HostEnv`."""
 
 import functools
 import importlib
@@ -11,10 +11,10 @@ from shoal.blocks import spaces
 from shoal.blocks.errors import InputError, did_you_mean
 from shoal.blocks.types import Env, HostEnv
 from shoal.envs import contract, factories, imports
-from shoal.envs.suites import converters
-from shoal.envs.suites import dm_env as dm_env_adapter
+from shoal.envs.factories import EnvFactory
+from shoal.envs.suites import converters, dm_env
 
-# Each module has `ids()` and `factory(id)`.
+# The module of each suite that has named envs. Each defines `ids()` and `factory(env_id)`.
 SUITES = {
     "gymnax": "suites.gymnax.adapter",
     "jumanji": "suites.jumanji.adapter",
@@ -23,56 +23,56 @@ SUITES = {
     "envpool": "suites.envpool.adapter",
     "gymnasium": "suites.gymnasium.adapter",
 }
-# A bare id is looked for in these. The others step on the host, and have the same names.
-_ON_DEVICE = ("gymnax", "jumanji", "brax", "toy")
+# An id with no suite is looked up in these only, since the simulators reuse the same ids.
+_JAX_SUITES = ("gymnax", "jumanji", "brax", "toy")
 
 
 def _suite(name: str) -> ModuleType:
     return importlib.import_module(f"shoal.envs.{SUITES[name]}")
 
 
-def is_from_package(package: str, thing: Any) -> bool:
-    """Like isinstance for a suite's classes, without importing the suite."""
-    return any(cls.__module__.split(".")[0] == package for cls in type(thing).__mro__)
+def is_from_package(package: str, value: Any) -> bool:
+    """Returns whether a value's class, or a base of it, is from a package. Imports nothing."""
+    return any(cls.__module__.split(".")[0] == package for cls in type(value).__mro__)
 
 
-def _adapt_simulator(env: Any, make: Callable[..., Any] | None) -> HostEnv:
-    kind = type(env).__name__
+def _adapt_simulator(env: Any, make_env: Callable[..., Any] | None) -> HostEnv:
+    class_name = type(env).__name__
     if is_from_package("envpool", env):
         raise InputError(
-            f"Shoal sizes and seeds EnvPool's pools itself, so it cannot take this {kind}. Name "
-            "the task as envpool:ID, and give its options as env.NAME."
+            f"Shoal sizes and seeds EnvPool's pools itself, so it cannot take this {class_name}. "
+            "Name the task as envpool:ID, and give its options as env.NAME."
         )
-    if make is None and (is_from_package("dm_env", env) or hasattr(env, "num_envs")):
+    if make_env is None and (is_from_package("dm_env", env) or hasattr(env, "num_envs")):
         raise InputError(
-            f"Training needs many envs, each seeded apart, and this {kind} cannot be copied for "
-            "that. Give a function that makes one."
+            f"Training needs many envs, each with its own seed, and this {class_name} cannot be "
+            "copied for that. Give a function that makes one."
         )
-    for name in {"seed", "num_envs"} & getattr(make, "keywords", {}).keys():
+    for name in {"seed", "num_envs"} & getattr(make_env, "keywords", {}).keys():
         raise InputError(f"env.{name} cannot be set: Shoal gives the factory its {name} itself.")
     if is_from_package("dm_env", env):
-        assert make
-        return dm_env_adapter.adapt(env, make)
+        assert make_env
+        return dm_env.adapt(env, make_env)
     if any(cls.__name__ == "VectorEnv" for cls in type(env).__mro__):
-        return importlib.import_module("shoal.envs.suites.gymnasium.vector").adapt(env, make)
-    return _suite("gymnasium").adapt(env, make)
+        return importlib.import_module("shoal.envs.suites.gymnasium.vector").adapt(env, make_env)
+    return _suite("gymnasium").adapt(env, make_env)
 
 
 def _has_gymnax_interface(env: Any) -> bool:
-    steps = hasattr(env, "step") or hasattr(env, "step_env")
-    return steps and callable(getattr(env, "action_space", None))
+    can_step = hasattr(env, "step") or hasattr(env, "step_env")
+    return can_step and callable(getattr(env, "action_space", None))
 
 
-def _adapt(env: Any, make: Callable[..., Any] | None) -> Env | HostEnv:
+def _adapt(env: Any, make_env: Callable[..., Any] | None) -> Env | HostEnv:
     if isinstance(env, Env):
         return contract.conform(env)
     if isinstance(env, HostEnv):
         spaces.check(env.spec)
         return env
-    pair = env if isinstance(env, tuple) and len(env) == 2 else (env, None)
-    inner, params = converters.unwrap(*pair)
+    env_and_params = env if isinstance(env, tuple) and len(env) == 2 else (env, None)
+    inner, params = converters.unwrap(*env_and_params)
     if any(is_from_package(package, inner) for package in ("gymnasium", "dm_env", "envpool")):
-        return _adapt_simulator(inner, make)
+        return _adapt_simulator(inner, make_env)
     if _has_gymnax_interface(inner):
         return _suite("gymnax").adapt(inner, params)
     for suite in ("jumanji", "brax"):
@@ -85,83 +85,121 @@ def _adapt(env: Any, make: Callable[..., Any] | None) -> Env | HostEnv:
 
 
 def adapt(env: Any) -> Any:
-    """An env of any suite, or a function that makes one, as a checked `Env` or `HostEnv`.
+    """Converts an env from any supported suite to Shoal's interface, and checks it.
 
-    A gymnax env may come as `(env, params)`. A Gymnasium vector env or a `dm_env.Environment` must
-    come as a function, which is given `num_envs` or `seed` if it takes that.
+    Args:
+      env: a Shoal `Env` or `HostEnv`; an env of gymnax, Jumanji, Brax or Gymnasium; or a function
+        that returns one. A gymnax env may come as `(env, params)`. A Gymnasium vector env or a
+        `dm_env.Environment` must come as a function, which is passed `num_envs` or `seed`
+        respectively if it has that argument.
+
+    Returns:
+      An `Env` if the env is written in JAX, and otherwise a `HostEnv`.
+
+    Examples:
+      >>> import gymnasium
+      >>> from shoal import envs
+      >>> env = envs.adapt(gymnasium.make("CartPole-v1"))
+      >>> type(env).__name__, env.spec.action.num_values, env.spec.time_limit
+      ('HostEnv', 2, 500)
     """
     return _adapt(env(), env) if callable(env) else _adapt(env, None)
 
 
-def _from_object(name: str, source: Any) -> factories.EnvFactory:
+def _object_factory(name: str, source: Any) -> EnvFactory:
+    """Returns the factory for an env object, or for a function that returns one."""
     if isinstance(source, ModuleType):
         raise InputError(
             f"{name} is a module. Name the function that makes the env: {name}.FACTORY"
         )
     if not callable(source):
-        return factories.EnvFactory(name, lambda: adapt(source), {})
+        return EnvFactory(name, lambda: adapt(source), {})
     try:
         inspect.signature(source).bind()
     except TypeError as error:
         raise InputError(f"Every argument of {name} needs a default: {error}.") from None
-    return factories.EnvFactory(
+    return EnvFactory(
         name,
         lambda **arguments: adapt(functools.partial(source, **arguments)),
-        factories.simple_arguments(source),
+        factories.settable_arguments(source),
     )
+
+
+def _object_name(env: Any) -> str:
+    """Returns `python:NAME`, or for an object with no name `python:<CLASS>`, as for a lambda."""
+    class_name = type(env[0] if type(env) is tuple and env else env).__name__
+    return f"python:{getattr(env, '__name__', f'<{class_name}>')}"
 
 
 def is_anonymous(name: str) -> bool:
     """Returns whether an env's name stands for a Python object with no name, such as a lambda.
 
-    Two different envs may have the same such name. Manifests store these names.
+    Two different envs may share such a name. Stored manifests hold these names, so the form is
+    part of the file format.
     """
     return name.startswith("python:<")
 
 
-def factory(env: Any) -> factories.EnvFactory:
-    """The factory for an env's name, for an env that `adapt` takes, or for a factory of one."""
+def _unknown_env(suite: str, env_id: str, name: str) -> InputError:
+    """Returns the error for an id that was not found, with the nearest name as a suggestion."""
+    is_simulator = bool(suite) and suite not in _JAX_SUITES
+    candidates = [suite] if is_simulator else _JAX_SUITES
+    full_names = {known: f"{s}:{known}" for s in candidates for known in _suite(s).ids()}
+    listed = ", ".join(_suite(suite).ids() if suite else full_names.values())
+    otherwise = f"See {suite}'s own list." if is_simulator else f"Choose from: {listed}."
+    hint = did_you_mean(env_id, full_names, otherwise)
+    for known, full_name in full_names.items():
+        hint = hint.replace(repr(known), repr(full_name))
+    if not suite:
+        hint += " A simulator needs its suite, as in envpool:ID or gymnasium:ID."
+    return InputError(f"Unknown env {name!r}. {hint}")
+
+
+def factory(env: Any) -> EnvFactory:
+    """Returns the factory for a name that `make` takes, or for anything that `adapt` takes."""
     if not isinstance(env, str):
-        # Like a lambda's, an object's name is in angle brackets: it does not say which env it is.
-        kind = type(env[0] if type(env) is tuple and env else env).__name__
-        return _from_object(f"python:{getattr(env, '__name__', f'<{kind}>')}", env)
+        return _object_factory(_object_name(env), env)
     if env.startswith(imports.PREFIX):
-        return _from_object(env, imports.load(env))
+        return _object_factory(env, imports.load(env))
 
     suite, _, env_id = env.rpartition(":")
     if imports.registering_module(env):
         imports.load(env)
-        found = factory(f"gymnasium:{env_id}")
-        found.name = env
-        return found
+        registered = factory(f"gymnasium:{env_id}")
+        registered.name = env
+        return registered
     if suite and suite not in SUITES:
         hint = did_you_mean(suite, [*SUITES, "import"])
         raise InputError(f"Unknown env suite {suite!r} in {env!r}. {hint}")
-    searched = [suite] if suite else _ON_DEVICE
-    having = [name for name in searched if env_id in _suite(name).ids()]
-    if len(having) == 1:
-        return _suite(having[0]).factory(env_id)
-    if having:
-        options = " or ".join(f"{name}:{env_id}" for name in having)
+    searched = [suite] if suite else _JAX_SUITES
+    matches = [name for name in searched if env_id in _suite(name).ids()]
+    if not matches:
+        raise _unknown_env(suite, env_id, env)
+    if len(matches) > 1:
+        options = " or ".join(f"{name}:{env_id}" for name in matches)
         raise InputError(f"More than one suite has {env_id!r}. Say {options}.")
-    is_hosted = bool(suite) and suite not in _ON_DEVICE
-    near = searched if is_hosted else _ON_DEVICE
-    full_names = {known: f"{name}:{known}" for name in near for known in _suite(name).ids()}
-    listed = ", ".join(_suite(suite).ids() if suite else full_names.values())
-    otherwise = f"See {suite}'s own list." if is_hosted else f"Choose from: {listed}."
-    hint = did_you_mean(env_id, full_names, otherwise)
-    for known, full_name in full_names.items():
-        hint = hint.replace(repr(known), repr(full_name))
-    hosts = "" if suite else " A simulator needs its suite, as in envpool:ID or gymnasium:ID."
-    raise InputError(f"Unknown env {env!r}. {hint}{hosts}")
+    return _suite(matches[0]).factory(env_id)
 
 
 def make(name: str, **settings: Any) -> Any:
-    """Makes an environment: an `Env`, or for a simulator on the host a `HostEnv`.
+    """Makes an environment from its name.
 
     Args:
       name: `gymnax:ID`, `jumanji:ID`, `brax:ID`, `toy:ID`, a bare id that only one of those has,
         `envpool:ID`, `gymnasium:ID`, or `import:MODULE.FACTORY` for a function that `adapt` takes.
-      **settings: the env's parameters, and simple arguments of its constructor.
+      **settings: the env's parameters, and those of its constructor's arguments that are numbers,
+        bools or strings.
+
+    Returns:
+      An `Env` if the env is written in JAX, and a `HostEnv` if it is a simulator on the host.
+
+    Examples:
+      >>> import jax
+      >>> from shoal import envs
+      >>> env = envs.make("toy:constant", reward=2.0)
+      >>> state, timestep = env.init(jax.random.key(0), env.params)
+      >>> state, timestep = env.step(jax.random.key(1), state, 0)
+      >>> float(timestep.reward), bool(timestep.last())
+      (2.0, True)
     """
     return factory(name).make(**settings)

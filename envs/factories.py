@@ -1,30 +1,48 @@
-"""An env with its `env.NAME` settings still open."""
+"""`EnvFactory`, which makes one env under any `env.NAME` settings."""
 
 import inspect
+import types
+import typing
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from shoal.blocks.errors import InputError, did_you_mean
+from shoal.blocks.errors import InputError
 from shoal.blocks.types import Env, HostEnv
 from shoal.envs import parameters
 
+SCALAR_TYPES = (bool, int, float, str)
+# What constructors raise when they are given a bad argument.
+_ARGUMENT_ERRORS = (AssertionError, LookupError, NotImplementedError, TypeError, ValueError)
 
-def simple_arguments(factory: Callable[..., Any]) -> dict[str, Any]:
-    """The arguments of a function or class that a flag can set, with their defaults.
 
-    A default of None leaves the type open. Such an argument counts if its annotation is simple.
+def _resolve(annotation: Any) -> Any:
+    """Returns an annotation as a type, or None if it needs more than the builtins and `typing`."""
+    holder = types.SimpleNamespace(__annotations__={"argument": annotation})
+    try:
+        return typing.get_type_hints(holder, {**vars(typing), "typing": typing})["argument"]
+    except (AttributeError, NameError, SyntaxError, TypeError):
+        return None
+
+
+def settable_arguments(constructor: Callable[..., Any]) -> dict[str, Any]:
+    """Returns the arguments of a function or class that a flag can set, with their defaults.
+
+    Those are the ones whose default is a bool, a number or a string, or is None with an annotation
+    such as `int | None`.
     """
-    found: dict[str, Any] = {}
-    for name, argument in inspect.signature(factory).parameters.items():
-        words = str(argument.annotation).replace("typing.", "").replace("Optional", "")
-        optional = words.replace("None", "").strip("[] |") in ("bool", "int", "float", "str")
-        if type(argument.default) is int and words in ("float", "<class 'float'>"):
-            found[name] = float(argument.default)
-        elif isinstance(argument.default, bool | int | float | str) or (
-            argument.default is None and optional
-        ):
-            found[name] = argument.default
-    return found
+    optional_scalars = [scalar | None for scalar in SCALAR_TYPES]
+    defaults: dict[str, Any] = {}
+    for name, argument in inspect.signature(constructor).parameters.items():
+        default, annotation = argument.default, argument.annotation
+        if isinstance(default, SCALAR_TYPES):
+            is_float = type(default) is int and _resolve(annotation) is float
+            defaults[name] = float(default) if is_float else default
+        elif default is None:
+            hint = _resolve(annotation)
+            # Modules that postpone their annotations may also write `size: int = None`.
+            if hint in optional_scalars or (isinstance(annotation, str) and hint in SCALAR_TYPES):
+                defaults[name] = None
+    return defaults
 
 
 class EnvFactory:
@@ -32,6 +50,11 @@ class EnvFactory:
 
     A setting is either a parameter, which is traced, or an argument of the env's constructor, which
     changes the compiled program. Envs made with the same arguments share `init` and `step`.
+
+    Attributes:
+      name: the env's full name.
+      family: a name shared by the envs that use the same presets, such as "atari"; or "".
+      required: the settings that a new experiment must give, each with the reason.
     """
 
     def __init__(
@@ -39,55 +62,49 @@ class EnvFactory:
         name: str,
         build: Callable[..., Env | HostEnv],
         arguments: Mapping[str, Any],
-        derive: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
+        derive_params: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
         family: str = "",
         required: Mapping[str, str] | None = None,
     ) -> None:
-        """Args:
-        name: the env's full name.
-        build: makes the env from constructor arguments.
-        arguments: those that may be set, with their defaults.
-        derive: from all parameters, those that follow from the others.
-        family: a name that it shares with the envs that the same presets suit.
-        required: the settings that a new experiment must give, each with the reason.
+        """Stores how to make the env. Nothing is built until it is needed.
+
+        Args:
+          name: see the attributes.
+          build: makes the env from constructor arguments.
+          arguments: the constructor arguments that may be set, with their defaults.
+          derive_params: given all parameters, returns those that are computed from the others.
+          family: see the attributes.
+          required: see the attributes.
         """
         self.name, self.family, self.required = name, family, dict(required or {})
-        self._build, self._arguments, self._derive = build, dict(arguments), derive
-        self._built: dict[str, Env | HostEnv] = {}
+        self._build, self._arguments, self._derive_params = build, dict(arguments), derive_params
+        self._cache: dict[str, Env | HostEnv] = {}
 
-    def _base(self, arguments: Mapping[str, Any]) -> Env | HostEnv:
+    def _build_once(self, arguments: Mapping[str, Any]) -> Env | HostEnv:
         key = repr(sorted(arguments.items()))
-        if key not in self._built:
+        if key not in self._cache:
             try:
-                self._built[key] = self._build(**arguments)
-            except InputError:
-                raise
-            except (
-                AssertionError,
-                LookupError,
-                NotImplementedError,
-                TypeError,
-                ValueError,
-            ) as error:
-                if not arguments:
+                self._cache[key] = self._build(**arguments)
+            except _ARGUMENT_ERRORS as error:
+                if isinstance(error, InputError) or not arguments:
                     raise
                 given = ", ".join(f"env.{name}={value}" for name, value in arguments.items())
                 raise InputError(f"{self.name} cannot be made with {given}: {error}") from error
-        return self._built[key]
+        return self._cache[key]
 
     def defaults(self) -> dict[str, Any]:
-        """Every setting that a flag can give, with its default."""
-        return self._arguments | parameters.scalars(self._base({}).params)
+        """Returns every setting that a flag can set, with its default."""
+        return self._arguments | parameters.scalars(self._build_once({}).params)
 
     def make(self, **settings: Any) -> Env | HostEnv:
-        """The env under these settings."""
-        traced = parameters.fields(self._base({}).params) if settings else {}
+        """Returns the env under these settings."""
+        traced = parameters.fields(self._build_once({}).params) if settings else {}
         known = self._arguments | traced
         for name in settings.keys() - known.keys():
-            hint = did_you_mean(name, known) if known else "It has none."
+            hint = parameters.suggest(name, known)
             raise InputError(f"Unknown setting {name!r} for {self.name}. {hint}")
-        env = self._base({name: settings[name] for name in settings.keys() - traced.keys()})
+        env = self._build_once({name: settings[name] for name in settings.keys() - traced.keys()})
         values = {name: settings[name] for name in settings.keys() & traced.keys()}
-        if values and self._derive:
-            values = self._derive(parameters.fields(env.params) | values) | values
+        if values and self._derive_params:
+            values = self._derive_params(parameters.fields(env.params) | values) | values
         return env if isinstance(env, HostEnv) else parameters.with_params(env, **values)

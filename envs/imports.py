@@ -1,4 +1,4 @@
-"""Finding what an `import:MODULE.NAME` names."""
+"""Imports what a name such as `import:MODULE.NAME` refers to."""
 
 import importlib
 import os
@@ -9,20 +9,21 @@ from typing import Any
 from shoal.blocks.errors import InputError, did_you_mean
 
 PREFIX = "import:"
-# For each module that `load` brought in, the time just before. Its file was read after that.
+# For each module that `load` imported, the time just before the import. A source file that was
+# modified after that time may differ from the code that is running.
 LOADED_AFTER: dict[str, float] = {}
 
 
 def registering_module(name: str) -> str | None:
-    """Returns the MODULE of `gymnasium:MODULE:ID`, whose import registers the id; or else None."""
+    """Returns the MODULE of `gymnasium:MODULE:ID`, whose import registers the id, or else None."""
     suite, *rest = name.split(":")
     return rest[0] if suite == "gymnasium" and len(rest) == 2 else None
 
 
 def load(name: str) -> Any:
-    """The module, or the attribute of a module, that `name` stands for.
+    """Returns the module or attribute that `import:MODULE.NAME` or `gymnasium:MODULE:ID` names.
 
-    The current directory is searched first, as `python -m` would; console scripts leave it out.
+    The current directory is searched first, as `python -m` does. Console scripts leave it out.
     """
     path = registering_module(name) or name.removeprefix(PREFIX)
     parts = path.split(".")

@@ -1,7 +1,8 @@
 """Tiny environments with known answers, for testing agents. They are also named `toy:NAME`.
 
-Those that take `actions` come in every kind of action space: `discrete`, `multi_discrete`, `joint`
-(multi-discrete, under one mask) and `continuous`.
+Their argument `actions` selects the action space: `discrete` (3 actions), `multi_discrete` (two
+choices of 3), `joint` (the same, with one mask over the 3 x 3 pairs) or `continuous` (one number
+from 0 to 2).
 """
 
 from collections.abc import Callable
@@ -16,7 +17,8 @@ from dm_env import specs
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError, did_you_mean
 from shoal.blocks.types import Array, Env, EnvSpec, Key, Observation, PyTree
-from shoal.envs import contract, factories, native, timesteps
+from shoal.envs import contract, native, timesteps
+from shoal.envs.factories import EnvFactory
 
 __all__ = ["constant", "counter", "masked", "match", "patience"]
 
@@ -32,7 +34,7 @@ class Params(NamedTuple):
 
 
 class State(NamedTuple):
-    """The steps taken so far, and a number drawn from U(0, 1) when the episode began."""
+    """The steps taken so far, a sample from U(0, 1) for this episode, and the parameters."""
 
     time: Array
     draw: Array
@@ -53,7 +55,7 @@ def _build(
     observe: Callable[[State], Observation],
     outcome: Callable[[State, Array], tuple[Array, Array]],
 ) -> Env:
-    """An env from what it shows, and from (reward, terminated) for an action given as a vector."""
+    """Builds an env. `outcome` maps a state and a flattened action to (reward, terminated)."""
 
     def init(key: Key, params: PyTree) -> tuple[State, dm_env.TimeStep]:
         state = State(jnp.int32(0), jax.random.uniform(key), params)
@@ -62,13 +64,12 @@ def _build(
     def step(key: Key, state: State, action: Array) -> tuple[State, dm_env.TimeStep]:
         reward, terminated = outcome(state, jnp.ravel(action))
         state = state._replace(time=state.time + 1)
-        timed_out = state.time >= getattr(state.params, "length", 1)
-        return state, timesteps.transition(reward, observe(state), terminated, timed_out)
+        truncated = state.time >= getattr(state.params, "length", 1)
+        return state, timesteps.transition(reward, observe(state), terminated, truncated)
 
     _, first = jax.eval_shape(lambda: init(jax.random.key(0), params))
-    spec = EnvSpec(
-        native.observation_specs(first.observation), _action_spec(actions), actions == "joint"
-    )
+    observation = native.observation_specs(first.observation)
+    spec = EnvSpec(observation, _action_spec(actions), joint_mask=actions == "joint")
 
     def spec_for(params: PyTree) -> EnvSpec:
         return spec._replace(time_limit=max(int(getattr(params, "length", 1)), 1))
@@ -76,11 +77,11 @@ def _build(
     return contract.conform(Env(spec_for(params), params, init, step, spec_for))
 
 
-def _blank(state: State) -> Observation:
+def _constant_observation(state: State) -> Observation:
     return Observation(jnp.ones(1))
 
 
-def _steady(state: State, action: Array) -> tuple[Array, Array]:
+def _constant_outcome(state: State, action: Array) -> tuple[Array, Array]:
     params = state.params
     return params.reward, params.terminates & (state.time + 1 >= params.length)
 
@@ -88,29 +89,58 @@ def _steady(state: State, action: Array) -> tuple[Array, Array]:
 def constant(
     actions: str = "discrete", reward: float = 1.0, length: int = 1, terminates: bool = False
 ) -> Env:
-    """Pays `reward` for `length` steps, whatever is done, and always looks the same.
+    """Makes an env whose observation and reward never change, to test value estimates.
 
-    Its value is reward / (1 - gamma), since a time limit ends it. With `terminates`, and a length
-    of 1, its value is `reward`.
+    By default a time limit ends each episode, so the value is reward / (1 - gamma). With
+    `terminates` and a length of 1, the value is `reward`.
+
+    Args:
+      actions: the kind of action space. Actions have no effect.
+      reward: the reward of every step.
+      length: the steps in an episode.
+      terminates: whether the last step is a termination, rather than a time limit.
+
+    Returns:
+      The env. Its observation has shape [1].
     """
-    return _build(actions, Params(reward, length, terminates), _blank, _steady)
+    params = Params(reward, length, terminates)
+    return _build(actions, params, _constant_observation, _constant_outcome)
 
 
 def counter(
     actions: str = "discrete", reward: float = 1.0, length: int = 3, terminates: bool = False
 ) -> Env:
-    """Like `constant`, but it shows `time`, the steps so far, and `draw`, new in each episode."""
+    """Makes an env like `constant` whose observation identifies the step and the episode.
+
+    Args:
+      actions: the kind of action space. Actions have no effect.
+      reward: the reward of every step.
+      length: the steps in an episode.
+      terminates: whether the last step is a termination, rather than a time limit.
+
+    Returns:
+      The env. Its observation is a dict of two scalars: `time`, the steps taken so far, and `draw`,
+      a sample from U(0, 1) that is new in each episode.
+    """
 
     def observe(state: State) -> Observation:
         return Observation({"time": state.time, "draw": state.draw})
 
-    return _build(actions, Params(reward, length, terminates), observe, _steady)
+    return _build(actions, Params(reward, length, terminates), observe, _constant_outcome)
 
 
 def match(actions: str = "discrete") -> Env:
-    """Shows -1 or 1 for one step, and pays 1 less the action's mean distance from 0 or 2.
+    """Makes a one-step env in which the best action depends on the observation.
 
-    The best return is 1. A policy that ignores what it is shown gets 0.
+    The observation is -1 or 1, and the target action is then 0 or 2. The reward is 1 minus the
+    action's mean distance from the target. So the best return is 1, and a policy that ignores the
+    observation averages 0.
+
+    Args:
+      actions: the kind of action space.
+
+    Returns:
+      The env. Its observation has shape [1].
     """
 
     def side(state: State) -> Array:
@@ -123,24 +153,39 @@ def match(actions: str = "discrete") -> Env:
 
 
 def patience(actions: str = "discrete") -> Env:
-    """Actions below 1 pay 1 and wait; others pay 2 and terminate. A time limit falls on every step.
+    """Makes a one-step env that tests whether an agent bootstraps through time limits.
 
-    With gamma above 0.5 waiting is better, being worth 1 / (1 - gamma). An agent that takes time
-    limits for terminations cashes in instead. So here the *right* return is 1, and 2 is a fault.
+    An action below 1 waits: it earns 1, and a time limit ends the episode. Any other action earns 2
+    and terminates. With gamma above 0.5 waiting is better, since it is worth 1 / (1 - gamma). So a
+    correct agent has a return of 1, and one that treats time limits as terminations has 2.
+
+    Args:
+      actions: the kind of action space. Only an action's first entry counts.
+
+    Returns:
+      The env. Its observation is constant, and has shape [1].
     """
 
     def outcome(state: State, action: Array) -> tuple[Array, Array]:
-        cashed = action[0] >= 1
-        return 1.0 + cashed, cashed
+        terminated = action[0] >= 1
+        return 1.0 + terminated, terminated
 
-    return _build(actions, (), _blank, outcome)
+    return _build(actions, (), _constant_observation, outcome)
 
 
 def masked(actions: str = "discrete") -> Env:
-    """Pays the mean of its choices for one step, or 100 if the mask forbids them.
+    """Makes a one-step env that tests whether an agent obeys the action mask.
 
-    Half of the episodes forbid the choice 2, and only the mask shows which. A joint mask forbids
-    just the pair (2, 2), always. So the best legal return is 1.5 on average.
+    The reward is the mean of the action's entries, or 100 for an illegal action. Half of the
+    episodes forbid the choice 2, and only the mask shows which. A joint mask always forbids just
+    the pair (2, 2). Either way, the best legal return is 1.5 on average.
+
+    Args:
+      actions: the kind of action space, except `continuous`.
+
+    Returns:
+      The env. Its features are constant. Its mask has shape [3] for `discrete`, [2, 3] for
+      `multi_discrete` and [3, 3] for `joint`.
     """
     if actions == "continuous":
         raise InputError("toy:masked has no continuous form: continuous actions have no mask.")
@@ -164,10 +209,10 @@ _ENVS: dict[str, Callable[..., Env]] = {
 
 
 def ids() -> list[str]:
-    """The names of the toy envs."""
+    """Returns the names of the toy envs."""
     return list(_ENVS)
 
 
-def factory(env_id: str) -> factories.EnvFactory:
-    """The factory for one of them."""
-    return factories.EnvFactory(f"toy:{env_id}", _ENVS[env_id], {"actions": "discrete"})
+def factory(env_id: str) -> EnvFactory:
+    """Returns the factory for a toy env."""
+    return EnvFactory(f"toy:{env_id}", _ENVS[env_id], {"actions": "discrete"})

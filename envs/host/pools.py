@@ -1,4 +1,4 @@
-"""What the adapters of host simulators share: seeds, and batches of NumPy arrays."""
+"""Helpers for building a `Pool`: seeds, and operations on batches of NumPy arrays."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,49 +11,54 @@ from shoal.blocks.types import Pool, PoolStep, PyTree
 
 
 def seeds(keys: np.ndarray) -> list[int]:
-    """A seed for each key. Simulators take 31 bits; `seed + i` would give runs the same streams."""
+    """Returns a 31-bit seed, which is what simulators accept, for each of the uint32 keys [N, 2].
+
+    The usual `seed + i` would give runs with neighbouring seeds the same random streams.
+    """
     return (np.bitwise_xor.reduce(keys, axis=-1) >> 1).tolist()
 
 
-def with_rows(batch: PyTree, rows: np.ndarray, new: PyTree) -> PyTree:
-    """A copy of a batch, with other values in some of its rows."""
+def replace_rows(batch: PyTree, rows: np.ndarray, values: PyTree) -> PyTree:
+    """Returns a copy of a batch in which some rows have new values."""
 
-    def replace(old: np.ndarray, values: Any) -> np.ndarray:
+    def replace(old: np.ndarray, new: Any) -> np.ndarray:
         copy = np.array(old)
-        copy[rows] = values
+        copy[rows] = new
         return copy
 
-    return jax.tree.map(replace, batch, new)
+    return jax.tree.map(replace, batch, values)
 
 
 def expand_live_rows(batch: PyTree, live: np.ndarray) -> PyTree:
-    """From a row for each env that is `live` to a row for every env. The others' are copies."""
+    """Expands a batch with a row for each live env to all N envs, by repeating rows as filler."""
     return trees.take(batch, np.maximum(np.cumsum(live) - 1, 0))
 
 
-def plain_step(obs: PyTree, reward: Any, terminated: Any, last: Any, next_obs: PyTree) -> PoolStep:
-    """The step of simulators whose rewards and episodes are reported as they are learned from."""
+def make_step(obs: PyTree, reward: Any, terminated: Any, last: Any, next_obs: PyTree) -> PoolStep:
+    """Returns a `PoolStep` that reports the same rewards and episodes as are learned from."""
     return PoolStep(obs, reward, np.logical_not(terminated), last, next_obs, reward, last)
 
 
-def joined(open_one: Callable[[np.ndarray], Pool], size: int, keys: np.ndarray) -> Pool:
-    """A pool for any number of keys, from as many pools of one size as it takes."""
-    parts = [np.arange(i, i + size) for i in range(0, len(keys), size)]
-    # The last pool's spare envs copy the last that is wanted.
-    rows = [np.minimum(part, len(keys) - 1) for part in parts]
-    pools = [open_one(keys[own]) for own in rows]
+def concatenate(open_pool: Callable[[np.ndarray], Pool], size: int, keys: np.ndarray) -> Pool:
+    """Returns a pool with an env for each key, made of as many pools of a fixed size as needed."""
+    # Any spare envs in the last pool repeat the last key, and their results are dropped.
+    rows_by_pool = [
+        np.minimum(np.arange(start, start + size), len(keys) - 1)
+        for start in range(0, len(keys), size)
+    ]
+    pools = [open_pool(keys[rows]) for rows in rows_by_pool]
     if len(keys) == size:
         return pools[0]
-    latest: list[Any] = [None] * len(pools)
+    latest_steps: list[Any] = [None] * len(pools)
 
     def join(batches: Sequence[PyTree]) -> PyTree:
-        return jax.tree.map(lambda *each: np.concatenate(each)[: len(keys)], *batches)
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(keys)], *batches)
 
     def step(step_keys: np.ndarray, actions: np.ndarray, live: np.ndarray | None) -> PoolStep:
-        for i, (pool, own) in enumerate(zip(pools, rows, strict=True)):
-            if live is None or live[own].any() or latest[i] is None:
-                latest[i] = pool.step(step_keys[own], actions[own], None)
-        return join(latest)
+        for i, (pool, rows) in enumerate(zip(pools, rows_by_pool, strict=True)):
+            if live is None or live[rows].any() or latest_steps[i] is None:
+                latest_steps[i] = pool.step(step_keys[rows], actions[rows], None)
+        return join(latest_steps)
 
     def close() -> None:
         for pool in pools:

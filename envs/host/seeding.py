@@ -1,8 +1,8 @@
-"""Random streams of its own for each simulator.
+"""Gives each simulator its own random numbers.
 
-Many envs draw from `random`, from `np.random`, or from a generator that they made, none of which
-`reset(seed=...)` seeds. Their results would then differ between two trainings, depend on the envs
-that step beside them, or be the same in every copy.
+Many envs sample from `random`, from `np.random`, or from a generator that they made themselves.
+`reset(seed=...)` seeds none of those. Left alone, such an env's results would differ between two
+runs, depend on the envs that step beside it, or be the same in every copy.
 """
 
 import contextlib
@@ -21,100 +21,101 @@ from numpy.random import mtrand
 T = TypeVar("T")
 
 _LOCK = threading.RLock()
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-# How deep among an env's attributes generators are looked for, and in how long a list.
-_DEPTH, _ITEMS = 6, 256
+_GENERATOR_TYPES = (np.random.Generator, np.random.RandomState, random.Random)
+# Limits on the search for generators: its depth in attributes, and the items read from a container.
+_MAX_DEPTH, _MAX_ITEMS = 6, 256
 
 
-def is_global(thing: Any) -> bool:
-    """Whether something is the generator behind `random` or `np.random`."""
-    return thing is random.random.__self__ or thing is np.random.random.__self__  # type: ignore[attr-defined]
+def is_global_rng(value: Any) -> bool:
+    """Returns whether a value is the generator behind `random` or `np.random`."""
+    return value is random.random.__self__ or value is np.random.random.__self__  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
-def borrowed() -> Iterator[None]:
-    """Lends the global generators to this thread, and afterwards puts the caller's back."""
+def borrow_global_rngs() -> Iterator[None]:
+    """Locks the global generators for this thread, and restores their state afterwards."""
     with _LOCK:
-        of_numpy, of_python = mtrand.get_bit_generator(), random.getstate()
+        numpy_generator, python_state = mtrand.get_bit_generator(), random.getstate()
         try:
             yield
         finally:
-            mtrand.set_bit_generator(of_numpy)
-            random.setstate(of_python)
+            mtrand.set_bit_generator(numpy_generator)
+            random.setstate(python_state)
 
 
-def seed(value: int) -> None:
-    """Seeds both global generators."""
-    np.random.seed(value)
-    random.seed(value)
+def seed_global_rngs(seed: int) -> None:
+    """Seeds `random` and `np.random`."""
+    np.random.seed(seed)
+    random.seed(seed)
 
 
 class Stream:
-    """One simulator's state of both generators. Use it inside `borrowed`."""
+    """One simulator's state of `random` and `np.random`. Use it inside `borrow_global_rngs`."""
 
-    def __init__(self, value: int) -> None:
+    def __init__(self, seed: int) -> None:
         # Swapping NumPy's generator takes a hundredth of the time of copying its state.
-        self._of_numpy, self._of_python = np.random.MT19937(), random.getstate()
-        self.call(seed, value)
+        self._numpy_generator, self._python_state = np.random.MT19937(), random.getstate()
+        self.call(seed_global_rngs, seed)
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Calls a function whose draws come from this stream."""
-        mtrand.set_bit_generator(self._of_numpy)
-        random.setstate(self._of_python)
+        """Calls a function with the global generators set to this stream."""
+        mtrand.set_bit_generator(self._numpy_generator)
+        random.setstate(self._python_state)
         result = function(*arguments)
-        self._of_python = random.getstate()
+        self._python_state = random.getstate()
         return result
 
 
-class SeedOnArrival:
-    """Seeds the global generators of the process that unpickles it, such as a vector env's."""
+class SeedOnUnpickle:
+    """Seeds the global generators of the process that unpickles it: a vector env's worker."""
 
-    def __init__(self, value: int) -> None:
-        self._value = value
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return seed, (self._value,)
+        return seed_global_rngs, (self._seed,)
 
 
-def _is_own_generator(thing: Any) -> bool:
-    has_state = isinstance(thing, _GENERATORS) and not isinstance(thing, random.SystemRandom)
-    return has_state and not is_global(thing)
+def _is_local_generator(value: Any) -> bool:
+    has_state = isinstance(value, _GENERATOR_TYPES) and not isinstance(value, random.SystemRandom)
+    return has_state and not is_global_rng(value)
 
 
-def _parts(thing: Any) -> Iterable[Any]:
-    if isinstance(thing, MethodType | BuiltinMethodType):
-        return [thing.__self__]
-    if isinstance(thing, list | tuple | dict):
-        return itertools.islice(thing.values() if isinstance(thing, dict) else thing, _ITEMS)
-    if isinstance(thing, type | ModuleType) or not hasattr(thing, "__dict__"):
+def _children(value: Any) -> Iterable[Any]:
+    """Returns the objects that a value refers to directly."""
+    if isinstance(value, MethodType | BuiltinMethodType):
+        return [value.__self__]
+    if isinstance(value, list | tuple | dict):
+        return itertools.islice(value.values() if isinstance(value, dict) else value, _MAX_ITEMS)
+    if isinstance(value, type | ModuleType) or not hasattr(value, "__dict__"):
         return ()
-    # Gymnasium's envs and spaces make their generator when it is first asked for.
-    is_lazy = isinstance(inspect.getattr_static(thing, "np_random", None), property)
-    lazy = [thing.np_random] if is_lazy else []
-    return [*lazy, *vars(thing).values()]
+    # Gymnasium's envs and spaces create their generator when it is first read.
+    is_lazy = isinstance(inspect.getattr_static(value, "np_random", None), property)
+    lazy = [value.np_random] if is_lazy else []
+    return [*lazy, *vars(value).values()]
 
 
-def generators(*roots: Any) -> list[Any]:
-    """Returns the generators among some objects' attributes, and theirs, in a fixed order."""
-    found, seen, level = list[Any](), set[int](), list(roots)
-    for _ in range(_DEPTH):
-        level = [*{id(thing): thing for thing in level if id(thing) not in seen}.values()]
+def _find_generators(*roots: Any) -> list[Any]:
+    """Returns the generators that can be reached from some objects, in breadth-first order."""
+    generators, seen, level = list[Any](), set[int](), list(roots)
+    for _ in range(_MAX_DEPTH):
+        level = [*{id(value): value for value in level if id(value) not in seen}.values()]
         seen.update(map(id, level))
-        found += filter(_is_own_generator, level)
-        level = [part for thing in level for part in _parts(thing)]
-    return found
+        generators += filter(_is_local_generator, level)
+        level = [child for value in level for child in _children(value)]
+    return generators
 
 
-def seed_generators(value: int, *roots: Any) -> None:
-    """Gives each of some objects' `generators` a stream that follows from a seed."""
-    for index, generator in enumerate(generators(*roots)):
-        own = np.random.SeedSequence([value, index + 1])
+def seed_generators(seed: int, *roots: Any) -> None:
+    """Seeds every generator that can be reached from some objects, each with a different stream."""
+    for index, generator in enumerate(_find_generators(*roots)):
+        sequence = np.random.SeedSequence([seed, index + 1])
         if isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = type(generator.bit_generator)(own).state
+            generator.bit_generator.state = type(generator.bit_generator)(sequence).state
         else:
-            generator.seed(int(own.generate_state(1)[0]))
+            generator.seed(int(sequence.generate_state(1)[0]))
 
 
-def states(*roots: Any) -> bytes:
-    """Returns the states of the global generators and of some objects' own, to compare."""
-    return pickle.dumps((random.getstate(), np.random.get_state(), generators(*roots)))
+def rng_states(*roots: Any) -> bytes:
+    """Returns the states of the global generators and of some objects' own, for comparison."""
+    return pickle.dumps((random.getstate(), np.random.get_state(), _find_generators(*roots)))

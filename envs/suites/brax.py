@@ -1,4 +1,4 @@
-"""Brax environments. Brax is an extra, and is imported only when one of them is made."""
+"""The adapter for Brax. Brax is an extra, and is imported only when one of its envs is made."""
 
 import contextlib
 import functools
@@ -16,11 +16,11 @@ from dm_env import specs
 
 from shoal.blocks.errors import InputError, did_you_mean
 from shoal.blocks.types import Array, Env, EnvSpec, Key, PyTree
-from shoal.envs import contract, factories, native, timesteps
-from shoal.envs.suites import attributes
+from shoal.envs import contract, factories, native, parameters, timesteps
+from shoal.envs.suites import wrappers
 
 _BACKENDS = ("spring", "positional", "generalized", "mjx")
-_INSTALL = 'Install the extra, with: pip install "shoal-rl[brax]"'
+_HOW_TO_INSTALL = 'Install the extra, with: pip install "shoal-rl[brax]"'
 
 
 class Params(NamedTuple):
@@ -38,7 +38,7 @@ class State(NamedTuple):
 
 
 def ids() -> list[str]:
-    """Brax's tasks. They are listed here so that looking a name up needs no import."""
+    """Returns Brax's tasks. They are listed here so that looking up a name imports nothing."""
     return [
         *("ant", "halfcheetah", "hopper", "humanoid", "humanoidstandup", "inverted_pendulum"),
         *("inverted_double_pendulum", "pusher", "reacher", "swimmer", "walker2d"),
@@ -46,15 +46,15 @@ def ids() -> list[str]:
 
 
 @contextlib.contextmanager
-def _brax() -> Iterator[Any]:
-    """`brax.envs`, without the notices that it prints, and the log file that MuJoCo leaves."""
+def _quiet_brax() -> Iterator[Any]:
+    """Yields `brax.envs`, suppressing the notices that it prints and MuJoCo's log file."""
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.filterwarnings("ignore", module="(brax|jaxopt|mujoco)")
         try:
             import mujoco
             from brax import envs
         except ImportError as error:
-            raise InputError(f"Brax's envs need {error.name}. {_INSTALL}") from None
+            raise InputError(f"Brax's envs need {error.name}. {_HOW_TO_INSTALL}") from None
         handler = mujoco.get_mju_user_warning()
         mujoco.set_mju_user_warning(lambda message: None)
         try:
@@ -68,50 +68,51 @@ def _make(env_id: str, backends: tuple[str, ...], backend: str = "", **arguments
     if backend not in backends:
         hint = did_you_mean(backend, backends)
         raise InputError(f"env.backend cannot be {backend!r} for brax:{env_id}. {hint}")
-    with _brax() as envs:
+    with _quiet_brax() as envs:
         import mujoco
 
         if backend != "mjx" and int(mujoco.__version__.split(".")[0]) >= 4:
-            raise InputError(f"Brax's {backend} backend needs mujoco<4. {_INSTALL}")
+            raise InputError(f"Brax's {backend} backend needs mujoco<4. {_HOW_TO_INSTALL}")
+        env = envs.get_environment(env_id, backend=backend, **arguments)
         try:
-            return adapt(envs.get_environment(env_id, backend=backend, **arguments))
+            return adapt(env)
         except TypeError as error:
-            if "a_min" not in str(error):
+            if not env.sys.enable_fluid:
                 raise
             raise InputError(
                 f"brax:{env_id} cannot run: Brax's model of fluids calls jnp.clip(a_min=...), "
                 "which this JAX no longer has."
-            ) from None
+            ) from error
 
 
 def factory(env_id: str) -> factories.EnvFactory:
-    """The factory for a task. Its backend is `spring`, the fastest, wherever the task has that."""
+    """Returns the factory for a task. Its backend defaults to `spring`, the fastest."""
     backends = ("generalized",) if env_id == "swimmer" else _BACKENDS
-    with _brax() as envs:
-        arguments = factories.simple_arguments(envs._envs[env_id]) | {"backend": backends[0]}
-    return factories.EnvFactory(
-        f"brax:{env_id}", functools.partial(_make, env_id, backends), arguments
-    )
+    with _quiet_brax() as envs:
+        arguments = factories.settable_arguments(envs._envs[env_id]) | {"backend": backends[0]}
+    build = functools.partial(_make, env_id, backends)
+    return factories.EnvFactory(f"brax:{env_id}", build, arguments)
 
 
 def _layers(env: Any) -> Iterator[Any]:
+    """Yields an env's wrappers from the outside in, and then the env itself."""
     yield env
     if "env" in vars(env):
         yield from _layers(env.env)
 
 
-def _is_wrapper(env: Any, *names: str) -> bool:
-    return type(env).__module__ == "brax.envs.wrappers.training" and type(env).__name__ in names
+def _is_wrapper(env: Any, *class_names: str) -> bool:
+    return wrappers.is_exactly(env, "brax.envs.wrappers.training", *class_names)
 
 
-def _single(env: Any) -> Any:
-    """An env without the wrappers that batch or reset it, since Shoal does both itself."""
+def _without_batching_or_resets(env: Any) -> Any:
+    """Returns an env without the wrappers that batch or reset it, since Shoal does both itself."""
     if _is_wrapper(env, "DomainRandomizationVmapWrapper"):
         raise InputError(
             "Shoal batches envs itself, so it cannot take Brax's DomainRandomizationVmapWrapper."
         )
     if _is_wrapper(env, "AutoResetWrapper", "EvalWrapper", "VmapWrapper"):
-        return _single(env.env)
+        return _without_batching_or_resets(env.env)
     if "env" not in vars(env):
         return env
     is_batched = any(_is_wrapper(layer, "VmapWrapper") for layer in _layers(env))
@@ -120,46 +121,53 @@ def _single(env: Any) -> Any:
             f"Shoal batches envs itself, and {type(env).__name__} may expect a batch. Leave out "
             "Brax's VmapWrapper, or put it outermost."
         )
-    return attributes.copy_with(env, env=_single(env.env))
+    return wrappers.copy_with(env, env=_without_batching_or_resets(env.env))
+
+
+def _wrapper_time_limit(env: Any) -> int | None:
+    """Returns the most steps that the env's EpisodeWrappers allow, or None if it has none."""
+    limits = [
+        math.ceil(layer.episode_length / layer.action_repeat)
+        for layer in _layers(env)
+        if _is_wrapper(layer, "EpisodeWrapper")
+    ]
+    return min(limits, default=None)
 
 
 def adapt(env: Any) -> Env:
-    """A Brax environment as an `Env`. Any EpisodeWrapper gives it its time limit."""
-    env = _single(env)
-    timers = [layer for layer in _layers(env) if _is_wrapper(layer, "EpisodeWrapper")]
-    longest = min((math.ceil(t.episode_length / t.action_repeat) for t in timers), default=None)
-    params = Params(longest) if longest else Params()
-    # Under jit the physics is traced once for all the programs that use it, and Brax's habit of
-    # changing a state's dicts in place cannot reach the caller's state.
-    reset, advance = jax.jit(env.reset), jax.jit(env.step)
+    """Converts a Brax env to an `Env`. Its time limit comes from any EpisodeWrapper."""
+    env = _without_batching_or_resets(env)
+    wrapper_limit = _wrapper_time_limit(env)
+    params = Params(wrapper_limit) if wrapper_limit else Params()
+    # Under jit the physics is traced once for all the programs that use it. Brax also changes a
+    # state's dicts in place, and jit keeps that from reaching the caller's state.
+    brax_reset, brax_step = jax.jit(env.reset), jax.jit(env.step)
 
     def init(key: Key, params: Params) -> tuple[State, dm_env.TimeStep]:
-        inner = reset(key)
-        return State(inner, jnp.int32(0), params), timesteps.restart(
-            native.to_observation(inner.obs)
-        )
+        inner = brax_reset(key)
+        obs = native.to_observation(inner.obs)
+        return State(inner, jnp.int32(0), params), timesteps.restart(obs)
 
     def step(key: Key, state: State, action: Array) -> tuple[State, dm_env.TimeStep]:
-        inner, time = advance(state.inner, action), state.time + 1
+        inner, time = brax_step(state.inner, action), state.time + 1
         obs, truncated = native.to_observation(inner.obs), time >= state.params.episode_length
-        done, timed_out = inner.done != 0, inner.info.get("truncation", 0) != 0
-        terminated = done & jnp.logical_not(timed_out)
+        done, wrapper_truncated = inner.done != 0, inner.info.get("truncation", 0) != 0
+        terminated = done & jnp.logical_not(wrapper_truncated)
         timestep = timesteps.transition(inner.reward, obs, terminated, done | truncated)
         return State(inner, time, state.params), timestep
 
     _, first = jax.eval_shape(lambda: init(jax.random.key(0), params))
-    # Tasks whose motors have another range stretch the action to it themselves.
-    action = specs.BoundedArray((env.action_size,), np.float32, -1.0, 1.0)
+    observation_spec = native.observation_specs(first.observation)
+    # Tasks whose motors have another range rescale the action themselves.
+    action_spec = specs.BoundedArray((env.action_size,), np.float32, -1.0, 1.0)
 
     def spec_for(params: Params) -> EnvSpec:
-        if params.episode_length < 1:
-            raise InputError(f"env.episode_length = {params.episode_length} must be at least 1.")
-        if longest and params.episode_length > longest:
+        parameters.check_positive("episode_length", params.episode_length)
+        if wrapper_limit and params.episode_length > wrapper_limit:
             raise InputError(
                 f"env.episode_length = {params.episode_length} would have no effect: the env's "
-                f"EpisodeWrapper ends episodes after {longest} steps."
+                f"EpisodeWrapper ends episodes after {wrapper_limit} steps."
             )
-        observation = native.observation_specs(first.observation)
-        return EnvSpec(observation, action, time_limit=int(params.episode_length))
+        return EnvSpec(observation_spec, action_spec, time_limit=int(params.episode_length))
 
     return contract.conform(Env(spec_for(params), params, init, step, spec_for, costly_reset=True))

@@ -1,4 +1,4 @@
-"""`dm_env.Environment`s as Shoal's envs."""
+"""The adapter for `dm_env.Environment`s."""
 
 import inspect
 from collections.abc import Callable
@@ -16,14 +16,14 @@ from shoal.envs import native
 from shoal.envs.host import seeding, simulators
 
 
-def _feature(leaf: specs.Array) -> specs.Array:
+def _feature_spec(leaf: specs.Array) -> specs.Array:
     if isinstance(leaf, specs.DiscreteArray):
         return specs.DiscreteArray(leaf.num_values)
-    is_declared = spaces.is_pixels(leaf) or isinstance(leaf, spaces.Feature)
-    return leaf if is_declared else specs.Array(leaf.shape, spaces.dtype(leaf))
+    has_meaning = spaces.is_pixels(leaf) or isinstance(leaf, spaces.Feature)
+    return leaf if has_meaning else specs.Array(leaf.shape, spaces.dtype(leaf))
 
 
-def _spec(env: dm_env.Environment) -> EnvSpec:
+def _env_spec(env: dm_env.Environment) -> EnvSpec:
     action = env.action_spec()
     if type(action) is specs.Array and action.dtype.kind == "f":
         action = specs.BoundedArray(action.shape, action.dtype, -np.inf, np.inf)
@@ -31,33 +31,37 @@ def _spec(env: dm_env.Environment) -> EnvSpec:
         raise InputError(
             f"The action spec must be a dm_env DiscreteArray or BoundedArray, not {action!r}."
         )
-    observation = jax.tree.map(_feature, native.to_observation(env.observation_spec()))
+    observation = jax.tree.map(_feature_spec, native.to_observation(env.observation_spec()))
     return native.make_spec(observation, action, None)
 
 
 def adapt(example: dm_env.Environment, make: Callable[..., dm_env.Environment]) -> HostEnv:
-    """An env, which is closed, given a function that makes more like it from a `seed`."""
+    """Converts a `dm_env.Environment` to a `HostEnv`.
+
+    Args:
+      example: an env from which to read the specs. It is closed afterwards.
+      make: makes more envs like it. It is passed `seed` if it has that argument.
+
+    Returns:
+      The `HostEnv`.
+    """
     with example:
-        spec = _spec(example)
+        spec = _env_spec(example)
     takes_seed = "seed" in inspect.signature(make).parameters
 
-    def simulator(seed: int) -> simulators.Simulator:
+    def make_simulator(seed: int) -> simulators.Simulator:
         env = make(seed=seed) if takes_seed else make()
         if not takes_seed:
             seeding.seed_generators(seed, env)
 
+        def reset(_: int | None) -> Observation:
+            return native.to_observation(env.reset().observation)
+
         def step(action: Any) -> tuple[Observation, Any, Any, Any]:
             timestep = env.step(np.asarray(action))
-            discount = np.asarray(timestep.discount).item()
-            return (
-                native.to_observation(timestep.observation),
-                timestep.reward,
-                discount,
-                timestep.last(),
-            )
+            obs = native.to_observation(timestep.observation)
+            return obs, timestep.reward, np.asarray(timestep.discount).item(), timestep.last()
 
-        return simulators.Simulator(
-            lambda _: native.to_observation(env.reset().observation), step, env.close
-        )
+        return simulators.Simulator(reset, step, env.close)
 
-    return HostEnv(spec, lambda keys, _: simulators.pool(spec, simulator, keys))
+    return HostEnv(spec, lambda keys, _: simulators.open_pool(spec, make_simulator, keys))

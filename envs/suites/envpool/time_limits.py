@@ -1,4 +1,8 @@
-"""The time limits of EnvPool's tasks, two families of which ignore `max_episode_steps`."""
+"""Finds the real time limit of an EnvPool task.
+
+EnvPool's highway and Jumanji tasks ignore `max_episode_steps` and keep limits of their own, and
+many of the Jumanji tasks report that limit as a termination.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,73 +11,80 @@ import numpy as np
 
 from shoal.blocks.errors import InputError
 
-# EnvPool's stand-in for no time limit.
-NEVER = 2**31 - 1
+# EnvPool's value of `max_episode_steps` for a task with no time limit.
+_UNLIMITED = 2**31 - 1
 
 
-def _was_paid(obs: Any, reward: np.ndarray) -> np.ndarray:
+def _was_rewarded(obs: Any, reward: np.ndarray) -> np.ndarray:
     return reward > 0
 
 
-def _is_sorted(obs: Any, reward: np.ndarray) -> np.ndarray:
+def _is_puzzle_solved(obs: Any, reward: np.ndarray) -> np.ndarray:
     tiles = obs["puzzle"].reshape(len(reward), -1)[:, :-1]
     return (tiles == 1 + np.arange(tiles.shape[1])).all(axis=1)
 
 
-def _is_stuck(obs: Any, reward: np.ndarray) -> np.ndarray:
+def _has_no_legal_action(obs: Any, reward: np.ndarray) -> np.ndarray:
     mask = obs.get("action_mask", np.ones(len(reward)))
     return ~mask.reshape(len(reward), -1).any(axis=1)
 
 
-# The Jumanji tasks that report their time limit as a termination, each with what shows that an
-# episode really terminated on that very step. The others end by their own rules.
-_TIMED = {"Maze": _was_paid, "RubiksCube": _was_paid, "SlidingTilePuzzle": _is_sorted}
-_TIMED |= dict.fromkeys(("Cleaner", "Connector", "LevelBasedForaging", "MMST"), _is_stuck)
-_TIMED |= dict.fromkeys(("PacMan", "RobotWarehouse", "SearchAndRescue", "Snake"), _is_stuck)
-_TIMED |= {"Tetris": _is_stuck}
+# The Jumanji tasks that report their time limit as a termination. Each has a test of whether an
+# episode that ended at the limit really terminated on that step.
+_TERMINATION_TESTS = {
+    "Maze": _was_rewarded,
+    "RubiksCube": _was_rewarded,
+    "SlidingTilePuzzle": _is_puzzle_solved,
+} | dict.fromkeys(
+    (
+        *("Cleaner", "Connector", "LevelBasedForaging", "MMST", "PacMan", "RobotWarehouse"),
+        *("SearchAndRescue", "Snake", "Tetris"),
+    ),
+    _has_no_legal_action,
+)
 
 
-class Limit(NamedTuple):
+class TimeLimit(NamedTuple):
     """A task's time limit.
 
     Attributes:
-      steps: the most steps in an episode, or None if that is not known.
-      endings: (observations, rewards, terminated, truncated, elapsed steps) -> the true two flags.
-        With None, EnvPool's are right.
+      steps: the most steps in an episode, or None if that is unknown.
+      correct_flags: (observations, rewards, terminated, truncated, elapsed steps) -> the corrected
+        (terminated, truncated), each [N]. It is None if EnvPool's flags are right.
     """
 
     steps: int | None
-    endings: Callable[..., tuple[np.ndarray, np.ndarray]] | None = None
+    correct_flags: Callable[..., tuple[np.ndarray, np.ndarray]] | None = None
 
 
-def limit(env_id: str, described: Any, registered: int) -> Limit:
-    """Returns the limit for a spec from `make_spec`, given the usual `max_episode_steps`."""
+def find(env_id: str, config: Any, default: int) -> TimeLimit:
+    """Returns a task's time limit, given EnvPool's config and its default `max_episode_steps`."""
     from envpool.registration import registry
 
-    config, family = described.config, registry.specs[env_id][0]
-    task, asked = env_id.split("/")[-1].split("-")[0], config.max_episode_steps
-    is_jumanji = family == "envpool.jumanji"
+    family, task = registry.specs[env_id][0], env_id.split("/")[-1].split("-")[0]
+    requested, is_jumanji = config.max_episode_steps, family == "envpool.jumanji"
     if family == "envpool.highway":
-        own, remedy = config.duration * config.policy_frequency, " Raise env.duration."
+        built_in, remedy = config.duration * config.policy_frequency, " Raise env.duration."
     elif is_jumanji and task != "Sokoban":
-        own, remedy = NEVER if task == "Game2048" else registered, ""
+        built_in, remedy = _UNLIMITED if task == "Game2048" else default, ""
     else:
-        return Limit(asked if 0 < asked < NEVER else None)
-    if asked > own and asked != registered:
+        return TimeLimit(requested if 0 < requested < _UNLIMITED else None)
+    if requested > built_in and requested != default:
         raise InputError(
-            f"env.max_episode_steps = {asked} would have no effect: envpool:{env_id} ends its "
-            f"episodes after {own} steps.{remedy}"
+            f"env.max_episode_steps = {requested} would have no effect: envpool:{env_id} ends its "
+            f"episodes after {built_in} steps.{remedy}"
         )
-    steps, has_terminated = own if asked == registered else asked, _TIMED.get(task)
+    steps = built_in if requested == default else requested
+    really_terminated = _TERMINATION_TESTS.get(task)
 
-    def endings(
+    def correct_flags(
         obs: Any, reward: Any, terminated: Any, truncated: Any, elapsed: Any
     ) -> tuple[np.ndarray, np.ndarray]:
         if is_jumanji:
-            # EnvPool calls an ending a truncation by its step alone.
+            # EnvPool labels an episode's end as a truncation from the step count alone.
             terminated, truncated = terminated | truncated, False
-        if has_terminated and (elapsed >= own).any():
-            terminated = terminated & ((elapsed < own) | has_terminated(obs, reward))
+        if really_terminated and (elapsed >= built_in).any():
+            terminated = terminated & ((elapsed < built_in) | really_terminated(obs, reward))
         return terminated, truncated | (elapsed >= steps)
 
-    return Limit(steps if steps < NEVER else None, endings)
+    return TimeLimit(steps if steps < _UNLIMITED else None, correct_flags)

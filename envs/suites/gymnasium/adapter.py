@@ -1,4 +1,4 @@
-"""Gymnasium's envs."""
+"""Converts single Gymnasium envs to `HostEnv`s."""
 
 import contextlib
 import copy
@@ -17,25 +17,26 @@ from shoal.envs.host import seeding, simulators
 from shoal.envs.suites import converters, gym_spaces
 from shoal.envs.suites.gymnasium import copying
 
-# These packages' envs draw only from the generator that `reset` seeds.
-_WELL_SEEDED = ("gymnasium.", "ale_py.")
+# These packages' envs sample only from the generator that `reset` seeds.
+_WELL_SEEDED_PACKAGES = ("gymnasium.", "ale_py.")
 
 
-class Traits(NamedTuple):
-    """What playing an example of an env showed.
+class EnvInfo(NamedTuple):
+    """What was learned about an env by running an example of it.
 
     Attributes:
       spec: its spec.
-      needs_seeds: whether a reset with no seed makes it seed itself from the system.
-      inner_actions: for each action, its position in a mask from inside action wrappers; or None.
+      needs_seeds: whether a reset with no seed makes it seed itself from the operating system.
+      mask_indices: where each action is in a mask that comes from inside action wrappers, or None.
     """
 
     spec: EnvSpec
     needs_seeds: bool = False
-    inner_actions: np.ndarray | None = None
+    mask_indices: np.ndarray | None = None
 
 
 def ids() -> list[str]:
+    """Returns the registered ids."""
     return list(gymnasium.registry)
 
 
@@ -47,95 +48,101 @@ def _make(env_id: str, **arguments: Any) -> gymnasium.Env:
 
 
 def factory(env_id: str) -> factories.EnvFactory:
-    """The factory for a registered id. Its settings are its class's simple arguments."""
+    """Returns the factory for a registered id. Its settings are its constructor's arguments."""
     example = _make(env_id)
     example.close()
     registered = gymnasium.spec(env_id)
-    arguments = factories.simple_arguments(type(example.unwrapped))
-    arguments |= {name: v for name, v in registered.kwargs.items() if name in arguments}
+    arguments = factories.settable_arguments(type(example.unwrapped))
+    arguments |= {name: value for name, value in registered.kwargs.items() if name in arguments}
     arguments.pop("render_mode", None)
     arguments["max_episode_steps"] = registered.max_episode_steps
-    is_theirs = str(registered.entry_point).startswith(_WELL_SEEDED)
-    is_well_seeded = is_theirs and not registered.additional_wrappers
+    is_trusted = str(registered.entry_point).startswith(_WELL_SEEDED_PACKAGES)
+    well_seeded = is_trusted and not registered.additional_wrappers
 
-    def build(**chosen: Any) -> HostEnv:
-        make = functools.partial(_make, env_id, **chosen)
-        return adapt(make(), make, isolated=not is_well_seeded)
+    def build(**settings: Any) -> HostEnv:
+        make = functools.partial(_make, env_id, **settings)
+        return adapt(make(), make, well_seeded)
 
     return factories.EnvFactory(f"gymnasium:{env_id}", build, arguments)
 
 
 def _layers(env: Any) -> Iterator[Any]:
-    """An env or a vector env, and then each one that it wraps."""
+    """Yields the wrappers of an env or a vector env from the outside in, and then the env."""
     yield env
     if isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         yield from _layers(env.env)
 
 
+def _layer_time_limit(layer: Any) -> int | None:
+    if isinstance(layer, gymnasium.wrappers.TimeLimit):
+        return layer._max_episode_steps
+    if type(layer).__module__.startswith("ale_py."):
+        frames = layer.ale.getInt("max_num_frames_per_episode")
+        return math.ceil(frames / np.min(layer._frameskip)) if frames > 0 else None
+    return None
+
+
 def _time_limit(env: gymnasium.Env) -> int | None:
-    # `env.spec` misses a limit that was changed, and one on an env that was never registered.
-    limits, may_join = [], False
+    # `env.spec` misses a limit that was changed, and a limit on an env that was never registered.
+    limits, inside_user_wrapper = [], False
     for layer in _layers(env):
-        if isinstance(layer, gymnasium.wrappers.TimeLimit):
-            limits.append((layer._max_episode_steps, may_join))
-        elif type(layer).__module__.startswith("ale_py."):
-            frames = layer.ale.getInt("max_num_frames_per_episode")
-            limits += [(math.ceil(frames / np.min(layer._frameskip)), may_join)] * (frames > 0)
-        may_join |= not type(layer).step.__module__.startswith("gymnasium.")
-    # A user's wrapper may join episodes, so a limit inside one must not shorten evaluation.
-    kept = (n for n, inside in limits if not inside or n > simulators.FALLBACK_MAX_STEPS)
-    return min(kept, default=None)
+        limit = _layer_time_limit(layer)
+        # A user's wrapper may join episodes, so a limit inside one must not shorten evaluation.
+        if limit is not None and (not inside_user_wrapper or limit > simulators.FALLBACK_MAX_STEPS):
+            limits.append(limit)
+        inside_user_wrapper |= not type(layer).step.__module__.startswith("gymnasium.")
+    return min(limits, default=None)
 
 
 def has_running_statistics(env: Any) -> bool:
-    """Whether an env is inside a NormalizeObservation or NormalizeReward that is still updated."""
+    """Returns whether an env has a NormalizeObservation or NormalizeReward that is not frozen."""
     return any(vars(layer).get("_update_running_mean") for layer in _layers(env))
 
 
-def split_mask(raw: Any, otherwise: Any) -> Observation:
-    """Returns an observation with its own entry `action_mask` as the mask, or else another."""
-    is_inside = isinstance(raw, dict) and "action_mask" in raw
-    return Observation(raw, raw["action_mask"] if is_inside else otherwise)
+def with_mask(raw: Any, fallback_mask: Any) -> Observation:
+    """Returns an `Observation` whose mask is the entry `action_mask` of `raw`, or the fallback."""
+    has_mask = isinstance(raw, dict) and "action_mask" in raw
+    return Observation(raw, raw["action_mask"] if has_mask else fallback_mask)
 
 
-def _mask_source(env: gymnasium.Env) -> Any:
-    """The outermost layer that has a method `action_masks`, or None."""
+def _mask_layer(env: gymnasium.Env) -> Any:
+    """Returns the outermost layer that has a method `action_masks`, or None."""
     return next((x for x in _layers(env) if callable(getattr(x, "action_masks", None))), None)
 
 
-def _seed(env: gymnasium.Env, seed: int) -> None:
+def _seed_generators(env: gymnasium.Env, seed: int) -> None:
     *_, innermost = _layers(env)
     for name in {"action_space", "observation_space"} - vars(innermost).keys():
-        # All envs of a class would sample from a space that the class holds.
+        # A space that is a class attribute would share its generator among all instances.
         if isinstance(space := getattr(type(innermost), name, None), gymnasium.Space):
             setattr(innermost, name, copy.deepcopy(space))
     seeding.seed_generators(seed, *_layers(env))
 
 
-def _simulator(
-    env: gymnasium.Env, seed: int, needs_seeds: bool = False, inner_actions: Any = None
+def _to_simulator(
+    env: gymnasium.Env, seed: int, needs_seeds: bool, mask_indices: np.ndarray | None
 ) -> simulators.Simulator:
-    """One env, whose mask comes from its observation, `action_masks()` or `info`, in that order."""
-    _seed(env, seed)
+    """Wraps one env. Its mask is from its observation, else `action_masks()`, else `info`."""
+    _seed_generators(env, seed)
     *_, innermost = _layers(env)
-    converters.mend_endings(innermost)
-    source, later_seeds = _mask_source(env), np.random.default_rng([seed, 0])
+    converters.fix_episode_ends(innermost)
+    mask_layer, seed_rng = _mask_layer(env), np.random.default_rng([seed, 0])
 
     def observe(raw: Any, info: Any, last: bool = False) -> Observation:
         try:
-            mask = source.action_masks() if source else (info or {}).get("action_mask")
+            mask = mask_layer.action_masks() if mask_layer else (info or {}).get("action_mask")
         except LookupError:
             if not last:
                 raise
-            mask = None  # An env need not have a mask for a state in which nothing more is done.
-        obs = split_mask(raw, mask)
-        if inner_actions is None or obs.action_mask is None:
+            mask = None  # No action follows a final state, so an env need not have a mask for it.
+        obs = with_mask(raw, mask)
+        if mask_indices is None or obs.action_mask is None:
             return obs
-        return obs._replace(action_mask=np.asarray(obs.action_mask)[inner_actions])
+        return obs._replace(action_mask=np.asarray(obs.action_mask)[mask_indices])
 
     def reset(seed: int | None) -> Observation:
         if seed is None and needs_seeds:
-            seed = int(later_seeds.integers(2**31))
+            seed = int(seed_rng.integers(2**31))
         return observe(*env.reset(seed=seed))
 
     def step(action: Any) -> tuple[Observation, Any, Any, Any]:
@@ -147,23 +154,24 @@ def _simulator(
 
 
 def _needs_seeds(env: gymnasium.Env) -> bool:
-    """Whether it reseeds itself at every reset, as `np.random.seed(seed)` does even for None."""
-    seen = []
-    for _ in range(2):
-        seeding.seed(0)
-        _seed(env, 0)
+    """Whether an env reseeds itself at every reset, as `np.random.seed(seed)` does with None."""
+
+    def states_after_unseeded_reset() -> bytes:
+        seeding.seed_global_rngs(0)
+        _seed_generators(env, 0)
         env.reset(seed=0)
         env.reset()
-        seen.append(seeding.states(*_layers(env)))
-    return seen[0] != seen[1]
+        return seeding.rng_states(*_layers(env))
+
+    return states_after_unseeded_reset() != states_after_unseeded_reset()
 
 
-def _inner_actions(env: gymnasium.Env) -> np.ndarray | None:
-    """Where each Discrete action is in a mask that comes from inside some action wrappers."""
-    source = _mask_source(env)
-    chosen: Any = None
+def _mask_indices(env: gymnasium.Env) -> np.ndarray | None:
+    """Returns where each Discrete action is in a mask that comes from inside action wrappers."""
+    mask_layer = _mask_layer(env)
+    indices: Any = None
     for layer in _layers(env):
-        if layer is source:
+        if layer is mask_layer:
             break
         is_sticky = isinstance(layer, gymnasium.wrappers.StickyAction)
         if is_sticky or type(layer).step is not gymnasium.ActionWrapper.step:
@@ -172,42 +180,45 @@ def _inner_actions(env: gymnasium.Env) -> np.ndarray | None:
         if not all(isinstance(space, gymnasium.spaces.Discrete) for space in (outer, inner)):
             return None
         raw, info = layer.env.reset(seed=0)
-        if not source and split_mask(raw, info.get("action_mask")).action_mask is None:
+        if not mask_layer and with_mask(raw, info.get("action_mask")).action_mask is None:
             break
-        chosen = range(outer.n) if chosen is None else chosen
-        chosen = [int(layer.action(i + outer.start)) - inner.start for i in chosen]
-    return None if chosen is None else np.array(chosen)
+        indices = range(outer.n) if indices is None else indices
+        indices = [int(layer.action(i + outer.start)) - inner.start for i in indices]
+    return None if indices is None else np.array(indices)
 
 
-def probe(
+def probe_spec(
     env: simulators.Simulator, observation_space: Any, action_space: Any, time_limit: int | None
 ) -> EnvSpec:
-    """Returns an env's spec. No space declares a mask outside the observations, so this plays."""
+    """Returns an env's spec. It may reset and step the env, to find a mask that no space has."""
     mask = None
     if gym_spaces.is_discrete(action_space):
-        with seeding.borrowed():
+        with seeding.borrow_global_rngs():
             stream = seeding.Stream(0)
             mask = stream.call(env.reset, 0).action_mask
             if mask is None:
-                mask = stream.call(env.step, gym_spaces.first(action_space))[0].action_mask
+                mask = stream.call(env.step, gym_spaces.lowest_action(action_space))[0].action_mask
     return gym_spaces.make_spec(observation_space, action_space, time_limit, mask)
 
 
-def describe(env: gymnasium.Env) -> Traits:
-    """Returns the traits of an env, which is left in the middle of an episode."""
-    with seeding.borrowed():
-        found = seeding.Stream(0).call(lambda: (_needs_seeds(env), _inner_actions(env)))
-    shapes = env.observation_space, env.action_space
-    return Traits(probe(_simulator(env, 0, *found), *shapes, _time_limit(env)), *found)
+def probe(env: gymnasium.Env, well_seeded: bool = False) -> EnvInfo:
+    """Runs an env briefly to learn about it, and may leave it in the middle of an episode."""
+    with seeding.borrow_global_rngs():
+        stream = seeding.Stream(0)
+        needs_seeds = not well_seeded and stream.call(_needs_seeds, env)
+        mask_indices = stream.call(_mask_indices, env)
+    simulator = _to_simulator(env, 0, needs_seeds, mask_indices)
+    spec = probe_spec(simulator, env.observation_space, env.action_space, _time_limit(env))
+    return EnvInfo(spec, needs_seeds, mask_indices)
 
 
-def pool(
-    traits: Traits, make: Callable[[], gymnasium.Env], keys: np.ndarray, isolated: bool = True
+def open_pool(
+    info: EnvInfo, make: Callable[[], gymnasium.Env], keys: np.ndarray, well_seeded: bool = False
 ) -> Pool:
-    """Opens an env for each key. `isolated` is as in `simulators.pool`."""
+    """Opens a pool with an env from `make` for each of the uint32 keys [N, 2]."""
     made: dict[int, gymnasium.Env] = {}
 
-    def open_one(seed: int) -> simulators.Simulator:
+    def make_simulator(seed: int) -> simulators.Simulator:
         env = make()
         *_, innermost = _layers(env)
         if id(innermost) in made:
@@ -216,26 +227,32 @@ def pool(
                 "one inside it, or give the env itself, which is then copied."
             )
         made[id(innermost)] = innermost
-        return _simulator(env, seed, *traits[1:])
+        return _to_simulator(env, seed, info.needs_seeds, info.mask_indices)
 
-    return simulators.pool(traits.spec, open_one, keys, isolated)
+    return simulators.open_pool(info.spec, make_simulator, keys, isolate_rng=not well_seeded)
 
 
 def adapt(
-    example: gymnasium.Env, make: Callable[[], gymnasium.Env] | None, isolated: bool = True
+    example: gymnasium.Env, make: Callable[[], gymnasium.Env] | None, well_seeded: bool = False
 ) -> HostEnv:
-    """A Gymnasium env as a `HostEnv`.
+    """Converts a Gymnasium env to a `HostEnv`.
 
     Args:
       example: the env.
-      make: makes more like it, in which case `example` is closed. With None, it is copied.
-      isolated: as in `simulators.pool`.
+      make: makes more envs like it, in which case `example` is closed. With None, `example` is
+        copied and left unchanged.
+      well_seeded: whether the env is known to sample only from the generator that `reset` seeds.
+
+    Returns:
+      The `HostEnv`.
     """
     if make is None:
-        make = copying.copier(example)
+        make = copying.make_copier(example)
         example = make()
     with contextlib.closing(example):
-        traits = describe(example)
-
-    statistics = has_running_statistics(example)
-    return HostEnv(traits.spec, lambda keys, _: pool(traits, make, keys, isolated), statistics)
+        info = probe(example, well_seeded)
+    return HostEnv(
+        info.spec,
+        lambda keys, _: open_pool(info, make, keys, well_seeded),
+        has_running_statistics(example),
+    )

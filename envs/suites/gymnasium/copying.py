@@ -1,7 +1,7 @@
-"""Copies of a Gymnasium env object, with every change that was made to it since its construction.
+"""Copies a Gymnasium env object, with every change that was made to it after its construction.
 
-`copy.deepcopy` would lose those: MuJoCo's, Box2D's and ALE's envs copy themselves by calling their
-constructors again, and the functions inside wrappers would still refer to the original.
+`copy.deepcopy` would lose those changes: MuJoCo's, Box2D's and ALE's envs copy themselves by
+calling their constructors again, and functions inside wrappers would still refer to the original.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from gymnasium.utils import EzPickle
 from shoal.blocks.errors import InputError
 from shoal.envs.host import seeding
 
-_UNPICKLABLE = (pickle.PicklingError, TypeError, ValueError, RuntimeError)
+_PICKLING_ERRORS = (pickle.PicklingError, TypeError, ValueError, RuntimeError)
 # ALE's settings, with their types as its getters and setters name them.
 _ALE_SETTINGS = {
     "repeat_action_probability": "Float",
@@ -32,7 +32,7 @@ _ALE_SETTINGS = {
 
 
 def _engine_settings(engine: Any) -> dict[str, Any] | None:
-    """The settings of a Box2D world or fixture, or of an Atari emulator; or else None."""
+    """Returns the settings of a Box2D world or fixture, or of an Atari emulator, or else None."""
     if type(engine).__name__ == "b2World":
         return {"gravity": tuple(engine.gravity)}
     if type(engine).__name__ == "b2FixtureDef":
@@ -43,6 +43,7 @@ def _engine_settings(engine: Any) -> dict[str, Any] | None:
 
 
 def _restore(env: Any, state: tuple[dict[str, Any], dict[str, dict[str, Any]]]) -> None:
+    """Sets an unpickled env's attributes, and the settings of its engines."""
     attributes, engines = state
     vars(env).update(attributes)
     for attribute, settings in engines.items():
@@ -54,16 +55,17 @@ def _restore(env: Any, state: tuple[dict[str, Any], dict[str, dict[str, Any]]]) 
                 setattr(engine, name, value)
 
 
-def _reduce(env: Any) -> tuple[Any, ...]:
-    """How to pickle an `EzPickle` by its attributes."""
-    found = {name: _engine_settings(value) for name, value in vars(env).items()}
-    engines = {name: settings for name, settings in found.items() if settings}
+def _reduce_by_attributes(env: Any) -> tuple[Any, ...]:
+    """Returns a `__reduce__` value that pickles an `EzPickle` with its current attributes."""
+    engines = {
+        name: settings for name, value in vars(env).items() if (settings := _engine_settings(value))
+    }
     if not engines:
         return object.__new__, (type(env),), (vars(env), {}), None, None, _restore
-    # An engine cannot be pickled, so the constructor makes another. Its bodies come with a reset.
+    # An engine cannot be pickled, so the constructor makes a new one. A reset creates its bodies.
     attributes = {}
     for name in vars(env).keys() - engines.keys():
-        with contextlib.suppress(*_UNPICKLABLE):
+        with contextlib.suppress(*_PICKLING_ERRORS):
             cloudpickle.dumps(vars(env)[name])
             attributes[name] = vars(env)[name]
     constructor: Any = type(env)
@@ -71,24 +73,26 @@ def _reduce(env: Any) -> tuple[Any, ...]:
     return build, (), (attributes, engines), None, None, _restore
 
 
-def copier(env: gymnasium.Env) -> Callable[[], gymnasium.Env]:
-    """Returns a function that makes independent copies of an env, as it is now."""
+def _should_share(value: Any) -> bool:
+    """Whether all copies refer to this same object. JAX's arrays and programs are immutable."""
+    is_jax = type(value).__module__.startswith("jaxlib")
+    return isinstance(value, type | ModuleType) or is_jax or seeding.is_global_rng(value)
+
+
+def make_copier(env: gymnasium.Env) -> Callable[[], gymnasium.Env]:
+    """Returns a function that makes independent copies of an env as it is now."""
     shared: list[Any] = []
 
     class Pickler(cloudpickle.Pickler):
         def persistent_id(self, obj: Any) -> int | None:
-            # JAX's arrays and compiled functions never change, so the copies can share them too.
-            is_fixed = isinstance(obj, type | ModuleType) or type(obj).__module__.startswith(
-                "jaxlib"
-            )
-            if is_fixed or seeding.is_global(obj):
-                shared.append(obj)
-                return len(shared) - 1
-            return None
+            if not _should_share(obj):
+                return None
+            shared.append(obj)
+            return len(shared) - 1
 
         def reducer_override(self, obj: Any) -> Any:
-            is_rebuilt = getattr(type(obj), "__getstate__", None) is EzPickle.__getstate__
-            return _reduce(obj) if is_rebuilt else super().reducer_override(obj)
+            is_ezpickle = getattr(type(obj), "__getstate__", None) is EzPickle.__getstate__
+            return _reduce_by_attributes(obj) if is_ezpickle else super().reducer_override(obj)
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, pid: int) -> Any:
@@ -97,7 +101,7 @@ def copier(env: gymnasium.Env) -> Callable[[], gymnasium.Env]:
     buffer = io.BytesIO()
     try:
         Pickler(buffer).dump(env)
-    except _UNPICKLABLE as error:
+    except _PICKLING_ERRORS as error:
         raise InputError(
             f"Training needs many envs, and this {type(env).__name__} cannot be copied: {error}. "
             "Give a function that makes one."

@@ -1,4 +1,4 @@
-"""Pictures of gymnax's classic control and MinAtar envs. gymnax's own need Gym and pygame."""
+"""Renders gymnax's classic control and MinAtar envs. gymnax's renderers need Gym and pygame."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,10 +11,11 @@ from PIL import Image, ImageDraw
 from shoal.blocks.types import Video
 
 _WIDTH, _HEIGHT = 400, 280
-# Shapes are drawn this many times too large, and shrunk, to smooth their edges.
+# Shapes are drawn this many times too large and then shrunk, to smooth their edges.
 _OVERSAMPLING = 2
 _INK, _BLUE, _ORANGE, _GREEN = "#333333", "#0072B2", "#E69F00", "#009E73"
-_CHANNELS = np.array(
+# MinAtar's background, and then a colour for each channel.
+_MINATAR_COLORS = np.array(
     [
         *((20, 20, 28), (86, 180, 233), (240, 228, 66), (130, 120, 60), (213, 94, 0)),
         *((0, 158, 115), (204, 121, 167), (230, 159, 0), (0, 114, 178), (200, 200, 200)),
@@ -27,15 +28,15 @@ Point = tuple[float, float]
 
 
 class _Canvas:
-    """Draws in the env's own units, with y upwards, `span` of them across, around `centre`."""
+    """An image in the env's units, `span` wide and centred on `center`, with y pointing up."""
 
-    def __init__(self, centre: Point, span: float) -> None:
+    def __init__(self, center: Point, span: float) -> None:
         self._image = Image.new("RGB", (_WIDTH * _OVERSAMPLING, _HEIGHT * _OVERSAMPLING), "white")
         self._draw = ImageDraw.Draw(self._image)
-        self._centre, self._scale = centre, self._image.width / span
+        self._center, self._scale = center, self._image.width / span
 
     def _pixel(self, point: Point) -> Point:
-        x, y = (float(p - c) * self._scale for p, c in zip(point, self._centre, strict=True))
+        x, y = (float(p - c) * self._scale for p, c in zip(point, self._center, strict=True))
         return self._image.width / 2 + x, self._image.height / 2 - y
 
     def line(self, points: Sequence[Point], color: str, pixels: int) -> None:
@@ -45,7 +46,7 @@ class _Canvas:
         self._draw.circle(self._pixel(point), pixels * _OVERSAMPLING / 2, color)
 
     def rod(self, start: Point, angle: float, length: float, color: str) -> Point:
-        """Draws a hinged rod at an angle clockwise from upright, and gives its far end."""
+        """Draws a hinged rod at an angle clockwise from upright, and returns its far end."""
         end = (start[0] + length * math.sin(angle), start[1] + length * math.cos(angle))
         self.line([start, end], color, 10)
         self.dot(end, color, 10)
@@ -94,13 +95,13 @@ def _mountain_car(state: Any, params: Any) -> _Canvas:
 
 
 def _minatar(grid: np.ndarray) -> np.ndarray:
-    """Each cell in the colour of the first channel that is on, since the player's comes first."""
-    on = np.asarray(grid) > 0
-    cells = _CHANNELS[np.where(on.any(axis=-1), on.argmax(axis=-1) + 1, 0)]
+    """Colours each cell by its first active channel, since the player's channel comes first."""
+    active = np.asarray(grid) > 0
+    cells = _MINATAR_COLORS[np.where(active.any(axis=-1), active.argmax(axis=-1) + 1, 0)]
     return cells.repeat(28, axis=0).repeat(28, axis=1)
 
 
-# By the name of gymnax's class: the drawing, and the seconds that a step is shown for.
+# For each of gymnax's classes: the function that draws it, and the seconds per frame.
 _SCENES: dict[str, tuple[Callable[[Any, Any], _Canvas], float]] = {
     "CartPole": (_cartpole, 0.02),
     "Pendulum": (_pendulum, 0.05),
@@ -111,13 +112,13 @@ _SCENES: dict[str, tuple[Callable[[Any, Any], _Canvas], float]] = {
 
 
 def renderer(env: Any) -> Callable[[Sequence[Any]], Video] | None:
-    """The `render` of a gymnax env, for states of (gymnax's state, parameters); or None."""
+    """Returns `Env.render` for a gymnax env, or None if this module cannot draw it."""
     for cls in type(env).__mro__:
         if cls.__module__.startswith("gymnax.environments.minatar"):
             return lambda states: Video([_minatar(env.get_obs(s.inner)) for s in states], 0.1)
         if cls.__module__.startswith("gymnax.") and cls.__name__ in _SCENES:
             draw, seconds = _SCENES[cls.__name__]
             return lambda states: Video(
-                [draw(*jax.device_get(s[:2])).pixels() for s in states], seconds
+                [draw(*jax.device_get((s.inner, s.params))).pixels() for s in states], seconds
             )
     return None

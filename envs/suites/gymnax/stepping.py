@@ -1,10 +1,12 @@
-"""Stepping an env with gymnax's interface, to its final observations and with true terminations.
+"""Steps a gymnax env so as to get its final observations and its true terminations.
 
-gymnax's `step` resets by itself, and wrappers often transform only the observation that follows
-the reset. Envs written for gymnax 0.0.x also have one flag for both kinds of ending. So beside the
-env's own step, which decides the state, the reward and whether the episode ends, this takes up to
-two more: one that never resets, for the final observation, and one under a later time limit, to
-see whether the episode would have terminated anyway.
+gymnax's `step` resets automatically, and wrappers often transform only the observation that follows
+the reset. Envs written for gymnax 0.0.x also have one `done` flag for terminations and time limits.
+So besides the env's real step, which decides the state, the reward and whether the episode ends,
+this takes up to two more from the same state:
+
+- a step that never resets, to get the final observation;
+- a step under an extended time limit, to see whether the episode would have terminated anyway.
 """
 
 import contextlib
@@ -26,187 +28,228 @@ from shoal.envs.suites.gymnax import layers, time_limits
 
 
 class Stepper(NamedTuple):
-    """An env's functions, and what is known of its time limit.
+    """An env's functions, and what is known about its time limit.
 
     Attributes:
-      env: the env, without wrappers that change nothing.
+      env: the env, without outer wrappers that have no effect.
       reset: (key, params) -> (observation, state).
       step: (key, state, action, params) -> (observation from before any reset, state, reward,
         whether the episode terminated, whether it ended).
-      needs_clock: whether its state has no `time`, so that the caller must apply its time limit.
-      keeps_limit: whether no episode can be longer than `params.max_steps_in_episode`.
+      needs_step_count: whether its state has no `time`, so that the caller must count steps and
+        apply the time limit.
+      obeys_time_limit: whether no episode can be longer than `params.max_steps_in_episode`.
     """
 
     env: Any
     reset: Callable[..., tuple[PyTree, PyTree]]
     step: Callable[..., tuple[PyTree, PyTree, Array, Array, Array]]
-    needs_clock: bool
-    keeps_limit: bool
+    needs_step_count: bool
+    obeys_time_limit: bool
 
 
-def _is_gymnaxs(env: Any) -> bool:
-    return type(env).__module__.startswith("gymnax.")
+class _Step(NamedTuple):
+    """The six results of `step` in gymnax 1."""
+
+    obs: PyTree
+    state: PyTree
+    reward: Array
+    terminated: Array
+    truncated: Array
+    info: dict[str, Any]
 
 
-def _never(state: PyTree, params: PyTree) -> Array:
+def _parse_step(results: tuple[Any, ...]) -> _Step:
+    """Reads the six results of gymnax 1's `step`, or the five of gymnax 0.0.x."""
+    if len(results) == 6:
+        return _Step(*results)
+    obs, state, reward, done, info = results
+    only_truncated = jnp.greater(info.get("truncated", False), info.get("terminated", False))
+    return _Step(obs, state, reward, jnp.logical_and(done, ~only_truncated), done, info)
+
+
+def _is_built_in(layer: Any) -> bool:
+    return type(layer).__module__.startswith("gymnax.")
+
+
+def _never_truncated(state: PyTree, params: PyTree) -> Array:
     return jnp.bool_(False)
 
 
-def _fitted(env: Any, try_step: Callable[[Any], Any]) -> Any:
-    """An env in which wrappers that unpack five values, as PureJaxRL's do, are given five."""
-    if not (name := layers.wrapped(env)):
-        return env
-    with contextlib.suppress(ValueError):
-        try_step(env)
-        return env
-    inner = _fitted(vars(env)[name], try_step)
-    with contextlib.suppress(ValueError):
-        try_step(fitted := layers.unjitted(env, **{name: inner}))
-        return fitted
-    is_new = len(try_step(inner)) == 6
-    return layers.unjitted(env, **{name: LegacyStepAPIWrapper(inner) if is_new else inner})
-
-
-def _without_resets(env: Any, hide_endings: bool) -> Any:
-    """A copy, for one step, whose resets return where that step led.
-
-    If it hides endings from the wrappers as well, those with a memory, such as a stack of frames,
-    go on as in the middle of an episode.
-    """
-    *_, core = layers.all_of(env)
-    outermost, latest = get_opaque_trace_state(), list[Any]()
-
-    def step_env(*arguments: Any, **named: Any) -> tuple[Any, ...]:
-        obs, state, reward, done, info = core.step_env(*arguments, **named)
-        latest[:] = get_opaque_trace_state(), (obs, state)
-        return obs, state, reward, jnp.logical_and(done, not hide_endings), info
-
-    def reset_env(*arguments: Any, **named: Any) -> Any:
-        # What was traced inside a loop cannot be used outside it.
-        if latest and latest[0] in (outermost, get_opaque_trace_state()):
-            return latest[1]
-        return core.reset_env(*arguments, **named)
-
-    hidden = {"is_truncated": _never} if hide_endings else {}
-    return layers.rebuilt(env, step_env=step_env, reset_env=reset_env, **hidden)
-
-
-def _steps_once(env: Any, params: PyTree, action: Array) -> bool:
-    """Whether a step of the wrappers is one step of the env inside, and not a repeated action."""
-    *_, core = layers.all_of(env)
-    key, calls = jax.random.key(0), list[None]()
-
-    def blank(function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-        return jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: function(*arguments, **named)))
-
-    def step_env(*arguments: Any, **named: Any) -> Any:
-        calls.append(None)
-        return blank(core.step_env, *arguments, **named)
-
-    _, state = blank(env.reset, key, params)
-    reset_env = functools.partial(blank, core.reset_env)
-    # With no jit, loops run in Python, where they can be counted.
-    with jax.disable_jit():
-        stand_in = layers.rebuilt(env, step_env=step_env, reset_env=reset_env, is_truncated=_never)
-        stand_in.step(key, state, action, params)
-    return len(calls) == 1
-
-
-def _equal(a: PyTree, b: PyTree) -> Array:
+def _trees_equal(a: PyTree, b: PyTree) -> Array:
     return jnp.array(jax.tree.leaves(jax.tree.map(lambda x, y: jnp.all(x == y), a, b))).all()
 
 
-def _five_or_six(outputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The six values of gymnax 1's `step`, from those or from the five of gymnax 0.0.x."""
-    if len(outputs) == 6:
-        return outputs
-    *outcome, done, info = outputs
-    timed_out = jnp.greater(info.get("truncated", False), info.get("terminated", False))
-    return *outcome, jnp.logical_and(done, ~timed_out), done, info
+def _support_legacy_wrappers(env: Any, trace_step: Callable[[Any], Any]) -> Any:
+    """Inserts a LegacyStepAPIWrapper under each wrapper that unpacks five results, as PureJaxRL's.
+
+    Such a wrapper is recognised by the ValueError that it raises when it is given six.
+    """
+    if not (name := layers.inner_name(env)):
+        return env
+    with contextlib.suppress(ValueError):
+        trace_step(env)
+        return env
+    inner = _support_legacy_wrappers(vars(env)[name], trace_step)
+    with contextlib.suppress(ValueError):
+        trace_step(repaired := layers.unjitted_copy(env, **{name: inner}))
+        return repaired
+    if len(trace_step(inner)) == 6:
+        inner = LegacyStepAPIWrapper(inner)
+    return layers.unjitted_copy(env, **{name: inner})
 
 
-def _clock(env: Any, params: PyTree) -> tuple[Any, bool, bool]:
-    """An env that does not look for a `time` that it lacks; `needs_clock`; and `keeps_limit`."""
-    *outer, core = layers.all_of(env)
-    if getattr(getattr(core, "is_truncated", 0), "__func__", 0) is not Environment.is_truncated:
+def _without_resets(env: Any, hide_episode_ends: bool) -> Any:
+    """Returns a copy, good for one step, whose resets return the result of that step instead.
+
+    With `hide_episode_ends`, the wrappers are not told that the episode ended either. Those with a
+    memory, such as a stack of frames, then continue as they would in the middle of an episode.
+    """
+    *_, base = layers.walk(env)
+    caller_trace, step_trace, step_result = get_opaque_trace_state(), None, None
+
+    def step_env(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        nonlocal step_trace, step_result
+        obs, state, reward, done, info = base.step_env(*args, **kwargs)
+        step_trace, step_result = get_opaque_trace_state(), (obs, state)
+        return obs, state, reward, jnp.logical_and(done, not hide_episode_ends), info
+
+    def reset_env(*args: Any, **kwargs: Any) -> Any:
+        # A wrapper may step inside `lax.scan` and reset outside it. The step's tracers would leak
+        # there, and only JAX's trace state can tell.
+        if step_result and step_trace in (caller_trace, get_opaque_trace_state()):
+            return step_result
+        return base.reset_env(*args, **kwargs)
+
+    methods = {"is_truncated": _never_truncated} if hide_episode_ends else {}
+    return layers.replace_base_methods(env, step_env=step_env, reset_env=reset_env, **methods)
+
+
+def _steps_base_once(env: Any, params: PyTree, action: Array) -> bool:
+    """Whether one step of the wrappers is one step of the base env, and not a repeated action."""
+    *_, base = layers.walk(env)
+    key, num_calls = jax.random.key(0), 0
+
+    def zero_results(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: function(*args, **kwargs)))
+
+    def step_env(*args: Any, **kwargs: Any) -> Any:
+        nonlocal num_calls
+        num_calls += 1
+        return zero_results(base.step_env, *args, **kwargs)
+
+    _, state = zero_results(env.reset, key, params)
+    reset_env = functools.partial(zero_results, base.reset_env)
+    # Without jit, loops run in Python, where their iterations can be counted.
+    with jax.disable_jit():
+        counting = layers.replace_base_methods(
+            env, step_env=step_env, reset_env=reset_env, is_truncated=_never_truncated
+        )
+        counting.step(key, state, action, params)
+    return num_calls == 1
+
+
+def _resolve_time_limit(env: Any, params: PyTree) -> tuple[Any, bool, bool]:
+    """Returns (env, needs_step_count, obeys_time_limit), as in `Stepper`.
+
+    gymnax's default `is_truncated` reads `state.time`. If the state has none, the env that is
+    returned never truncates.
+    """
+    *outer, base = layers.walk(env)
+    is_truncated = getattr(base, "is_truncated", None)
+    if getattr(is_truncated, "__func__", None) is not Environment.is_truncated:
         return env, False, False
-    limit, is_timed = parameters.fields(params).get("max_steps_in_episode"), []
+    has_time = []
 
     def reset_env(key: Key, params: PyTree) -> Any:
-        obs, state = core.reset_env(key, params)
-        is_timed.append(hasattr(state, "time") and hasattr(params, "max_steps_in_episode"))
+        obs, state = base.reset_env(key, params)
+        has_time.append(hasattr(state, "time") and hasattr(params, "max_steps_in_episode"))
         return obs, state
 
-    watched = layers.rebuilt(env, reset_env=reset_env)
+    # Wrappers may nest the state and the parameters, so look at what reaches the base env.
+    watched = layers.replace_base_methods(env, reset_env=reset_env)
     jax.eval_shape(lambda: watched.reset(jax.random.key(0), params))
-    if all(is_timed):
+    if all(has_time):
         # A user's wrapper may join episodes, or change the limit.
-        return env, False, all(_is_gymnaxs(layer) for layer in outer)
-    # An env that inherits gymnax's limit of one step has not stated any.
-    is_stated = limit not in (None, EnvParams().max_steps_in_episode)
-    return layers.rebuilt(env, is_truncated=_never), is_stated, is_stated
+        return env, False, all(_is_built_in(layer) for layer in outer)
+    # An env that inherits gymnax's default limit, of one step, has not chosen a limit.
+    limit = parameters.fields(params).get("max_steps_in_episode")
+    has_limit = limit not in (None, EnvParams().max_steps_in_episode)
+    return layers.replace_base_methods(env, is_truncated=_never_truncated), has_limit, has_limit
 
 
-def stepper(env: Any, params: PyTree, action_spec: specs.Array) -> Stepper:
-    """Returns the `Stepper` of an env with gymnax's interface, bare or in wrappers."""
-    env = layers.without_own_jit(env)
-    layers.check(env)
+def make_stepper(env: Any, params: PyTree, action_spec: specs.Array) -> Stepper:
+    """Returns the `Stepper` for an env with gymnax's interface, with or without wrappers."""
+    env = layers.remove_instance_jit(env)
+    layers.check_supported(env)
     while type(env) is LogWrapper:
         env = env._env
-    key, example = jax.random.key(0), spaces.zeros(action_spec)
+    example_key, example_action = jax.random.key(0), spaces.zeros(action_spec)
 
-    def try_step(one: Any) -> Any:
-        return jax.eval_shape(lambda: one.step(key, one.reset(key, params)[1], example, params))
+    def trace_step(env: Any) -> Any:
+        def reset_and_step() -> Any:
+            _, state = env.reset(example_key, params)
+            return env.step(example_key, state, example_action, params)
 
-    env, needs_clock, keeps_limit = _clock(env, params)
-    env = _fitted(env, try_step)
-    *outer, core = layers.all_of(env)
-    has_parts = hasattr(core, "step_env")
-    is_bare = has_parts and not outer and not layers.defines(core, "reset", "step")
-    # gymnax's own envs, and wrappers that return its six values, tell the two endings apart.
-    is_trusted = _is_gymnaxs(core) and (is_bare or len(try_step(env)) == 6)
-    hide_endings = not (outer and has_parts) or _steps_once(env, params, example)
+        return jax.eval_shape(reset_and_step)
 
-    def later(limit: Any) -> Any:
-        # Far, in case a step counts for several; or near, where the observation is used too.
-        return 2 * limit + 1 if has_parts else limit + 1
+    env, needs_step_count, obeys_time_limit = _resolve_time_limit(env, params)
+    env = _support_legacy_wrappers(env, trace_step)
+    *outer, base = layers.walk(env)
+    has_step_env = hasattr(base, "step_env")
+    # A bare env can be stepped through `step_env`, which never resets.
+    is_bare = has_step_env and not outer and not layers.defines(base, "reset", "step")
+    # gymnax's own envs, and wrappers that keep their six results, report terminations correctly.
+    trust_terminated = _is_built_in(base) and (is_bare or len(trace_step(env)) == 6)
+    # A wrapper that repeats actions must see the episode end, or it would step past it.
+    hide_episode_ends = not (outer and has_step_env) or _steps_base_once(
+        env, params, example_action
+    )
 
-    def step_of(env: Any, key: Key, state: PyTree, action: Array, params: PyTree) -> Any:
+    def extend(limit: Any) -> Any:
+        # By a lot, in case one step counts as several. But with no `step_env`, the extended step
+        # also supplies the final observation, which may depend on the limit.
+        return 2 * limit + 1 if has_step_env else limit + 1
+
+    def raw_step(env: Any, key: Key, state: PyTree, action: Array, params: PyTree) -> _Step:
         if not is_bare:
-            return _five_or_six(env.step(key, state, action, params))
+            return _parse_step(env.step(key, state, action, params))
         obs, state, reward, done, info = env.step_env(key, state, action, params)
-        return obs, state, reward, done, getattr(env, "is_truncated", _never)(state, params), info
+        truncated = getattr(env, "is_truncated", _never_truncated)(state, params)
+        return _Step(obs, state, reward, done, truncated, info)
 
-    def untimed_step(key: Key, state: PyTree, action: Array, params: PyTree) -> Any:
-        """The step under later time limits, or None if there is no limit that can be moved."""
-        given, unlimited = (
-            {"state": state, "params": params},
-            time_limits.with_later_limits(env, later),
-        )
-        if not (changed := time_limits.postponed(given, later)) and unlimited is env:
+    def extended_step(key: Key, state: PyTree, action: Array, params: PyTree) -> _Step | None:
+        """Returns the step under extended time limits, or None if no limit can be extended."""
+        extended_env = time_limits.extend_in_env(env, extend)
+        changed = time_limits.extend_in_fields({"state": state, "params": params}, extend)
+        if not changed and extended_env is env:
             return None
-        given |= changed
-        with contextlib.suppress(TypeError, ValueError):  # The limit may be the size of an array.
-            return step_of(unlimited, key, given["state"], action, given["params"])
+        state, params = changed.get("state", state), changed.get("params", params)
+        try:
+            return raw_step(extended_env, key, state, action, params)
+        except (TypeError, ValueError):  # The limit may be the size of an array.
+            return None
 
     def step(key: Key, state: PyTree, action: Array, params: PyTree) -> tuple[Any, ...]:
-        obs, new_state, reward, terminated, truncated, info = step_of(
+        obs, next_state, reward, terminated, truncated, info = raw_step(
             env, key, state, action, params
         )
-        last, final = jnp.logical_or(terminated, truncated).reshape(()), obs
-        if untimed := not is_trusted and untimed_step(key, state, action, params):
-            terminated = jnp.logical_and(terminated, untimed[3])
-            final = (
-                obs if has_parts else trees.select(_equal(new_state, untimed[1]), obs, untimed[0])
-            )
-        elif not is_trusted and is_bare:
+        last, final_obs = jnp.logical_or(terminated, truncated).reshape(()), obs
+        extended = None if trust_terminated else extended_step(key, state, action, params)
+        if extended is not None:
+            terminated = jnp.logical_and(terminated, extended.terminated)
+            if not has_step_env:
+                # If the states differ, only the real step reset, at its time limit.
+                same_state = _trees_equal(next_state, extended.state)
+                final_obs = trees.select(same_state, obs, extended.obs)
+        elif is_bare and not trust_terminated:
             terminated = jnp.greater(terminated, truncated)
         if is_bare:
-            return obs, new_state, reward, terminated, last
-        if has_parts:
-            final = _without_resets(env, hide_endings).step(key, state, action, params)[0]
+            return obs, next_state, reward, terminated, last
+        if has_step_env:
+            final_obs = _without_resets(env, hide_episode_ends).step(key, state, action, params)[0]
         else:
-            final = info.get("final_observation", final)
-        return trees.select(last, final, obs), new_state, reward, terminated, last
+            final_obs = info.get("final_observation", final_obs)
+        return trees.select(last, final_obs, obs), next_state, reward, terminated, last
 
-    return Stepper(env, env.reset_env if is_bare else env.reset, step, needs_clock, keeps_limit)
+    reset = env.reset_env if is_bare else env.reset
+    return Stepper(env, reset, step, needs_step_count, obeys_time_limit)

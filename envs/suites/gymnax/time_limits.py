@@ -1,4 +1,4 @@
-"""Finding the time limits of an env with gymnax's interface, and moving them later."""
+"""Finds the time limits of an env with gymnax's interface by their names, and extends them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,30 +8,30 @@ import jax
 from shoal.envs import parameters
 from shoal.envs.suites.gymnax import layers
 
-# The names that envs give their time limit. A `horizon` is left out: it may be the task's own end.
-_LIMITS = (
+# `horizon` is left out, because it may be the natural end of the task.
+_LIMIT_NAMES = (
     *("max_steps_in_episode", "max_timesteps", "max_episode_steps", "max_steps", "time_limit"),
     *("episode_length", "max_episode_length"),
 )
 
 
-def postponed(fields: dict[Any, Any], later: Callable[[Any], Any]) -> dict[Any, Any]:
-    """Those of some fields that are time limits or hold one, with `later` limits."""
+def extend_in_fields(fields: dict[Any, Any], extend: Callable[[Any], Any]) -> dict[Any, Any]:
+    """Returns only the fields that are or contain a time limit, with `extend` applied to each."""
     changed = {}
     for name, value in fields.items():
-        if name in _LIMITS and isinstance(value, int | float | jax.Array):
-            changed[name] = later(value)
-        elif type(value) is tuple and (inner := postponed(dict(enumerate(value)), later)):
+        if name in _LIMIT_NAMES and isinstance(value, int | float | jax.Array):
+            changed[name] = extend(value)
+        elif type(value) is tuple and (inner := extend_in_fields(dict(enumerate(value)), extend)):
             changed[name] = tuple(inner.get(i, part) for i, part in enumerate(value))
-        elif inner := postponed(parameters.fields(value), later):
+        elif inner := extend_in_fields(parameters.fields(value), extend):
             changed[name] = parameters.replace(value, **inner)
     return changed
 
 
-def with_later_limits(env: Any, later: Callable[[Any], Any]) -> Any:
-    """A copy of all the layers with other limits among their attributes, or itself if none has."""
-    of_class = {name: getattr(type(env), name, None) for name in _LIMITS}
-    changed, name = postponed(of_class | vars(env), later), layers.wrapped(env)
-    if name and (inner := with_later_limits(vars(env)[name], later)) is not vars(env)[name]:
+def extend_in_env(env: Any, extend: Callable[[Any], Any]) -> Any:
+    """Returns a copy with the limits in all layers' attributes extended, or `env` if none."""
+    class_limits = {name: getattr(type(env), name, None) for name in _LIMIT_NAMES}
+    changed, name = extend_in_fields(class_limits | vars(env), extend), layers.inner_name(env)
+    if name and (inner := extend_in_env(vars(env)[name], extend)) is not vars(env)[name]:
         changed[name] = inner
-    return layers.unjitted(env, **changed) if changed else env
+    return layers.unjitted_copy(env, **changed) if changed else env

@@ -1,4 +1,4 @@
-"""Pictures of Jumanji's envs, drawn by its own viewers."""
+"""Renders Jumanji's envs with Jumanji's own viewers."""
 
 import io
 import warnings
@@ -11,10 +11,11 @@ from PIL import Image
 
 from shoal.blocks.types import Video
 
+# The longer side of a frame, in pixels.
 _SIDE = 480
 
 
-class _Grabber(animation.AbstractMovieWriter):
+class _FrameRecorder(animation.AbstractMovieWriter):
     """A movie writer that keeps its frames in memory."""
 
     def __init__(self) -> None:
@@ -26,10 +27,10 @@ class _Grabber(animation.AbstractMovieWriter):
 
     def grab_frame(self, **_: Any) -> None:
         for axes in self.fig.axes:
-            # MMST's viewer draws in the unit square and never says so, which leaves it blank.
+            # MMST's viewer draws in the unit square but sets no limits, which leaves it blank.
             if axes.get_autoscale_on() and not np.isfinite(axes.dataLim.get_points()).all():
                 axes.set(xlim=(0, 1), ylim=(0, 1))
-        # Saving draws the artists that a viewer marks for blitting, which drawing would skip.
+        # `savefig` includes the artists that a viewer marks for blitting. `draw` would skip them.
         buffer = io.BytesIO()
         self.fig.savefig(buffer, format="png", dpi=self.dpi, pil_kwargs={"compress_level": 0})
         self.frames.append(np.asarray(Image.open(buffer).convert("RGB")))
@@ -39,9 +40,9 @@ class _Grabber(animation.AbstractMovieWriter):
 
 
 def render(env: Any, states: Sequence[Any]) -> Video:
-    """The frames of Jumanji's animation of some states."""
-    grabber = _Grabber()
+    """Returns Jumanji's animation of a sequence of states as a `Video`."""
+    recorder = _FrameRecorder()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(non-interactive|save_count)")
-        env.unwrapped.animate(list(states)).save("unused", writer=grabber)
-    return Video(grabber.frames, 0.2)
+        env.unwrapped.animate(list(states)).save("unused", writer=recorder)
+    return Video(recorder.frames, 0.2)
