@@ -1,4 +1,4 @@
-"""Kills training with SIGKILL at random moments, resumes it, and compares it with an unbroken run.
+"""Kills training with SIGKILL at random moments, resumes it, and compares it with a normal run.
 
 python benchmarks/kills.py --kills=20
 """
@@ -27,17 +27,17 @@ WORKLOADS = {
     "sac": "--env=gymnax:Pendulum-v1 --steps=30_000 --set=replay_capacity=5000 --set=num_updates=1",
 }
 TRAIN = [sys.executable, "-m", "shoal.agents.bin.train"]
-PATIENCE_SECONDS = 300
+TIMEOUT_SECONDS = 300
 
 
-def _finish(*flags: str) -> None:
+def _train(*flags: str) -> None:
     done = subprocess.run([*TRAIN, *flags], capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
 
 
 def _wait(process: subprocess.Popen[bytes], condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not condition():
         if process.poll() is not None or time.monotonic() > deadline:
             sys.exit("The moment for a kill never came.")
@@ -49,7 +49,7 @@ def _is_saving(out: Path) -> bool:
 
 
 def _kill(out: Path, flags: list[str], log_bytes: int, in_a_save: bool, delay: float) -> bool:
-    """Kills training a little after its log has grown to a size. Says whether it was saving."""
+    """Kills training soon after its log reaches a size. Returns whether it was saving."""
     log = out / "train.csv"
     before = log.stat().st_mtime_ns if log.exists() else 0
 
@@ -71,38 +71,38 @@ def _kill(out: Path, flags: list[str], log_bytes: int, in_a_save: bool, delay: f
     return _is_saving(out)
 
 
-def _are_equal(one: Path, other: Path) -> bool:
+def _are_equal(first: Path, second: Path) -> bool:
     import jax
 
     tables = ("runs.csv", "train.csv", "eval.csv")
-    if any((one / name).read_bytes() != (other / name).read_bytes() for name in tables):
+    if any((first / name).read_bytes() != (second / name).read_bytes() for name in tables):
         return False
-    ours, theirs = experiment.load(one), experiment.load(other)
-    return ours.snapshots == theirs.snapshots and all(
+    expected, actual = experiment.load(first), experiment.load(second)
+    return expected.snapshots == actual.snapshots and all(
         np.array_equal(*pair)
-        for step in ours.snapshots
+        for step in expected.snapshots
         for pair in zip(
-            *(jax.tree.leaves(runs.policy(step).params) for runs in (ours, theirs)), strict=True
+            *(jax.tree.leaves(runs.policy(step).params) for runs in (expected, actual)), strict=True
         )
     )
 
 
-def trial(folder: Path, agent: str, kills: int, rng: random.Random) -> tuple[int, bool]:
-    """Gives how many kills cut a checkpoint short, and whether the results are the same."""
+def kill_and_compare(folder: Path, agent: str, kills: int, rng: random.Random) -> tuple[int, bool]:
+    """Returns how many kills interrupted a save, and whether the results are equal."""
     flags = [f"--agent={agent}", *COMMON.split(), *WORKLOADS[agent].split()]
-    whole, broken = folder / f"{agent}-whole", folder / f"{agent}-broken"
-    _finish(*flags, f"--out={whole}")
-    size, cut_short = (whole / "train.csv").stat().st_size, 0
-    shares = sorted(rng.uniform(0, 0.8) for _ in range(kills))
+    normal, killed = folder / f"{agent}-normal", folder / f"{agent}-killed"
+    _train(*flags, f"--out={normal}")
+    size, during_saves = (normal / "train.csv").stat().st_size, 0
+    fractions = sorted(rng.uniform(0, 0.8) for _ in range(kills))
     if kills > 2:
-        shares[0] = 0  # Before there is any checkpoint.
-    flags += [f"--out={broken}", "--resume"]
-    for kill, share in enumerate(shares):
-        in_a_save = (kills - kill) % 2 == 1 and share > 0
+        fractions[0] = 0  # Before there is any checkpoint.
+    flags += [f"--out={killed}", "--resume"]
+    for kill, fraction in enumerate(fractions):
+        in_a_save = (kills - kill) % 2 == 1 and fraction > 0
         delay = rng.uniform(0, 0.02 if in_a_save else 0.15)
-        cut_short += _kill(broken, flags, int(share * size), in_a_save, delay)
-    _finish(f"--out={broken}", "--resume")
-    return cut_short, _are_equal(whole, broken)
+        during_saves += _kill(killed, flags, int(fraction * size), in_a_save, delay)
+    _train(f"--out={killed}", "--resume")
+    return during_saves, _are_equal(normal, killed)
 
 
 def main() -> int:
@@ -116,9 +116,10 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         for i, agent in enumerate(agents):
             kills = len(range(i, options.kills, len(agents)))
-            cut_short, same = trial(Path(folder), agent, kills, rng)
+            during_saves, same = kill_and_compare(Path(folder), agent, kills, rng)
             print(
-                f"| {agent} | {kills} | {cut_short} | {'equal' if same else 'DIFFER'} |", flush=True
+                f"| {agent} | {kills} | {during_saves} | {'equal' if same else 'DIFFER'} |",
+                flush=True,
             )
             failures += not same
     return failures

@@ -1,4 +1,4 @@
-"""Starting each side of a benchmark in a process of its own."""
+"""Runs each library of a benchmark in a process of its own."""
 
 import argparse
 import json
@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
-# Every compilation is timed from nothing, unless the user has named a cache for both sides.
+# Compilation is timed with no cache, unless the user has named one for both libraries.
 _CACHED = "JAX_COMPILATION_CACHE_DIR" in os.environ
 ENVIRONMENT = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": str(_CACHED)}
-# This process only reads results, and must leave a GPU's memory to the two sides.
+# This process only reads results, and must leave a GPU's memory to those that it starts.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 
@@ -33,7 +33,7 @@ def parts(usage: str | None, *functions: Callable[..., None]) -> None:
 
 
 def _install(peer: str, *more: str) -> Path:
-    """Makes a peer's environment, if it is out of date, and gives its Python."""
+    """Installs another library in its own environment, if needed, and returns that Python."""
     folder, requirements = HERE.parent / f".venv-{peer}", HERE / f"{peer}-requirements.txt"
     python, ready = folder / "bin" / "python", folder / ".ready"
     stamp = "".join(more) + requirements.read_text()
@@ -47,7 +47,7 @@ def _install(peer: str, *more: str) -> Path:
 
 
 def install_rejax() -> Path:
-    """Rejax's Python, which has the same JAX as this one. REJAX_PYTHON may name one."""
+    """Returns a Python with Rejax and this version of JAX. REJAX_PYTHON overrides it."""
     if given := os.environ.get("REJAX_PYTHON"):
         return Path(given)
     installed = {package.name.replace("_", "-") for package in metadata.distributions()}
@@ -55,30 +55,30 @@ def install_rejax() -> Path:
     return _install("rejax", f"jax{extra}=={metadata.version('jax')}")
 
 
-def _measured(*command: Any) -> dict[str, float]:
+def _measure(*command: Any) -> dict[str, float]:
     done = subprocess.run([*map(str, command)], check=True, stdout=subprocess.PIPE, env=ENVIRONMENT)
     return json.loads(done.stdout.splitlines()[-1])
 
 
 def rejax(task: str, devices: int, **arguments: Any) -> dict[str, float]:
-    """What peer.py measured."""
-    return _measured(install_rejax(), HERE / "peer.py", task, devices, json.dumps(arguments))
+    """Runs peer.py, and returns its measurements."""
+    return _measure(install_rejax(), HERE / "peer.py", task, devices, json.dumps(arguments))
 
 
 def plain_pqn(runs: int, steps: int, settings: dict[str, Any]) -> dict[str, float]:
-    """What plain_pqn.py measured."""
-    return _measured(sys.executable, HERE / "plain_pqn.py", runs, steps, json.dumps(settings))
+    """Runs plain_pqn.py, and returns its measurements."""
+    return _measure(sys.executable, HERE / "plain_pqn.py", runs, steps, json.dumps(settings))
 
 
 def sb3(env_id: str, steps: int, threads: int, **arguments: Any) -> dict[str, float]:
-    """What sb3_peer.py measured."""
+    """Runs sb3_peer.py, and returns its measurements."""
     script = HERE / "sb3_peer.py"
-    found = _measured(_install("sb3"), script, env_id, steps, threads, json.dumps(arguments))
-    return found | {"compile_seconds": 0.0}
+    result = _measure(_install("sb3"), script, env_id, steps, threads, json.dumps(arguments))
+    return result | {"compile_seconds": 0.0}
 
 
 def shoal_train(out: Path, *flags: str, binary: str = "train") -> int:
-    """Runs `shoal-train`, or another binary, and gives its peak resident memory in bytes."""
+    """Runs `shoal-train`, or another binary, and returns its peak resident memory in bytes."""
     command = [sys.executable, "-m", f"shoal.agents.bin.{binary}", f"--out={out}", *flags]
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, env=ENVIRONMENT)

@@ -15,7 +15,7 @@ import launch
 GIB = 2**30
 CARTPOLE = "--env=gymnax:CartPole-v1"
 DQN = f"--agent=dqn {CARTPOLE} --set=replay_capacity=100_000"
-# The flags of a tiny run, whose peak is the process's own, and those that make it large.
+# The flags of a tiny run, whose peak is the process's overhead, and those that make it large.
 ESTIMATES = {
     "300 dqn runs on CartPole": (
         f"{DQN} --steps=2000 --set=replay_capacity=1000",
@@ -39,7 +39,7 @@ ESTIMATES = {
 
 
 def measure(flags: str) -> dict[str, Any]:
-    """The manifest of a run, with its `peak` memory and its `seconds` from start to exit.
+    """Trains, and returns the manifest with the `peak` memory and the `seconds` to exit.
 
     A flag overrides any earlier one of its name.
     """
@@ -75,7 +75,7 @@ def steps() -> None:
     )
     for agent, count in (("ppo", 100_000), ("dqn", 30_000)):
         flags = f"--agent={agent} {CARTPOLE} --seeds=16"
-        # The compiler's own peak moves by a tenth from one process to the next.
+        # The compiler's own peak varies by a tenth from one process to the next.
         peaks = [measure(f"{flags} --steps={n}")["peak"] / GIB for n in (count, 10 * count) * 3]
         few, many = statistics.median(peaks[::2]), statistics.median(peaks[1::2])
         print(

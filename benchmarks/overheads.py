@@ -1,4 +1,4 @@
-"""Measures what surrounds training: starting up, compiling, and having many runs.
+"""Measures the overheads of starting up, of compiling, and of having many runs.
 
 Usage: python benchmarks/overheads.py [PART ...]. Use an idle machine.
 """
@@ -20,7 +20,7 @@ TRAIN = (sys.executable, "-m", "shoal.agents.bin.train")
 
 
 def _seconds(*command: Any, cache: Path | None = None, status: int = 0) -> float:
-    """From a process's start to its exit, with a cache of compiled programs or with none."""
+    """Times a process from start to exit, with a compilation cache or without."""
     environment = launch.ENVIRONMENT | {"JAX_ENABLE_COMPILATION_CACHE": str(bool(cache))}
     environment |= {"XDG_CACHE_HOME": str(cache)} if cache else {}
     start = time.perf_counter()
@@ -32,12 +32,12 @@ def _seconds(*command: Any, cache: Path | None = None, status: int = 0) -> float
 
 def _in_turns(sides: dict[str, Callable[[], float]], repeats: int) -> None:
     rounds = [[side() for side in sides.values()] for _ in range(repeats)]
-    each = dict(zip(sides, zip(*rounds, strict=True), strict=True))
-    first = statistics.median(next(iter(each.values())))
+    times = dict(zip(sides, zip(*rounds, strict=True), strict=True))
+    first = statistics.median(next(iter(times.values())))
     print("| | seconds | range | ratio |\n|---|--:|--:|--:|")
-    for name, seconds in each.items():
-        middle, spread = statistics.median(seconds), f"{min(seconds):.1f} to {max(seconds):.1f}"
-        print(f"| {name} | {middle:.1f} | {spread} | {middle / first:.2f} |", flush=True)
+    for name, seconds in times.items():
+        median, spread = statistics.median(seconds), f"{min(seconds):.1f} to {max(seconds):.1f}"
+        print(f"| {name} | {median:.1f} | {spread} | {median / first:.2f} |", flush=True)
 
 
 def startup() -> None:
@@ -52,12 +52,12 @@ def startup() -> None:
     _in_turns(sides, 5)
 
 
-def alone() -> None:
-    """One run of ppo-cartpole and its evaluation. Shoal also logs, saves and plots."""
+def single_run() -> None:
+    """Times one run of ppo-cartpole and its evaluation. Shoal also logs, saves and plots."""
     peer = (
         launch.install_rejax(),
         launch.HERE / "peer.py",
-        "alone",
+        "single_run",
         1,
         f'{{"steps": {speed.STEPS}}}',
     )
@@ -81,7 +81,7 @@ def alone() -> None:
 
 
 def population(*sizes: str) -> None:
-    """ppo-cartpole with more and more runs, each of 16,384 steps."""
+    """Times ppo-cartpole with more and more runs, each of 16,384 steps."""
     sides = {
         f"{runs:,} runs": lambda runs=runs: speed.shoal(runs, "--steps=16_384")
         for runs in map(int, sizes or (16, 160, 1600))
@@ -93,4 +93,4 @@ if __name__ == "__main__":
     # As pip does when it installs. Under PYTHONDONTWRITEBYTECODE a checkout would have none.
     for package in ("blocks", "envs", "agents"):
         compileall.compile_dir(launch.HERE.parent / package, quiet=1)
-    launch.parts(__doc__, startup, alone, population)
+    launch.parts(__doc__, startup, single_run, population)

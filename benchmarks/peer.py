@@ -1,7 +1,7 @@
 """Rejax's side of each workload. It runs in Rejax's environment, and prints one line of JSON.
 
-Usage: peer.py train|alone|evaluate|study DEVICES JSON_ARGUMENTS. With one device the runs are under
-`jit(vmap(...))`, as Rejax documents; with more they are split by hand, under `pmap(vmap(...))`.
+Usage: peer.py train|single_run|evaluate|study DEVICES JSON_ARGUMENTS. With one device the runs are
+under `jit(vmap(...))`, as Rejax documents. With more they are under `pmap(vmap(...))`.
 """
 
 import functools
@@ -19,7 +19,7 @@ EPISODES = 128
 
 
 def timed(fn: Callable[..., Any], devices: int, *arguments: Any) -> tuple[Any, dict[str, float]]:
-    """The result of `fn` over all runs, and the seconds to compile it and to run it."""
+    """Maps `fn` over runs. Returns its result, and the seconds to compile it and to run it."""
     mapped = jax.jit(jax.vmap(fn))
     if devices > 1:
         mapped = jax.pmap(jax.vmap(fn))
@@ -71,8 +71,8 @@ def off_policy(workload: str, steps: int) -> Any:
     return rejax.SAC.create(env="Pendulum-v1", num_envs=8, num_critics=2, **common)
 
 
-def play(algorithm: Any, weights: Any, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The lengths and returns of one policy's episodes, with sampled actions."""
+def run_episodes(algorithm: Any, weights: Any, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the lengths and returns of one policy's episodes, with sampled actions."""
     from rejax.evaluate import evaluate
 
     def act(obs: jax.Array, key: jax.Array) -> jax.Array:
@@ -109,31 +109,31 @@ def train(
     return seconds | {"steps": int(np.sum(taken)), "return": float(returns.mean())}
 
 
-def alone(_: int, steps: int) -> dict[str, float]:
-    """One run and its evaluation, as Rejax's README has them."""
+def single_run(_: int, steps: int) -> dict[str, float]:
+    """Trains and evaluates one run, as Rejax's README does."""
     _, (_, returns) = jax.jit(ppo(steps, 0).train)(jax.random.PRNGKey(0))
     return {"return": float(returns.mean())}
 
 
 def evaluate(devices: int, runs: int, path: str) -> dict[str, float]:
     algorithm, saved = ppo(2048, 0), np.load(path)
-    blank = algorithm.actor.init(keys(1)[0], np.zeros((1, 4)), keys(1)[0])
+    template = algorithm.actor.init(keys(1)[0], np.zeros((1, 4)), keys(1)[0])
     # Arrays are matched by shape. The hidden biases share one, and both sides list them in order.
     unused = [saved[name] for name in saved]
-    leaves, structure = jax.tree.flatten(blank)
+    leaves, structure = jax.tree.flatten(template)
     filled = [
         unused.pop(next(i for i, x in enumerate(unused) if x.shape[1:] == leaf.shape))
         for leaf in leaves
     ]
     weights = jax.tree.unflatten(structure, filled)
     (lengths, returns), seconds = timed(
-        lambda w, key: play(algorithm, w, key), devices, weights, keys(runs)
+        lambda w, key: run_episodes(algorithm, w, key), devices, weights, keys(runs)
     )
     return seconds | {"steps": int(lengths.sum()), "return": float(returns.mean())}
 
 
 def study(_: int, steps: int, trials: int, space: dict[str, str], once: bool) -> dict[str, float]:
-    """A sequential Optuna study, with two seeds a trial, that compiles each trial or only once."""
+    """Runs a sequential Optuna study of two seeds a trial, compiling once or for each trial."""
     import optuna
 
     names = {"clip_epsilon": "clip_eps", "entropy_cost": "ent_coef"}
@@ -155,13 +155,13 @@ def study(_: int, steps: int, trials: int, space: dict[str, str], once: bool) ->
         return float(jax.jit(functools.partial(score, ppo(steps, 0), settings))())
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    found = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=0))
-    found.optimize(objective, n_trials=trials)
-    return {"finished_at": time.time(), "score": found.best_value}
+    search = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=0))
+    search.optimize(objective, n_trials=trials)
+    return {"finished_at": time.time(), "score": search.best_value}
 
 
 if __name__ == "__main__":
     task, count, given = sys.argv[1], int(sys.argv[2]), json.loads(sys.argv[3])
     jax.config.update("jax_num_cpu_devices", count)
-    tasks = {one.__name__: one for one in (train, alone, evaluate, study)}
+    tasks = {fn.__name__: fn for fn in (train, single_run, evaluate, study)}
     print(json.dumps(tasks[task](count, **given)))

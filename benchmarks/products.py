@@ -1,4 +1,4 @@
-"""The limit that matrix products set: how fast XLA does large ones, and how many a workload needs.
+"""The FLOP that each workload needs, and the FLOP/s that XLA reaches on large matrix products.
 
 A pass through a network takes 2 FLOP a multiplication. Learning takes three passes: forward, back
 to the inputs, and to the weights.
@@ -22,17 +22,17 @@ _CONVOLUTION, _HEAD = 8 * 8 * _dense(3 * 3 * 4, 16), _dense(8 * 8 * 16, 128, 3)
 
 # The FLOP that an environment step needs, for acting and then for its share of learning.
 PPO = (1 + 4 * 3) * (_CARTPOLE + _VALUE)
-# 8 samples a step. Each is learned from, and both networks judge its next observation.
+# 8 samples a step. Each is learned from, and both networks evaluate its next observation.
 DQN = (1 + 8 * (3 + 2)) * _CARTPOLE
-# 16 samples a step. For each, the actor and both critics learn (9), all judge the next observation
-# (3), and the actor's gradient goes through both critics (4). The three are about equally large.
+# 16 samples a step. For each, the actor and both critics learn (9), all evaluate the next
+# observation (3), and the actor's gradient goes through both critics (4). All are about as large.
 SAC = (1 + 16 * (9 + 3 + 4)) * _dense(3, 64, 64, 2)
 # Acting, whose values serve the targets too, and 2 epochs. No gradient goes back to the image.
 PQN = (1 + 2 * 2) * _CONVOLUTION + (1 + 2 * 3) * _HEAD
 
 
 def flops() -> float:
-    """The FLOP a second of square float32 products on all devices at once: the best of ten."""
+    """Returns the FLOP/s of square float32 products on all devices at once: the best of ten."""
     devices = experiment.use_devices()
     side, count = 512 if devices[0].platform == "cpu" else 4096, 100
 

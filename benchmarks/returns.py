@@ -19,6 +19,8 @@ from shoal.agents.experiment.runners.evaluators import Snapshot
 from shoal.blocks import distributions
 from shoal.blocks.types import Actor, ActorInput, Agent, Array, EnvSpec, Key, Observation
 
+Heuristic = Callable[[Observation], Array]
+
 
 class Row(NamedTuple):
     agent: str
@@ -34,7 +36,7 @@ class Row(NamedTuple):
         return f"{self.agent}, {self.variant}" if self.variant else self.agent
 
 
-# The settings that a row has beside its preset.
+# The settings that a row adds to its preset.
 VARIANTS: dict[str, dict[str, Any]] = {
     "": {},
     "kl": {"objective": "kl"},
@@ -83,22 +85,22 @@ PUBLISHED = {
 }
 
 
-def actor(spec: EnvSpec, rule: Callable[[Observation], Array] | None = None) -> Actor:
-    """One that follows a rule, or else takes uniformly random legal actions."""
+def actor(spec: EnvSpec, heuristic: Heuristic | None = None) -> Actor:
+    """Returns an actor that follows a heuristic, or else takes random legal actions."""
 
-    def act(key: Key, params: Any, memory: Any, seen: ActorInput) -> Any:
-        if rule:
-            return memory, rule(seen.obs), ()
-        return memory, distributions.uniform_action(key, spec, seen.obs.action_mask), ()
+    def act(key: Key, params: Any, memory: Any, inputs: ActorInput) -> Any:
+        if heuristic:
+            return memory, heuristic(inputs.obs), ()
+        return memory, distributions.uniform_action(key, spec, inputs.obs.action_mask), ()
 
     return Actor(tuple, act)
 
 
 @functools.cache
-def baseline(name: str, episodes: int, rule: Callable[[Observation], Array] | None = None) -> float:
-    """The mean return of such an actor, on the episodes that agents face."""
+def baseline(name: str, episodes: int, heuristic: Heuristic | None = None) -> float:
+    """Evaluates such an actor on the same episodes as the agents, and returns its mean return."""
     env = envs.make(name)
-    agent = Agent(*[None] * 3, *[actor(env.spec, rule)] * 2)
+    agent = Agent(*[None] * 3, *[actor(env.spec, heuristic)] * 2)
     entry, protocol = (
         Snapshot(0, 0, (), env),
         RunOptions(
@@ -110,7 +112,7 @@ def baseline(name: str, episodes: int, rule: Callable[[Observation], Array] | No
 
 
 def measure(row: Row) -> str:
-    """Its line of the table."""
+    """Trains a row's agent, and returns its line of the table."""
     with tempfile.TemporaryDirectory() as out:
         runs = experiment.train(
             row.agent,

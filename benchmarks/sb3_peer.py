@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 
 
 class Pooled(VecEnv):
-    """A pool that starts new episodes at once, as Shoal's adapter makes it do."""
+    """A pool that resets within the step that ends an episode, as Shoal's adapter does."""
 
     def __init__(self, pool: Any) -> None:
         self.pool = pool

@@ -1,6 +1,6 @@
-"""Measures search: its speed beside a sweep's and Optuna's, and what each method finds.
+"""Measures search: its speed against a sweep and against Optuna, and what each method finds.
 
-python benchmarks/search.py [throughput] [sequential] [finds] [halving] [methods]
+python benchmarks/search.py [throughput] [sequential] [learning_rate] [halving] [methods]
 """
 
 import json
@@ -27,7 +27,7 @@ TRIAL = (
 
 
 def _search(env: str, **options: Any) -> tuple[dict[str, float], int]:
-    """The winner's row of finalists.csv, and the steps that one seed of every trial took."""
+    """Returns the best trial's row of finalists.csv, and the steps of one seed of all trials."""
     with tempfile.TemporaryDirectory() as folder:
         found = experiment.search("ppo", env, out=folder, verbose=False, **options)
         return found.finalists.query("trial >= 0").iloc[0].to_dict(), found.trials["steps"].sum()
@@ -50,8 +50,8 @@ def throughput() -> None:
             batches = json.loads(Path(folder, "search.json").read_text())["batches"]
             seconds["search"].append(sum(batch["seconds"] for batch in batches))
     print("| | seconds | range |\n|---|--:|--:|")
-    for name, each in seconds.items():
-        print(f"| {name} | {statistics.median(each):.1f} | {min(each):.1f} to {max(each):.1f} |")
+    for name, times in seconds.items():
+        print(f"| {name} | {statistics.median(times):.1f} | {min(times):.1f} to {max(times):.1f} |")
 
 
 def sequential() -> None:
@@ -78,27 +78,30 @@ def sequential() -> None:
         return found["finished_at"] - start, found["score"]
 
     launch.install_rejax()
-    first, each, second, once, third = shoal(), rejax(False), shoal(), rejax(True), shoal()
-    batched = sorted([first, second, third])
-    rows = {"Rejax, compiling each trial": each, "Rejax, compiling once": once, "Shoal": batched[1]}
+    in_turns = shoal(), rejax(False), shoal(), rejax(True), shoal()
+    batched = sorted(in_turns[::2])
+    rows = {
+        "Rejax, compiling each trial": in_turns[1],
+        "Rejax, compiling once": in_turns[3],
+        "Shoal": batched[1],
+    }
     print("| | seconds | times Shoal's | best score |\n|---|--:|--:|--:|")
     for name, (seconds, score, *_) in rows.items():
         print(f"| {name} | {seconds:.0f} | {seconds / batched[1][0]:.1f} | {score:.0f} |")
     print(f"\nShoal: {batched[0][0]:.0f} to {batched[2][0]:.0f} s; {batched[1][2]:.0f} s to exit.")
 
 
-def finds() -> None:
+def learning_rate() -> None:
+    """Searches for the learning rate once with each method."""
     print("| method | learning_rate | search | re-test | policy |\n|---|--:|--:|--:|--:|")
     for method in METHODS:
         options = {"steps": 200_000, "trials": 18, "trials_at_once": 6, "finalists": 2}
         space = {"learning_rate": "log:1e-6:1e-1"}
         best, _ = _search("gymnax:CartPole-v1", method=method, space=space, **options)
-        again = f"{best['retest']:.0f} ({best['low']:.0f} to {best['high']:.0f})"
+        retest = f"{best['retest']:.0f} ({best['low']:.0f} to {best['high']:.0f})"
         policy = f"{best['policy']:.0f}" if "policy" in best else ""
-        row = (
-            f"| {method} | {best['learning_rate']:.2g} | {best['score']:.0f} | {again} | {policy} |"
-        )
-        print(row, flush=True)
+        cells = method, f"{best['learning_rate']:.2g}", f"{best['score']:.0f}", retest, policy
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def halving() -> None:
@@ -107,21 +110,22 @@ def halving() -> None:
         options = {"method": method, "steps": 150_000, "trials": 27, "finalists": 1}
         found = [_search("gymnax:Acrobot-v1", search_seed=n, **options) for n in range(5)]
         scores, steps = [best["mean"] for best, _ in found], [taken for _, taken in found]
-        each = ", ".join(f"{score:.1f}" for score in scores)
+        listed = ", ".join(f"{score:.1f}" for score in scores)
         score, taken = statistics.median(scores), statistics.median(steps)
-        print(f"| {method} | {each} | {score:.1f} | {taken:,} |", flush=True)
+        print(f"| {method} | {listed} | {score:.1f} | {taken:,} |", flush=True)
 
 
 def methods() -> None:
-    """The winners' re-tests, over eight searches with the steps of 21 whole trials each."""
+    """Compares the winners' re-tests, over eight searches with the steps of 21 whole trials."""
     sides: dict[str, dict[str, Any]] = {method: {"method": method} for method in METHODS}
     sides["halving"] |= {"trials": 81, "trials_at_once": 27}
     sides["tpe, one at a time"] = {"method": "tpe", "trials_at_once": 1}
     print("| task | method | steps | re-test | 95% interval | score in the search |")
     print("|---|---|--:|--:|--:|--:|")
     for task, steps in {"CartPole-v1": 18_432, "Acrobot-v1": 36_864}.items():
-        for name, own in sides.items():
-            options = {"trials": 21, "trials_at_once": 7, "finalists": 1, "pbt_rounds": 9} | own
+        for name, changes in sides.items():
+            options = {"trials": 21, "trials_at_once": 7, "finalists": 1, "pbt_rounds": 9}
+            options |= changes
             found = [
                 _search(f"gymnax:{task}", steps=steps, search_seed=n, first_seed=9 * n, **options)
                 for n in range(8)
@@ -139,4 +143,4 @@ def methods() -> None:
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "Evaluation may take")
-    launch.parts(__doc__, throughput, sequential, finds, halving, methods)
+    launch.parts(__doc__, throughput, sequential, learning_rate, halving, methods)

@@ -1,10 +1,11 @@
-"""Measures Shoal beside Rejax, in turns, and prints the tables of docs/performance.md.
+"""Measures Shoal against Rejax, in turns, for docs/performance.md.
 
 Usage: python benchmarks/speed.py [WORKLOAD ...] [--repeats N] [--runs N]. Use an idle machine.
 """
 
 import argparse
 import functools
+import math
 import statistics
 import tempfile
 import time
@@ -63,17 +64,18 @@ def shoal(
     timed: tuple[str, ...] = ("train_seconds",),
     work: tuple[str, ...] = CARTPOLE,
 ) -> Result:
-    """A workload through `shoal-train`, by the times in its manifest."""
+    """Runs a workload through `shoal-train`, and returns the times in its manifest."""
     with tempfile.TemporaryDirectory() as folder:
         launch.shoal_train(Path(folder), *work, f"--seeds={runs}", "--checkpoint_every=0", *flags)
-        done = experiment.load(folder)
-        timing, evaluating = done.manifest["timing"], timed == ("eval_seconds",)
+        results = experiment.load(folder)
+        timing, evaluating = results.manifest["timing"], timed == ("eval_seconds",)
+        steps = results.evaluations["length"] if evaluating else results.table["steps"]
         return {
             "compile_seconds": timing["compile_seconds"],
             "log_seconds": timing["log_seconds"],
             "seconds": sum(timing[name] for name in timed),
-            "steps": (done.evaluations["length"] if evaluating else done.table["steps"]).sum(),
-            "return": done.table["eval_return"].mean(),
+            "steps": steps.sum(),
+            "return": results.table["eval_return"].mean(),
         }
 
 
@@ -84,25 +86,25 @@ def _short(speed: float) -> str:
 def compare(sides: dict[str, Callable[[], Result]], repeats: int, flop: int = 0) -> None:
     """Runs the sides in turns. Speeds are medians, and ratios are to the first side.
 
-    With the `flop` of a step, it also says how near the last side comes to the products' limit.
+    With the `flop` of a step, it also compares the last side's FLOP/s with XLA's best.
     """
     rounds = [{name: side() for name, side in sides.items()} for _ in range(repeats)]
     speeds = {name: [r[name]["steps"] / r[name]["seconds"] for r in rounds] for name in sides}
     first = statistics.median(next(iter(speeds.values())))
     print("| | steps/s | range | ratio | compile, s | return |\n|---|--:|--:|--:|--:|--:|")
     for name, speed in speeds.items():
-        middle = statistics.median(speed)
+        median = statistics.median(speed)
         compiling = statistics.median(r[name]["compile_seconds"] for r in rounds)
         print(
-            f"| {name} | {_short(middle)} | {_short(min(speed))} to "
-            f"{_short(max(speed))} | {middle / first:.2f} | {compiling:.1f} | "
+            f"| {name} | {_short(median)} | {_short(min(speed))} to "
+            f"{_short(max(speed))} | {median / first:.2f} | {compiling:.1f} | "
             f"{rounds[0][name]['return']:.{0 if abs(rounds[0][name]['return']) > 20 else 1}f} |"
         )
     if flop:
         flops = products.flops()
         print(
             f"\nA step needs {flop / 1e3:,.0f} kFLOP, and products reach {flops / 1e9:,.0f} "
-            f"GFLOP/s. Shoal has {middle * flop / flops:.0%} of that limit."
+            f"GFLOP/s. Shoal has {median * flop / flops:.0%} of that limit."
         )
 
 
@@ -133,7 +135,7 @@ def sac_pendulum(sizes: Sizes) -> None:
 
 
 def pqn_minatar(sizes: Sizes) -> None:
-    runs, settings = -(-sizes.runs // 2), PQN | {"conv_channels": 16, "hidden_sizes": 128}
+    runs, settings = math.ceil(sizes.runs / 2), PQN | {"conv_channels": 16, "hidden_sizes": 128}
     work = ("--agent=pqn", "--env=gymnax:Breakout-MinAtar", "--preset=none", "--steps=32_768")
     work += tuple(f"--set={name}={value}" for name, value in settings.items())
     sides = {
@@ -144,18 +146,18 @@ def pqn_minatar(sizes: Sizes) -> None:
 
 
 def logging(sizes: Sizes) -> None:
-    shares: dict[str, list[float]] = {"One row in all": [], "A row every iteration": []}
+    fractions: dict[str, list[float]] = {"One row in all": [], "A row every iteration": []}
 
     def side(name: str, period: int) -> Result:
         result = shoal(sizes.runs, f"--steps={STEPS}", f"--log_every={period}")
-        shares[name].append(result["log_seconds"] / result["seconds"])
+        fractions[name].append(result["log_seconds"] / result["seconds"])
         return result
 
     compare(
-        {name: functools.partial(side, name, i) for i, name in enumerate(shares)}, sizes.repeats
+        {name: functools.partial(side, name, i) for i, name in enumerate(fractions)}, sizes.repeats
     )
-    for name, share in shares.items():
-        print(f"\n{name}: {statistics.median(share):.2%} of the training time went on logging.")
+    for name, fraction in fractions.items():
+        print(f"\n{name}: {statistics.median(fraction):.2%} of the training time went on logging.")
 
 
 def evaluation(sizes: Sizes) -> None:

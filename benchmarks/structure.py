@@ -1,13 +1,12 @@
 """Measures structured networks, memory, planning and resets, for the tables in docs/.
 
 Usage: python benchmarks/structure.py [PART ...]. Only `resets` needs an idle machine. For some
-rows alone, say `tasks:Maze-v0,TSP-v1` or `memory:impala`.
+rows only, pass `tasks:Maze-v0,TSP-v1` or `memory:impala`.
 """
 
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -22,7 +21,7 @@ from shoal.blocks.types import Array, Observation
 
 
 def train(agent: str, env: str, steps: int, seeds: int, episodes: int, **settings: Any) -> Any:
-    """Each seed's mean return, and the minutes that it all took."""
+    """Returns each seed's mean return, and the minutes that all of them took."""
     with tempfile.TemporaryDirectory() as out:
         start, quiet = time.perf_counter(), {"out": out, "verbose": False}
         runs = experiment.train(
@@ -37,8 +36,8 @@ def _spread(scores: Any, digits: int) -> str:
 
 
 def value_for_weight(obs: Observation) -> Array:
-    worth = obs.features["values"] / obs.features["weights"]
-    return jnp.argmax(jnp.where(obs.action_mask, worth, -1))
+    ratios = obs.features["values"] / obs.features["weights"]
+    return jnp.argmax(jnp.where(obs.action_mask, ratios, -1))
 
 
 def nearest_neighbour(obs: Observation) -> Array:
@@ -47,8 +46,8 @@ def nearest_neighbour(obs: Observation) -> Array:
     return jnp.argmin(jnp.where(obs.action_mask, distances, jnp.inf))
 
 
-# For each id: steps, seeds, episodes, decimals, and any rule to compare with.
-TASKS: dict[str, tuple[int, int, int, int, Callable[[Observation], Array] | None]] = {
+# For each id: steps, seeds, episodes, decimals, and any heuristic to compare with.
+TASKS: dict[str, tuple[int, int, int, int, returns.Heuristic | None]] = {
     "Knapsack-v1": (1_000_000, 2, 10_000, 3, value_for_weight),
     "TSP-v1": (2_000_000, 2, 10_000, 3, nearest_neighbour),
     "Snake-v1": (500_000, 4, 128, 1, None),
@@ -60,15 +59,15 @@ TASKS: dict[str, tuple[int, int, int, int, Callable[[Observation], Array] | None
 
 
 def tasks(*only: str) -> None:
-    print("| env | steps | seeds | episodes | ppo | range | random | rule | minutes |")
+    print("| env | steps | seeds | episodes | ppo | range | random | heuristic | minutes |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|--:|")
     for name in only or TASKS:
-        env, (steps, seeds, episodes, digits, rule) = f"jumanji:{name}", TASKS[name]
+        env, (steps, seeds, episodes, digits, heuristic) = f"jumanji:{name}", TASKS[name]
         scores, minutes = train("ppo", env, steps, seeds, episodes)
-        by_rule = f"{returns.baseline(env, episodes, rule):.{digits}f}" if rule else ""
+        to_beat = f"{returns.baseline(env, episodes, heuristic):.{digits}f}" if heuristic else ""
         print(
             f"| {name} | {steps / 1e6:g}M | {seeds} | {episodes:,} | {_spread(scores, digits)} | "
-            f"{returns.baseline(env, episodes):,.{digits}f} | {by_rule} | {minutes:.1f} |",
+            f"{returns.baseline(env, episodes):,.{digits}f} | {to_beat} | {minutes:.1f} |",
             flush=True,
         )
 
@@ -79,8 +78,8 @@ def memory(*only: str) -> None:
         chain, length = "gymnax:MemoryChain-bsuite", {"env.memory_length": 10}
         steps = 300_000 if agent in ("a2c", "impala") else 100_000
         cores = ("none", "gru", "lstm")
-        each = (train(agent, chain, steps, 4, 1000, memory=core, **length)[0] for core in cores)
-        print(f"| {agent} | {' | '.join(_spread(scores, 2) for scores in each)} |", flush=True)
+        by_core = (train(agent, chain, steps, 4, 1000, memory=core, **length)[0] for core in cores)
+        print(f"| {agent} | {' | '.join(_spread(scores, 2) for scores in by_core)} |", flush=True)
 
 
 def planning() -> None:
@@ -94,7 +93,9 @@ def planning() -> None:
 
 def resets() -> None:
     """Random legal actions in 32 envs. Under vmap, a `lax.cond` computes a reset on every step."""
-    print("| env | on every step, steps/s | where due, steps/s | ratio |\n|---|--:|--:|--:|")
+    print(
+        "| env | on every step, steps/s | only where needed, steps/s | ratio |\n|---|--:|--:|--:|"
+    )
     for name in ("MMST-v0", "RubiksCube-v0", "Maze-v0"):
         env, keys, sides = envs.make(name), jax.random.split(jax.random.key(0), (6, 1)), []
         for costly in (False, True):
@@ -107,8 +108,8 @@ def resets() -> None:
                 start = time.perf_counter()
                 side[1] = jax.block_until_ready(side[0](key, side[1], ()))[0]
                 side[2].append(32 * 200 / (time.perf_counter() - start))
-        always, due = (statistics.median(speeds[2:]) for *_, speeds in sides)
-        print(f"| {name} | {always:,.0f} | {due:,.0f} | {due / always:.1f} |", flush=True)
+        always, needed = (statistics.median(speeds[2:]) for *_, speeds in sides)
+        print(f"| {name} | {always:,.0f} | {needed:,.0f} | {needed / always:.1f} |", flush=True)
 
 
 if __name__ == "__main__":
