@@ -1,16 +1,18 @@
 """Installs Shoal as a user would, into a clean environment outside the checkout, and uses it.
 
-Usage: python .ci/install.py [--git] [EXTRA ...], with the Python to install for. It takes a wheel
-that it builds, or with --git the last commit. PIP_CONSTRAINT may pin the versions.
+Usage: python .ci/install.py [--git] [EXTRA ...], with the Python to install for. It installs a
+wheel that it builds and checks, or with --git the last commit. PIP_CONSTRAINT may pin the versions.
 """
 
 import argparse
 import csv
 import json
+import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -27,7 +29,7 @@ EXTRAS = {
     "--finalists=1 --retest_seeds=2",
     "tensorboard": "shoal-train --agent=a2c --env=toy:match --steps=512 --tensorboard",
 }
-# Python puts the current directory first, so this meets the user's own folders.
+# Python puts the current directory first, so this sees the user's own agents/ and envs/.
 PROGRAM = """
 import agents, envs
 from shoal.agents import experiment
@@ -36,8 +38,19 @@ assert experiment.load_policy("best.safetensors")([1.0, 0, 1, 0, 0, 0]) in (0, 1
 """
 
 
+def check_wheel(wheel: Path, source: Path) -> None:
+    """Exits unless the wheel holds exactly the source folders' files, under `shoal/`."""
+    paths = (path for name in ("blocks", "envs", "agents") for path in (source / name).rglob("*"))
+    expected = {f"shoal/{path.relative_to(source).as_posix()}" for path in paths if path.is_file()}
+    with zipfile.ZipFile(wheel) as archive:
+        packed = {name for name in archive.namelist() if ".dist-info" not in name}
+    if packed != expected:
+        missing, extra = sorted(expected - packed), sorted(packed - expected)
+        sys.exit(f"The wheel is wrong. Missing: {missing}. Extra: {extra}.")
+
+
 def install(folder: Path, git: bool, extras: list[str]) -> Path:
-    """Makes the environment, and gives the folder of its commands."""
+    """Creates the environment, and returns the folder of its commands."""
     subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
     commands = folder / "venv" / "bin"
     pip = [commands / "python", "-m", "pip", "--quiet"]
@@ -48,8 +61,12 @@ def install(folder: Path, git: bool, extras: list[str]) -> Path:
         unwanted = shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__")
         shutil.copytree(ROOT, folder / "source", ignore=unwanted)
         subprocess.run([*pip, "wheel", "--no-deps", "-w", folder, folder / "source"], check=True)
-        source = next(folder.glob("*.whl")).as_uri()
-    subprocess.run([*pip, "install", f"shoal-rl[{','.join(extras)}] @ {source}"], check=True)
+        (wheel,) = folder.glob("*.whl")
+        check_wheel(wheel, folder / "source")
+        source = wheel.as_uri()
+    # Most modules of the dependencies are never imported, so compiling them all is wasted time.
+    requirement = f"shoal-rl[{','.join(extras)}] @ {source}"
+    subprocess.run([*pip, "install", "--no-compile", requirement], check=True)
     return commands
 
 
@@ -75,6 +92,8 @@ if __name__ == "__main__":
     parser.add_argument("extras", nargs="*")
     parser.add_argument("--git", action="store_true")
     options = parser.parse_args()
+    # Each command then reuses the bytecode that the one before compiled.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     with tempfile.TemporaryDirectory() as name:
         installed = install(Path(name), options.git, options.extras)
         use(installed, Path(name, "project"), options.extras)

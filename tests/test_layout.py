@@ -1,8 +1,6 @@
 import ast
-import shutil
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -58,15 +56,3 @@ def test_importing_changes_no_jax_setting_and_starts_no_backend():
         jax.config.update("jax_num_cpu_devices", 3)
         print(jax.device_count("cpu"))"""
     assert subprocess.check_output([sys.executable, "-c", program]).strip() == b"3"
-
-
-def test_a_wheel_holds_every_file_under_the_one_namespace(tmp_path):
-    for name in ("blocks", "envs", "agents"):
-        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
-    expected = {f"shoal/{p.relative_to(tmp_path)}" for p in tmp_path.rglob("*") if p.is_file()}
-    for name in ("setup.py", "pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, tmp_path)
-    program = "from setuptools import build_meta; build_meta.build_wheel('dist')"
-    subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
-    with zipfile.ZipFile(next((tmp_path / "dist").glob("*.whl"))) as wheel:
-        assert {name for name in wheel.namelist() if ".dist-info" not in name} == expected
