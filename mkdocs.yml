@@ -34,6 +34,7 @@ plugins:
 nav:
   - index.md
   - tutorial.md
+  - coming-from.md
   - Running:
       - training.md
       - long-runs.md
@@ -47,7 +48,9 @@ nav:
       - environments.md
       - blocks.md
   - Reference:
+      - options.md
       - settings.md
+      - glossary.md
       - run-directory.md
       - performance.md
       - build.md
