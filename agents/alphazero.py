@@ -1,11 +1,12 @@
 """AlphaZero with Gumbel search, for discrete actions in an env that is written in JAX.
 
 See "Policy Improvement by Planning with Gumbel" (Danihelka et al., 2022). Each action comes from a
-search over the env's own step function. The network's prior learns the search's policy, and its
-value learns the returns that follow. Where the env is not at hand, the prior acts alone.
+tree search over the env's own step function. The network's prior is trained toward the search's
+policy, and its value toward lambda returns. Without the env, as in a saved policy, the prior acts.
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import haiku as hk
@@ -48,25 +49,17 @@ from shoal.blocks.types import (
 __all__ = ["Config", "Hypers", "Network", "PolicyParams", "State", "loss", "make"]
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
-    """The settings that shape the compiled program."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(settings.TorsoConfig):
+    """The static settings, which shape the compiled program."""
 
-    num_simulations: int = setting(16, "Steps of the env in each search.", at_least=1)
-    num_candidates: int = setting(16, "The most first actions that a search tries.", at_least=1)
+    num_simulations: int = setting(16, "The number of simulations in each search.", at_least=1)
+    num_candidates: int = setting(16, "The most root actions that a search considers.", at_least=1)
     num_envs: int = shared("num_envs", 32)
     unroll_length: int = shared("unroll_length", 32)
     num_epochs: int = shared("num_epochs", 4)
     num_minibatches: int = shared("num_minibatches", 8)
     learning_rate_schedule: str = shared("learning_rate_schedule", "linear")
-    network: str = shared("network", "auto")
-    hidden_sizes: tuple[int, ...] = shared("hidden_sizes", (64, 64))
-    conv_channels: tuple[int, ...] = shared("conv_channels", (16,))
-    conv_scale: float = shared("conv_scale", 1.0)
-    embedding_size: int = shared("embedding_size", 32)
-    num_blocks: int = shared("num_blocks", 2)
-    num_heads: int = shared("num_heads", 0)
-    activation: str = shared("activation", "relu")
     shared_torso: bool = shared("shared_torso", False)
     normalize_observations: bool = shared("normalize_observations", True)
     normalize_returns: bool = shared("normalize_returns", True)
@@ -78,18 +71,20 @@ class Config:
 
 @settings.hypers
 class Hypers:
-    """The settings that are traced, so that a sweep over them compiles once."""
+    """The traced settings. A sweep over them compiles only once."""
 
     learning_rate: float = shared("learning_rate", 1e-3)
     discount: float = shared("discount", 0.99)
-    td_lambda: float = setting(0.8, "The value targets' trace decay.", at_least=0, at_most=1)
-    value_weight: float = setting(0.1, "How far the search's values outweigh the prior.", above=0)
+    td_lambda: float = setting(
+        0.8, "The lambda of the TD(lambda) value targets.", at_least=0, at_most=1
+    )
+    value_weight: float = setting(0.1, "The weight of search values against the prior.", above=0)
     value_cost: float = shared("value_cost", 1.0)
     max_grad_norm: float = shared("max_grad_norm", 0.5)
 
 
 class PolicyParams(NamedTuple):
-    """All that acting needs. The network's values times `value_scale` are in the env's units."""
+    """Everything that acting needs. `value_scale` converts values to the env's reward units."""
 
     weights: hk.Params
     obs_stats: PyTree
@@ -99,7 +94,18 @@ class PolicyParams(NamedTuple):
 
 
 def loss(prior: Categorical, value: Array, probs: Array, target: Array, hypers: Hypers) -> Metrics:
-    """The `loss` of one step and its parts, from the search's policy [A] and a value target."""
+    """Computes the policy and value losses of one step.
+
+    Args:
+      prior: the network's policy at the step's observation.
+      value: the network's value of that observation.
+      probs: the search's improved policy, [A].
+      target: the target of the value function.
+      hypers: the traced settings.
+
+    Returns:
+      The total `loss`, with its parts and the prior's entropy, all scalars.
+    """
     policy_loss = losses.categorical_kl(prior.log_probs(), probs)
     value_loss = losses.squared_error(value, target)
     return {
@@ -123,11 +129,14 @@ def make(
 
     Args:
       spec: the env's spec.
-      config: the settings that shape the program.
-      env_step: the env's `step`, to search with. With None it can act by its prior, but not learn.
-      network: your own network, as for `ppo.make`. It gives a logit for each `actions.Choices`.
+      config: the static settings.
+      env_step: the env's `step`, for the search. With None, the prior can act but cannot learn.
+      network: your own network, as for `ppo.make`. It returns a logit for each `actions.Choices`.
       optimizer: a function from the learning rate to an optax optimiser, such as `optax.sgd`.
-      axis_name: of the devices that one run's data is split over, if it is.
+      axis_name: the axis of the devices that the run's data is split over, or None.
+
+    Returns:
+      The agent.
     """
     choices = actions.Choices(spec)
     body = actor_critic.scorer(spec, config, choices.size, network)
@@ -138,33 +147,30 @@ def make(
 
     model = networks.model(spec, prior_and_value)
 
-    def make_actor(greedy: bool) -> Actor:
-        def act(
-            key: Key, params: PolicyParams, memory: PyTree, seen: ActorInput
-        ) -> tuple[PyTree, Array, PyTree]:
-            def judge(obs: Observation) -> tuple[Array, Array]:
-                prior, value = model.apply(params.weights, params.obs_stats, obs)
-                return prior.logits, params.value_scale * value
+    def evaluate(params: PolicyParams, obs: Observation) -> tuple[Array, Array]:
+        prior, value = model.apply(params.weights, params.obs_stats, obs)
+        return prior.logits, params.value_scale * value
 
-            if env_step is None or seen.env_state is None:
-                prior, _ = model.apply(params.weights, params.obs_stats, seen.obs)
-                return memory, choices.decode(prior.mode() if greedy else prior.sample(key)), None
-            plan = tree_search.gumbel(
-                key,
-                env_step,
-                choices,
-                judge,
-                seen.env_state,
-                seen.obs,
-                params.discount,
-                num_simulations=config.num_simulations,
-                num_candidates=config.num_candidates,
-                value_weight=params.value_weight,
-                noise=0.0 if greedy else 1.0,
-            )
-            return memory, choices.decode(plan.choice), plan.probs
-
-        return Actor(tuple, act)
+    def act(
+        key: Key, params: PolicyParams, memory: PyTree, inputs: ActorInput, greedy: bool
+    ) -> tuple[PyTree, Array, PyTree]:
+        if env_step is None or inputs.env_state is None:
+            prior, _ = model.apply(params.weights, params.obs_stats, inputs.obs)
+            return memory, choices.decode(prior.mode() if greedy else prior.sample(key)), None
+        plan = tree_search.gumbel(
+            key,
+            env_step,
+            choices,
+            functools.partial(evaluate, params),
+            inputs.env_state,
+            inputs.obs,
+            params.discount,
+            num_simulations=config.num_simulations,
+            num_candidates=config.num_candidates,
+            value_weight=params.value_weight,
+            noise=0.0 if greedy else 1.0,
+        )
+        return memory, choices.decode(plan.choice), plan.probs
 
     @gradients.differentiable
     def step(
@@ -175,7 +181,7 @@ def make(
                 "alphazero learns from searches: it needs env_step, and an env in JAX."
             )
         weights, stats = state.params
-        sums, steps, scale = actor_critic.scale_rewards(
+        return_stats, steps, scale = actor_critic.scale_rewards(
             state.return_stats, rollout.steps, config, hypers.discount, axis_name
         )
         forward = jax.vmap(model.apply, (None, None, 0))
@@ -187,17 +193,18 @@ def make(
         def batch_loss(weights: hk.Params, data: PyTree, _: PyTree) -> tuple[Array, Metrics]:
             obs, probs, target = trees.merge_leading(data)
             prior, value = forward(weights, stats, obs)
-            each = jax.vmap(loss, (0, 0, 0, 0, None))(prior, value, probs, target, hypers)
-            return each["loss"].mean(), jax.tree.map(jnp.mean, each | {"value": scale * value})
+            metrics = jax.vmap(loss, (0, 0, 0, 0, None))(prior, value, probs, target, hypers)
+            metrics = jax.tree.map(jnp.mean, metrics | {"value": scale * value})
+            return metrics["loss"], metrics
 
-        chain = optimizers.scheduled(optimizer, config, hypers, clock, axis_name)
-        update = optimizers.gradient_step(chain, batch_loss)
+        scheduled = optimizers.scheduled(optimizer, config, hypers, clock, axis_name)
+        update = optimizers.gradient_step(scheduled, batch_loss)
         data = steps.obs, steps.extras, target
         (weights, opt_state), metrics = minibatches.epochs(
             key, update, (weights, state.opt_state), data, (), config, axis_name
         )
         stats = normalization.update_observations(stats, steps.obs.features, axis_name)
-        return State(actor_critic.PolicyParams(weights, stats), opt_state, sums), metrics
+        return State(actor_critic.PolicyParams(weights, stats), opt_state, return_stats), metrics
 
     def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
         scale = normalization.return_scale(state.return_stats) if config.normalize_returns else 1.0
@@ -205,4 +212,5 @@ def make(
         return PolicyParams(state.params.weights, state.params.obs_stats, *numbers)
 
     init = actor_critic.init(model, spec, config, optimizer, axis_name)
-    return Agent(init, step, policy, make_actor(greedy=False), make_actor(greedy=True))
+    actors = (Actor(tuple, functools.partial(act, greedy=greedy)) for greedy in (False, True))
+    return Agent(init, step, policy, *actors)

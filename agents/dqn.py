@@ -1,24 +1,20 @@
 """Deep Q-learning from replay, for discrete actions, with its descendants as settings.
 
 See "Human-level Control through Deep Reinforcement Learning" (Mnih et al., 2015). `C51`, `QRDQN`,
-`IQN` and `RAINBOW` are the `Config`s of those agents; each block cites the paper that it follows.
+`IQN` and `RAINBOW` are the `Config`s of those agents. Each block cites the paper that it follows.
 """
 
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
-import optax
 
 from shoal.blocks import (
     actions,
-    distributions,
-    gradients,
-    networks,
+    munchausen,
     normalization,
     off_policy,
     optimizers,
@@ -28,28 +24,14 @@ from shoal.blocks import (
     settings,
     supports,
     targets,
-    trees,
 )
-from shoal.blocks.action_values import ActionValues, Atoms, Backup, Means, Quantiles, chosen
+from shoal.blocks.action_values import Atoms, Backup, chosen
 from shoal.blocks.errors import InputError
-from shoal.blocks.off_policy import Learner
+from shoal.blocks.off_policy import Context, Learner
+from shoal.blocks.q_network import Predict, QNetwork
 from shoal.blocks.q_policy import Network, PolicyParams
-from shoal.blocks.settings import setting, shared, when
-from shoal.blocks.types import (
-    Actor,
-    ActorInput,
-    Agent,
-    Array,
-    Clock,
-    EnvSpec,
-    Key,
-    Metrics,
-    Observation,
-    PyTree,
-    Rollout,
-    Scalar,
-    Transition,
-)
+from shoal.blocks.settings import shared, when
+from shoal.blocks.types import Agent, Clock, EnvSpec, Key, Metrics, PyTree, Rollout, Scalar
 
 __all__ = [
     "C51",
@@ -67,44 +49,24 @@ __all__ = [
     "make",
 ]
 
-_ATOMS, _QUANTILES = when("head", "categorical"), when("head", "quantile", "implicit")
-_MUNCHAUSEN = when("munchausen", True)
-_EPSILON = when("noisy", False)
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(settings.TorsoConfig):
+    """The static settings, which shape the compiled program."""
 
-@dataclasses.dataclass(frozen=True)
-class Config:
-    """The settings that shape the compiled program."""
-
-    head: str = setting(
-        "mean",
-        "What is predicted of a return: its mean, or its distribution as in C51, QR-DQN or IQN.",
-        choices=("mean", "categorical", "quantile", "implicit"),
-    )
+    head: str = shared("head", "mean")
     double_q: bool = shared("double_q", True, when("munchausen", False))
     dueling: bool = shared("dueling", False)
-    noisy: bool = setting(False, "Explore by noisy layers, not by random actions.")
+    noisy: bool = shared("noisy", False)
     prioritized: bool = shared("prioritized", False)
-    munchausen: bool = setting(False, "Add the scaled log-policy to rewards, with soft targets.")
+    munchausen: bool = shared("munchausen", False)
     n_step: int = shared("n_step", 1)
-    target_update: str = setting(
-        "hard", "How the target network follows.", choices=("hard", "polyak")
-    )
+    target_update: str = shared("target_update", "hard")
     target_period: int = shared("target_period", 500, when("target_update", "hard"))
-    num_atoms: int = setting(51, "Points in the support of returns.", at_least=2, only=_ATOMS)
-    min_value: float = setting(
-        -math.inf,
-        "The lowest discounted return in the support; -inf follows the returns seen.",
-        at_least=-math.inf,
-        only=_ATOMS,
-    )
-    max_value: float = setting(
-        math.inf,
-        "The highest discounted return in the support; inf follows the returns seen.",
-        at_most=math.inf,
-        only=_ATOMS,
-    )
-    num_quantiles: int = setting(16, "Quantiles in each prediction.", at_least=1, only=_QUANTILES)
+    num_atoms: int = shared("num_atoms", 51)
+    min_value: float = shared("min_value", -math.inf)
+    max_value: float = shared("max_value", math.inf)
+    num_quantiles: int = shared("num_quantiles", 16)
     num_envs: int = shared("num_envs", 16)
     unroll_length: int = shared("unroll_length", 1)
     num_updates: int = shared("num_updates", 2)
@@ -112,14 +74,6 @@ class Config:
     replay_capacity: int = shared("replay_capacity", 100_000)
     warmup_steps: int = shared("warmup_steps", 1000)
     learning_rate_schedule: str = shared("learning_rate_schedule", "linear")
-    network: str = shared("network", "auto")
-    hidden_sizes: tuple[int, ...] = shared("hidden_sizes", (64, 64))
-    conv_channels: tuple[int, ...] = shared("conv_channels", (16,))
-    conv_scale: float = shared("conv_scale", 1.0)
-    embedding_size: int = shared("embedding_size", 32)
-    num_blocks: int = shared("num_blocks", 2)
-    num_heads: int = shared("num_heads", 0)
-    activation: str = shared("activation", "relu")
     normalize_observations: bool = shared("normalize_observations", False)
 
     def __post_init__(self) -> None:
@@ -139,48 +93,31 @@ RAINBOW = Config(head="categorical", dueling=True, noisy=True, prioritized=True,
 
 @settings.hypers
 class Hypers:
-    """The settings that are traced, so that a sweep over them compiles once."""
+    """The traced settings. A sweep over them compiles only once."""
 
     learning_rate: float = shared("learning_rate", 2e-3)
     discount: float = shared("discount", 0.99)
     max_grad_norm: float = shared("max_grad_norm", 10.0)
-    huber_delta: float = setting(
-        10.0, "The error at which the loss turns linear.", above=0, only=when("head", "mean")
-    )
-    quantile_delta: float = setting(
-        1.0, "The error at which the quantile loss turns linear.", above=0, only=_QUANTILES
-    )
+    huber_delta: float = shared("huber_delta", 10.0)
+    quantile_delta: float = shared("quantile_delta", 1.0)
     polyak_rate: float = shared("polyak_rate", 0.01, when("target_update", "polyak"))
-    epsilon_start: float = shared("epsilon_start", 1.0, _EPSILON)
-    epsilon_end: float = shared("epsilon_end", 0.05, _EPSILON)
-    epsilon_fraction: float = shared("epsilon_fraction", 0.2, _EPSILON)
+    epsilon_start: float = shared("epsilon_start", 1.0, when("noisy", False))
+    epsilon_end: float = shared("epsilon_end", 0.05, when("noisy", False))
+    epsilon_fraction: float = shared("epsilon_fraction", 0.2, when("noisy", False))
     priority_exponent: float = shared("priority_exponent", 0.5)
     importance_exponent: float = shared("importance_exponent", 0.4)
-    munchausen_temperature: float = setting(
-        0.03, "The temperature of the softmax policy.", above=0, only=_MUNCHAUSEN
-    )
-    munchausen_scale: float = setting(
-        0.9, "The log-policy's weight.", at_least=0, at_most=1, only=_MUNCHAUSEN
-    )
-    munchausen_clip: float = setting(
-        1.0,
-        "The log-policy times the temperature is clipped at minus this.",
-        at_least=0,
-        only=_MUNCHAUSEN,
-    )
+    munchausen_temperature: float = shared("munchausen_temperature", 0.03)
+    munchausen_scale: float = shared("munchausen_scale", 0.9)
+    munchausen_clip: float = shared("munchausen_clip", 1.0)
 
 
 class State(NamedTuple):
-    """As `off_policy.State`. `return_stats` is None unless a support follows the returns."""
+    """An `off_policy.State`, plus the bounds on returns that an adaptive support needs."""
 
     learner: Learner
     obs_stats: PyTree
     buffer: replay.State
     return_stats: supports.Bounds | None = None
-
-
-Predict: TypeAlias = Callable[[Observation, Key | None], ActionValues]
-"""A network with its weights. The key draws IQN's quantile levels; with None they are even."""
 
 
 def loss(
@@ -192,98 +129,34 @@ def loss(
     config: Config,
     hypers: Hypers,
 ) -> Metrics:
-    """The `loss` of one step, its `error`, and the `value` of its action, from two keys."""
-    now, following = online(step.obs, keys[0]), target(step.next_obs, keys[1])
-    # The next action is judged apart from `following`. A maximum over the very draws that are then
-    # backed up would add their noise to every target.
-    judge = online if config.double_q and not config.munchausen else target
-    q_t, reward = judge(step.next_obs, None).means(), step.reward
-    choice = choices.encode(step.action)
-    mask, next_mask = choices.mask(step.obs.action_mask), choices.mask(step.next_obs.action_mask)
-    if config.munchausen:
-        tau = hypers.munchausen_temperature
-        before = distributions.Categorical(target(step.obs, None).means() / tau, mask)
-        after = distributions.Categorical(q_t / tau, next_mask)
-        reward += targets.munchausen(
-            before,
-            choice,
-            after,
-            step.discount,
-            tau,
-            hypers.munchausen_scale,
-            hypers.munchausen_clip,
-        )
-        probs = after.probs()
-    else:
-        probs = targets.greedy(q_t, next_mask)
-    backup = Backup(choice, reward, step.discount, probs)
-    delta = hypers.huber_delta if config.head == "mean" else hypers.quantile_delta
-    total, error = now.loss(following, backup, delta)
-    metrics = {"loss": total, "error": error, "value": chosen(now.means(), choice)}
-    if isinstance(now, Atoms):
-        metrics["edge_mass"] = chosen(now.edge_mass(), choice)
-    return metrics
+    """Computes the Q-learning loss of one transition.
 
+    Args:
+      keys: the random keys for IQN's quantile levels, online and target, [2].
+      online: the online network.
+      target: the target network.
+      step: the transition.
+      choices: the env's actions.
+      config: selects the head, and double Q-learning or Munchausen's target.
+      hypers: the traced settings.
 
-def _with_inner_bonuses(
-    window: replay.Window, target: Predict, choices: actions.Choices, hypers: Hypers
-) -> replay.NStep:
-    """A window as one step, with each inner step's entropy bonus and scaled log-policy added."""
-    tau, scale, clip = (
-        hypers.munchausen_temperature,
-        hypers.munchausen_scale,
-        hypers.munchausen_clip,
-    )
-
-    def bonus(obs: Observation, action: Array) -> Array:
-        logits, mask = target(obs, None).means() / tau, choices.mask(obs.action_mask)
-        policy = distributions.Categorical(logits, mask)
-        # Both terms belong to this step's own observation, so neither is discounted further.
-        return targets.munchausen(policy, choices.encode(action), policy, 1.0, tau, scale, clip)
-
-    return window.with_bonuses(jax.vmap(bonus)(window.obs, window.action))
-
-
-def _model(spec: EnvSpec, config: Config, size: int, network: Network | None) -> networks.Model:
-    """A model of (observation, key for noise, key for levels, bound on returns).
-
-    A key of None draws nothing. The bound scales the atoms, and cannot change which action is best.
+    Returns:
+      The `loss`, its `error` for priorities, the action's `value`, and C51's `edge_mass`.
     """
-    # The last hidden layer is the head's, so that dueling and noise have it, as in the papers.
-    trunk, hidden_sizes = config.hidden_sizes[:-1], () if network else config.hidden_sizes[-1:]
-    torso = networks.Torso.of(spec, config)
-    if config.head == "implicit" and not trunk and torso.kind == "mlp":
-        trunk = config.hidden_sizes  # Levels multiply an embedding, and raw features may be 0.
-    embed = networks.embedder(dataclasses.replace(torso, hidden_sizes=trunk), network, "obs")
-
-    def predict(
-        obs: Observation, noise_key: Key | None, level_key: Key | None, bound: Scalar = 1.0
-    ) -> ActionValues:
-        x, n = embed(obs), config.num_quantiles
-        levels = (jnp.arange(n) + 0.5) / n
-        layer = networks.noisy_layers(noise_key) if config.noisy else None
-
-        def head(x: Array, outputs: int) -> Array:
-            return networks.q_head(
-                x,
-                (size, outputs),
-                hidden_sizes,
-                config.activation,
-                dueling=config.dueling,
-                layer=layer,
-            )
-
-        if config.head == "mean":
-            return Means(head(x, 1)[:, 0])
-        if config.head == "categorical":
-            support = supports.atoms(config.min_value, config.max_value, config.num_atoms, bound)
-            return Atoms(head(x, config.num_atoms), support)
-        if config.head == "quantile":
-            return Quantiles(head(x, n), levels)
-        levels = levels if level_key is None else jax.random.uniform(level_key, (n,))
-        return Quantiles(head(networks.with_levels(x, levels), 1)[..., 0].T, levels)
-
-    return networks.model(spec, predict)
+    q_tm1, q_t = online(step.obs, keys[0]), target(step.next_obs, keys[1])
+    if config.munchausen:
+        backup = munchausen.backup(target, step, choices, hypers)
+    else:
+        # Not `q_t.means()`: a maximum over the samples that are backed up would bias the target.
+        selector = (online if config.double_q else target)(step.next_obs, None)
+        greedy = targets.greedy(selector.means(), choices.mask(step.next_obs.action_mask))
+        backup = Backup(choices.encode(step.action), step.reward, step.discount, greedy)
+    delta = hypers.huber_delta if config.head == "mean" else hypers.quantile_delta
+    td_loss, error = q_tm1.loss(q_t, backup, delta)
+    metrics = {"loss": td_loss, "error": error, "value": chosen(q_tm1.means(), backup.action)}
+    if isinstance(q_tm1, Atoms):
+        metrics["edge_mass"] = chosen(q_tm1.edge_mass(), backup.action)
+    return metrics
 
 
 def make(
@@ -298,103 +171,66 @@ def make(
 
     Args:
       spec: the env's spec.
-      config: the settings that shape the program.
-      network: your own torso, in place of all the hidden layers that `config` describes.
+      config: the static settings.
+      network: your own torso, which replaces all the hidden layers that `config` describes.
       optimizer: a function from the learning rate to an optax optimiser, such as `optax.rmsprop`.
-      axis_name: of the devices that one run's data is split over, if it is.
+      axis_name: the axis of the devices that the run's data is split over, or None.
+
+    Returns:
+      The agent.
     """
-    choices = actions.Choices(spec)
-    model = _model(spec, config, choices.size, network)
+    model = QNetwork(spec, config, network)
+    choices, polyak = model.choices, config.target_update == "polyak"
     inner_steps = config.munchausen and config.n_step > 1
     trainer = off_policy.trainer(
         spec, config, prioritized=config.prioritized, axis_name=axis_name, inner_steps=inner_steps
     )
-    adaptive = config.head == "categorical" and math.isinf(config.max_value - config.min_value)
-
-    def make_actor(greedy: bool) -> Actor:
-        def act(
-            key: Key, params: PolicyParams, memory: PyTree, seen: ActorInput
-        ) -> tuple[PyTree, Array, PyTree]:
-            key, noise = jax.random.split(key) if config.noisy and not greedy else (key, None)
-            q = model.apply(params.weights, params.obs_stats, seen.obs, noise, None).means()
-            epsilon = None if greedy else params.epsilon
-            return memory, q_policy.choose(key, choices, q, seen.obs, epsilon), ()
-
-        return Actor(tuple, act)
 
     def init(key: Key, hypers: Hypers) -> State:
         stats = normalization.init_observations(spec, config.normalize_observations)
-        weights = model.init(key, stats, key, None)
-        bounds = supports.init(config.num_envs, axis_name) if adaptive else None
-        learner = off_policy.init_learner(optimizer, hypers, weights)
+        learner = off_policy.init_learner(optimizer, hypers, model.init(key, stats))
+        bounds = supports.init(config.num_envs, axis_name) if model.adaptive_support else None
         return State(learner, stats, trainer.init(), bounds)
 
-    def update_bounds(
-        bounds: supports.Bounds, steps: Transition, hypers: Hypers
-    ) -> supports.Bounds:
-        sizes, margin = jnp.abs(steps.reward), 0.0
-        if config.munchausen:  # Its values hold every entropy bonus, and one log-policy.
-            sizes += hypers.munchausen_temperature * math.log(choices.size)
-            margin = hypers.munchausen_scale * hypers.munchausen_clip
-        return supports.update(bounds, sizes, steps.discount, hypers.discount, margin, axis_name)
-
-    @gradients.differentiable
-    def step(
-        key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
-    ) -> tuple[State, Metrics]:
-        stats = normalization.update_observations(
-            state.obs_stats, rollout.steps.obs.features, axis_name
-        )
-        chain = optimizers.scheduled(optimizer, config, hypers, clock, axis_name)
-        correction = schedules.linear(clock.progress, hypers.importance_exponent, 1.0)
-        bounds = state.return_stats and update_bounds(state.return_stats, rollout.steps, hypers)
+    def update(
+        key: Key, learner: Learner, sample: replay.Sample, context: Context[Hypers], bounds: PyTree
+    ) -> PyTree:
+        steps, stats, hypers = sample.items, context.obs_stats, context.hypers
         bound, target_bound = (bounds.online, bounds.target) if bounds else (1.0, 1.0)
-        if config.target_update == "polyak":
-            target_bound = bound
+        # The batch shares each network's noise, and each transition has its own quantile levels.
+        keys = jax.random.split(key, (1 + len(sample.slots), 2))
+        target = model.bind(learner.target, stats, keys[0, 1], bound if polyak else target_bound)
+        if inner_steps:
+            add_bonuses = jax.vmap(munchausen.with_inner_bonuses, (None, 0, None, None))
+            steps = add_bonuses(target, steps, choices, hypers)
 
-        def update(key: Key, learner: Learner, sample: replay.Sample, _: Array) -> Any:
-            # A batch shares each network's noise, and each of its steps has levels of its own.
-            keys = jax.random.split(key, (1 + len(sample.slots), 2))
+        def losses(weights: hk.Params) -> Metrics:
+            online = model.bind(weights, stats, keys[0, 0], bound)
+            batched = jax.vmap(loss, (0, None, None, 0, None, None, None))
+            return batched(keys[1:], online, target, steps, choices, config, hypers)
 
-            def bind(weights: hk.Params, noise: Key, bound: Scalar) -> Predict:
-                return lambda obs, levels: model.apply(weights, stats, obs, noise, levels, bound)
+        learner, *results = off_policy.td_step(learner, losses, sample, context, config.prioritized)
+        return learner.polyak_update(hypers.polyak_rate) if polyak else learner, *results
 
-            steps, lagging = sample.items, bind(learner.target, keys[0, 1], target_bound)
-            if inner_steps:
-                steps = jax.vmap(lambda w: _with_inner_bonuses(w, lagging, choices, hypers))(steps)
+    learn = off_policy.agent_step(trainer, update, config, optimizer, axis_name)
 
-            def batch_loss(weights: hk.Params) -> tuple[Array, Metrics]:
-                both = bind(weights, keys[0, 0], bound), lagging
-                one = jax.vmap(lambda own, step: loss(own, *both, step, choices, config, hypers))
-                each = one(keys[1:], steps)
-                if config.prioritized:
-                    each["loss"] *= replay.importance_weights(
-                        sample.probabilities, correction, axis_name
-                    )
-                return each["loss"].mean(), each
-
-            grads, each = jax.grad(batch_loss, has_aux=True)(learner.weights)
-            weights, opt_state = optimizers.apply_gradients(
-                chain, grads, learner.weights, learner.opt_state
-            )
-            target = learner.target
-            if config.target_update == "polyak":
-                target = optax.incremental_update(weights, target, hypers.polyak_rate)
-            priorities = (each.pop("error") + 1e-6) ** hypers.priority_exponent
-            return Learner(weights, target, opt_state), jax.tree.map(jnp.mean, each), priorities
-
-        buffer, learner, metrics = trainer.step(
-            key, state.buffer, state.learner, update, rollout, hypers.discount, clock
-        )
-        if config.target_update == "hard":
+    def step(key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock) -> PyTree:
+        if bounds := state.return_stats:
+            rewards, continues = jnp.abs(rollout.steps.reward), rollout.steps.discount
+            margin: Scalar = 0.0
+            if config.munchausen:
+                rewards, margin = munchausen.with_largest_bonuses(rewards, choices.size, hypers)
+            bounds = supports.update(bounds, rewards, continues, hypers.discount, margin, axis_name)
+        state, metrics = learn(key, state, rollout, hypers, clock, bounds)
+        if not polyak:
             due = schedules.crosses(clock, config, config.target_period)
-            learner = learner._replace(target=trees.select(due, learner.weights, learner.target))
-            bounds = bounds and bounds._replace(target=jnp.where(due, bound, target_bound))
-        return State(learner, stats, buffer, bounds), metrics
+            state = state._replace(learner=state.learner.hard_update(due))
+            bounds = bounds and bounds._replace(target=jnp.where(due, bounds.online, bounds.target))
+        return state._replace(return_stats=bounds), metrics
 
     def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
         epsilon = 0.0 if config.noisy else q_policy.epsilon(hypers, clock)
-        epsilon = jnp.where(off_policy.warming_up(config, clock), jnp.float32(1), epsilon)
+        epsilon = off_policy.epsilon(config, clock, epsilon)
         return PolicyParams(state.learner.weights, state.obs_stats, epsilon)
 
-    return Agent(init, step, policy, make_actor(greedy=False), make_actor(greedy=True))
+    return Agent(init, step, policy, model.actor(greedy=False), model.actor(greedy=True))

@@ -21,26 +21,20 @@ from shoal.blocks import (
     settings,
 )
 from shoal.blocks.actor_critic import Network, PolicyParams, State
+from shoal.blocks.distributions import Distribution
 from shoal.blocks.settings import setting, shared
 from shoal.blocks.types import Agent, Array, Clock, EnvSpec, Key, Metrics, Rollout, Transition
 
 __all__ = ["Config", "Hypers", "Network", "Outputs", "PolicyParams", "State", "loss", "make"]
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
-    """The settings that shape the compiled program."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(settings.TorsoConfig):
+    """The static settings, which shape the compiled program."""
 
     num_envs: int = shared("num_envs", 16)
     unroll_length: int = shared("unroll_length", 10)
     learning_rate_schedule: str = shared("learning_rate_schedule", "linear")
-    network: str = shared("network", "auto")
-    hidden_sizes: tuple[int, ...] = shared("hidden_sizes", (64, 64))
-    conv_channels: tuple[int, ...] = shared("conv_channels", (16,))
-    conv_scale: float = shared("conv_scale", 1.0)
-    embedding_size: int = shared("embedding_size", 32)
-    num_blocks: int = shared("num_blocks", 2)
-    num_heads: int = shared("num_heads", 0)
     memory: str = shared("memory", "none")
     memory_size: int = shared("memory_size", 64)
     activation: str = shared("activation", "tanh")
@@ -56,19 +50,19 @@ class Config:
 
 @settings.hypers
 class Hypers:
-    """The settings that are traced, so that a sweep over them compiles once."""
+    """The traced settings. A sweep over them compiles only once."""
 
     learning_rate: float = shared("learning_rate", 1e-3)
     discount: float = shared("discount", 0.99)
-    vtrace_lambda: float = setting(1.0, "The targets' trace decay.", at_least=0, at_most=1)
-    max_importance: float = setting(1.0, "Importance weights are clipped at this.", above=0)
+    vtrace_lambda: float = setting(1.0, "The lambda of V-trace.", at_least=0, at_most=1)
+    max_importance: float = setting(1.0, "V-trace's clip on importance weights.", above=0)
     entropy_cost: float = shared("entropy_cost", 0.001)
     value_cost: float = shared("value_cost", 0.5)
     max_grad_norm: float = shared("max_grad_norm", 0.5)
 
 
 class Outputs(NamedTuple):
-    """What the learner's network makes of each step of a trajectory, [T]."""
+    """The learner's outputs for each step of one trajectory, all [T]."""
 
     log_prob: Array
     entropy: Array
@@ -76,28 +70,44 @@ class Outputs(NamedTuple):
     next_value: Array
 
 
-def loss(now: Outputs, steps: Transition, behavior_log_prob: Array, hypers: Hypers) -> Metrics:
-    """The `loss` of each step of one trajectory, beside its parts and diagnostics."""
+def loss(outputs: Outputs, steps: Transition, behavior_log_prob: Array, hypers: Hypers) -> Metrics:
+    """Computes the V-trace actor-critic loss along one trajectory.
+
+    Args:
+      outputs: the learner's log-probabilities, entropies and values, [T].
+      steps: the transitions, [T].
+      behavior_log_prob: the actions' log-probabilities under the policy that acted, [T].
+      hypers: the traced settings.
+
+    Returns:
+      The total `loss` of each step, with its parts and diagnostics, all [T].
+    """
     target, advantage = returns.vtrace(
         steps.reward,
         hypers.discount * steps.discount,
         steps.last,
-        now.value,
-        now.next_value,
-        jnp.exp(now.log_prob - behavior_log_prob),
+        outputs.value,
+        outputs.next_value,
+        jnp.exp(outputs.log_prob - behavior_log_prob),
         hypers.vtrace_lambda,
         hypers.max_importance,
     )
-    policy_loss = losses.policy_gradient(now.log_prob, advantage)
-    value_loss = losses.squared_error(now.value, target)
+    policy_loss = losses.policy_gradient(outputs.log_prob, advantage)
+    value_loss = losses.squared_error(outputs.value, target)
     return {
-        "loss": policy_loss + hypers.value_cost * value_loss - hypers.entropy_cost * now.entropy,
+        "loss": policy_loss
+        + hypers.value_cost * value_loss
+        - hypers.entropy_cost * outputs.entropy,
         "policy_loss": policy_loss,
         "value_loss": value_loss,
-        "entropy": now.entropy,
-        "approx_kl": losses.approximate_kl(now.log_prob, behavior_log_prob),
-        "value": now.value,
+        "entropy": outputs.entropy,
+        "approx_kl": losses.approximate_kl(outputs.log_prob, behavior_log_prob),
+        "value": outputs.value,
     }
+
+
+def _log_prob_and_entropy(policy: Distribution, raw_action: Array) -> tuple[Array, Array]:
+    return policy.log_prob(raw_action), policy.entropy()
 
 
 def make(
@@ -112,10 +122,13 @@ def make(
 
     Args:
       spec: the env's spec.
-      config: the settings that shape the program.
+      config: the static settings.
       network: your own network, as for `ppo.make`.
       optimizer: a function from the learning rate to an optax optimiser, such as `optax.rmsprop`.
-      axis_name: of the devices that one run's data is split over, if it is.
+      axis_name: the axis of the devices that the run's data is split over, or None.
+
+    Returns:
+      The agent.
     """
     model = actor_critic.model(spec, config, network)
 
@@ -124,29 +137,29 @@ def make(
         key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
     ) -> tuple[State, Metrics]:
         weights, stats = state.params
-        sums, steps, scale = actor_critic.scale_rewards(
+        return_stats, steps, scale = actor_critic.scale_rewards(
             state.return_stats, rollout.steps, config, hypers.discount, axis_name
         )
+        raw_action, behavior_log_prob = steps.extras
 
         def batch_loss(weights: hk.Params) -> tuple[Array, Metrics]:
             memories, (policy, value) = model.unroll(
                 weights, stats, rollout.memory, steps.obs, steps.first
             )
-            fixed, memories = jax.lax.stop_gradient((weights, memories))
-            _, next_value = model.following(fixed, stats, memories, steps.next_obs)
-            judge = jax.vmap(jax.vmap(lambda one, draw: (one.log_prob(draw), one.entropy())))
-            log_prob, entropy = judge(policy, steps.extras[0])
-            now = Outputs(log_prob, entropy, value, next_value)
-            each = jax.vmap(loss, (1, 1, 1, None))(now, steps, steps.extras[1], hypers)
-            metrics = jax.tree.map(jnp.mean, each)
+            frozen, memories = jax.lax.stop_gradient((weights, memories))
+            _, next_value = model.following(frozen, stats, memories, steps.next_obs)
+            log_prob, entropy = jax.vmap(jax.vmap(_log_prob_and_entropy))(policy, raw_action)
+            outputs = Outputs(log_prob, entropy, value, next_value)
+            metrics = jax.vmap(loss, (1, 1, 1, None))(outputs, steps, behavior_log_prob, hypers)
+            metrics = jax.tree.map(jnp.mean, metrics)
             return metrics["loss"], metrics
 
         grads, metrics = jax.grad(batch_loss, has_aux=True)(weights)
-        chain = optimizers.scheduled(optimizer, config, hypers, clock, axis_name)
-        weights, opt_state = optimizers.apply_gradients(chain, grads, weights, state.opt_state)
+        scheduled = optimizers.scheduled(optimizer, config, hypers, clock, axis_name)
+        weights, opt_state = optimizers.apply_gradients(scheduled, grads, weights, state.opt_state)
         stats = normalization.update_observations(stats, steps.obs.features, axis_name)
         metrics["value"] *= scale
-        return State(PolicyParams(weights, stats), opt_state, sums), metrics
+        return State(PolicyParams(weights, stats), opt_state, return_stats), metrics
 
     def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
         return state.params

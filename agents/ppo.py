@@ -1,7 +1,7 @@
-"""Proximal policy optimisation, for discrete, multi-discrete and continuous actions.
+"""Proximal policy optimisation (PPO), for discrete, multi-discrete and continuous actions.
 
-See "Proximal Policy Optimization Algorithms" (Schulman et al., 2017). With one gradient step on
-each rollout and the plain policy gradient, it is the advantage actor-critic, `A2C`.
+See "Proximal Policy Optimization Algorithms" (Schulman et al., 2017). With the plain policy
+gradient and one gradient step on each rollout, it is the advantage actor-critic, `A2C`.
 """
 
 import dataclasses
@@ -41,9 +41,9 @@ from shoal.blocks.types import (
 __all__ = ["A2C", "Config", "Hypers", "Network", "PolicyParams", "Sample", "State", "loss", "make"]
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
-    """The settings that shape the compiled program."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(settings.TorsoConfig):
+    """The static settings, which shape the compiled program."""
 
     num_envs: int = shared("num_envs", 32)
     unroll_length: int = shared("unroll_length", 64)
@@ -51,17 +51,10 @@ class Config:
     num_minibatches: int = shared("num_minibatches", 8)
     objective: str = setting(
         "clip",
-        "The policy's loss: clipped, with a KL penalty, DPO's, or the plain policy gradient.",
+        "The policy loss: PPO's clipped one, a KL penalty, DPO's, or the plain policy gradient.",
         choices=("clip", "kl", "dpo", "plain"),
     )
     learning_rate_schedule: str = shared("learning_rate_schedule", "linear")
-    network: str = shared("network", "auto")
-    hidden_sizes: tuple[int, ...] = shared("hidden_sizes", (64, 64))
-    conv_channels: tuple[int, ...] = shared("conv_channels", (16,))
-    conv_scale: float = shared("conv_scale", 1.0)
-    embedding_size: int = shared("embedding_size", 32)
-    num_blocks: int = shared("num_blocks", 2)
-    num_heads: int = shared("num_heads", 0)
     memory: str = shared("memory", "none")
     memory_size: int = shared("memory_size", 64)
     activation: str = shared("activation", "tanh")
@@ -74,7 +67,7 @@ class Config:
 
     def __post_init__(self) -> None:
         settings.check(self)
-        minibatches.check(self)
+        minibatches.check(self, recurrent=self.memory != "none")
         if self.num_envs * self.unroll_length == self.num_minibatches and self.normalize_advantages:
             raise InputError(
                 "A minibatch of one sample has a standardised advantage of 0, so nothing would be "
@@ -82,33 +75,29 @@ class Config:
             )
 
 
-A2C = Config(
-    objective="plain",
-    num_envs=16,
-    unroll_length=8,
-    num_epochs=1,
-    num_minibatches=1,
-)
+A2C = Config(objective="plain", num_envs=16, unroll_length=8, num_epochs=1, num_minibatches=1)
 
 
 @settings.hypers
 class Hypers:
-    """The settings that are traced, so that a sweep over them compiles once."""
+    """The traced settings. A sweep over them compiles only once."""
 
     learning_rate: float = shared("learning_rate", 1e-3)
     discount: float = shared("discount", 0.99)
-    gae_lambda: float = setting(0.95, "The advantages' trace decay.", at_least=0, at_most=1)
+    gae_lambda: float = setting(
+        0.95, "The lambda of generalised advantage estimation (GAE).", at_least=0, at_most=1
+    )
     clip_epsilon: float = setting(
-        0.2, "How far a probability ratio may move from 1.", above=0, only=when("objective", "clip")
+        0.2, "The clip range of the probability ratio.", above=0, only=when("objective", "clip")
     )
     kl_cost: float = setting(
-        3.0, "The weight of the KL penalty.", at_least=0, only=when("objective", "kl")
+        3.0, "The coefficient of the KL penalty.", at_least=0, only=when("objective", "kl")
     )
     dpo_alpha: float = setting(
-        2.0, "DPO's bound where advantages are positive.", above=0, only=when("objective", "dpo")
+        2.0, "DPO's alpha, for positive advantages.", above=0, only=when("objective", "dpo")
     )
     dpo_beta: float = setting(
-        0.6, "DPO's bound where they are negative.", above=0, only=when("objective", "dpo")
+        0.6, "DPO's beta, for negative advantages.", above=0, only=when("objective", "dpo")
     )
     entropy_cost: float = shared("entropy_cost", 0.01)
     value_cost: float = shared("value_cost", 0.5)
@@ -116,9 +105,16 @@ class Hypers:
 
 
 class Sample(NamedTuple):
-    """What the loss needs to know of one step."""
+    """What the loss needs to know about one step.
 
-    draw: Array
+    Attributes:
+      raw_action: the policy's sample, before any clipping or squashing.
+      log_prob: its log-probability under the policy that acted.
+      advantage: its estimated advantage.
+      target: the target of the value function.
+    """
+
+    raw_action: Array
     log_prob: Array
     advantage: Array
     target: Array
@@ -127,8 +123,19 @@ class Sample(NamedTuple):
 def loss(
     policy: Distribution, value: Array, sample: Sample, hypers: Hypers, objective: str = "clip"
 ) -> Metrics:
-    """The `loss` of one sample, beside its parts and diagnostics."""
-    log_prob, entropy = policy.log_prob(sample.draw), policy.entropy()
+    """Computes the actor-critic loss of one step.
+
+    Args:
+      policy: the current policy at the step's observation.
+      value: the current value of that observation.
+      sample: the action, its advantage and the value target.
+      hypers: the traced settings.
+      objective: the policy loss: "clip", "kl", "dpo" or "plain".
+
+    Returns:
+      The total `loss`, with its parts and diagnostics, all scalars.
+    """
+    log_prob, entropy = policy.log_prob(sample.raw_action), policy.entropy()
     step = (log_prob, sample.log_prob, sample.advantage)
     policy_loss = {
         "clip": lambda: losses.clipped_surrogate(*step, hypers.clip_epsilon),
@@ -158,11 +165,14 @@ def make(
 
     Args:
       spec: the env's spec.
-      config: the settings that shape the program.
-      network: your own network, in place of the one that `config` describes. It gives logits or
-        means; the mask and the action noise are applied to them here.
+      config: the static settings.
+      network: your own network, which replaces the built-in one. It returns logits or means, and
+        the agent applies the action mask and the action noise to them.
       optimizer: a function from the learning rate to an optax optimiser, such as `optax.sgd`.
-      axis_name: of the devices that one run's data is split over, if it is.
+      axis_name: the axis of the devices that the run's data is split over, or None.
+
+    Returns:
+      The agent.
     """
     model = actor_critic.model(spec, config, network)
 
@@ -184,10 +194,11 @@ def make(
             v_t,
             hypers.gae_lambda,
         )
-        draw, log_prob = steps.extras
-        data = steps.obs, steps.first, Sample(draw, log_prob, advantage, target=advantage + v_tm1)
+        raw_action, log_prob = steps.extras
+        samples = Sample(raw_action, log_prob, advantage, target=advantage + v_tm1)
+        data = steps.obs, steps.first, samples
 
-        chain = optimizers.scheduled(optimizer, config, hypers, clock, axis_name)
+        scheduled = optimizers.scheduled(optimizer, config, hypers, clock, axis_name)
 
         def batch_loss(weights: hk.Params, data: PyTree, memory: PyTree) -> tuple[Array, Metrics]:
             obs, first, batch = data
@@ -196,15 +207,15 @@ def make(
                     advantage=normalization.standardize(batch.advantage, axis_name)
                 )
             _, outputs = model.unroll(weights, stats, memory, obs, first)
-            each = jax.vmap(functools.partial(loss, hypers=hypers, objective=config.objective))
-            metrics = jax.tree.map(jnp.mean, each(*trees.merge_leading((*outputs, batch))))
+            batched = jax.vmap(functools.partial(loss, hypers=hypers, objective=config.objective))
+            metrics = jax.tree.map(jnp.mean, batched(*trees.merge_leading((*outputs, batch))))
             return metrics["loss"], metrics
 
-        update = optimizers.gradient_step(chain, batch_loss)
+        update = optimizers.gradient_step(scheduled, batch_loss)
         (weights, opt_state), metrics = minibatches.epochs(
             key, update, (weights, state.opt_state), data, rollout.memory, config, axis_name
         )
-        # Only now: the ratios above must see observations as the actor saw them.
+        # Updated last, so that the ratios above see observations normalised as the actor did.
         stats = normalization.update_observations(stats, steps.obs.features, axis_name)
         metrics["value"] = scale * v_tm1.mean()
         return State(PolicyParams(weights, stats), opt_state, return_stats), metrics

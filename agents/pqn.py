@@ -1,10 +1,11 @@
-"""The parallelised Q-network: Q(lambda) on fresh rollouts, with no replay and no target network.
+"""The parallelised Q-network (PQN): Q(lambda) with no replay and no target network.
 
 See "Simplifying Deep Temporal Difference Learning" (Gallici et al., 2025). Layer normalisation and
-many parallel envs are what keep it stable.
+many parallel envs keep it stable.
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import haiku as hk
@@ -18,6 +19,7 @@ from shoal.blocks import (
     gradients,
     losses,
     minibatches,
+    networks,
     normalization,
     optimizers,
     parallel,
@@ -44,40 +46,32 @@ from shoal.blocks.types import (
 __all__ = ["Config", "Hypers", "Network", "PolicyParams", "State", "loss", "make"]
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
-    """The settings that shape the compiled program."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(settings.TorsoConfig):
+    """The static settings, which shape the compiled program."""
 
     num_envs: int = shared("num_envs", 32)
     unroll_length: int = shared("unroll_length", 32)
     num_epochs: int = shared("num_epochs", 4)
     num_minibatches: int = shared("num_minibatches", 8)
     learning_rate_schedule: str = shared("learning_rate_schedule", "linear")
-    network: str = shared("network", "auto")
-    hidden_sizes: tuple[int, ...] = shared("hidden_sizes", (64, 64))
-    conv_channels: tuple[int, ...] = shared("conv_channels", (16,))
-    conv_scale: float = shared("conv_scale", 1.0)
-    embedding_size: int = shared("embedding_size", 32)
-    num_blocks: int = shared("num_blocks", 2)
-    num_heads: int = shared("num_heads", 0)
     memory: str = shared("memory", "none")
     memory_size: int = shared("memory_size", 64)
-    activation: str = shared("activation", "relu")
     layer_norm: bool = shared("layer_norm", True)
     normalize_observations: bool = shared("normalize_observations", True)
 
     def __post_init__(self) -> None:
         settings.check(self)
-        minibatches.check(self)
+        minibatches.check(self, recurrent=self.memory != "none")
 
 
 @settings.hypers
 class Hypers:
-    """The settings that are traced, so that a sweep over them compiles once."""
+    """The traced settings. A sweep over them compiles only once."""
 
     learning_rate: float = shared("learning_rate", 1e-3)
     discount: float = shared("discount", 0.99)
-    q_lambda: float = setting(0.65, "The targets' trace decay.", at_least=0, at_most=1)
+    q_lambda: float = setting(0.65, "The lambda of Q(lambda) returns.", at_least=0, at_most=1)
     epsilon_start: float = shared("epsilon_start", 1.0)
     epsilon_end: float = shared("epsilon_end", 0.05)
     epsilon_fraction: float = shared("epsilon_fraction", 0.2)
@@ -85,7 +79,7 @@ class Hypers:
 
 
 class State(NamedTuple):
-    """What PQN learns."""
+    """PQN's state. `obs_stats` is None without normalisation."""
 
     weights: hk.Params
     obs_stats: PyTree
@@ -93,9 +87,47 @@ class State(NamedTuple):
 
 
 def loss(q: Array, choice: Array, target: Array) -> Metrics:
-    """The `loss` of one step, from its action values [A], and the `value` of the action taken."""
+    """Computes the squared error of one action value.
+
+    Args:
+      q: the action values, [A].
+      choice: the index of the action taken.
+      target: its Q(lambda) return.
+
+    Returns:
+      The `loss`, and the `value` of the action taken.
+    """
     value = action_values.chosen(q, choice)
     return {"loss": losses.squared_error(value, target), "value": value}
+
+
+def _max_q(choices: actions.Choices, memory: PyTree, obs: Observation, q: Array) -> Array:
+    """Returns the value of the best legal action. The actor records it in `extras`."""
+    return jnp.sum(q * targets.greedy(q, choices.mask(obs.action_mask)))
+
+
+def _next_values(
+    model: networks.Recurrent, choices: actions.Choices, state: State, rollout: Rollout
+) -> Array:
+    """Returns max Q(next_obs), [T, B].
+
+    Reuses the actor's values, except at truncations and on the last step.
+    """
+    steps, weights, stats = rollout.steps, state.weights, state.obs_stats
+    memories, _ = model.unroll(weights, stats, rollout.memory, steps.obs, steps.first)
+    missing = (steps.last & (steps.discount > 0)).at[-1].set(True)
+
+    def compute(memory: PyTree, obs: Observation) -> Array:
+        _, q = model.step(weights, stats, memory, obs, jnp.array(False))
+        return _max_q(choices, memory, obs, q)
+
+    def fill_in(time_step: PyTree) -> Array:
+        missing, recorded, *inputs = time_step
+        computed = jax.lax.cond(missing.any(), jax.vmap(compute), lambda *_: recorded, *inputs)
+        return jnp.where(missing, computed, recorded)
+
+    recorded = jnp.roll(steps.extras, -1, axis=0)
+    return parallel.in_slices(fill_in, (missing, recorded, memories, steps.next_obs))
 
 
 def make(
@@ -110,10 +142,13 @@ def make(
 
     Args:
       spec: the env's spec.
-      config: the settings that shape the program.
-      network: your own torso, in place of the one that `config` describes.
+      config: the static settings.
+      network: your own torso, which replaces the built-in one.
       optimizer: a function from the learning rate to an optax optimiser, such as `optax.radam`.
-      axis_name: of the devices that one run's data is split over, if it is.
+      axis_name: the axis of the devices that the run's data is split over, or None.
+
+    Returns:
+      The agent.
     """
     choices, model = actions.Choices(spec), q_policy.model(spec, config, network)
 
@@ -122,33 +157,12 @@ def make(
         weights = model.init(key, stats)
         return State(weights, stats, optimizers.init(optimizer, hypers, weights))
 
-    def best_value(_: PyTree, obs: Observation, q: Array) -> Array:
-        return jnp.sum(q * targets.greedy(q, choices.mask(obs.action_mask)))
-
-    def next_values(weights: hk.Params, stats: PyTree, rollout: Rollout) -> Array:
-        """The best value after each step, [T, B]. The actor noted those that it went on to see."""
-        steps = rollout.steps
-        memories, _ = model.unroll(weights, stats, rollout.memory, steps.obs, steps.first)
-        unseen = (steps.last & (steps.discount > 0)).at[-1].set(True)
-
-        def judge(memory: PyTree, obs: Observation) -> Array:
-            _, q = model.step(weights, stats, memory, obs, jnp.array(False))
-            return best_value(memory, obs, q)
-
-        def at_one_time(now: PyTree) -> Array:
-            unseen, noted, *inputs = now
-            judged = jax.lax.cond(unseen.any(), jax.vmap(judge), lambda *_: noted, *inputs)
-            return jnp.where(unseen, judged, noted)
-
-        noted = jnp.roll(steps.extras, -1, axis=0)
-        return parallel.in_slices(at_one_time, (unseen, noted, memories, steps.next_obs))
-
     @gradients.differentiable
     def step(
         key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
     ) -> tuple[State, Metrics]:
         steps, (weights, stats, opt_state) = rollout.steps, state
-        v_t = next_values(weights, stats, rollout)
+        v_t = _next_values(model, choices, state, rollout)
         target = jax.vmap(returns.lambda_returns, (1, 1, 1, 1, None), 1)(
             steps.reward, hypers.discount * steps.discount, steps.last, v_t, hypers.q_lambda
         )
@@ -158,11 +172,11 @@ def make(
             obs, first, action, target = data
             _, q = model.unroll(weights, stats, memory, obs, first)
             q, action, target = trees.merge_leading((q, action, target))
-            each = jax.vmap(loss)(q, jax.vmap(choices.encode)(action), target)
-            return each["loss"].mean(), jax.tree.map(jnp.mean, each)
+            metrics = jax.vmap(loss)(q, jax.vmap(choices.encode)(action), target)
+            return metrics["loss"].mean(), jax.tree.map(jnp.mean, metrics)
 
-        chain = optimizers.scheduled(optimizer, config, hypers, clock, axis_name)
-        update = optimizers.gradient_step(chain, batch_loss)
+        scheduled = optimizers.scheduled(optimizer, config, hypers, clock, axis_name)
+        update = optimizers.gradient_step(scheduled, batch_loss)
         (weights, opt_state), metrics = minibatches.epochs(
             key, update, (weights, opt_state), data, rollout.memory, config, axis_name
         )
@@ -172,5 +186,6 @@ def make(
     def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
         return PolicyParams(state.weights, state.obs_stats, q_policy.epsilon(hypers, clock))
 
-    actors = (q_policy.actor(model, choices, g, extras=best_value) for g in (False, True))
+    extras = functools.partial(_max_q, choices)
+    actors = (q_policy.actor(model, choices, greedy, extras=extras) for greedy in (False, True))
     return Agent(init, step, policy, *actors)

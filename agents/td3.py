@@ -1,23 +1,22 @@
-"""Twin delayed deep deterministic policy gradients, for bounded continuous actions.
+"""Twin delayed deep deterministic policy gradients (TD3), for bounded continuous actions.
 
 See "Addressing Function Approximation Error in Actor-Critic Methods" (Fujimoto et al., 2018).
 Without its three changes it is `DDPG`: "Continuous Control with Deep Reinforcement Learning"
-(Lillicrap et al., 2016). Actions, and all noise on them, are on a scale whose bounds are -1 and 1.
+(Lillicrap et al., 2016). Actions, and all noise on them, are scaled to [-1, 1].
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
-import optax
 
 from shoal.blocks import (
     actions,
-    gradients,
     losses,
     networks,
     normalization,
@@ -26,23 +25,11 @@ from shoal.blocks import (
     replay,
     settings,
     targets,
-    trees,
 )
-from shoal.blocks.off_policy import State
+from shoal.blocks.critics import Critics, Network
+from shoal.blocks.off_policy import Context, State
 from shoal.blocks.settings import setting, shared, when
-from shoal.blocks.types import (
-    Actor,
-    ActorInput,
-    Agent,
-    Array,
-    Clock,
-    EnvSpec,
-    Key,
-    Metrics,
-    Observation,
-    PyTree,
-    Rollout,
-)
+from shoal.blocks.types import Agent, Array, Clock, EnvSpec, Key, Metrics, Observation, PyTree
 
 __all__ = [
     "DDPG",
@@ -52,26 +39,21 @@ __all__ = [
     "Network",
     "PolicyParams",
     "State",
+    "actor_loss",
     "loss",
     "make",
 ]
 
-Network: TypeAlias = Callable[[Observation, Array | None], Array]
-"""A Haiku function from one observation and an action to a vector, on which the agent puts a linear
-layer. The action lies between -1 and 1, and is None for the actor."""
-
 _SMOOTH = when("smooth_targets", True)
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
-    """The settings that shape the compiled program."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(settings.TorsoConfig):
+    """The static settings, which shape the compiled program."""
 
     num_critics: int = shared("num_critics", 2)
-    policy_delay: int = setting(
-        2, "Critic updates for each of the actor and the targets.", at_least=1
-    )
-    smooth_targets: bool = setting(True, "Add noise to the target's action.")
+    policy_delay: int = setting(2, "Critic updates per actor and target update.", at_least=1)
+    smooth_targets: bool = setting(True, "Use target policy smoothing: noise on the next action.")
     n_step: int = shared("n_step", 1)
     num_envs: int = shared("num_envs", 8)
     unroll_length: int = shared("unroll_length", 1)
@@ -80,14 +62,6 @@ class Config:
     replay_capacity: int = shared("replay_capacity", 100_000)
     warmup_steps: int = shared("warmup_steps", 1000)
     learning_rate_schedule: str = shared("learning_rate_schedule", "linear")
-    network: str = shared("network", "auto")
-    hidden_sizes: tuple[int, ...] = shared("hidden_sizes", (64, 64))
-    conv_channels: tuple[int, ...] = shared("conv_channels", (16,))
-    conv_scale: float = shared("conv_scale", 1.0)
-    embedding_size: int = shared("embedding_size", 32)
-    num_blocks: int = shared("num_blocks", 2)
-    num_heads: int = shared("num_heads", 0)
-    activation: str = shared("activation", "relu")
     layer_norm: bool = shared("layer_norm", False)
     normalize_observations: bool = shared("normalize_observations", True)
 
@@ -101,25 +75,28 @@ DDPG = Config(num_critics=1, policy_delay=1, smooth_targets=False)
 
 @settings.hypers
 class Hypers:
-    """The settings that are traced, so that a sweep over them compiles once."""
+    """The traced settings. A sweep over them compiles only once."""
 
     learning_rate: float = shared("learning_rate", 2e-3)
     discount: float = shared("discount", 0.99)
     max_grad_norm: float = shared("max_grad_norm", math.inf)
     polyak_rate: float = shared("polyak_rate", 0.01)
     action_noise: float = setting(
-        0.1, "The exploration noise's deviation, as a share of half the range.", at_least=0
+        0.1, "The exploration noise's standard deviation, in half action ranges.", at_least=0
     )
     target_noise: float = setting(
-        0.2, "The deviation of the target's noise, on that scale.", at_least=0, only=_SMOOTH
+        0.2,
+        "The smoothing noise's standard deviation, in the same units.",
+        at_least=0,
+        only=_SMOOTH,
     )
     target_noise_clip: float = setting(
-        0.5, "The bound on the target's noise.", at_least=0, only=_SMOOTH
+        0.5, "The smoothing noise is clipped to this size.", at_least=0, only=_SMOOTH
     )
 
 
 class PolicyParams(NamedTuple):
-    """All that acting needs. `obs_stats` is None unless observations are normalised."""
+    """Everything that acting needs. `obs_stats` is None without normalisation."""
 
     weights: hk.Params
     obs_stats: PyTree
@@ -128,16 +105,43 @@ class PolicyParams(NamedTuple):
 
 
 class Learner(NamedTuple):
-    """What a gradient step changes."""
+    """The actor and the critics, each with its own target network and optimiser state."""
 
     actor: off_policy.Learner
     critics: off_policy.Learner
 
 
 def loss(q: Array, q_t: Array, step: replay.NStep) -> Metrics:
-    """The critics' loss on one step, from their values and their targets' next, both [K]."""
+    """Computes the critics' loss on one transition, by clipped double Q-learning.
+
+    Args:
+      q: each critic's value of the action taken, [K].
+      q_t: each target critic's value of the target policy's next action, [K].
+      step: the transition.
+
+    Returns:
+      The `critic_loss`, summed over the critics, and the first critic's `value`.
+    """
     target = jnp.full_like(q, step.reward + step.discount * q_t.min())
     return {"critic_loss": losses.squared_error(q, target).sum(), "value": q[0]}
+
+
+def actor_loss(
+    actor: Callable[[Observation], Array],
+    critic: Callable[[Observation, Array], Array],
+    obs: Observation,
+) -> Array:
+    """Computes -Q(s, pi(s)), whose gradient is minus the deterministic policy gradient.
+
+    Args:
+      actor: the policy, from an observation to an action, [A].
+      critic: from an observation and an action [A] to a scalar value.
+      obs: one observation.
+
+    Returns:
+      The loss, a scalar.
+    """
+    return -critic(obs, actor(obs))
 
 
 def make(
@@ -152,113 +156,74 @@ def make(
 
     Args:
       spec: the env's spec.
-      config: the settings that shape the program.
-      network: your own torso. The actor and each critic get a copy with weights of its own.
+      config: the static settings.
+      network: your own torso. The actor and each critic get a copy with its own weights.
       optimizer: a function from the learning rate to an optax optimiser, such as `optax.adamw`.
-      axis_name: of the devices that one run's data is split over, if it is.
+      axis_name: the axis of the devices that the run's data is split over, or None.
+
+    Returns:
+      The agent.
     """
-    box, torso = actions.UnitBox(spec), networks.Torso.of(spec, config)
-    embed = networks.embedder(torso, network, "obs", "action")
+    box = actions.UnitBox(spec)
+    embed = networks.embedder(networks.Torso.of(spec, config), network, "obs", "action")
     actor = networks.model(
         spec, lambda obs: jnp.tanh(networks.dense(embed(obs, None), box.size, 0.01, "policy"))
     )
-    critic = networks.model(
-        spec, lambda *inputs: networks.dense(embed(*inputs), 1, 0.1, "value")[0]
-    )
-    critics = networks.ensemble(critic, config.num_critics)
+    critics = Critics(spec, embed, config.num_critics)
     trainer = off_policy.trainer(spec, config, axis_name=axis_name)
-
-    def make_actor(greedy: bool) -> Actor:
-        def act(
-            key: Key, params: PolicyParams, memory: PyTree, seen: ActorInput
-        ) -> tuple[PyTree, Array, PyTree]:
-            action = actor.apply(params.weights, params.obs_stats, seen.obs)
-            if not greedy:
-                noisy = action + params.action_noise * jax.random.normal(key, action.shape)
-                random = jax.random.uniform(key, action.shape, minval=-1)
-                action = jnp.where(params.warming_up, random, noisy)
-            return memory, box.decode(action), ()
-
-        return Actor(tuple, act)
 
     def init(key: Key, hypers: Hypers) -> State:
         stats = normalization.init_observations(spec, config.normalize_observations)
         actor_key, critic_key = jax.random.split(key)
-        both = actor.init(actor_key, stats), critics.init(critic_key, stats, jnp.zeros(box.size))
-        parts = (off_policy.init_learner(optimizer, hypers, own) for own in both)
-        return State(Learner(*parts), stats, trainer.init())
+        weights = actor.init(actor_key, stats), critics.init(critic_key, stats)
+        learner = Learner(*(off_policy.init_learner(optimizer, hypers, w) for w in weights))
+        return State(learner, stats, trainer.init())
 
-    @gradients.differentiable
-    def step(
-        key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
-    ) -> tuple[State, Metrics]:
-        stats = normalization.update_observations(
-            state.obs_stats, rollout.steps.obs.features, axis_name
-        )
-        chain = optimizers.scheduled(optimizer, config, hypers, clock, axis_name)
+    def update(
+        key: Key, learner: Learner, sample: replay.Sample, context: Context[Hypers]
+    ) -> PyTree:
+        stats, hypers, steps = context.obs_stats, context.hypers, sample.items
 
-        def descend(part: off_policy.Learner, grads: hk.Params) -> off_policy.Learner:
-            weights, opt_state = optimizers.apply_gradients(
-                chain, grads, part.weights, part.opt_state
-            )
-            return off_policy.Learner(weights, part.target, opt_state)
+        def target_values(key: Key, next_obs: Observation) -> Array:
+            a_t = actor.apply(learner.actor.target, stats, next_obs)
+            if config.smooth_targets:
+                noise = hypers.target_noise, hypers.target_noise_clip
+                a_t = targets.smoothed_action(key, a_t, *noise)
+            return critics.values(learner.critics.target, stats, next_obs, a_t)
 
-        def follow(part: off_policy.Learner) -> off_policy.Learner:
-            return part._replace(
-                target=optax.incremental_update(part.weights, part.target, hypers.polyak_rate)
-            )
+        def critic_objective(weights: hk.Params) -> tuple[Array, Metrics]:
+            q_t = jax.vmap(target_values)(jax.random.split(key, len(steps.reward)), steps.next_obs)
+            values = jax.vmap(functools.partial(critics.values, weights, stats))
+            q = values(steps.obs, jax.vmap(box.encode)(steps.action))
+            metrics = jax.tree.map(jnp.mean, jax.vmap(loss)(q, q_t, steps))
+            return metrics["critic_loss"], metrics
 
-        def improve_critics(
-            key: Key, learner: Learner, batch: replay.NStep
-        ) -> tuple[off_policy.Learner, Metrics]:
-            def step_loss(key: Key, weights: hk.Params, step: replay.NStep) -> Metrics:
-                action = actor.apply(learner.actor.target, stats, step.next_obs)
-                if config.smooth_targets:
-                    action = targets.smoothed_action(
-                        key, action, hypers.target_noise, hypers.target_noise_clip
-                    )
-                q_t = critics.apply(learner.critics.target, stats, step.next_obs, action)
-                return loss(
-                    critics.apply(weights, stats, step.obs, box.encode(step.action)), q_t, step
-                )
+        new_critics, metrics = learner.critics.gradient_step(context.optimizer, critic_objective)
 
-            def batch_loss(weights: hk.Params) -> tuple[Array, Metrics]:
-                keys = jax.random.split(key, len(batch.reward))
-                metrics = jax.tree.map(
-                    jnp.mean, jax.vmap(step_loss, (0, None, 0))(keys, weights, batch)
-                )
-                return metrics["critic_loss"], metrics
+        def actor_objective(weights: hk.Params) -> tuple[Array, Metrics]:
+            policy = functools.partial(actor.apply, weights, stats)
+            critic = functools.partial(critics.first_value, new_critics.weights, stats)
+            return jax.vmap(actor_loss, (None, None, 0))(policy, critic, steps.obs).mean(), {}
 
-            grads, metrics = jax.grad(batch_loss, has_aux=True)(learner.critics.weights)
-            return descend(learner.critics, grads), metrics
+        def update_actor_and_targets() -> Learner:
+            new_actor, _ = learner.actor.gradient_step(context.optimizer, actor_objective)
+            rate = hypers.polyak_rate
+            return Learner(new_actor.polyak_update(rate), new_critics.polyak_update(rate))
 
-        def improve_actor(learner: Learner, observations: Observation) -> Learner:
-            first = trees.take(learner.critics.weights, 0)
-
-            def value(weights: hk.Params, obs: Observation) -> Array:
-                return critic.apply(first, stats, obs, actor.apply(weights, stats, obs))
-
-            grads = jax.grad(lambda w: -jax.vmap(value, (None, 0))(w, observations).mean())(
-                learner.actor.weights
-            )
-            return Learner(follow(descend(learner.actor, grads)), follow(learner.critics))
-
-        def update(key: Key, learner: Learner, sample: replay.Sample, count: Array) -> Any:
-            improved, metrics = improve_critics(key, learner, sample.items)
-            learner = learner._replace(critics=improved)
-            due = (count + 1) % config.policy_delay == 0
-            learner = jax.lax.cond(
-                due, improve_actor, lambda same, _: same, learner, sample.items.obs
-            )
-            return learner, metrics, None
-
-        buffer, learner, metrics = trainer.step(
-            key, state.buffer, state.learner, update, rollout, hypers.discount, clock
-        )
-        return State(learner, stats, buffer), metrics
+        due = (context.updates_done + 1) % config.policy_delay == 0
+        delayed = Learner(learner.actor, new_critics)
+        return jax.lax.cond(due, update_actor_and_targets, lambda: delayed), metrics, None
 
     def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
         noise, warming_up = jnp.asarray(hypers.action_noise), off_policy.warming_up(config, clock)
         return PolicyParams(state.learner.actor.weights, state.obs_stats, noise, warming_up)
 
-    return Agent(init, step, policy, make_actor(greedy=False), make_actor(greedy=True))
+    def select_action(key: Key, params: PolicyParams, obs: Observation, greedy: bool) -> Array:
+        action = actor.apply(params.weights, params.obs_stats, obs)
+        if not greedy:
+            action += params.action_noise * jax.random.normal(key, action.shape)
+        return box.decode(action)
+
+    step = off_policy.agent_step(trainer, update, config, optimizer, axis_name)
+    actors = off_policy.actors(select_action, lambda key, obs: box.sample(key))
+    return Agent(init, step, policy, *actors)

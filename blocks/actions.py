@@ -1,25 +1,38 @@
-"""An env's actions in the two plain forms that value-based agents work with.
+"""Converts an env's actions to and from two simple forms: one index, or a vector in [-1, 1].
 
-`encode` turns the env's action into that form, and `decode` turns it back. Making either for an env
-that it does not suit raises `ActionSpaceError`.
+Creating either form for an env that it does not suit raises `ActionSpaceError`.
 """
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from shoal.blocks import spaces
 from shoal.blocks.errors import ActionSpaceError
-from shoal.blocks.types import Array, EnvSpec
+from shoal.blocks.types import Array, EnvSpec, Key
 
-__all__ = ["Choices", "UnitBox"]
+__all__ = ["Choices", "UnitBox", "simplified"]
 
 _MAX_COMBINATIONS = 10_000
 
 
 class Choices:
-    """Discrete actions as one of `size` choices. Each combination of multi-discrete ones is one."""
+    """Discrete actions as a single index. Each combination of multi-discrete actions has one.
+
+    Args:
+      spec: the env's spec.
+
+    Attributes:
+      size: the number of choices, A.
+
+    Examples:
+      >>> from shoal.blocks.types import Observation
+      >>> choices = Choices(EnvSpec(Observation(()), spaces.multi_discrete((2, 3))))
+      >>> choices.size, int(choices.encode(jnp.array([1, 2]))), choices.decode(4).tolist()
+      (6, 5, [1, 1])
+    """
 
     def __init__(self, spec: EnvSpec) -> None:
         spaces.check(spec)
@@ -35,7 +48,14 @@ class Choices:
             )
 
     def mask(self, action_mask: Array | None) -> Array | None:
-        """Which choices are legal, [size]. An empty mask, or row of one, rules nothing out."""
+        """Converts the env's action mask. A mask, or a row of one, that allows nothing is ignored.
+
+        Args:
+          action_mask: an observation's action mask, or None.
+
+        Returns:
+          Whether each choice is legal, [A], or None if there is no mask.
+        """
         if action_mask is None:
             return None
         if not self._by_rows:
@@ -46,15 +66,38 @@ class Choices:
         return legal
 
     def encode(self, action: Array) -> Array:
+        """Converts the env's action to its index.
+
+        Args:
+          action: an action that matches the env's spec.
+
+        Returns:
+          A scalar from 0 to A - 1.
+        """
         return jnp.ravel_multi_index(tuple(jnp.atleast_1d(action)), self._shape, mode="clip")
 
     def decode(self, choice: Array) -> Array:
+        """Converts an index to the env's action.
+
+        Args:
+          choice: a scalar from 0 to A - 1.
+
+        Returns:
+          The action, with the shape and dtype of the env's spec.
+        """
         action = jnp.stack(jnp.unravel_index(choice, self._shape))
         return action.reshape(self._spec.action.shape).astype(spaces.dtype(self._spec.action))
 
 
 class UnitBox:
-    """Bounded continuous actions as a vector of `size` numbers between -1 and 1."""
+    """Bounded continuous actions as a vector in [-1, 1].
+
+    Args:
+      spec: the env's spec.
+
+    Attributes:
+      size: the length of the vector.
+    """
 
     def __init__(self, spec: EnvSpec) -> None:
         spaces.check(spec)
@@ -68,9 +111,47 @@ class UnitBox:
         self._centre, self._half = (self._high + self._low) / 2, (self._high - self._low) / 2
 
     def encode(self, action: Array) -> Array:
+        """Flattens the env's action, and scales its bounds to -1 and 1.
+
+        Args:
+          action: an action that matches the env's spec.
+
+        Returns:
+          The vector, [size].
+        """
         return (action.ravel() - self._centre) / np.where(self._half > 0, self._half, 1)
 
     def decode(self, unit: Array) -> Array:
-        """The env's action, clipped to its bounds."""
+        """Converts a vector to the env's action.
+
+        Args:
+          unit: the vector, [size].
+
+        Returns:
+          The action, clipped to its bounds, with the shape and dtype of the env's spec.
+        """
         action = jnp.clip(self._centre + self._half * unit, self._low, self._high)
         return action.reshape(self._action.shape).astype(spaces.dtype(self._action))
+
+    def sample(self, key: Key) -> Array:
+        """Samples an action uniformly at random.
+
+        Args:
+          key: a random key.
+
+        Returns:
+          The action, with the shape and dtype of the env's spec.
+        """
+        return self.decode(jax.random.uniform(key, (self.size,), minval=-1))
+
+
+def simplified(spec: EnvSpec) -> Choices | UnitBox:
+    """Picks the form that suits an env, for an agent that handles both.
+
+    Args:
+      spec: the env's spec.
+
+    Returns:
+      A `UnitBox` for continuous actions, and `Choices` otherwise.
+    """
+    return UnitBox(spec) if spaces.is_continuous(spec) else Choices(spec)

@@ -1,7 +1,7 @@
-"""What policy-gradient agents share: a network with a policy and a value, its actors and state."""
+"""The network, actors, state and reward scaling that on-policy actor-critic agents share."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import haiku as hk
 import jax
@@ -11,7 +11,7 @@ import optax
 from shoal.blocks import networks, normalization, optimizers, replicas, spaces
 from shoal.blocks.distributions import Distribution
 from shoal.blocks.errors import InputError
-from shoal.blocks.networks.own import check_signature
+from shoal.blocks.networks.custom import check_signature
 from shoal.blocks.types import (
     Actor,
     ActorInput,
@@ -24,72 +24,128 @@ from shoal.blocks.types import (
     Transition,
 )
 
-__all__ = ["Network", "PolicyParams", "State", "actor", "init", "model", "scale_rewards", "scorer"]
+__all__ = [
+    "ModelSettings",
+    "Network",
+    "NormalizationSettings",
+    "PolicyParams",
+    "ScorerSettings",
+    "State",
+    "actor",
+    "init",
+    "model",
+    "scale_rewards",
+    "scorer",
+]
 
 Network: TypeAlias = Callable[..., tuple[Array, Array]]
 """A Haiku function from (one observation, the number of policy outputs) to (outputs, value).
 
-With memory it takes a third argument, a `networks.Remember`, and calls that once.
+With memory it takes a third argument, a `networks.Remember`, which it must call once.
 """
 
 
 class PolicyParams(NamedTuple):
-    """All that acting needs. `obs_stats` is None unless observations are normalised."""
+    """Everything that acting needs. `obs_stats` is None without normalisation."""
 
     weights: hk.Params
     obs_stats: PyTree
 
 
 class State(NamedTuple):
-    """What such an agent learns."""
+    """An on-policy actor-critic agent's state."""
 
     params: PolicyParams
     opt_state: optax.OptState
     return_stats: normalization.ReturnStats
 
 
+class ScorerSettings(networks.DenseSettings, Protocol):
+    """What `scorer` reads from an agent's `Config`, besides what `Torso.of` reads."""
+
+    @property
+    def shared_torso(self) -> bool: ...
+
+
+class ModelSettings(ScorerSettings, Protocol):
+    """What `model` reads from an agent's `Config`."""
+
+    @property
+    def memory(self) -> str: ...
+    @property
+    def memory_size(self) -> int: ...
+    @property
+    def squash_actions(self) -> bool: ...
+    @property
+    def initial_std(self) -> float: ...
+    @property
+    def normalize_observations(self) -> bool: ...
+
+
+class NormalizationSettings(Protocol):
+    """What `init` and `scale_rewards` read from an agent's `Config`."""
+
+    @property
+    def num_envs(self) -> int: ...
+    @property
+    def normalize_observations(self) -> bool: ...
+    @property
+    def normalize_returns(self) -> bool: ...
+
+
 def scorer(
     spec: EnvSpec,
-    config: Any,
+    config: ScorerSettings,
     num_outputs: int,
     network: Network | None = None,
     *,
     remembers: bool = False,
 ) -> Callable[..., tuple[Array, Array]]:
-    """A Haiku function (observation, any `Remember`) -> (policy outputs [num_outputs], value).
+    """Creates the layers from an observation to raw policy outputs and a value.
 
     Args:
       spec: the env's spec.
-      config: has `shared_torso`, and any fields of a `Torso`.
-      num_outputs: how many logits or means the policy needs.
-      network: your own, in place of the torsos and heads. What it takes and gives is checked.
-      remembers: whether the network is given the `Remember`.
+      config: the settings of the torso, and whether the policy and the value share it.
+      num_outputs: the number of logits or means that the policy needs.
+      network: your own network, which replaces the torsos and heads. Its signature and the shapes
+        of its outputs are checked.
+      remembers: whether to pass the `Remember` on to the network.
+
+    Returns:
+      A Haiku function (observation, optional `Remember`) -> (outputs [num_outputs], scalar value).
     """
     body: Network = network or networks.actor_critic(
         networks.Torso.of(spec, config), config.shared_torso
     )
     inputs = ("obs", "num_outputs", "remember")[: 2 + remembers]
-    wanted = check_signature(body, inputs, "(outputs, value)")
+    expected = check_signature(body, inputs, "(outputs, value)")
 
     def score(obs: Observation, remember: networks.Remember | None = None) -> tuple[Array, Array]:
-        given = body(*(obs, num_outputs, remember)[: len(inputs)])
-        shapes = jax.tree.map(jnp.shape, given)
-        sizes = [x.size for x in jax.tree.leaves(given)]
-        if not isinstance(given, tuple | list) or sizes != [num_outputs, 1]:
-            raise InputError(f"{wanted}, of shapes ({num_outputs},) and (), but it gave {shapes}.")
-        return given[0].ravel(), given[1].reshape(())
+        result = body(*(obs, num_outputs, remember)[: len(inputs)])
+        shapes = jax.tree.map(jnp.shape, result)
+        sizes = [x.size for x in jax.tree.leaves(result)]
+        if not isinstance(result, tuple | list) or sizes != [num_outputs, 1]:
+            raise InputError(
+                f"{expected}, of shapes ({num_outputs},) and (), but it returned {shapes}."
+            )
+        return result[0].ravel(), result[1].reshape(())
 
     return score
 
 
-def model(spec: EnvSpec, config: Any, network: Network | None = None) -> networks.Recurrent:
-    """A model from an observation to (a distribution over actions, a value).
+def model(
+    spec: EnvSpec, config: ModelSettings, network: Network | None = None
+) -> networks.Recurrent:
+    """Creates an actor-critic network, with optional memory, for any kind of actions.
 
     Args:
       spec: the env's spec.
-      config: has `shared_torso`, `memory`, `memory_size`, `squash_actions`, `initial_std`,
-        `normalize_observations`, and any fields of a `Torso`.
-      network: your own, in place of the torsos and heads. The mask and the noise follow it.
+      config: the settings of the torso, the memory and the action distribution.
+      network: your own network, which replaces the torsos and heads. The action mask and the
+        action noise are applied to its outputs.
+
+    Returns:
+      A network from one observation to (a distribution over actions, a scalar value).
     """
     spaces.check(spec)
     core = networks.core(config.memory, config.memory_size)
@@ -114,14 +170,22 @@ def model(spec: EnvSpec, config: Any, network: Network | None = None) -> network
 
 
 def actor(model: networks.Recurrent, greedy: bool) -> Actor:
-    """The actor of such a model. Its extras are the policy's draw and its log-probability."""
+    """Creates the actor of a `model`, whose params are `PolicyParams`.
+
+    Args:
+      model: the actor-critic network.
+      greedy: whether to take the policy's mode, as in evaluation, instead of sampling from it.
+
+    Returns:
+      The actor. Its extras are (the policy's raw sample, that sample's log-probability).
+    """
 
     def act(
-        key: Key, params: PolicyParams, memory: PyTree, seen: ActorInput
+        key: Key, params: PolicyParams, memory: PyTree, inputs: ActorInput
     ) -> tuple[PyTree, Array, PyTree]:
-        memory, (policy, _) = model.step(*params, memory, seen.obs, seen.first)
-        draw = policy.mode() if greedy else policy.sample(key)
-        return memory, policy.action(draw), (draw, policy.log_prob(draw))
+        memory, (policy, _) = model.step(*params, memory, inputs.obs, inputs.first)
+        sample = policy.mode() if greedy else policy.sample(key)
+        return memory, policy.action(sample), (sample, policy.log_prob(sample))
 
     return Actor(model.blank, act)
 
@@ -129,33 +193,51 @@ def actor(model: networks.Recurrent, greedy: bool) -> Actor:
 def init(
     model: networks.Model | networks.Recurrent,
     spec: EnvSpec,
-    config: Any,
+    config: NormalizationSettings,
     optimizer: optimizers.OptimizerFn,
     axis_name: str | None = None,
-) -> Callable[[Key, Any], State]:
-    """An `Agent.init` for such a model. `config` has `normalize_observations` and `num_envs`."""
+) -> Callable[[Key, optimizers.OptimizerHypers], State]:
+    """Creates the `Agent.init` of an actor-critic agent.
 
-    def start(key: Key, hypers: Any) -> State:
+    Args:
+      model: the network.
+      spec: the env's spec.
+      config: the number of envs, and whether observations are normalised.
+      optimizer: a function from the learning rate to an optimiser.
+      axis_name: the axis of the devices that the run's data is split over, or None.
+
+    Returns:
+      A function (key, hypers) -> the initial `State`.
+    """
+
+    def init_state(key: Key, hypers: optimizers.OptimizerHypers) -> State:
         stats = normalization.init_observations(spec, config.normalize_observations)
         weights = model.init(key, stats)
-        sums = normalization.init_returns(replicas.share("num_envs", config.num_envs, axis_name))
-        return State(
-            PolicyParams(weights, stats), optimizers.init(optimizer, hypers, weights), sums
-        )
+        num_envs = replicas.share("num_envs", config.num_envs, axis_name)
+        opt_state = optimizers.init(optimizer, hypers, weights)
+        return State(PolicyParams(weights, stats), opt_state, normalization.init_returns(num_envs))
 
-    return start
+    return init_state
 
 
 def scale_rewards(
     stats: normalization.ReturnStats,
     steps: Transition,
-    config: Any,
+    config: NormalizationSettings,
     discount: Scalar,
     axis_name: str | None = None,
 ) -> tuple[normalization.ReturnStats, Transition, Array]:
-    """The new statistics, and steps [T, B] with their rewards divided by a scale, and that scale.
+    """Divides a rollout's rewards by the running root mean square of the discounted returns.
 
-    The scale is 1 unless `config.normalize_returns`.
+    Args:
+      stats: the running statistics of returns.
+      steps: the rollout's transitions, [T, B].
+      config: whether returns are normalised. If not, the scale is 1.
+      discount: gamma.
+      axis_name: the axis of the devices that the run's data is split over, or None.
+
+    Returns:
+      The updated statistics, the transitions with scaled rewards [T, B], and the scale.
     """
     scale = jnp.ones(())
     if config.normalize_returns:

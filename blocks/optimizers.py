@@ -1,11 +1,11 @@
-"""Optimisers built from traced hyperparameters.
+"""Optimisers that are built from traced hyperparameters.
 
-Build one inside an agent's `step`. Its state then holds no hyperparameter, so a sweep, or a change
-in mid-run, needs no help from the agent.
+Build the optimiser inside an agent's `step`. Its state then holds no hyperparameter, so sweeping
+one, or changing it during a run, needs no help from the agent.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,8 @@ from shoal.blocks.types import Array, Clock, Metrics, PyTree, Scalar
 
 __all__ = [
     "OptimizerFn",
+    "OptimizerHypers",
+    "ScheduleSettings",
     "adam",
     "apply_gradients",
     "clipped",
@@ -25,15 +27,41 @@ __all__ = [
 ]
 
 OptimizerFn: TypeAlias = Callable[[Scalar], optax.GradientTransformation]
-"""From a learning rate to an optimiser, as `optax.adam` and `optax.sgd` are."""
+"""A function from a learning rate to an optimiser, such as `optax.adam` or `optax.sgd`."""
 
 # Far too small to change a step. It keeps a meta-gradient finite where a weight's gradient is 0.
-_UNDER_THE_ROOT = 1e-36
+_EPS_ROOT = 1e-36
+
+
+class ScheduleSettings(Protocol):
+    """What `scheduled` reads from an agent's `Config`."""
+
+    @property
+    def learning_rate_schedule(self) -> str: ...
+
+
+class OptimizerHypers(Protocol):
+    """What `scheduled` and `init` read from an agent's `Hypers`."""
+
+    @property
+    def learning_rate(self) -> Scalar: ...
+    @property
+    def max_grad_norm(self) -> Scalar: ...
 
 
 def adam(learning_rate: Scalar) -> optax.GradientTransformation:
-    """Adam with epsilon 1e-5, over all parameters as one vector, which compiles and runs faster."""
-    return optax.flatten(optax.adam(learning_rate, eps=1e-5, eps_root=_UNDER_THE_ROOT))
+    """Creates Adam with epsilon 1e-5, the default optimiser of every built-in agent.
+
+    It treats all parameters as one flat vector, which compiles and runs faster. See "Adam: A Method
+    for Stochastic Optimization" (Kingma and Ba, 2015).
+
+    Args:
+      learning_rate: the learning rate; may be traced.
+
+    Returns:
+      The optimiser.
+    """
+    return optax.flatten(optax.adam(learning_rate, eps=1e-5, eps_root=_EPS_ROOT))
 
 
 def clipped(
@@ -42,9 +70,23 @@ def clipped(
     max_grad_norm: Scalar,
     axis_name: str | None = None,
 ) -> optax.GradientTransformation:
-    """`optimizer`, fed gradients whose global norm is at most `max_grad_norm`.
+    """Chains gradient clipping by global norm with an optimiser.
 
-    With an `axis_name`, they are first averaged over those replicas. The state is the same.
+    Args:
+      optimizer: a function from the learning rate to an optimiser.
+      learning_rate: the learning rate; may be traced.
+      max_grad_norm: the largest global norm, or inf for no clipping; may be traced.
+      axis_name: the axis of the devices that the run's data is split over, or None.
+        Gradients are averaged over it before they are clipped.
+
+    Returns:
+      The chained optimiser. Its state does not depend on `axis_name`.
+
+    Examples:
+      >>> sgd = clipped(optax.sgd, learning_rate=1.0, max_grad_norm=4.0)
+      >>> weights, grads = jnp.array([10.0, 10.0]), jnp.array([0.0, 8.0])
+      >>> apply_gradients(sgd, grads, weights, sgd.init(weights))[0].tolist()
+      [10.0, 6.0]
     """
     # An infinite norm would make a meta-gradient NaN.
     max_grad_norm = jnp.minimum(max_grad_norm, jnp.finfo(jnp.float32).max)
@@ -57,22 +99,56 @@ def clipped(
 
 
 def scheduled(
-    optimizer: OptimizerFn, config: Any, hypers: Any, clock: Clock, axis_name: str | None = None
+    optimizer: OptimizerFn,
+    config: ScheduleSettings,
+    hypers: OptimizerHypers,
+    clock: Clock,
+    axis_name: str | None = None,
 ) -> optax.GradientTransformation:
-    """`clipped` by an agent's `learning_rate`, `learning_rate_schedule` and `max_grad_norm`."""
+    """Creates the `clipped` optimiser of one iteration, with its decayed learning rate.
+
+    Args:
+      optimizer: a function from the learning rate to an optimiser.
+      config: names the learning rate's schedule.
+      hypers: the initial learning rate and the largest gradient norm.
+      clock: the progress of training.
+      axis_name: the axis of the devices that the run's data is split over, or None.
+
+    Returns:
+      The optimiser.
+    """
     rate = schedules.DECAYS[config.learning_rate_schedule](clock.progress, hypers.learning_rate)
     return clipped(optimizer, rate, hypers.max_grad_norm, axis_name)
 
 
-def init(optimizer: OptimizerFn, hypers: Any, weights: PyTree) -> optax.OptState:
-    """The first state of a `scheduled` optimiser."""
+def init(optimizer: OptimizerFn, hypers: OptimizerHypers, weights: PyTree) -> optax.OptState:
+    """Initialises the state of a `scheduled` optimiser.
+
+    Args:
+      optimizer: a function from the learning rate to an optimiser.
+      hypers: the initial learning rate and the largest gradient norm.
+      weights: the parameters to optimise.
+
+    Returns:
+      The optimiser's initial state.
+    """
     return clipped(optimizer, hypers.learning_rate, hypers.max_grad_norm).init(weights)
 
 
 def apply_gradients(
     optimizer: optax.GradientTransformation, grads: PyTree, weights: PyTree, opt_state: PyTree
 ) -> tuple[PyTree, PyTree]:
-    """The weights and the optimiser's state after one step."""
+    """Takes one optimiser step with the given gradients.
+
+    Args:
+      optimizer: the optimiser.
+      grads: the gradients, with the structure of `weights`.
+      weights: the parameters.
+      opt_state: the optimiser's state.
+
+    Returns:
+      The new weights, and the optimiser's new state.
+    """
     updates, opt_state = optimizer.update(grads, opt_state, weights)
     return optax.apply_updates(weights, updates), opt_state
 
@@ -80,10 +156,14 @@ def apply_gradients(
 def gradient_step(
     optimizer: optax.GradientTransformation, loss: Callable[..., tuple[Array, Metrics]]
 ) -> Callable[..., tuple[PyTree, Metrics]]:
-    """One step down `loss(weights, *data)`, which also gives metrics.
+    """Turns a loss into a function that takes one step of gradient descent on it.
+
+    Args:
+      optimizer: the optimiser.
+      loss: a function (weights, *data) -> (scalar loss, metrics).
 
     Returns:
-      A function ((weights, the optimiser's state), *data) -> (that pair after the step, metrics).
+      A function ((weights, opt_state), *data) -> ((new weights, new opt_state), metrics).
     """
 
     def update(learner: tuple[PyTree, PyTree], *data: PyTree) -> tuple[PyTree, Metrics]:

@@ -1,61 +1,128 @@
-"""What Q-learning agents share: a network of action values, and epsilon-greedy acting on them."""
+"""A network of action values, and the epsilon-greedy policy of Q-learning agents."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import haiku as hk
 
 from shoal.blocks import actions, distributions, networks, schedules
-from shoal.blocks.types import Actor, ActorInput, Array, Clock, EnvSpec, Key, Observation, PyTree
+from shoal.blocks.types import (
+    Actor,
+    ActorInput,
+    Array,
+    Clock,
+    EnvSpec,
+    Key,
+    Observation,
+    PyTree,
+    Scalar,
+)
 
-__all__ = ["Network", "PolicyParams", "actor", "choose", "epsilon", "model"]
+__all__ = [
+    "EpsilonHypers",
+    "ModelSettings",
+    "Network",
+    "PolicyParams",
+    "actor",
+    "choose",
+    "epsilon",
+    "model",
+]
 
 Network: TypeAlias = Callable[[Observation], Array]
-"""A Haiku function from one observation to a vector, on which the agent puts its head."""
+"""A Haiku function from one observation to an embedding, [D]. The agent adds its own head."""
 
 
 class PolicyParams(NamedTuple):
-    """All that acting needs. `obs_stats` is None unless observations are normalised."""
+    """Everything that acting needs. `obs_stats` is None without normalisation."""
 
     weights: hk.Params
     obs_stats: PyTree
     epsilon: Array
 
 
+class ModelSettings(networks.DenseSettings, Protocol):
+    """What `model` reads from an agent's `Config`, besides what `Torso.of` reads."""
+
+    @property
+    def memory(self) -> str: ...
+    @property
+    def memory_size(self) -> int: ...
+    @property
+    def normalize_observations(self) -> bool: ...
+
+
+class EpsilonHypers(Protocol):
+    """What `epsilon` reads from an agent's `Hypers`."""
+
+    @property
+    def epsilon_start(self) -> Scalar: ...
+    @property
+    def epsilon_end(self) -> Scalar: ...
+    @property
+    def epsilon_fraction(self) -> Scalar: ...
+
+
 def model(
-    spec: EnvSpec, config: Any, network: Network | None = None, *, dueling: bool = False
+    spec: EnvSpec, config: ModelSettings, network: Network | None = None, *, dueling: bool = False
 ) -> networks.Recurrent:
-    """A model from an observation to a value for each of its `actions.Choices`.
+    """Creates a Q-network, with optional memory, that predicts expected returns.
 
     Args:
-      spec: the env's spec.
-      config: has `memory`, `memory_size`, `normalize_observations`, and any fields of a `Torso`.
-      network: your own, in place of the torso. Any memory comes after it.
-      dueling: whether they are the state's value plus advantages of mean 0.
+      spec: the env's spec, with discrete actions.
+      config: the settings of the torso and of the memory.
+      network: your own torso. Any memory comes after it.
+      dueling: whether to predict a state value and advantages separately.
+
+    Returns:
+      A network from one observation to a value for each of the env's `actions.Choices`, [A].
     """
-    size, torso = actions.Choices(spec).size, networks.Torso.of(spec, config)
-    own = networks.embedder(torso, network, "obs")
+    size = actions.Choices(spec).size
+    torso = networks.Torso(spec) if network else networks.Torso.of(spec, config)
+    embed = networks.embedder(torso, network, "obs")
 
     def values(obs: Observation, remember: networks.Remember) -> Array:
-        vector, parts = networks.Embedding(own(obs)) if network else torso.embed(obs)
+        vector, parts = networks.Embedding(embed(obs)) if network else torso.embed(obs)
         embedding = networks.Embedding(remember(vector), parts)
         q = networks.action_scores(spec, embedding, size, 0.1, "actions")
-        return q - q.mean() + networks.dense(embedding.vector, 1, 0.1, "value") if dueling else q
+        if not dueling:
+            return q
+        value = networks.dense(embedding.vector, 1, 0.1, "value")
+        return networks.dueling_values(value, q, center_first=True)
 
     core = networks.core(config.memory, config.memory_size)
     return networks.recurrent(spec, values, core, normalized=config.normalize_observations)
 
 
-def epsilon(hypers: Any, clock: Clock) -> Array:
-    """The chance of a random action, by `epsilon_start`, `epsilon_end` and `epsilon_fraction`."""
-    fallen = clock.progress / hypers.epsilon_fraction
-    return schedules.linear(fallen, hypers.epsilon_start, hypers.epsilon_end)
+def epsilon(hypers: EpsilonHypers, clock: Clock) -> Array:
+    """Computes the exploration rate, which decays linearly and then stays constant.
+
+    Args:
+      hypers: the initial and final rates, and the fraction of training between them.
+      clock: the progress of training.
+
+    Returns:
+      The probability of a random action.
+    """
+    progress = clock.progress / hypers.epsilon_fraction
+    return schedules.linear(progress, hypers.epsilon_start, hypers.epsilon_end)
 
 
 def choose(
     key: Key, choices: actions.Choices, q: Array, obs: Observation, epsilon: Array | None
 ) -> Array:
-    """The env's action: the best legal one, or with probability `epsilon` any legal one."""
+    """Selects a legal action epsilon-greedily.
+
+    Args:
+      key: a random key.
+      choices: the env's actions.
+      q: the action values, [A].
+      obs: the observation, for its action mask.
+      epsilon: the probability of a uniformly random legal action, or None to act greedily.
+
+    Returns:
+      The action, as the env takes it.
+    """
     mask = choices.mask(obs.action_mask)
     if epsilon is None:
         return choices.decode(distributions.epsilon_greedy(q, mask, 0.0).mode())
@@ -69,13 +136,26 @@ def actor(
     *,
     extras: Callable[[PyTree, Observation, Array], PyTree] = lambda memory, obs, q: (),
 ) -> Actor:
-    """The actor of such a model. `extras` gets its memory before the step, what it saw, and q."""
+    """Creates the epsilon-greedy actor of a `model`, whose params are `PolicyParams`.
+
+    Args:
+      model: the Q-network.
+      choices: the env's actions.
+      greedy: whether to always take the best action, as in evaluation.
+      extras: (memory before the step, observation, action values [A]) -> what to record in the
+        transition's `extras`.
+
+    Returns:
+      The actor.
+    """
 
     def act(
-        key: Key, params: PolicyParams, memory: PyTree, seen: ActorInput
+        key: Key, params: PolicyParams, memory: PyTree, inputs: ActorInput
     ) -> tuple[PyTree, Array, PyTree]:
-        later, q = model.step(params.weights, params.obs_stats, memory, seen.obs, seen.first)
-        action = choose(key, choices, q, seen.obs, None if greedy else params.epsilon)
-        return later, action, extras(memory, seen.obs, q)
+        new_memory, q = model.step(
+            params.weights, params.obs_stats, memory, inputs.obs, inputs.first
+        )
+        action = choose(key, choices, q, inputs.obs, None if greedy else params.epsilon)
+        return new_memory, action, extras(memory, inputs.obs, q)
 
     return Actor(model.blank, act)

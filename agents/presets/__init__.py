@@ -1,7 +1,7 @@
-"""Tuned settings, as data: a TOML file for each agent, with a table for each env.
+"""Tuned settings, as data: one TOML file for each agent, with a table for each env.
 
-A table's name may have wildcards, or be that of a family, `atari`. Later tables override earlier
-ones. The settings were chosen on seeds from 100 on, and the manual's returns are of seeds from 0.
+A table's name is an env's name, which may have wildcards, or a family such as `atari`. Later tables
+override earlier ones. Tuning used seeds of 100 and above, and the manual reports seeds from 0.
 """
 
 import fnmatch
@@ -13,7 +13,16 @@ __all__ = ["lookup"]
 
 
 def lookup(agent: str, env: str, family: str = "") -> dict[str, Any]:
-    """The tuned settings for an agent on an env, by its full name. Empty if there are none."""
+    """Looks up an agent's tuned settings for an env.
+
+    Args:
+      agent: the agent's name, such as "ppo".
+      env: the env's full name, such as "gymnax:CartPole-v1".
+      family: the env's family, such as "atari", if it has one.
+
+    Returns:
+      The settings by name, which is empty if there is no preset.
+    """
     tuned: dict[str, Any] = {}
     for file in resources.files(__name__).iterdir():
         if file.name == f"{agent}.toml":

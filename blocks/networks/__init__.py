@@ -1,29 +1,49 @@
-"""Haiku torsos and heads for one example. Call them inside `model` or `hk.transform`, and vmap."""
+"""Network layers, torsos and heads, written in Haiku for one example.
+
+Call them inside `model` or `hk.transform`, and use `jax.vmap` for batches.
+"""
 
 from shoal.blocks.networks.convolution import Conv
+from shoal.blocks.networks.custom import embedder
 from shoal.blocks.networks.encoding import encode
-from shoal.blocks.networks.heads import Embedding, action_scores, dense, policy_head
+from shoal.blocks.networks.heads import (
+    Embedding,
+    action_scores,
+    dense,
+    policy_head,
+    squashed_gaussian_head,
+)
 from shoal.blocks.networks.initializers import orthogonal
 from shoal.blocks.networks.memory import Recurrent, Remember, core, recurrent
 from shoal.blocks.networks.models import Model, ensemble, model
-from shoal.blocks.networks.own import embedder
-from shoal.blocks.networks.q_heads import noisy_dense, noisy_layers, q_head, with_levels
+from shoal.blocks.networks.protocols import DenseSettings, LayerNormSettings, TorsoSettings
+from shoal.blocks.networks.q_heads import (
+    dueling_values,
+    noisy_dense,
+    noisy_layers,
+    q_head,
+    with_levels,
+)
 from shoal.blocks.networks.sets import item_blocks
 from shoal.blocks.networks.torsos import Torso, actor_critic, mlp
 from shoal.blocks.networks.vision import cell_blocks, nature, resnet
 
 __all__ = [
     "Conv",
+    "DenseSettings",
     "Embedding",
+    "LayerNormSettings",
     "Model",
     "Recurrent",
     "Remember",
     "Torso",
+    "TorsoSettings",
     "action_scores",
     "actor_critic",
     "cell_blocks",
     "core",
     "dense",
+    "dueling_values",
     "embedder",
     "encode",
     "ensemble",
@@ -38,5 +58,6 @@ __all__ = [
     "q_head",
     "recurrent",
     "resnet",
+    "squashed_gaussian_head",
     "with_levels",
 ]

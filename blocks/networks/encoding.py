@@ -1,4 +1,4 @@
-"""From an env's features, in its own dtypes, to floats."""
+"""Converts an env's features from their own dtypes to floats."""
 
 import functools
 from collections.abc import Mapping
@@ -12,19 +12,29 @@ from shoal.blocks.types import Array, EnvSpec, PyTree
 
 
 def _marks(leaf: spaces.Feature, x: Array, sizes: Mapping[str, int]) -> Array:
+    """One-hot encodes positions over the items or cells that they point to."""
+
     def mark(position: Array) -> Array:
         lines = (jax.nn.one_hot(position[i], sizes[axis]) for i, axis in enumerate(leaf.points_to))
         return functools.reduce(jnp.outer, lines)
 
-    each = jax.vmap(mark, out_axes=-1)(jnp.reshape(x, (-1, len(leaf.points_to))))
-    return jnp.stack([each[..., 0], each.max(-1)], -1) if leaf.route else each
+    marks = jax.vmap(mark, out_axes=-1)(jnp.reshape(x, (-1, len(leaf.points_to))))
+    return jnp.stack([marks[..., 0], marks.max(-1)], -1) if leaf.route else marks
 
 
 def encode(spec: EnvSpec, features: PyTree) -> PyTree:
-    """Features as floats: labels one-hot, pixels in [0, 1], and numbers as they are.
+    """Converts the features of one observation to floats that a network can take.
 
-    Positions become marks on what they point to, [items, M] or [rows, columns, M]. Each has a mark
-    of its own, except in a route. That has two, for its first entry and for any entry.
+    Labels become one-hot vectors, pixels are scaled to [0, 1], and other numbers keep their values.
+    A feature of M positions becomes M one-hot *marks* over the items or cells that they point to,
+    [items, M] or [rows, columns, M]. A route has two marks: its first entry, and all its entries.
+
+    Args:
+      spec: the env's spec.
+      features: a pytree of arrays that matches `spec.observation.features`.
+
+    Returns:
+      A pytree of float32 arrays with the same structure.
     """
 
     def encode_leaf(leaf: specs.Array, x: Array) -> Array:

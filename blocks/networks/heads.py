@@ -1,4 +1,4 @@
-"""From an embedding to outputs, and from outputs to a distribution over actions."""
+"""Heads: the layers from an embedding to outputs, and to a distribution over actions."""
 
 import math
 from typing import NamedTuple
@@ -14,14 +14,17 @@ from shoal.blocks.networks.initializers import orthogonal
 from shoal.blocks.types import Array, EnvSpec
 
 _NARROW = 8
+_MIN_LOG_STD, _MAX_LOG_STD = -5.0, 2.0
+
+
+def _transposed_product(x: Array, w: Array) -> Array:
+    """`x @ w`, arranged so that on a CPU the gradient of a narrow `w` is five times as fast."""
+    # The barrier keeps XLA from undoing the transpose.
+    return jnp.inner(x, jax.lax.optimization_barrier(w.T))
 
 
 class _NarrowLinear(hk.Module):
-    """`hk.Linear`, with its parameters, for a few outputs.
-
-    On a CPU, the product that gives the weights' gradient is five times as fast with its narrow
-    side first. The barrier keeps XLA from turning it back.
-    """
+    """A faster `hk.Linear` for a few outputs, with the same parameters."""
 
     def __init__(self, size: int, gain: float, name: str) -> None:
         super().__init__(name=name)
@@ -30,23 +33,34 @@ class _NarrowLinear(hk.Module):
     def __call__(self, x: Array) -> Array:
         w = hk.get_parameter("w", (x.shape[-1], self._size), x.dtype, orthogonal(self._gain))
         b = hk.get_parameter("b", (self._size,), x.dtype, jnp.zeros)
-        out = jnp.inner(x, jax.lax.optimization_barrier(w.T))
+        out = jax.lax.platform_dependent(x, w, cpu=_transposed_product, default=jnp.dot)
         return out + jnp.broadcast_to(b, out.shape)
 
 
 def dense(x: Array, size: int, gain: float = math.sqrt(2), name: str | None = None) -> Array:
-    """A linear layer whose weights start orthogonal, with this `gain`."""
-    if 1 < size <= _NARROW < x.shape[-1] and jax.default_backend() == "cpu":
+    """Applies a linear layer with orthogonal initial weights and zero initial biases.
+
+    Args:
+      x: the input, [..., D].
+      size: the number of outputs.
+      gain: the scale of the initial weights.
+      name: the Haiku module's name.
+
+    Returns:
+      The output, [..., size].
+    """
+    if 1 < size <= _NARROW < x.shape[-1]:
         return _NarrowLinear(size, gain, name or "linear")(x)
     return hk.Linear(size, w_init=orthogonal(gain), name=name)(x)
 
 
 class Embedding(NamedTuple):
-    """What a torso gives a head.
+    """The output of a torso, and the input of a head.
 
     Attributes:
-      vector: of the whole observation, [D].
-      parts: of each item, cell, row or column that actions choose among, [..., E]; or None.
+      vector: the embedding of the whole observation, [D].
+      parts: an embedding of each item, cell, row or column that the actions choose among,
+        [..., E], or None if they choose among no such thing.
     """
 
     vector: Array
@@ -54,10 +68,20 @@ class Embedding(NamedTuple):
 
 
 def action_scores(spec: EnvSpec, embedding: Embedding, size: int, gain: float, name: str) -> Array:
-    """`size` logits, means or values, from a last layer whose weights start with this `gain`.
+    """Computes logits, means or action values from an embedding.
 
-    Where there are parts, and an output for each of the spec's, the same layers score every part
-    beside the vector, as in "Pointer Networks" (Vinyals et al., 2015).
+    If the embedding has parts and `size` is `spaces.num_outputs(spec)`, shared layers score every
+    part, as in "Pointer Networks" (Vinyals et al., 2015). Otherwise this is one linear layer.
+
+    Args:
+      spec: the env's spec.
+      embedding: the torso's output.
+      size: the number of outputs.
+      gain: the scale of the last layer's initial weights.
+      name: the last layer's name, and the prefix of the others'.
+
+    Returns:
+      The scores, [size].
     """
     vector, parts = embedding
     if parts is None:
@@ -82,15 +106,19 @@ def policy_head(
     squash: bool = False,
     initial_std: float = 1.0,
 ) -> distributions.Distribution:
-    """The distribution that suits an env's actions.
+    """Turns a network's outputs into the kind of distribution that suits an env's actions.
 
     Args:
       spec: the env's spec.
-      outputs: `spaces.num_outputs(spec)` numbers: logits, or means on a scale where the bounds are
-        -1 and 1.
-      mask: the observation's action mask.
-      squash: whether continuous actions pass through tanh, in place of being clipped.
-      initial_std: where the learned, state-independent standard deviation starts, on that scale.
+      outputs: logits, or means on a scale where the action bounds are -1 and 1,
+        [`spaces.num_outputs(spec)`].
+      mask: the observation's action mask, or None.
+      squash: whether to bound continuous actions with tanh instead of clipping them.
+      initial_std: the initial standard deviation, on the same scale as the means. It is a learned
+        parameter that does not depend on the observation.
+
+    Returns:
+      A categorical distribution for discrete actions, or a Gaussian one for continuous actions.
     """
     if outputs.size != spaces.num_outputs(spec):
         raise InputError(
@@ -113,3 +141,21 @@ def policy_head(
     return distributions.Gaussian(
         mean * half_range + centre, std * half_range, jnp.asarray(low), jnp.asarray(high)
     )
+
+
+def squashed_gaussian_head(embedding: Array, size: int) -> distributions.SquashedGaussian:
+    """SAC's policy head: a tanh-squashed Gaussian whose mean and spread depend on the observation.
+
+    See "Soft Actor-Critic Algorithms and Applications" (Haarnoja et al., 2018), appendix C.
+
+    Args:
+      embedding: the torso's output, [D].
+      size: the number of action dimensions.
+
+    Returns:
+      A distribution over actions in [-1, 1], [size]. Its log standard deviation is in (-5, 2).
+    """
+    mean, spread = dense(embedding, 2 * size, 0.01, "policy").reshape(2, -1)
+    # Unlike clipping, a sigmoid keeps a gradient. The shift starts the standard deviation near 1.
+    log_std = _MIN_LOG_STD + (_MAX_LOG_STD - _MIN_LOG_STD) * jax.nn.sigmoid(spread + 0.9)
+    return distributions.SquashedGaussian(mean, jnp.exp(log_std))

@@ -10,18 +10,27 @@ from shoal.blocks.types import Array, Key
 
 
 def orthogonal(gain: float = 1.0) -> hk.initializers.Initializer:
-    """Random orthogonal weights with this `gain`, safe under vmap and pmap.
+    """Creates an initialiser of random orthogonal weights that is safe under vmap and pmap.
 
-    Use this in place of `hk.initializers.Orthogonal`. On a CPU, jaxlib's batched QR decomposition
-    waits for a pool of threads from inside that pool, and hangs for good when as many run at once
-    as there are cores. So there the runs of a vmap take turns.
+    Use it instead of `hk.initializers.Orthogonal`. On a CPU, jaxlib's batched QR decomposition
+    waits for a thread pool from inside that pool, and deadlocks when as many run at once as there
+    are cores. So on a CPU this initialiser handles the elements of a vmap one at a time.
+
+    See "Exact Solutions to the Nonlinear Dynamics of Learning in Deep Linear Neural Networks" (Saxe
+    et al., 2014).
+
+    Args:
+      gain: the factor that multiplies the orthogonal matrix.
+
+    Returns:
+      A Haiku initialiser.
     """
 
     def init(shape: Sequence[int], dtype: Any) -> Array:
-        def draw(key: Key) -> Array:
+        def sample(key: Key) -> Array:
             return jax.nn.initializers.orthogonal(gain)(key, tuple(shape)).astype(dtype)
 
-        on_cpu = jax.default_backend() == "cpu"
-        return (jax.custom_batching.sequential_vmap(draw) if on_cpu else draw)(hk.next_rng_key())
+        sequential = jax.custom_batching.sequential_vmap(sample)
+        return jax.lax.platform_dependent(hk.next_rng_key(), cpu=sequential, default=sample)
 
     return init

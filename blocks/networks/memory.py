@@ -1,4 +1,4 @@
-"""A network with memory, or without, behind one interface for acting and for learning."""
+"""One interface to recurrent and feed-forward networks, for both acting and learning."""
 
 import functools
 from collections.abc import Callable
@@ -16,22 +16,27 @@ from shoal.blocks.normalization import init_observations
 from shoal.blocks.types import Array, EnvSpec, Key, Observation, PyTree
 
 Remember: TypeAlias = Callable[[PyTree], PyTree]
-"""From a vector, or a pytree of them, to each joined with the output of a core of its own."""
+"""Feeds a vector to a recurrent core, and returns it concatenated with the core's output.
+
+Given a pytree of vectors, it uses a separate core for each.
+"""
 
 Core: TypeAlias = Callable[..., hk.RNNCore]
-"""Makes a Haiku core, given its `name`."""
+"""A function that creates a Haiku recurrent core, given its `name`."""
 
 
 class Recurrent(NamedTuple):
-    """A network that may have memory. `obs_stats` is None where observations are not normalised.
+    """A network that may have memory, which is the state of its recurrent cores.
+
+    `obs_stats` is None if observations are not normalised.
 
     Attributes:
       init: (key, obs_stats) -> weights.
-      blank: () -> the memory at the start of an episode, which is () if there is no core.
+      blank: () -> the memory at the start of an episode, or () for a feed-forward network.
       step: (weights, obs_stats, memory, observation, first) -> (memory, outputs), for one example.
-        It forgets first, if `first`.
-      unroll: the same from memory [B], over observations and flags [T, B]. It gives the memory
-        after each step, and the outputs, both [T, B].
+        If `first` is true, the memory is reset before the step.
+      unroll: like `step`, for memory [B] and for observations and flags [T, B]. It returns the
+        memory after each step and the outputs, both [T, B].
     """
 
     init: Callable[[Key, PyTree], hk.Params]
@@ -42,19 +47,36 @@ class Recurrent(NamedTuple):
     def following(
         self, weights: hk.Params, obs_stats: PyTree, memories: PyTree, next_obs: Observation
     ) -> Any:
-        """The outputs for each step's next observation, from the memories that `unroll` gave.
+        """Applies the network to each step's next observation, to compute bootstrap values.
 
-        Nothing is forgotten, so an episode's last observation is judged with that episode's past.
+        The memory is not reset, so an episode's last observation is seen with that episode's past.
+
+        Args:
+          weights: the network's weights.
+          obs_stats: the observation statistics, or None.
+          memories: the memory after each step, as `unroll` returns it, [T, B].
+          next_obs: the observation that followed each step, [T, B].
+
+        Returns:
+          The network's outputs, [T, B].
         """
 
-        def judge(memory: PyTree, obs: Observation) -> Any:
+        def apply(memory: PyTree, obs: Observation) -> Any:
             return self.step(weights, obs_stats, memory, obs, jnp.array(False))[1]
 
-        return _each(judge, memories, next_obs)
+        return _map_steps(apply, memories, next_obs)
 
 
 def core(memory: str, size: int) -> Core | None:
-    """The core that the setting `memory` names: none, gru or lstm."""
+    """Looks up the recurrent core that the setting `memory` names.
+
+    Args:
+      memory: "none", "gru" or "lstm".
+      size: the core's number of hidden units.
+
+    Returns:
+      A function that creates the core, for `recurrent`, or None for "none".
+    """
     return {
         "none": None,
         "gru": functools.partial(hk.GRU, size, w_h_init=orthogonal()),
@@ -62,8 +84,8 @@ def core(memory: str, size: int) -> Core | None:
     }[memory]
 
 
-def _each(fn: Callable[..., PyTree], *steps: PyTree) -> PyTree:
-    """`fn` of every step of [T, B], as one batch."""
+def _map_steps(fn: Callable[..., PyTree], *steps: PyTree) -> PyTree:
+    """Applies `fn` to every step of [T, B] in one batch."""
     leading = jax.tree.leaves(steps)[0].shape[:2]
     out = jax.vmap(fn)(*trees.merge_leading(steps))
     return jax.tree.map(lambda x: x.reshape(*leading, *x.shape[1:]), out)
@@ -76,7 +98,7 @@ def _feed_forward(plain: Model) -> Recurrent:
     def unroll(
         weights: hk.Params, stats: PyTree, memory: PyTree, obs: Observation, _: Array
     ) -> Any:
-        return memory, _each(functools.partial(plain.apply, weights, stats), obs)
+        return memory, _map_steps(functools.partial(plain.apply, weights, stats), obs)
 
     return Recurrent(plain.init, tuple, step, unroll)
 
@@ -88,33 +110,42 @@ def recurrent(
     *,
     normalized: bool = False,
 ) -> Recurrent:
-    """Transforms a Haiku function `fn(observation, remember)`, which calls `remember` once.
+    """Transforms a Haiku function into a network with memory.
 
-    Only the cores go step by step. What comes before `remember`, and what comes after, are each
-    computed for all steps at once: `fn` is called for each, and the compiler drops the other half.
-    Say `normalized` if it will be given `obs_stats`, which turn integer features into floats.
+    When unrolling, only the cores run step by step. The layers before and after them run on all
+    steps at once: `fn` is traced once for each half, and the compiler removes the unused half.
+
+    Args:
+      spec: the env's spec.
+      fn: a Haiku function `fn(observation, remember)` that calls `remember` exactly once.
+      core: creates a recurrent core. With None, `remember` returns its input unchanged.
+      normalized: whether the network will be given `obs_stats`, which turn integer features into
+        floats.
+
+    Returns:
+      The network's pure functions.
     """
     if core is None:
         return _feed_forward(model(spec, lambda obs: fn(obs, lambda vectors: vectors)))
 
     def advance(memory: PyTree, vectors: PyTree, first: Array) -> tuple[PyTree, PyTree]:
-        """One step of every core. A memory of None is a blank one."""
+        """Steps every core once. A memory of None stands for the initial state."""
         inputs, structure = jax.tree.flatten(vectors)
         # `unroll` steps the cores outside whatever module called `remember`.
         cores = [core(name=hk.force_name(f"memory{i}")) for i in range(len(inputs))]
-        blank = tuple(one.initial_state(None) for one in cores)
+        blank = tuple(rnn.initial_state(None) for rnn in cores)
         memory = blank if memory is None else trees.select(first, blank, memory)
-        stepped = [one(x, own) for one, x, own in zip(cores, inputs, memory, strict=True)]
+        stepped = [rnn(x, state) for rnn, x, state in zip(cores, inputs, memory, strict=True)]
         joined = [jnp.concatenate([x, out]) for x, (out, _) in zip(inputs, stepped, strict=True)]
-        return tuple(own for _, own in stepped), jax.tree.unflatten(structure, joined)
+        return tuple(state for _, state in stepped), jax.tree.unflatten(structure, joined)
 
     def run(obs: Observation, memory: PyTree, first: Array, given: PyTree = None) -> PyTree:
-        """(What `remember` took, the new memory, the outputs). It may be `given` its answer."""
+        """Returns (core inputs, new memory, outputs). `given` replaces what `remember` returns."""
         calls = []
 
         def remember(vectors: PyTree) -> PyTree:
-            later, joined = advance(memory, vectors, first)
-            calls.append((vectors, later))
+            new_memory, joined = advance(memory, vectors, first)
+            calls.append((vectors, new_memory))
             return joined if given is None else given
 
         outputs = fn(obs, remember)
@@ -155,12 +186,12 @@ def recurrent(
         def half(obs: Observation, given: PyTree = None) -> PyTree:
             return whole.apply(weights, obs_stats, obs, None, True, given)
 
-        def tick(memory: PyTree, now: PyTree) -> tuple[PyTree, PyTree]:
-            memory, joined = jax.vmap(functools.partial(cores.apply, weights))(memory, *now)
+        def scan_step(memory: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
+            memory, joined = jax.vmap(functools.partial(cores.apply, weights))(memory, *inputs)
             return memory, (memory, joined)
 
-        vectors = _each(lambda obs: half(obs)[0], obs)
-        _, (memories, joined) = jax.lax.scan(tick, memory, (vectors, first))
-        return memories, _each(lambda *own: half(*own)[2], obs, joined)
+        vectors = _map_steps(lambda obs: half(obs)[0], obs)
+        _, (memories, joined) = jax.lax.scan(scan_step, memory, (vectors, first))
+        return memories, _map_steps(lambda *inputs: half(*inputs)[2], obs, joined)
 
     return Recurrent(init, blank, step, unroll)

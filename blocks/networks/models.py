@@ -1,4 +1,4 @@
-"""A Haiku function of an observation as a pure pair, with the normaliser in front."""
+"""Turns a Haiku function of an observation into pure functions that normalise their input."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from shoal.blocks.types import EnvSpec, Key, Observation, PyTree
 
 
 class Model(NamedTuple):
-    """A network for one example. `obs_stats` is None where observations are not normalised.
+    """A feed-forward network for one example. `obs_stats` is None without normalisation.
 
     Attributes:
       init: (key, obs_stats, examples of any further inputs) -> weights.
@@ -23,7 +23,25 @@ class Model(NamedTuple):
 
 
 def model(spec: EnvSpec, fn: Callable[..., Any]) -> Model:
-    """Transforms `fn(observation, ...)`, which sees flags as floats. Any key must be an input."""
+    """Transforms a Haiku function of an observation into a `Model`.
+
+    Args:
+      spec: the env's spec.
+      fn: a Haiku function `fn(observation, *inputs)`. Its features are already normalised, and
+        booleans are floats. If it needs a random key, pass that as one of the inputs.
+
+    Returns:
+      The network's pure functions.
+
+    Examples:
+      >>> import numpy as np
+      >>> from dm_env import specs
+      >>> spec = EnvSpec(Observation(specs.Array((2,), np.float32)), specs.DiscreteArray(3))
+      >>> linear = model(spec, lambda obs: hk.Linear(1, name="sum")(obs.features))
+      >>> weights = {"sum": {"w": np.ones((2, 1)), "b": np.zeros(1)}}
+      >>> linear.apply(weights, None, Observation(np.array([3.0, 4.0]))).tolist()
+      [7.0]
+    """
 
     def normalized(obs_stats: PyTree, obs: Observation, *inputs: Any) -> Any:
         features = normalization.normalize_observations(obs_stats, obs.features)
@@ -39,13 +57,21 @@ def model(spec: EnvSpec, fn: Callable[..., Any]) -> Model:
     return Model(init, pure.apply)
 
 
-def ensemble(one: Model, size: int) -> Model:
-    """`size` independent copies of a model. Weights and outputs gain a first axis over them."""
+def ensemble(model: Model, size: int) -> Model:
+    """Makes an ensemble of independently initialised copies of a model.
+
+    Args:
+      model: the model to copy.
+      size: the number of copies, K.
+
+    Returns:
+      A model with the same inputs, whose weights and outputs have a leading axis [K].
+    """
 
     def init(key: Key, *inputs: Any) -> hk.Params:
-        return jax.vmap(lambda key: one.init(key, *inputs))(jax.random.split(key, size))
+        return jax.vmap(lambda key: model.init(key, *inputs))(jax.random.split(key, size))
 
     def apply(weights: hk.Params, *inputs: Any) -> Any:
-        return jax.vmap(lambda own: one.apply(own, *inputs))(weights)
+        return jax.vmap(lambda member: model.apply(member, *inputs))(weights)
 
     return Model(init, apply)

@@ -1,4 +1,4 @@
-"""An encoder of sets and graphs. Reordering the items reorders its output, and no more."""
+"""A permutation-equivariant encoder of sets and graphs."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,18 +11,18 @@ from shoal.blocks.types import Array
 
 
 def _means(weights: Array, items: Array) -> Array:
-    """For each row of weights [M, N], the weighted mean of items [N, D], or 0 if all are 0."""
+    """Returns the mean of items [N, D] under each row of weights [M, N]; 0 for a row of zeros."""
     total = jnp.abs(weights).sum(axis=1, keepdims=True)
     return weights / jnp.where(total > 0, total, 1) @ items
 
 
 def marked(items: Array, marks: Array) -> Array:
-    """From items [N, D] and marks [N, M], the mean of those that bear each mark, [M, D]."""
+    """Returns the mean of the items [N, D] that each of the marks [N, M] selects, [M, D]."""
     return _means(marks.T, items)
 
 
 def offsets(points: Array, marks: Array) -> Array:
-    """How each of the points [N, D] lies from each `marked` one: the vector, and its length."""
+    """Returns the vector and the distance from each marked point to each of the points [N, D]."""
     apart = points[:, None] - marked(points, marks)[None]
     length = jnp.sqrt(jnp.square(apart).sum(axis=-1, keepdims=True) + 1e-12)
     return jnp.concatenate([apart, length], axis=-1).reshape(len(points), -1)
@@ -35,18 +35,21 @@ def item_blocks(
     num_heads: int = 0,
     edges: Sequence[Array] = (),
 ) -> Array:
-    """Residual blocks over embeddings [N, D], in each of which an item learns of the others.
+    """Applies residual blocks in which the items of a set exchange information.
 
-    It sees their mean, as in "Deep Sets" (Zaheer et al., 2017), which takes time in proportion to
-    N; its neighbours' mean in each graph; and, if there are heads, what it attends to, as in
-    "Attention, Learn to Solve Routing Problems!" (Kool et al., 2019).
+    Each item sees the mean of all items, as in "Deep Sets" (Zaheer et al., 2017), which takes time
+    linear in N, and the mean of its neighbours in each graph. With heads it also attends to the
+    other items, as in "Attention, Learn to Solve Routing Problems!" (Kool et al., 2019).
 
     Args:
-      items: the embeddings.
-      activate: the non-linearity.
-      num_blocks: the depth.
-      num_heads: of self-attention. They must divide D.
-      edges: adjacency matrices, [N, N], which may be weighted.
+      items: an embedding of each item, [N, D].
+      activate: the activation function.
+      num_blocks: the number of residual blocks.
+      num_heads: the number of self-attention heads, which must divide D, or 0 for no attention.
+      edges: adjacency matrices, each [N, N], which may be weighted.
+
+    Returns:
+      The new embeddings, [N, D]. Reordering the items only reorders these.
     """
     width = items.shape[1]
     for _ in range(num_blocks):

@@ -1,4 +1,4 @@
-"""Reading an observation as a set or as a grid, by what its spec declares."""
+"""Encodes an observation as a set or as a grid, following the axes that its spec declares."""
 
 import collections
 from collections.abc import Callable
@@ -15,22 +15,22 @@ from shoal.blocks.spaces import GRAPH, GRID, SET
 from shoal.blocks.types import Array, EnvSpec, Observation, PyTree
 
 
-class Read(NamedTuple):
-    """What an encoder made of an observation.
+class Encoded(NamedTuple):
+    """The output of a set or grid encoder.
 
     Attributes:
       elements: an embedding of each item, [N, D], or of each cell, [H, W, D].
-      rest: whatever describes the whole.
-      placed: whether the embeddings say where they lie, so that pooling them does not lose that.
+      rest: the features that describe the observation as a whole.
+      positional: whether the embeddings encode their positions, so that pooling keeps those.
     """
 
     elements: Array
     rest: PyTree
-    placed: bool = True
+    positional: bool = True
 
 
 def with_grid(spec: EnvSpec) -> EnvSpec:
-    """A spec that declares no grid, with its largest feature of two or three axes as one."""
+    """If the spec declares no grid, declares its largest feature of two or three axes as one."""
     features = spec.observation.features
     shapes = [leaf.shape[:2] for leaf in jax.tree.leaves(features) if len(leaf.shape) in (2, 3)]
     if "row" in spaces.axis_sizes(spec) or not shapes:
@@ -50,7 +50,7 @@ def with_grid(spec: EnvSpec) -> EnvSpec:
 def _by_axes(
     spec: EnvSpec, declared: EnvSpec, obs: Observation
 ) -> dict[tuple[str, ...], list[tuple[spaces.Feature, Array]]]:
-    """The encoded features and the mask, each with one axis after those that it runs over."""
+    """Groups the encoded features and the mask by their declared axes, flattening the others."""
     found = collections.defaultdict(list)
     leaves = map(spaces.as_feature, jax.tree.leaves(declared.observation.features))
     for leaf, x in zip(leaves, jax.tree.leaves(encode(spec, obs.features)), strict=True):
@@ -65,16 +65,16 @@ def _by_axes(
 
 
 def _marks(found: list[tuple[spaces.Feature, Array]], shape: tuple[int, ...]) -> Array:
-    """The marks of those features that are positions, [*shape, M]."""
+    """Concatenates the marks of the features that are positions, [*shape, M]."""
     marks = [x for leaf, x in found if leaf.points_to]
     return jnp.concatenate([jnp.zeros((*shape, 0)), *marks], -1)
 
 
 def _embed(elements: list[Array], rest: list[Array], width: int) -> Array:
-    """A linear layer on each element, which for labels is a table of embeddings."""
+    """Applies one linear layer to every element. For one-hot labels it is an embedding table."""
     x = dense(jnp.concatenate(elements, axis=-1), width)
     if rest:
-        whole = dense(jnp.concatenate([one.ravel() for one in rest]), width, 1.0)
+        whole = dense(jnp.concatenate([leaf.ravel() for leaf in rest]), width, 1.0)
         x += jnp.broadcast_to(whole, x.shape)
     return x
 
@@ -86,37 +86,43 @@ def read_set(
     width: int,
     num_blocks: int,
     num_heads: int,
-) -> Read:
-    """Embeds each item, with its offsets from those that other features point to."""
+) -> Encoded:
+    """Embeds each item, along with its offsets from the items that positions point to."""
     found, size = _by_axes(spec, spec, obs), spaces.axis_sizes(spec)["item"]
-    own, graphs = found.pop(SET, []), found.pop(GRAPH, [])
+    per_element, graphs = found.pop(SET, []), found.pop(GRAPH, [])
     rest = [x for group in found.values() for _, x in group]
     edges = [x[..., i] for _, x in graphs for i in range(x.shape[-1])]
-    # An item's degree tells it from others where nothing else does.
-    items = [x for _, x in own] + [adjacent.mean(axis=1, keepdims=True) for adjacent in edges]
-    marks = _marks(own, (size,))
+    # An item's degree distinguishes it when it has no features of its own.
+    items = [x for _, x in per_element] + [
+        adjacent.mean(axis=1, keepdims=True) for adjacent in edges
+    ]
+    marks = _marks(per_element, (size,))
     if marks.size:
-        points = [x for leaf, x in own if jnp.issubdtype(leaf.dtype, jnp.floating)]
+        points = [x for leaf, x in per_element if jnp.issubdtype(leaf.dtype, jnp.floating)]
         items += [sets.offsets(x, marks) for x in points]
     x = sets.item_blocks(
         activate(_embed(items, rest, width)), activate, num_blocks, num_heads, edges
     )
-    return Read(x, (sets.marked(x, marks), rest))
+    return Encoded(x, (sets.marked(x, marks), rest))
 
 
 def read_grid(
     spec: EnvSpec, obs: Observation, activate: Callable[[Array], Array], width: int, num_blocks: int
-) -> Read:
-    """Embeds and convolves the cells, with their offsets from those that features point to."""
+) -> Encoded:
+    """Embeds and convolves the cells, along with their offsets from the marked cells."""
     declared = with_grid(spec)
     found, sizes = _by_axes(spec, declared, obs), spaces.axis_sizes(declared)
     shape = sizes["row"], sizes["column"]
-    own, rows, columns = (found.pop(axes, []) for axes in (GRID, GRID[:1], GRID[1:]))
+    per_element, rows, columns = (found.pop(axes, []) for axes in (GRID, GRID[:1], GRID[1:]))
     rest = [x for group in found.values() for _, x in group]
-    cells = [x for _, x in own]
+    cells = [x for _, x in per_element]
     cells += [jnp.repeat(x[:, None], shape[1], 1) for _, x in rows]
     cells += [jnp.repeat(x[None], shape[0], 0) for _, x in columns]
-    marks, down, across = _marks(own, shape), _marks(rows, shape[:1]), _marks(columns, shape[1:])
+    marks, down, across = (
+        _marks(per_element, shape),
+        _marks(rows, shape[:1]),
+        _marks(columns, shape[1:]),
+    )
     if down.shape[1] == across.shape[1]:
         cells.append(down[:, None] * across[None])
         marks = jnp.concatenate([marks, cells[-1]], -1)
@@ -126,11 +132,13 @@ def read_grid(
         places = jnp.indices(shape).reshape(2, -1).T * (4 / max(shape))
         cells.append(sets.offsets(places, marks).reshape(*shape, -1))
     x = activate(vision.cell_blocks(_embed(cells, rest, width), activate, num_blocks))
-    return Read(x, (sets.marked(trees.merge_leading(x), marks), rest), placed=bool(marks.size))
+    return Encoded(
+        x, (sets.marked(trees.merge_leading(x), marks), rest), positional=bool(marks.size)
+    )
 
 
 def chosen_among(spec: EnvSpec, elements: Array) -> Array | None:
-    """An embedding of each item, cell, row or column, if the actions choose among such."""
+    """Returns an embedding of each item, cell, row or column that actions choose, or None."""
     axes = tuple(filter(None, spec.action_axes))
     if not axes or (axes == SET) != (elements.ndim == 2):
         return None

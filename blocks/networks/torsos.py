@@ -1,4 +1,4 @@
-"""From any pytree of features to one embedding."""
+"""Torsos: the layers from any pytree of features to one embedding."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -16,6 +16,12 @@ from shoal.blocks.networks.convolution import Conv
 from shoal.blocks.networks.encoding import encode
 from shoal.blocks.networks.heads import Embedding, action_scores, dense
 from shoal.blocks.networks.memory import Remember
+from shoal.blocks.networks.protocols import (
+    DenseSettings,
+    LayerNormSettings,
+    TorsoSettings,
+    check_nothing_ignored,
+)
 from shoal.blocks.types import Array, EnvSpec, Observation, PyTree
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -36,19 +42,27 @@ def _activate(x: Array, activation: str, layer_norm: bool) -> Array:
     return ACTIVATIONS[activation](x)
 
 
+def _divide_by_rms(x: Array) -> Array:
+    return x * jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + 1e-5)
+
+
+def _divide_by_rms_unrolled(x: Array) -> Array:
+    """`_divide_by_rms` with no reduction or broadcast, which are slow on a CPU for a short axis."""
+    size = x.shape[-1]
+    factor = jax.lax.rsqrt(sum(jnp.split(x * x, size, axis=-1)) / size + 1e-5)
+    return x * jax.lax.concatenate([factor] * size, x.ndim - 1)
+
+
 class _CenteredLayerNorm(hk.Module):
-    """`hk.LayerNorm`, with its parameters, for inputs whose mean is 0 already."""
+    """`hk.LayerNorm`, with the same parameters, for inputs whose mean is already 0."""
 
     def __call__(self, x: Array) -> Array:
         scale = hk.get_parameter("scale", x.shape[-1:], init=jnp.ones)
         offset = hk.get_parameter("offset", x.shape[-1:], init=jnp.zeros)
-        size = x.shape[-1]
-        if size <= _FEW_CHANNELS and jax.default_backend() == "cpu":
-            # XLA's reductions over a short axis are slow, and a broadcast's gradient is one too.
-            factor = jax.lax.rsqrt(sum(jnp.split(x * x, size, axis=-1)) / size + 1e-5)
-            x *= jax.lax.concatenate([factor] * size, x.ndim - 1)
+        if x.shape[-1] <= _FEW_CHANNELS:
+            x = jax.lax.platform_dependent(x, cpu=_divide_by_rms_unrolled, default=_divide_by_rms)
         else:
-            x *= jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + 1e-5)
+            x = _divide_by_rms(x)
         return x * jnp.broadcast_to(scale, x.shape) + jnp.broadcast_to(offset, x.shape)
 
 
@@ -58,7 +72,17 @@ def mlp(
     activation: str = "tanh",
     layer_norm: bool = False,
 ) -> Array:
-    """Dense layers, each with its activation, over all the features flattened and joined."""
+    """Flattens and concatenates all features, then applies a multi-layer perceptron.
+
+    Args:
+      features: any pytree of arrays, for one example.
+      hidden_sizes: the widths of the dense layers.
+      activation: the activation function after every layer, the last one included.
+      layer_norm: whether to apply layer normalisation before each activation.
+
+    Returns:
+      The last layer's output, [hidden_sizes[-1]], or the flat features if there is no layer.
+    """
     x = jnp.concatenate([jnp.ravel(leaf).astype(float) for leaf in jax.tree.leaves(features)])
     for size in hidden_sizes:
         x = _activate(dense(x, size), activation, layer_norm)
@@ -66,7 +90,7 @@ def mlp(
 
 
 def _channels_last(layout: str, x: Any) -> Any:
-    """An image as [H, W, C], with any stacked frames among its channels."""
+    """Rearranges an image to [H, W, C]. Stacked frames become channels."""
     if not layout:
         return x
     x = x.transpose([layout.index(axis) for axis in "HWTC" if axis in layout])
@@ -74,13 +98,13 @@ def _channels_last(layout: str, x: Any) -> Any:
 
 
 def _shapes(spec: EnvSpec) -> list[tuple[int, ...]]:
-    """The shape of each feature, with images as [H, W, C]."""
-    each = zip(spaces.image_layouts(spec), jax.tree.leaves(spec.observation.features), strict=True)
-    return [_channels_last(layout, np.empty(leaf.shape, bool)).shape for layout, leaf in each]
+    """Returns the shape of each feature, with images as [H, W, C]."""
+    pairs = zip(spaces.image_layouts(spec), jax.tree.leaves(spec.observation.features), strict=True)
+    return [_channels_last(layout, np.empty(leaf.shape, bool)).shape for layout, leaf in pairs]
 
 
 def torso_kind(spec: EnvSpec, network: str) -> str:
-    """What `network` means for this env: itself, or for `auto` the kind that suits its spec."""
+    """Resolves `auto` to the kind of torso that suits the spec. Other kinds are unchanged."""
     if network != "auto":
         return network
     if sizes := spaces.axis_sizes(spec):
@@ -97,8 +121,26 @@ def torso_kind(spec: EnvSpec, network: str) -> str:
 class Torso:
     """The built-in torso: `encode`, then an encoder of images, a grid or a set, then `mlp`.
 
-    The convolutions take each image (see `spaces.image_layouts`), and any other feature of shape
-    [H, W] or [H, W, C], that is large enough for them.
+    The convolutions apply to every image (see `spaces.image_layouts`), and to every other feature
+    of shape [H, W] or [H, W, C], if it is large enough for them.
+
+    Attributes:
+      spec: the env's spec.
+      network: the encoder: "auto", "mlp", "cnn", "nature", "resnet", "grid" or "set".
+      hidden_sizes: the widths of the dense layers.
+      conv_channels: the channels of each convolution of "cnn".
+      activation: the activation function: "tanh", "relu", "swish", "elu" or "gelu".
+      layer_norm: whether to apply layer normalisation before each activation.
+      conv_scale: multiplies the channels of "nature" and "resnet".
+      embedding_size: the width of each cell's or item's embedding, for "grid" and "set".
+      num_blocks: the number of residual blocks of "grid" and "set".
+      num_heads: the number of self-attention heads of "set".
+
+    Examples:
+      >>> from dm_env import specs
+      >>> pixels = specs.BoundedArray((84, 84, 4), np.uint8, 0, 255)
+      >>> Torso(EnvSpec(Observation(pixels), specs.DiscreteArray(6))).kind
+      'nature'
     """
 
     spec: EnvSpec
@@ -113,10 +155,44 @@ class Torso:
     num_heads: int = 0
 
     @classmethod
-    def of(cls, spec: EnvSpec, config: Any) -> Self:
-        """The torso that an agent's `Config` describes, by the fields that share these names."""
+    def of(cls, spec: EnvSpec, config: DenseSettings) -> Self:
+        """Creates the torso that an agent's `Config` describes.
+
+        Args:
+          spec: the env's spec.
+          config: a `TorsoSettings`, as a subclass of `settings.TorsoConfig` is, or a `Config` that
+            sets only `hidden_sizes`. Either may also be a `LayerNormSettings`.
+
+        Returns:
+          The torso.
+
+        Raises:
+          InputError: if `config` lacks `hidden_sizes`, has only some of the other torso settings,
+            or seems to misspell one.
+        """
+        values: dict[str, Any] = {}
+        if isinstance(config, DenseSettings):
+            values["hidden_sizes"] = config.hidden_sizes
+        if isinstance(config, LayerNormSettings):
+            values["layer_norm"] = config.layer_norm
+        if isinstance(config, TorsoSettings):
+            values.update(
+                network=config.network,
+                conv_channels=config.conv_channels,
+                conv_scale=config.conv_scale,
+                embedding_size=config.embedding_size,
+                num_blocks=config.num_blocks,
+                num_heads=config.num_heads,
+                activation=config.activation,
+            )
         names = [field.name for field in dataclasses.fields(cls)[1:]]
-        return cls(spec, **{name: getattr(config, name) for name in names if hasattr(config, name)})
+        check_nothing_ignored(config, [name for name in names if name not in values])
+        if "hidden_sizes" not in values:
+            raise InputError(
+                "Torso.of needs a Config with the setting hidden_sizes. Derive the Config from "
+                "settings.TorsoConfig, or pass values to networks.Torso yourself."
+            )
+        return cls(spec, **values)
 
     def __post_init__(self) -> None:
         shapes = [leaf.shape for leaf in jax.tree.leaves(self.spec.observation.features)]
@@ -145,7 +221,7 @@ class Torso:
 
     @property
     def kind(self) -> str:
-        """The `network`, or what `auto` means for this env."""
+        """The encoder in use: `network`, with `auto` resolved for this env."""
         return torso_kind(self.spec, self.network)
 
     @property
@@ -175,32 +251,51 @@ class Torso:
         return x
 
     def _read(self, obs: Observation, by_parts: bool) -> tuple[PyTree, Array | None]:
-        """What the `mlp` is to take, and the `Embedding`'s parts."""
+        """Runs the encoder. Returns the input of the `mlp`, and the `Embedding`'s parts."""
         spec, sizes = self.spec, (self.embedding_size, self.num_blocks)
         if self.kind == "set":
-            x, rest, placed = structured.read_set(spec, obs, self._activate, *sizes, self.num_heads)
+            x, rest, positional = structured.read_set(
+                spec, obs, self._activate, *sizes, self.num_heads
+            )
         elif self.kind == "grid":
-            x, rest, placed = structured.read_grid(spec, obs, self._activate, *sizes)
+            x, rest, positional = structured.read_grid(spec, obs, self._activate, *sizes)
         elif self.kind == "mlp":
             return encode(spec, obs.features), None
         else:
             features = jax.tree.leaves(encode(spec, obs.features))
             return [*map(self._convolve, spaces.image_layouts(spec), _shapes(spec), features)], None
         parts = structured.chosen_among(spec, x)
-        # Pooling forgets the order, which then only the parts or the offsets can tell.
-        if not (placed if parts is None else by_parts):
+        # Pooling loses the order, so pool only if the parts or the offsets preserve it.
+        if not (positional if parts is None else by_parts):
             return (x, rest), None
-        each = x.reshape(-1, self.embedding_size)
-        return (each.mean(axis=0), each.max(axis=0), rest), parts
+        elements = x.reshape(-1, self.embedding_size)
+        return (elements.mean(axis=0), elements.max(axis=0), rest), parts
 
     def embed(self, obs: Observation, name: str = "torso") -> Embedding:
-        """The embedding for `action_scores`, from parameters kept under `name`."""
+        """Embeds one observation for `action_scores`, which can score items or cells one by one.
+
+        Args:
+          obs: the observation.
+          name: the Haiku scope of the parameters.
+
+        Returns:
+          The embedding of the whole observation, [D], and of any parts that actions choose among.
+        """
         with hk.name_scope(name):
             whole, parts = self._read(obs, by_parts=True)
             return Embedding(mlp(whole, self.hidden_sizes, self.activation, self.layer_norm), parts)
 
     def __call__(self, obs: Observation, name: str = "torso", action: Array | None = None) -> Array:
-        """The embedding as one vector, for any head. A critic's `action` joins the `mlp`."""
+        """Embeds one observation as a single vector, which suits any head.
+
+        Args:
+          obs: the observation.
+          name: the Haiku scope of the parameters.
+          action: a critic's action, which becomes a further input of the dense layers.
+
+        Returns:
+          The embedding, [D].
+        """
         with hk.name_scope(name):
             whole, _ = self._read(obs, by_parts=False)
             return mlp((whole, action), self.hidden_sizes, self.activation, self.layer_norm)
@@ -209,7 +304,16 @@ class Torso:
 def actor_critic(
     torso: Torso, shared: bool = False
 ) -> Callable[[Observation, int, Remember], tuple[Array, Array]]:
-    """A network from (observation, number of policy outputs, `Remember`) to (those, a value)."""
+    """Creates the built-in network with a policy head and a value head.
+
+    Args:
+      torso: the torso.
+      shared: whether the two heads share one torso. Otherwise each has a copy with its own weights.
+
+    Returns:
+      A Haiku function (observation, num_outputs, optional `Remember`) -> (policy outputs
+      [num_outputs], a scalar value).
+    """
 
     def network(
         obs: Observation, num_outputs: int, remember: Remember = lambda x: x
@@ -218,7 +322,7 @@ def actor_critic(
         embeddings = [torso.embed(obs, name) for name in names]
         vectors = remember([embedding.vector for embedding in embeddings])
         for_policy = embeddings[0]._replace(vector=vectors[0])
-        # Small policy weights make the first policy nearly uniform.
+        # Small policy weights make the initial policy nearly uniform.
         outputs = action_scores(torso.spec, for_policy, num_outputs, 0.01, "policy")
         return outputs, dense(vectors[-1], 1, 1.0, "value")[0]
 

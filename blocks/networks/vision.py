@@ -1,4 +1,4 @@
-"""Stacks of convolutions over one image [H, W, C]: residual blocks, and Atari's two torsos."""
+"""Convolutional encoders of one image: residual blocks, and the two standard Atari torsos."""
 
 import functools
 from collections.abc import Callable
@@ -17,9 +17,17 @@ def _scaled(channels: int, scale: float) -> int:
 
 
 def nature(image: Array, activate: Callable[[Array], Array], scale: float = 1.0) -> Array:
-    """Three strided convolutions, with 32, 64 and 64 channels times `scale`.
+    """Applies DQN's three convolutions, with 32, 64 and 64 channels.
 
-    See "Human-level control through deep reinforcement learning" (Mnih et al., 2015).
+    See "Human-level Control through Deep Reinforcement Learning" (Mnih et al., 2015).
+
+    Args:
+      image: the input, [H, W, C], at least 36x36.
+      activate: the activation function.
+      scale: multiplies the number of channels.
+
+    Returns:
+      The last feature map, [H', W', 64 * scale].
     """
     for channels, kernel, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
         image = activate(Conv(_scaled(channels, scale), kernel, stride)(image))
@@ -27,7 +35,7 @@ def nature(image: Array, activate: Callable[[Array], Array], scale: float = 1.0)
 
 
 def max_pool(image: Array) -> Array:
-    """The maximum of each 3x3 window, at a stride of 2, padded as XLA's SAME is."""
+    """Takes the maximum of each 3x3 window, at a stride of 2, with XLA's SAME padding."""
     for axis in (0, 1):
         image = jnp.moveaxis(image, axis, 0)
         size = len(image)
@@ -43,7 +51,16 @@ def _same(image: Array, channels: int, gain: float = 1.0) -> Array:
 
 
 def cell_blocks(cells: Array, activate: Callable[[Array], Array], num_blocks: int = 2) -> Array:
-    """Residual blocks of two padded 3x3 convolutions, which keep the shape [H, W, C]."""
+    """Applies residual blocks of two padded 3x3 convolutions.
+
+    Args:
+      cells: an embedding of each cell, [H, W, C].
+      activate: the activation function.
+      num_blocks: the number of residual blocks.
+
+    Returns:
+      The new embeddings, [H, W, C].
+    """
     channels = cells.shape[-1]
     for _ in range(num_blocks):
         # A block starts close to the identity, so that depth does not magnify the features.
@@ -52,9 +69,18 @@ def cell_blocks(cells: Array, activate: Callable[[Array], Array], num_blocks: in
 
 
 def resnet(image: Array, activate: Callable[[Array], Array], scale: float = 1.0) -> Array:
-    """Three stages of 16, 32 and 32 channels times `scale`, each pooled, with two residual blocks.
+    """Applies IMPALA's three stages, of 16, 32 and 32 channels, with two residual blocks in each.
 
-    See "IMPALA" (Espeholt et al., 2018), figure 3.
+    See "IMPALA: Scalable Distributed Deep-RL with Importance Weighted Actor-Learner Architectures"
+    (Espeholt et al., 2018), figure 3.
+
+    Args:
+      image: the input, [H, W, C].
+      activate: the activation function.
+      scale: multiplies the number of channels.
+
+    Returns:
+      The last feature map, [H', W', 32 * scale].
     """
     for channels in (_scaled(n, scale) for n in (16, 32, 32)):
         image = cell_blocks(max_pool(_same(image, channels)), activate)

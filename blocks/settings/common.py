@@ -1,5 +1,6 @@
-"""The settings that mean the same in every agent."""
+"""The settings that mean the same in every agent that has them."""
 
+import dataclasses
 import math
 from typing import Any, TypeVar
 
@@ -21,7 +22,7 @@ OF_NETWORK = (
     "layer_norm",
     "shared_torso",
 )
-"""The settings that describe the built-in network, and so go unused beside a user's own."""
+"""The settings of the built-in network, which have no effect when a user passes their own."""
 
 _CONTINUOUS = Only("continuous actions", lambda _, spec: spaces.is_continuous(spec))
 
@@ -34,56 +35,96 @@ def _with_torso(*kinds: str) -> Only:
     )
 
 
+_ATOMS, _MUNCHAUSEN = when("head", "categorical"), when("munchausen", True)
+_PRIORITIZED = when("prioritized", True)
+_FRACTION = {"at_least": 0, "at_most": 1}
+
 _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
-    "learning_rate": ("The optimiser's step size, before its schedule.", {"at_least": 0}),
-    "discount": ("Gamma: the worth of a reward one step later.", {"at_least": 0, "at_most": 1}),
-    "max_grad_norm": (
-        "Gradients are scaled down to this global norm; inf turns that off.",
-        {"above": 0, "at_most": math.inf},
-    ),
-    "entropy_cost": ("The weight of the entropy bonus.", {"at_least": 0}),
-    "value_cost": ("The weight of the value loss.", {"at_least": 0}),
-    "squash_actions": ("Bound actions by tanh, not clipping.", {"only": _CONTINUOUS}),
-    "initial_std": (
-        "The first action noise, as a share of half the range.",
-        {"above": 0, "only": _CONTINUOUS},
-    ),
-    "num_envs": ("Environments that each run steps together.", {"at_least": 1}),
-    "unroll_length": ("Steps of each environment in an iteration.", {"at_least": 1}),
-    "num_epochs": ("Passes over each iteration's data.", {"at_least": 1}),
-    "num_minibatches": ("Gradient steps in each pass.", {"at_least": 1}),
-    "batch_size": ("Transitions in each gradient step.", {"at_least": 1}),
-    "num_updates": ("Gradient steps in each iteration.", {"at_least": 1}),
-    "replay_capacity": ("The most transitions that replay keeps.", {"at_least": 1}),
-    "warmup_steps": ("Steps of random actions before learning starts.", {"at_least": 0}),
-    "n_step": ("Steps of reward in a target, before it bootstraps.", {"at_least": 1}),
-    "num_critics": ("How many critics there are; targets use the lowest.", {"at_least": 1}),
-    "polyak_rate": (
-        "How far the target network moves toward the online one in each update.",
-        {"above": 0, "at_most": 1},
-    ),
-    "epsilon_start": ("The chance of a random action at first.", {"at_least": 0, "at_most": 1}),
-    "epsilon_end": (
-        "The chance of a random action once it has fallen.",
-        {"at_least": 0, "at_most": 1},
-    ),
-    "epsilon_fraction": ("The share of the budget over which epsilon falls.", {"above": 0}),
+    # Optimisation.
+    "learning_rate": ("The optimiser's initial learning rate.", {"at_least": 0}),
     "learning_rate_schedule": (
-        "How the learning rate falls over the budget.",
+        "How the learning rate decays over training.",
         {"choices": tuple(schedules.DECAYS)},
     ),
+    "max_grad_norm": (
+        "Gradients are clipped to this global norm; inf turns clipping off.",
+        {"above": 0, "at_most": math.inf},
+    ),
+    "discount": ("The discount factor, gamma.", _FRACTION),
+    "entropy_cost": ("The coefficient of the entropy bonus.", {"at_least": 0}),
+    "value_cost": ("The coefficient of the value loss.", {"at_least": 0}),
+    "normalize_observations": (
+        "Standardise features by their running mean and variance, except flags, labels and pixels.",
+        {},
+    ),
+    "normalize_returns": ("Scale rewards by the running root mean square of returns.", {}),
+    # Rollouts and minibatches.
+    "num_envs": ("The number of parallel environments in each run.", {"at_least": 1}),
+    "unroll_length": ("The rollout length: steps per environment per iteration.", {"at_least": 1}),
+    "num_epochs": ("The number of passes over each rollout.", {"at_least": 1}),
+    "num_minibatches": ("The number of minibatches in each epoch.", {"at_least": 1}),
+    # Replay and targets.
+    "batch_size": ("The number of transitions in each gradient step.", {"at_least": 1}),
+    "num_updates": ("The number of gradient steps in each iteration.", {"at_least": 1}),
+    "replay_capacity": ("The size of the replay buffer, in transitions.", {"at_least": 1}),
+    "warmup_steps": ("Steps of random actions before learning starts.", {"at_least": 0}),
+    "prioritized": ("Use prioritised experience replay (PER).", {}),
+    "priority_exponent": (
+        "PER's alpha: priorities are errors raised to this power.",
+        {"at_least": 0, "only": _PRIORITIZED},
+    ),
+    "importance_exponent": (
+        "PER's initial beta, the exponent of the importance weights. It rises linearly to 1.",
+        {**_FRACTION, "only": _PRIORITIZED},
+    ),
+    "n_step": ("The n of n-step returns: rewards summed before bootstrapping.", {"at_least": 1}),
+    "num_critics": ("The number of critics. Targets use their minimum.", {"at_least": 1}),
+    "double_q": ("Use double Q-learning: the online network selects the next action.", {}),
+    "target_update": (
+        "How the target network is updated: by periodic copies, or by Polyak averaging.",
+        {"choices": ("hard", "polyak")},
+    ),
+    "target_period": ("Environment steps between copies to the target network.", {"at_least": 1}),
+    "polyak_rate": (
+        "Polyak averaging's tau: how far each update moves the target network to the online one.",
+        {"above": 0, "at_most": 1},
+    ),
+    "munchausen": ("Use Munchausen RL: soft targets, with the log-policy added to rewards.", {}),
+    "munchausen_temperature": (
+        "Munchausen's tau, the temperature of the softmax policy.",
+        {"above": 0, "only": _MUNCHAUSEN},
+    ),
+    "munchausen_scale": (
+        "Munchausen's alpha, the coefficient of the log-policy.",
+        {**_FRACTION, "only": _MUNCHAUSEN},
+    ),
+    "munchausen_clip": (
+        "The log-policy times the temperature is clipped from below at minus this value.",
+        {"at_least": 0, "only": _MUNCHAUSEN},
+    ),
+    # Exploration.
+    "epsilon_start": ("The initial epsilon of epsilon-greedy exploration.", _FRACTION),
+    "epsilon_end": ("The final epsilon of epsilon-greedy exploration.", _FRACTION),
+    "epsilon_fraction": ("The fraction of training over which epsilon decays.", {"above": 0}),
+    "noisy": ("Explore with noisy networks instead of epsilon-greedy actions.", {}),
+    "squash_actions": ("Bound actions with tanh instead of clipping them.", {"only": _CONTINUOUS}),
+    "initial_std": (
+        "The policy's initial standard deviation, as a fraction of half the action range.",
+        {"above": 0, "only": _CONTINUOUS},
+    ),
+    # Torsos.
     "network": (
-        "The torso. auto is set or grid where the env declares one, nature for pixels of 64x64 or "
+        "The torso. auto picks set or grid if the env declares one, nature for pixels of 64x64 or "
         "more, cnn for other images of 8x8 or more, and mlp otherwise.",
         {"choices": ("auto", "mlp", "cnn", "nature", "resnet", "grid", "set")},
     ),
-    "hidden_sizes": ("Widths of the dense layers.", {"at_least": 1}),
+    "hidden_sizes": ("The widths of the dense hidden layers.", {"at_least": 1}),
     "conv_channels": (
-        "Channels of the 3x3 convolutions.",
+        "The channels of each 3x3 convolution.",
         {"at_least": 1, "only": _with_torso("cnn")},
     ),
     "conv_scale": (
-        "Multiplies the convolutions' channels.",
+        "Multiplies the number of channels of every convolution.",
         {"above": 0, "only": _with_torso("nature", "resnet")},
     ),
     "embedding_size": (
@@ -91,42 +132,86 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
         {"at_least": 1, "only": _with_torso("grid", "set")},
     ),
     "num_blocks": (
-        "Residual blocks over the cells or items.",
+        "The number of residual blocks over the cells or items.",
         {"at_least": 0, "only": _with_torso("grid", "set")},
     ),
     "num_heads": (
-        "Heads of attention among the items; with 0 they see only their mean.",
+        "The number of self-attention heads. With 0, each item sees only the mean of all items.",
         {"at_least": 0, "only": _with_torso("set")},
     ),
-    "memory": ("The recurrent core after the torso.", {"choices": ("none", "gru", "lstm")}),
+    "activation": ("The hidden layers' activation.", {"choices": tuple(torsos.ACTIVATIONS)}),
+    "layer_norm": ("Apply layer normalisation before each activation.", {}),
+    "shared_torso": ("Use one torso for both the policy and the value function.", {}),
+    "memory": ("The recurrent core (RNN) after the torso.", {"choices": ("none", "gru", "lstm")}),
     "memory_size": (
-        "The width of that core.",
+        "The number of hidden units of the recurrent core.",
         {"at_least": 1, "only": when("memory", "gru", "lstm")},
     ),
-    "double_q": ("The online network picks the target's action.", {}),
-    "dueling": ("Predict a value and advantages apart.", {}),
-    "prioritized": ("Replay experience by the size of its errors.", {}),
-    "target_period": ("Steps between copies to the target network.", {"at_least": 1}),
-    "priority_exponent": (
-        "Priorities are errors to this power.",
-        {"at_least": 0, "only": when("prioritized", True)},
+    # Heads of Q-networks.
+    "dueling": ("Use a dueling head, which predicts a value and advantages separately.", {}),
+    "head": (
+        "What the network predicts: the mean return, or its distribution as in C51, QR-DQN or IQN.",
+        {"choices": ("mean", "categorical", "quantile", "implicit")},
     ),
-    "importance_exponent": (
-        "How far the priorities' bias is undone at first; it rises to 1.",
-        {"at_least": 0, "at_most": 1, "only": when("prioritized", True)},
+    "num_atoms": ("The number of atoms in C51's support.", {"at_least": 2, "only": _ATOMS}),
+    "min_value": (
+        "V_min, the lowest return in the support; -inf adapts it to the returns seen.",
+        {"at_least": -math.inf, "only": _ATOMS},
     ),
-    "activation": ("The hidden layers' non-linearity.", {"choices": tuple(torsos.ACTIVATIONS)}),
-    "layer_norm": ("Whether each hidden layer is normalised before its activation.", {}),
-    "shared_torso": ("Whether the policy and the value share one torso.", {}),
-    "normalize_observations": (
-        "Standardise features, but not flags, labels or pixels, by their running moments.",
-        {},
+    "max_value": (
+        "V_max, the highest return in the support; inf adapts it to the returns seen.",
+        {"at_most": math.inf, "only": _ATOMS},
     ),
-    "normalize_returns": ("Learn from rewards scaled by the running size of returns.", {}),
+    "num_quantiles": (
+        "The number of quantiles in each prediction.",
+        {"at_least": 1, "only": when("head", "quantile", "implicit")},
+    ),
+    "huber_delta": (
+        "The TD error at which the Huber loss turns linear.",
+        {"above": 0, "only": when("head", "mean")},
+    ),
+    "quantile_delta": (
+        "Kappa: the error at which the quantile Huber loss turns linear.",
+        {"above": 0, "only": when("head", "quantile", "implicit")},
+    ),
 }
 
 
 def shared(name: str, default: T, only: Only | None = None) -> T:
-    """The field for a setting that agents have in common, with this agent's default."""
+    """Declares a field for a standard setting, with its standard help text and valid range.
+
+    Args:
+      name: the setting's name, such as "learning_rate".
+      default: this agent's default.
+      only: the condition under which the setting has an effect, if not the standard one.
+
+    Returns:
+      A dataclass field.
+    """
     help, rules = _SHARED[name]
     return setting(default, help, **(rules | {"only": only} if only else rules))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TorsoConfig:
+    """The settings of the built-in torso, as a base class for an agent's `Config`.
+
+    `networks.Torso.of` builds the torso from them. To change a default, declare the field again.
+
+    Examples:
+      >>> @dataclasses.dataclass(frozen=True, kw_only=True)
+      ... class Config(TorsoConfig):
+      ...     activation: str = shared("activation", "tanh")
+      >>> config = Config(hidden_sizes=(32,))
+      >>> config.network, config.hidden_sizes, config.activation
+      ('auto', (32,), 'tanh')
+    """
+
+    network: str = shared("network", "auto")
+    hidden_sizes: tuple[int, ...] = shared("hidden_sizes", (64, 64))
+    conv_channels: tuple[int, ...] = shared("conv_channels", (16,))
+    conv_scale: float = shared("conv_scale", 1.0)
+    embedding_size: int = shared("embedding_size", 32)
+    num_blocks: int = shared("num_blocks", 2)
+    num_heads: int = shared("num_heads", 0)
+    activation: str = shared("activation", "relu")

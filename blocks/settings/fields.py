@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import math
 import numbers
+import types
+import typing
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, dataclass_transform
 
@@ -35,14 +37,22 @@ class Only(NamedTuple):
 
 
 def when(name: str, *values: bool | str) -> Only:
-    """In use while the `Config`'s field `name` has one of these values."""
+    """Creates the condition that another setting has one of some values.
+
+    Args:
+      name: a field of the `Config`.
+      *values: the values of that field under which the condition holds.
+
+    Returns:
+      The condition, for the `only` argument of `setting` or `shared`.
+    """
     words = " or ".join(str(value).lower() for value in values)
     return Only(f"{name}={words}", lambda config, _: getattr(config, name) in values, (name,))
 
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
-    """What is declared about one setting. The bounds of a tuple hold for each of its entries."""
+    """The declaration of one setting. Its fields are its name and the arguments of `setting`."""
 
     name: str
     default: Any
@@ -55,7 +65,7 @@ class Setting:
 
     @property
     def kind(self) -> type:
-        """The type of its values: that of its default."""
+        """The type of its values, which is the type of its default."""
         return type(self.default)
 
     @property
@@ -75,12 +85,16 @@ class Setting:
 
     @property
     def meaning(self) -> str:
-        """Its help, its valid values and when it is in use, in sentences."""
+        """Its help text, its valid values and its condition, as sentences."""
         needs = f" Needs {self.only.when}." if self.only else ""
         return f"{self.help} {self.valid[0].upper()}{self.valid[1:]}.{needs}".strip()
 
     def check(self, value: Any) -> None:
-        """Raises `InputError` unless `value` is valid."""
+        """Raises `InputError` unless a value is valid for this setting.
+
+        Args:
+          value: the value to check. The bounds apply to each entry of a tuple.
+        """
         if self.choices and value not in self.choices:
             hint = did_you_mean(str(value), self.choices)
             raise InputError(f"{self.name} cannot be {value!r}. {hint}")
@@ -120,30 +134,64 @@ def setting(
     choices: tuple[str, ...] = (),
     only: Only | None = None,
 ) -> T:
-    """A field of a `Config` or `Hypers`.
+    """Declares a field of a `Config` or `Hypers`.
 
     Args:
       default: a bool, int, float, str or tuple of ints. It fixes the setting's type.
-      help: its meaning, in a sentence.
-      at_least: an inclusive lower bound. With `-math.inf`, that is a valid value.
+      help: what the setting means, in a sentence.
+      at_least: an inclusive lower bound. Pass `-math.inf` to allow that value.
       above: an exclusive lower bound.
-      at_most: an inclusive upper bound. Numbers must be finite, unless this is `math.inf`.
+      at_most: an inclusive upper bound. Numbers must be finite unless this is `math.inf`.
       choices: the valid values of a text setting.
-      only: when it is in use, if not always. Setting it at other times is refused.
+      only: the condition under which the setting has an effect. Setting it otherwise is an error.
+
+    Returns:
+      A dataclass field.
+
+    Examples:
+      >>> @hypers
+      ... class Hypers:
+      ...     temperature: float = setting(1.0, "The softmax temperature.", above=0)
+      >>> describe(Hypers)["temperature"].meaning
+      'The softmax temperature. A number, above 0.'
     """
     declared = Setting("", default, help, at_least, above, at_most, choices, only)
     return dataclasses.field(default=default, metadata={"setting": declared})
 
 
-@dataclass_transform(frozen_default=True)
+@dataclass_transform(frozen_default=True, kw_only_default=True)
 def hypers(cls: type[T]) -> type[T]:
-    """Makes a class a frozen dataclass, and a pytree whose fields are all traced."""
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+    """Decorates a class of traced hyperparameters.
+
+    Args:
+      cls: a class with annotated fields.
+
+    Returns:
+      The class as a frozen, keyword-only dataclass, registered as a pytree of all its fields.
+    """
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, kw_only=True)(cls))
 
 
 def describe(cls: Any) -> dict[str, Setting]:
-    """The settings of a `Config` or `Hypers` class, by name. Plain fields have no bounds."""
+    """Lists the settings that a `Config` or `Hypers` declares.
+
+    Args:
+      cls: the dataclass, or an instance of it.
+
+    Returns:
+      Each field's declaration, by name. A plain field has no help text and no bounds.
+    """
     return dict(_described(cls if isinstance(cls, type) else type(cls)))
+
+
+def _annotation(field: dataclasses.Field) -> Any:
+    """Returns a field's type, even under `from __future__ import annotations`, or None."""
+    # Field by field, because another field's type may be imported only for type checkers.
+    annotated = types.SimpleNamespace(__annotations__={field.name: field.type})
+    try:
+        return typing.get_type_hints(annotated)[field.name]
+    except NameError:
+        return None
 
 
 @functools.lru_cache  # A large sweep asks several times for each configuration.
@@ -152,13 +200,19 @@ def _described(cls: Any) -> dict[str, Setting]:
     for field in dataclasses.fields(cls):
         if field.default is dataclasses.MISSING:
             raise InputError(f"The setting {field.name!r} needs a default.")
-        default: Any = float(field.default) if field.type in (float, "float") else field.default
+        default: Any = field.default
+        if isinstance(default, numbers.Real) and _annotation(field) is float:
+            default = float(default)
         declared = field.metadata.get("setting", Setting("", default))
         described[field.name] = dataclasses.replace(declared, name=field.name, default=default)
     return described
 
 
 def check(values: Any) -> None:
-    """Raises `InputError` unless every field of a `Config`, or of untraced `Hypers`, is valid."""
+    """Raises `InputError` unless every setting has a valid value.
+
+    Args:
+      values: an instance of a `Config`, or of `Hypers` that are not traced.
+    """
     for name, declared in describe(type(values)).items():
         declared.check(getattr(values, name))

@@ -1,6 +1,7 @@
 """What every agent must do. An agent joins by a line in `SUBJECTS`."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import chex
@@ -17,7 +18,7 @@ from shoal.agents.experiment.runners.device import DeviceWave
 from shoal.agents.experiment.storage import checkpoints
 from shoal.agents.experiment.training import api
 from shoal.blocks import evaluation, loops, parallel, rollout, schedules, settings, spaces, trees
-from shoal.blocks.types import ActorInput
+from shoal.blocks.types import ActorInput, Env
 from shoal.envs import toy
 
 pytestmark = pytest.mark.slow
@@ -69,12 +70,12 @@ SUBJECTS = {
 RULES = ("ppo", "impala", "dqn", "pqn", "r2d2", "alphazero", "sac", "td3")
 
 
-def each(*quick):
+def for_each_subject(*quick):
     return pytest.mark.parametrize("subject", quick_for(quick, SUBJECTS, lambda n: [SUBJECTS[n]]))
 
 
-def each_kind(*quick, skip=None):
-    """Of the quick subjects, only the first kind of action is quick, but all of ppo's are."""
+def for_each_action_kind(*quick, skip=None):
+    """CI runs the `quick` subjects on their first kind of action, and ppo on every kind."""
     cases, chosen = {}, []
     for name, subject in SUBJECTS.items():
         for kind in (kind for kind in subject.actions if kind != skip):
@@ -96,59 +97,100 @@ def build(subject, env, **changes):
     return rule.build(env.spec, config, env), config, hypers
 
 
-def train_and_play(subject, env, **changes):
-    agent, config, hypers = build(subject, env, **changes)
+def all_tasks(kind):
+    """Returns the toy tasks' names, and one env whose parameter is the index of a task.
+
+    An agent is then compiled once for all of them.
+    """
+    tasks = {
+        "time limit": toy.constant(kind, reward=2.0),
+        "termination": toy.constant(kind, reward=2.0, terminates=True),
+        "patience": toy.patience(kind),
+        "match": toy.match(kind),
+    }
+    if kind != "continuous":
+        tasks["masked"] = toy.masked(kind)
+    envs = list(tasks.values())
+    spec = envs[-1].spec
+
+    def with_mask(timestep):
+        obs, mask = timestep.observation, spec.observation.action_mask
+        if mask is not None and obs.action_mask is None:
+            obs = obs._replace(action_mask=jnp.ones(mask.shape, bool))
+        return timestep._replace(observation=obs)
+
+    def select(task, results):
+        states, timesteps = zip(*results, strict=True)
+        timestep = jax.tree.map(lambda *x: jnp.stack(x)[task], *map(with_mask, timesteps))
+        return (task, states), timestep
+
+    def init(key, task):
+        return select(task, [env.init(key, env.params) for env in envs])
+
+    def step(key, state, action):
+        task, states = state
+        return select(task, [e.step(key, s, action) for e, s in zip(envs, states, strict=True)])
+
+    return list(tasks), Env(spec, np.int32(0), init, step)
+
+
+@functools.cache
+def compile_training(name, kind, config, steps):
+    names, env = all_tasks(kind)
+    agent = registry.rule(name).build(env.spec, config, env)
 
     @jax.jit
-    def run(key):
-        trained = loops.whole_run(agent, env, config, subject.steps)(key, hypers)
+    def run(hypers, task):
+        trained = loops.whole_run(agent, env, config, steps)(jax.random.key(0), hypers, task)
         keys = evaluation.episode_keys(0, jnp.arange(256))
-        played = evaluation.evaluate(keys, env, agent.eval_actor, trained.policy, env.params, 10)
+        played = evaluation.evaluate(keys, env, agent.eval_actor, trained.policy, task, 10)
         return trained.metrics, played.returns
 
-    return jax.device_get(run(jax.random.key(0)))
+    return lambda hypers, task: jax.device_get(run(hypers, np.int32(names.index(task))))
+
+
+def train_and_play(subject, task, kind=None, **changes):
+    """Returns the metrics of training on a task, and the returns of the greedy policy."""
+    config, hypers = registry.rule(subject.agent).split(subject.settings | changes)
+    run = compile_training(subject.agent, kind or subject.actions[0], config, subject.steps)
+    return run(hypers, task)
 
 
 def test_every_built_in_agent_is_a_subject():
     assert set(registry.AGENTS) <= set(SUBJECTS)
 
 
-@each(*RULES)
+@for_each_subject(*RULES)
 def test_values_bootstrap_through_a_time_limit_and_not_through_a_termination(subject):
-    env = toy.constant(subject.actions[0], reward=2.0)
     no_entropy_bonus = {"learn_temperature": False, "temperature": 0.01}
     # Nothing trains the value of a memory from beyond the time limit, so it need not be exact.
-    agent, config, hypers = build(subject, env, discount=0.5, memory="none", **no_entropy_bonus)
-    train = loops.whole_run(agent, env, config, subject.steps)
-
-    def value(terminates):
-        params = env.params._replace(terminates=terminates)
-        return train(jax.random.key(0), hypers, params).metrics["value"][-1]
-
-    np.testing.assert_allclose(jax.jit(jax.vmap(value))(jnp.array([False, True])), [4, 2], atol=0.1)
+    changes = {"discount": 0.5, "memory": "none", **no_entropy_bonus}
+    for task, value in (("time limit", 4), ("termination", 2)):
+        metrics, _ = train_and_play(subject, task, **changes)
+        assert metrics["value"][-1] == pytest.approx(value, abs=0.1)
 
 
-@each("ppo", "r2d2", "alphazero")
+@for_each_subject("ppo", "r2d2", "alphazero")
 def test_it_waits_where_only_a_time_limit_ends_the_wait(subject):
-    _, returns = train_and_play(subject, toy.patience(subject.actions[0]), discount=0.9)
+    _, returns = train_and_play(subject, "patience", discount=0.9)
     assert set(returns) == {1}
 
 
-@each_kind(*RULES, "rainbow")
+@for_each_action_kind(*RULES, "rainbow")
 def test_it_learns_to_act_on_what_it_sees(subject, kind):
-    _, returns = train_and_play(subject, toy.match(kind))
+    _, returns = train_and_play(subject, "match", kind)
     assert returns.mean() > 0.9
 
 
-@each_kind(*RULES, skip="continuous")
+@for_each_action_kind(*RULES, skip="continuous")
 def test_it_learns_the_best_legal_action_and_never_tries_another(subject, kind):
-    metrics, returns = train_and_play(subject, toy.masked(kind))
+    metrics, returns = train_and_play(subject, "masked", kind)
     # One illegal action pays 100, which lifts its iteration's mean over 2.
     assert metrics["return"].max() < 1.75
     assert set(returns) == ({1.5} if kind == "joint" else {1, 2})
 
 
-@each_kind(*SUBJECTS)
+@for_each_action_kind(*SUBJECTS)
 def test_the_state_keeps_its_shapes_and_dtypes(subject, kind):
     env = toy.counter(kind)
     agent, config, hypers = build(subject, env)
@@ -158,10 +200,10 @@ def test_the_state_keeps_its_shapes_and_dtypes(subject, kind):
     assert before == after
 
 
-@each("ppo", "r2d2", "alphazero")
+@for_each_subject("ppo", "r2d2", "alphazero")
 def test_new_hypers_and_clocks_need_no_new_trace_and_each_hyper_has_an_effect(subject):
     moved = set()
-    # In the one env actions matter, and in the other the steps that follow do.
+    # In the first env actions matter, and in the second the steps that follow do.
     for env in (toy.match(subject.actions[0]), toy.counter(subject.actions[0])):
         agent, config, hypers = build(subject, env)
         loop, budget = loops.on_device(agent, env, config), schedules.budget(subject.steps, config)
@@ -213,8 +255,8 @@ def test_a_run_in_a_population_starts_as_it_does_alone(name, width):
         chex.assert_trees_all_close(trees.take(together, 1), alone.agent, atol=1e-4)
 
 
-@each("r2d2")
-def test_it_goes_on_from_a_checkpoint_as_if_it_had_never_stopped(subject, tmp_path):
+@for_each_subject("r2d2")
+def test_it_resumes_from_a_checkpoint_as_if_it_had_never_stopped(subject, tmp_path):
     """Four iterations, against two, a save, a load, and two more."""
     env, known = toy.counter(subject.actions[0]), registry.rule(subject.agent).settings
     config, _ = registry.rule(subject.agent).split(subject.settings)
@@ -247,12 +289,12 @@ def test_split_over_devices_it_learns_from_different_data_and_replicas_stay_iden
     agent = rule.build(env.spec, config, env, axis_name="data")
     train = loops.whole_run(agent, env, config, subject.steps, "data")
     trained = jax.pmap(lambda _: train(jax.random.key(0), hypers), "data")(jnp.arange(2))
-    own = ("buffer", "return_stats")
-    learned = {k: v for k, v in trained.state.agent._asdict().items() if k not in own}
+    per_device = ("buffer", "return_stats")
+    learned = {k: v for k, v in trained.state.agent._asdict().items() if k not in per_device}
     for first, second in jax.tree.leaves(jax.device_get((learned, trained.metrics))):
         np.testing.assert_array_equal(first, second)
-    draws = trained.state.collector.lanes.env_state.draw
-    assert len(np.unique(draws)) == draws.size == config.num_envs
+    samples = trained.state.collector.lanes.env_state.draw
+    assert len(np.unique(samples)) == samples.size == config.num_envs
     assert (trained.metrics["episodes"] == config.num_envs * config.unroll_length).all()
     assert trained.metrics["return"][0, -10:].mean() > 0.7
 
@@ -270,23 +312,23 @@ def test_with_replay_a_split_update_is_the_mean_of_those_on_each_share(name):
     half = dataclasses.replace(config, num_envs=8, batch_size=16, replay_capacity=512)
     clock = schedules.Budget(1, 1).clock(0)
 
-    def change(agent, own):
+    def change(agent, device_key):
         state, collector = agent.init(key, hypers), rollout.collector(env, agent.actor, 8, 8)
         params = agent.policy(state, hypers, clock)
-        _, steps, _ = collector.step(own, collector.init(own, env.params), params)
-        after, _ = agent.step(own, state, steps, hypers, clock)
+        _, steps, _ = collector.step(device_key, collector.init(device_key, env.params), params)
+        after, _ = agent.step(device_key, state, steps, hypers, clock)
         return ravel_pytree(after.learner)[0] - ravel_pytree(state.learner)[0]
 
     alone = rule.build(env.spec, half, optimizer=optax.sgd)
     split = rule.build(env.spec, config, optimizer=optax.sgd, axis_name="data")
     keys = jax.random.split(key)
-    each = jax.jit(jax.vmap(lambda own: change(alone, own)))(keys)
-    together = jax.pmap(lambda own: change(split, own), "data")(keys)
-    assert abs(each[0] - each[1]).max() > 1e-4
-    np.testing.assert_allclose(together, [each.mean(axis=0)] * 2, atol=1e-6)
+    separate = jax.jit(jax.vmap(lambda device_key: change(alone, device_key)))(keys)
+    together = jax.pmap(lambda device_key: change(split, device_key), "data")(keys)
+    assert abs(separate[0] - separate[1]).max() > 1e-4
+    np.testing.assert_allclose(together, [separate.mean(axis=0)] * 2, atol=1e-6)
 
 
-@each("ppo")
+@for_each_subject("ppo")
 def test_the_whole_run_works_under_a_users_own_pmap_and_vmap(subject):
     env = toy.match(subject.actions[0])
     agent, config, hypers = build(subject, env)
@@ -304,17 +346,17 @@ def test_the_whole_run_works_under_a_users_own_pmap_and_vmap(subject):
     assert ((returns < 0.7) | (abs(values - 1) > 0.5))[:, 0].all()
 
 
-@each_kind("ppo", "r2d2", "alphazero", "sac")
+@for_each_action_kind("ppo", "r2d2", "alphazero", "sac")
 def test_actions_fit_their_spec(subject, kind):
     env = toy.counter(kind)
     agent, _, hypers = build(subject, env)
     params = agent.policy(
-        agent.init(jax.random.key(0), hypers), hypers, schedules.Budget(1, 1).clock(0)
+        jax.jit(agent.init)(jax.random.key(0), hypers), hypers, schedules.Budget(1, 1).clock(0)
     )
-    seen = ActorInput(spaces.zeros(env.spec.observation), jnp.array(True))
+    inputs = ActorInput(spaces.zeros(env.spec.observation), jnp.array(True))
     for actor in (agent.actor, agent.eval_actor):
         act = jax.jit(jax.vmap(actor.step, (0, None, None, None)))
-        _, actions, _ = act(jax.random.split(jax.random.key(1), 64), params, actor.init(), seen)
+        _, actions, _ = act(jax.random.split(jax.random.key(1), 64), params, actor.init(), inputs)
         for action in np.asarray(actions):
             env.spec.action.validate(action)
         assert (len(np.unique(actions, axis=0)) == 1) == (actor is agent.eval_actor)

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import math
 
 import chex
@@ -15,7 +16,7 @@ from shoal.blocks.types import ActorInput, Observation
 from shoal.envs import toy
 
 KEY = jax.random.key(0)
-TINY = dqn.Config(num_envs=4, num_updates=1, batch_size=8, warmup_steps=0, hidden_sizes=(8,))
+TINY = dqn.Config(num_envs=4, num_updates=1, batch_size=8, warmup_steps=0, hidden_sizes=())
 SOFT = math.log(math.exp(3) + math.exp(1))
 
 
@@ -28,7 +29,7 @@ SOFT = math.log(math.exp(3) + math.exp(1))
         ({"munchausen": True}, 1 + 0.5 * SOFT),
     ],
 )
-def test_the_target_heeds_the_next_mask(settings, target):
+def test_the_target_respects_the_next_mask(settings, target):
     before, after = (Observation((), jnp.array(m, bool)) for m in ([1, 0, 0], [0, 1, 1]))
     got = dqn.loss(
         jax.random.split(KEY),
@@ -61,63 +62,76 @@ def test_iqns_target_takes_no_maximum_over_its_own_noise(munchausen):
         return jax.grad(loss)(0.0)
 
     # The slope is -target / 4. The maximum's mean would be 0.5, and the right one is 0.
-    assert jax.vmap(slope)(jax.random.split(KEY, (4000, 2))).mean() == pytest.approx(0, abs=0.02)
+    slopes = jax.jit(jax.vmap(slope))(jax.random.split(KEY, (4000, 2)))
+    assert np.mean(slopes) == pytest.approx(0, abs=0.02)
 
 
-def history(config, hypers, iterations, read):
-    env = toy.match()
-    loop = loops.on_device(dqn.make(env.spec, config), env, config)
+def history(config, hypers, iterations):
+    """Returns the state and the metrics after each iteration, for a network of only biases."""
+    env = toy.constant(reward=9.0, terminates=True)
+    agent = dqn.make(env.spec, config, network=lambda obs: jnp.zeros(1))
+    loop = loops.on_device(agent, env, config)
 
     def step(state, clock):
         state, metrics = loop.step(state, clock)
-        return state, (read(state.agent), metrics)
+        return state, (state.agent, metrics)
 
     clocks = schedules.Budget(iterations, 4).clock(np.arange(iterations))
-    return jax.jit(lambda: jax.lax.scan(step, loop.init(KEY, hypers), clocks)[1])()
+    return jax.device_get(jax.jit(lambda: jax.lax.scan(step, loop.init(KEY, hypers), clocks)[1])())
 
 
 def biases(state):
     return state.learner.weights["actions"]["b"], state.learner.target["actions"]["b"]
 
 
-def test_the_target_is_copied_on_the_iteration_that_crosses_its_period():
-    (online, target), _ = history(
-        dataclasses.replace(TINY, target_period=10), dqn.Hypers(), 10, biases
-    )
-    assert (4 * (np.flatnonzero((online == target).all(axis=1)) + 1)).tolist() == [12, 20, 32, 40]
+@pytest.fixture(scope="module")
+def with_warm_up():
+    config = dataclasses.replace(TINY, warmup_steps=10, num_updates=2, target_period=10)
+    return history(config, dqn.Hypers(), 13)
 
 
-def test_a_polyak_target_moves_its_share_of_the_way():
-    config = dataclasses.replace(TINY, target_update="polyak")
-    (online, target), _ = history(config, dqn.Hypers(polyak_rate=0.25), 3, biases)
-    np.testing.assert_allclose(target[1:], 0.75 * target[:-1] + 0.25 * online[1:], rtol=1e-5)
+@pytest.fixture(scope="module")
+def with_polyak_and_priorities():
+    sizes = {"batch_size": 64, "replay_capacity": 16}
+    config = dataclasses.replace(TINY, **sizes, target_update="polyak", prioritized=True)
+    return history(config, dqn.Hypers(polyak_rate=0.25), 3)[0]
 
 
-def test_nothing_is_learned_in_the_warm_up_and_its_losses_are_missing_not_diverged():
-    config = dataclasses.replace(TINY, warmup_steps=10, num_updates=2)
-    (online, _), metrics = history(config, dqn.Hypers(), 5, biases)
-    assert metrics["updates"].tolist() == [0, 0, 0, 2, 2]
-    assert online.any(axis=1).tolist() == np.isfinite(metrics["loss"]).tolist() == [0, 0, 0, 1, 1]
+def test_the_target_is_copied_on_the_iteration_that_crosses_its_period(with_warm_up):
+    online, target = biases(with_warm_up[0])
+    steps = 4 * (np.flatnonzero((online == target).all(axis=1)) + 1)
+    assert steps[steps > 12].tolist() == [20, 32, 40, 52]
+
+
+def test_nothing_is_learned_in_the_warm_up_and_its_losses_are_missing_not_diverged(with_warm_up):
+    states, metrics = with_warm_up
+    assert metrics["updates"].tolist() == [0] * 3 + [2] * 10
+    learned = biases(states)[0].any(axis=1).tolist()
+    assert learned == np.isfinite(metrics["loss"]).tolist() == [False] * 3 + [True] * 10
     assert metrics["finite"].all()
 
 
-def test_priorities_become_the_errors_to_their_exponent():
-    env = toy.constant(reward=9.0, terminates=True)
-    config = dataclasses.replace(TINY, prioritized=True, batch_size=64, replay_capacity=16)
-    agent = dqn.make(env.spec, config, network=lambda obs: jnp.zeros(1))
-    state = jax.jit(loops.whole_run(agent, env, config, 4))(KEY, dqn.Hypers()).state.agent
-    np.testing.assert_allclose(state.buffer.priorities[0][0], [3] * 4 + [0] * 12, atol=1e-5)
+def test_a_polyak_target_moves_a_fraction_of_the_way(with_polyak_and_priorities):
+    online, target = biases(with_polyak_and_priorities)
+    assert online.any()
+    np.testing.assert_allclose(target[1:], 0.75 * target[:-1] + 0.25 * online[1:], rtol=1e-5)
+
+
+def test_priorities_become_the_errors_to_their_exponent(with_polyak_and_priorities):
+    after_one_iteration = with_polyak_and_priorities.buffer.priorities[0][0, 0]
+    np.testing.assert_allclose(after_one_iteration, [3] * 4 + [0] * 12, atol=1e-5)
 
 
 def test_noisy_layers_explore_with_no_random_actions_and_evaluation_has_no_noise():
     env, config = toy.match(), dataclasses.replace(TINY, noisy=True)
     agent, hypers = dqn.make(env.spec, config), dqn.Hypers()
-    params = agent.policy(agent.init(KEY, hypers), hypers, schedules.Budget(1, 4).clock(0))
+    params = agent.policy(jax.jit(agent.init)(KEY, hypers), hypers, schedules.Budget(1, 4).clock(0))
     assert params.epsilon == 0
 
+    @functools.partial(jax.jit, static_argnums=0)
     def act(actor, params):
-        seen = ActorInput(Observation(jnp.ones(1)), True)
-        return jax.vmap(lambda key: actor.step(key, params, (), seen)[1])(
+        inputs = ActorInput(Observation(jnp.ones(1)), True)
+        return jax.vmap(lambda key: actor.step(key, params, (), inputs)[1])(
             jax.random.split(KEY, 200)
         )
 
@@ -134,7 +148,7 @@ def test_noisy_layers_explore_with_no_random_actions_and_evaluation_has_no_noise
     ids=["c51", "qrdqn", "iqn"],
 )
 def test_a_distribution_of_returns_has_the_right_mean(config):
-    # Acting at random with one look, each action pays 1 or -1 evenly, or always 0.
+    # The network ignores the observation, so each action pays 1 or -1 evenly, or always 0.
     env = toy.match()
     config = dataclasses.replace(config, warmup_steps=0, num_updates=1, batch_size=128)
     agent = dqn.make(env.spec, config, network=lambda obs: jnp.ones(16))
@@ -148,13 +162,17 @@ def test_a_distribution_of_returns_has_the_right_mean(config):
 
 
 def learned_value(config, env, **hypers):
-    """A function from the env's reward to the value that is learned."""
+    """Returns a function from the env's reward to the value that is learned."""
     config = dataclasses.replace(config, warmup_steps=0, batch_size=16, target_period=160)
     train = loops.whole_run(dqn.make(env.spec, config), env, config, 12_000)
 
     def value(reward):
         params = env.params._replace(reward=reward)
-        return train(KEY, dqn.Hypers(0.02, **hypers), params).metrics["value"][-10:].mean()
+        return (
+            train(KEY, dqn.Hypers(learning_rate=0.02, **hypers), params)
+            .metrics["value"][-10:]
+            .mean()
+        )
 
     return jax.jit(value)
 

@@ -34,9 +34,9 @@ def check(score, hypers, names, derivative):
 
     both = jax.jit(derivative(shifted, has_aux=True))
     for slope, step in zip(both(jnp.zeros(len(names)))[0], 2e-3 * jnp.eye(len(names)), strict=True):
-        wanted = float(both(step)[1] - both(-step)[1]) / 4e-3
-        assert abs(wanted) > 1e-3
-        assert slope == pytest.approx(wanted, rel=0.02, abs=1e-4)
+        expected = float(both(step)[1] - both(-step)[1]) / 4e-3
+        assert abs(expected) > 1e-3
+        assert slope == pytest.approx(expected, rel=0.02, abs=1e-4)
 
 
 def whole_run(name, env, **settings):
@@ -94,5 +94,5 @@ def test_every_rule_has_the_derivatives_of_its_results(name, actions, settings, 
     env = toy.counter("discrete" if actions == "one" else actions)
     if actions == "one":  # A greedy choice between near ties would make the results jump.
         env = env._replace(spec=env.spec._replace(action=specs.DiscreteArray(1)))
-    # Adam would all but hide the size of the targets.
+    # Adam would nearly hide the size of the targets.
     check(*whole_run(name, env, optimizer=optax.sgd, **settings), names, derivative)

@@ -9,8 +9,15 @@ from shoal.blocks import q_policy, rollout
 from shoal.blocks.types import Clock
 
 
+def test_the_loss_is_the_squared_error_of_the_action_taken():
+    assert pqn.loss(jnp.array([9.0, 1.0]), jnp.int32(1), jnp.float32(4)) == {
+        "loss": 4.5,
+        "value": 1,
+    }
+
+
 @pytest.mark.parametrize("memory", ["none", "gru"])
-def test_targets_from_noted_values_equal_those_from_every_next_observation(memory):
+def test_targets_from_the_actors_values_equal_those_from_every_next_observation(memory):
     env = envs.make("gymnax:CartPole-v1", max_steps_in_episode=14)
     sizes = {"num_envs": 4, "unroll_length": 40, "num_epochs": 1, "num_minibatches": 1}
     config = pqn.Config(**sizes, hidden_sizes=(8,), memory=memory, normalize_observations=False)

@@ -10,12 +10,12 @@ from shoal.blocks.errors import ActionSpaceError
 from shoal.blocks.types import EnvSpec, Observation
 
 
-def spec_of(action):
+def make_spec(action):
     return EnvSpec(Observation(specs.Array((1,), np.float32)), action)
 
 
-def test_each_combination_of_choices_has_a_number_of_its_own():
-    choices = actions.Choices(spec_of(spaces.multi_discrete((2, 3))))
+def test_each_combination_of_choices_has_its_own_index():
+    choices = actions.Choices(make_spec(spaces.multi_discrete((2, 3))))
     assert choices.size == 6
     for number, action in enumerate(itertools.product(range(2), range(3))):
         assert choices.encode(jnp.array(action)) == number
@@ -23,18 +23,18 @@ def test_each_combination_of_choices_has_a_number_of_its_own():
 
 
 @pytest.mark.parametrize(
-    ("rows", "wanted"),
+    ("rows", "expected"),
     [([[0, 1, 1], [1, 0, 1]], [0, 0, 0, 1, 0, 1]), ([[0, 0, 1], [1, 0, 0]], [1, 0, 0, 1, 0, 0])],
     ids=["padding is ignored", "an empty row rules nothing out"],
 )
-def test_a_combination_is_legal_if_each_of_its_choices_is(rows, wanted):
-    choices = actions.Choices(spec_of(spaces.multi_discrete((2, 3))))
-    assert choices.mask(jnp.array(rows, bool)).tolist() == wanted
+def test_a_combination_is_legal_if_each_of_its_choices_is(rows, expected):
+    choices = actions.Choices(make_spec(spaces.multi_discrete((2, 3))))
+    assert choices.mask(jnp.array(rows, bool)).tolist() == expected
 
 
 def test_a_box_of_any_shape_maps_to_a_unit_vector_and_back():
     box = actions.UnitBox(
-        spec_of(specs.BoundedArray((3, 1), np.float64, [[0], [-3], [7]], [[4], [-1], [7]]))
+        make_spec(specs.BoundedArray((3, 1), np.float64, [[0], [-3], [7]], [[4], [-1], [7]]))
     )
     assert box.encode(jnp.array([[3.0], [-3], [7]])).tolist() == [0.5, -1, 0]
     assert box.decode(jnp.array([0.5, 9, 1])).tolist() == [[3], [-1], [7]]
@@ -57,6 +57,6 @@ def test_a_box_of_any_shape_maps_to_a_unit_vector_and_back():
         (actions.Choices, spaces.multi_discrete((30, 30, 30)), "10,000 combinations.*30 x 30 x 30"),
     ],
 )
-def test_other_actions_are_refused(form, action, message):
+def test_other_actions_are_rejected(form, action, message):
     with pytest.raises(ActionSpaceError, match=message):
-        form(spec_of(action))
+        form(make_spec(action))

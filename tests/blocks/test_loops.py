@@ -33,7 +33,7 @@ def test_equal_seeds_give_equal_runs_and_the_key_advances():
 
 def test_overflow_is_noticed_on_the_iteration_that_causes_it():
     trained = loops.whole_run(AGENT, ENV, CONFIG, 16)(
-        jax.random.key(0), linear_agent.Hypers(1, 1e15)
+        jax.random.key(0), linear_agent.Hypers(growth=1e15)
     )
     assert trained.metrics["finite"].tolist() == [True, True, False, False]
 

@@ -12,7 +12,7 @@ def orders(n, count):
     return np.asarray(jax.jit(jax.vmap(lambda key: minibatches.permutation(key, n)))(keys))
 
 
-def test_leftover_samples_are_refused_with_sizes_that_would_do():
+def test_leftover_samples_are_rejected_with_sizes_that_work():
     with pytest.raises(InputError, match=r"num_minibatches = 3\. Use 1, 2, 5 or 10\."):
         minibatches.indices(jax.random.key(0), 10, 3)
 

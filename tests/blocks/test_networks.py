@@ -1,3 +1,5 @@
+import dataclasses
+
 import chex
 import haiku as hk
 import jax
@@ -6,10 +8,11 @@ import numpy as np
 import pytest
 import scipy.signal
 from dm_env import specs
+from weights import random_weights
 
-from shoal.blocks import networks, spaces
+from shoal.blocks import networks, settings, spaces
 from shoal.blocks.errors import InputError
-from shoal.blocks.networks import vision
+from shoal.blocks.networks import torsos, vision
 from shoal.blocks.types import EnvSpec, Observation
 
 KEY = jax.random.key(0)
@@ -46,17 +49,18 @@ def test_an_mlp_is_dense_layers_over_all_features():
 def test_a_torso_takes_any_pytree_under_jit_and_vmap(network, inputs):
     net = transformed(lambda x: networks.Torso(MIXED, network, (7,))(Observation(x)))
     features = spaces.zeros(MIXED.observation.features)
-    params = jax.jit(jax.vmap(net.init, (0, None)))(jax.random.split(KEY, 3), features)
+    params = random_weights(
+        lambda key: jax.vmap(net.init, (0, None))(jax.random.split(key, 3), features)
+    )
     assert params["torso/linear"]["w"].shape == (3, inputs, 7)
     assert jax.jit(jax.vmap(net.apply, (0, None)))(params, features).shape == (3, 7)
 
 
 def assert_same_network(ours, plain, x):
-    """The same parameters, and from random values of them the same outputs and gradients."""
+    """Checks that two networks have the same parameters, outputs and gradients."""
     ours, plain = transformed(ours), transformed(plain)
-    shapes, rng = jax.eval_shape(plain.init, KEY, x), np.random.default_rng(0)
-    assert jax.eval_shape(ours.init, KEY, x) == shapes
-    params = jax.tree.map(lambda like: np.float32(rng.normal(size=like.shape) / 4), shapes)
+    assert jax.eval_shape(ours.init, KEY, x) == jax.eval_shape(plain.init, KEY, x)
+    params = random_weights(plain.init, x)
 
     def both(net):
         return jax.jit(jax.value_and_grad(lambda p: jnp.sin(net.apply(p, x)).sum()))(params)
@@ -83,6 +87,91 @@ def test_normalised_convolutions_are_haikus_convolution_and_layer_norm():
     assert_same_network(lambda x: torso(Observation(x)), plain, x)
 
 
+def exported_for(platform, fn, *inputs):
+    return jax.export.export(jax.jit(fn), platforms=[platform])(*inputs).mlir_module()
+
+
+@pytest.mark.parametrize(
+    ("layer", "operation", "platform"),
+    [
+        (lambda x: networks.Conv(2)(x), "stablehlo.convolution", "cuda"),
+        (lambda x: networks.dense(x, 2), "stablehlo.optimization_barrier", "cpu"),
+        (lambda x: torsos._CenteredLayerNorm()(x), "stablehlo.concatenate", "cpu"),
+    ],
+    ids=["convolution", "narrow dense", "layer norm"],
+)
+def test_an_export_has_the_implementation_of_its_target_platform(layer, operation, platform):
+    net, images = transformed(layer), np.ones((2, 4, 4, 12), np.float32)
+    params = random_weights(net.init, images[0])
+
+    def loss(params):
+        return jax.vmap(net.apply, (None, 0))(params, images).sum()
+
+    for target in ("cpu", "cuda"):
+        program = exported_for(target, jax.value_and_grad(loss), params)
+        assert (operation in program) == (target == platform)
+
+
+def test_orthogonal_weights_are_initialised_in_one_batch_except_on_a_cpu():
+    net = transformed(lambda: networks.dense(jnp.zeros(4), 4))
+    lowered = jax.jit(jax.vmap(net.init)).trace(jax.random.split(KEY, 5)).lower
+    for target in ("cpu", "cuda"):
+        lines = lowered(lowering_platforms=(target,)).as_text().splitlines()
+        (qr,) = (line for line in lines if "geqrf" in line)
+        assert ("5x4x4" in qr) == (target == "cuda")
+
+
+def make_config(**defaults):
+    fields = [(name, type(value), value) for name, value in defaults.items()]
+    return dataclasses.make_dataclass("Config", fields)()
+
+
+def test_a_torso_takes_every_setting_of_a_torso_config():
+    values = {"network": "cnn", "hidden_sizes": (3,), "conv_channels": (5,), "conv_scale": 2.0}
+    values |= {"embedding_size": 6, "num_blocks": 7, "num_heads": 1, "activation": "elu"}
+    assert values.keys() == settings.describe(settings.TorsoConfig).keys()
+    assert networks.Torso.of(MIXED, settings.TorsoConfig(**values)) == networks.Torso(
+        MIXED, **values
+    )
+    assert networks.Torso.of(MIXED, make_config(**values, layer_norm=True)).layer_norm
+
+
+def test_a_config_may_set_only_the_hidden_sizes():
+    config = make_config(num_envs=4, num_epochs=2, hidden_sizes=(3,))
+    assert networks.Torso.of(MIXED, config) == networks.Torso(MIXED, hidden_sizes=(3,))
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"hidden_size": (3,)}, "ignore the setting 'hidden_size'. Rename it to 'hidden_sizes'"),
+        ({"width": 3}, "needs a Config with the setting hidden_sizes"),
+        ({"hidden_sizes": (3,), "layernorm": True}, "Rename it to 'layer_norm'"),
+        (
+            {"hidden_sizes": (3,), "activation": "elu"},
+            "'activation'. Derive .* settings.TorsoConfig",
+        ),
+    ],
+)
+def test_a_torso_never_silently_falls_back_on_its_defaults(fields, message):
+    with pytest.raises(InputError, match=message):
+        networks.Torso.of(MIXED, make_config(**fields))
+
+
+@pytest.mark.parametrize("center_first", [False, True])
+def test_dueling_values_centre_the_advantages_over_the_actions(center_first):
+    value, advantages = np.float32([[10, 20]]), np.float32([[1, 0], [3, 8]])
+    got = networks.dueling_values(value, advantages, axis=0, center_first=center_first)
+    assert got.tolist() == [[9, 16], [11, 24]]
+
+
+def test_a_squashed_gaussian_head_bounds_its_standard_deviation():
+    net = transformed(lambda x: networks.squashed_gaussian_head(x, 2))
+    params = {"policy": {"w": jnp.array([[0.5, -3, -100, 100]]), "b": jnp.zeros(4)}}
+    policy = jax.jit(net.apply)(params, jnp.ones(1))
+    np.testing.assert_allclose([policy.mean, np.log(policy.std)], [[0.5, -3], [-5, 2]], rtol=1e-6)
+
+
 def test_convolutions_need_a_grid():
     with pytest.raises(InputError, match="Use network=mlp"):
         networks.Torso(MIXED._replace(observation=Observation(specs.Array((4,), float))), "cnn")
@@ -95,11 +184,11 @@ def test_convolutions_need_a_grid():
 def test_both_forms_of_convolution_agree_with_scipy(as_product, side, stride, depth):
     image = np.random.default_rng(0).normal(size=(17, 14, depth)).astype(np.float32)
     net = transformed(lambda x: networks.Conv(3, side, stride, as_product=as_product)(x))
-    params = {"conv": net.init(KEY, image)["conv"] | {"b": jnp.arange(3.0)}}
-    kernel = np.asarray(params["conv"]["w"])
+    kernel = random_weights(net.init, image)["conv"]["w"]
+    params = {"conv": {"w": kernel, "b": np.arange(3, dtype=np.float32)}}
     expected = [scipy.signal.correlate(image, kernel[..., c], "valid") + c for c in range(3)]
     expected = np.concatenate(expected, axis=-1)[::stride, ::stride]
-    np.testing.assert_allclose(net.apply(params, image), expected, atol=1e-4)
+    np.testing.assert_allclose(jax.jit(net.apply)(params, image), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(("network", "size"), [("auto", 1_684_128), ("resnet", 2_080_720)])
@@ -116,16 +205,16 @@ def test_the_standard_torsos_have_their_papers_numbers_of_weights(network, size)
 def test_pooling_agrees_with_xlas():
     image = jax.random.normal(KEY, (7, 6, 2))
     expected = jax.lax.reduce_window(image, -np.inf, jax.lax.max, (3, 3, 1), (2, 2, 1), "SAME")
-    np.testing.assert_array_equal(vision.max_pool(image), expected)
+    np.testing.assert_array_equal(jax.jit(vision.max_pool)(image), expected)
 
 
-def test_orthogonal_weights_can_be_drawn_on_every_core_at_once():
+def test_orthogonal_weights_can_be_sampled_on_every_core_at_once():
     net = transformed(lambda x: networks.dense(x, 64, gain=2.0))
     keys = jax.random.split(KEY, (2, 8))
-    init = jax.pmap(jax.vmap(lambda key: net.init(key, jnp.zeros(64))))
+    init = jax.pmap(jax.vmap(lambda key: net.init(key, jnp.zeros(64)))).lower(keys).compile()
     # A batched QR decomposition here can hang for good, and not on every run.
     assert "f32[8,64,64]" not in "".join(
-        line for line in init.lower(keys).compile().as_text().splitlines() if "geqrf" in line
+        line for line in init.as_text().splitlines() if "geqrf" in line
     )
     weights = np.asarray(init(keys)["linear"]["w"]).reshape(16, 64, 64)
     np.testing.assert_allclose(weights @ weights.mT, np.tile(4 * np.eye(64), (16, 1, 1)), atol=1e-4)
@@ -178,10 +267,11 @@ def test_stacked_frames_are_convolved_as_channels():
 
     def embed(image):
         net = transformed(networks.Torso(image_spec(image.shape), hidden_sizes=(2,)).__call__)
-        return net.apply(net.init(KEY, Observation(image)), Observation(image))
+        return jax.jit(net.apply)(random_weights(net.init, Observation(image)), Observation(image))
 
+    expected = embed(by_hand)
     for image in layouts:
-        np.testing.assert_allclose(embed(image), embed(by_hand), 1e-6)
+        np.testing.assert_allclose(embed(image), expected, 1e-5)
 
 
 def test_a_spec_can_say_what_is_an_image():

@@ -33,7 +33,7 @@ def test_no_run_is_replaced_by_one_that_is_no_better():
 
 def test_each_named_value_moves_up_or_down_by_itself_and_stays_in_its_range():
     ranges = {"weight": pbt.Range(1, 100, log=True), "growth": pbt.Range(0, 10)}
-    moved = jax.vmap(lambda key: pbt.perturb(key, linear_agent.Hypers(6, 1), ranges, 0.5))(KEYS)
+    moved = jax.vmap(lambda key: pbt.perturb(key, linear_agent.Hypers(weight=6), ranges, 0.5))(KEYS)
     pairs = np.round([moved.weight, moved.growth], 4).T.tolist()
     assert set(map(tuple, pairs)) == {(4, 0), (4, 6), (9, 0), (9, 6)}
     with pytest.raises(InputError, match="'num_envs' is no traced setting"):

@@ -33,7 +33,7 @@ class Example:
         ("activation", "rleu", "Did you mean 'relu'"),
     ],
 )
-def test_a_bad_value_is_refused_by_name(name, value, message):
+def test_a_bad_value_is_rejected_by_name(name, value, message):
     with pytest.raises(InputError, match=f"{name}.*{message}"):
         settings.check(Example(**{name: value}))
 
@@ -43,9 +43,22 @@ def test_bounds_are_inclusive_and_a_float_may_be_written_as_an_integer():
     assert settings.describe(Example)["max_grad_norm"].kind is float
 
 
-def test_hypers_are_traced():
+def test_hypers_are_traced_and_keyword_only():
     @settings.hypers
     class Hypers:
         rate: float = 2.0
 
-    assert jax.grad(lambda hypers: hypers.rate**2)(Hypers()) == Hypers(4.0)
+    assert jax.grad(lambda hypers: hypers.rate**2)(Hypers()) == Hypers(rate=4.0)
+    with pytest.raises(TypeError, match="positional"):
+        Hypers(4.0)
+
+
+def test_postponed_annotations_are_resolved_even_beside_one_that_cannot_be():
+    fields = [("rate", "float", 1), ("count", "int", 1), ("other", "NotImportedAtRunTime", 1)]
+    described = settings.describe(dataclasses.make_dataclass("Config", fields))
+    assert [setting.kind for setting in described.values()] == [float, int, int]
+
+
+def test_a_condition_names_the_settings_that_it_reads():
+    assert settings.when("head", "mean", "quantile").names == ("head",)
+    assert settings.describe(settings.TorsoConfig)["num_heads"].only.names == ("network",)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from dm_env import specs
+from weights import random_weights
 
 from shoal.agents.experiment.storage import env_specs
 from shoal.blocks import networks, spaces
@@ -13,7 +14,7 @@ from shoal.blocks.networks import sets, structured
 from shoal.blocks.spaces import Feature
 from shoal.blocks.types import EnvSpec, Observation
 
-KEY, ITEM, GRID = jax.random.key(0), ("item",), ("row", "column")
+ITEM, GRID = ("item",), ("row", "column")
 GRAPH = EnvSpec(
     Observation(
         {
@@ -29,7 +30,7 @@ GRAPH = EnvSpec(
     spaces.multi_discrete((6, 6)),
     action_axes=("", "item"),
 )
-SEEN = Observation(
+OBS = Observation(
     {
         "place": np.random.default_rng(0).normal(size=(6, 2)).astype(np.float32),
         "colour": np.array([-1, 0, 1, 1, 0, 0]),
@@ -49,28 +50,28 @@ def board(shape, action_axes):
 
 
 def outputs(spec, **settings):
-    """A function from an observation to a new network's policy outputs and value."""
+    """Returns a function from an observation to a random network's policy outputs and value."""
     body = networks.actor_critic(networks.Torso(spec, embedding_size=8, **settings), shared=True)
     model = networks.model(spec, lambda obs: body(obs, spaces.num_outputs(spec)))
-    weights = jax.jit(model.init)(KEY, None)
+    weights = random_weights(model.init, None)
 
     @jax.jit
     def apply(obs):
         with jax.numpy_rank_promotion("raise"):
             scores, value = model.apply(weights, None, obs)
-        return 100 * scores.reshape(spaces.outputs_shape(spec)), value
+        return scores.reshape(spaces.outputs_shape(spec)), value
 
     return apply
 
 
 def test_labels_count_from_their_lowest_and_positions_become_marks():
-    got = networks.encode(GRAPH, SEEN.features)
+    got = networks.encode(GRAPH, OBS.features)
     assert got["colour"].argmax(axis=1).tolist() == [0, 1, 2, 2, 1, 1]
     assert got["at"].T.tolist() == [[0, 0, 1, 0, 0, 0]]
     assert got["route"].T.tolist() == [[0, 0, 0, 0, 1, 0], [0, 0, 1, 0, 1, 0]]
 
 
-def test_each_of_a_large_team_has_a_mark_of_its_own():
+def test_each_of_many_positions_has_its_own_mark():
     features = Feature((5,), float, ITEM), Feature((5,), int, points_to=ITEM)
     spec, places = EnvSpec(Observation(features), specs.DiscreteArray(2)), [3, 0, 4, 1, 2]
     _, marks = networks.encode(spec, (np.zeros(5), np.array(places)))
@@ -92,9 +93,9 @@ def test_a_row_and_a_column_pick_out_the_cell_where_they_cross():
     }
     spec = EnvSpec(Observation(features), specs.DiscreteArray(2))
     read = networks.model(spec, lambda obs: structured.read_grid(spec, obs, jnp.tanh, 8, 0))
-    seen = Observation({"walls": np.zeros((3, 4), bool), "row": np.int32(2), "column": np.int32(1)})
-    cells, (marked, _), placed = read.apply(read.init(KEY, None), None, seen)
-    assert placed
+    obs = Observation({"walls": np.zeros((3, 4), bool), "row": np.int32(2), "column": np.int32(1)})
+    cells, (marked, _), positional = jax.jit(read.apply)(random_weights(read.init, None), None, obs)
+    assert positional
     np.testing.assert_array_equal(marked, cells[2, 1][None])
     # With no walls and no convolutions, only their offsets can tell these two apart.
     assert abs(cells[0, 2] - cells[0, 3]).max() > 0.01
@@ -107,13 +108,13 @@ def test_offsets_are_vectors_and_distances_from_the_marked_item():
 
 @pytest.mark.parametrize("num_heads", [0, 2])
 def test_reordering_items_reorders_their_scores_and_keeps_the_value(num_heads):
-    order, apply, old = np.array([3, 0, 5, 2, 4, 1]), outputs(GRAPH, num_heads=num_heads), SEEN[0]
+    order, apply, old = np.array([3, 0, 5, 2, 4, 1]), outputs(GRAPH, num_heads=num_heads), OBS[0]
     moved_to = np.append(np.argsort(order), -1)
     features = old | {name: old[name][order] for name in ("place", "colour")}
     features |= {name: moved_to[old[name]] for name in ("at", "route")}
     features["edges"] = old["edges"][order][:, order]
-    scores, value = apply(SEEN)
-    new_scores, new_value = apply(Observation(features, SEEN.action_mask[:, order]))
+    scores, value = apply(OBS)
+    new_scores, new_value = apply(Observation(features, OBS.action_mask[:, order]))
     assert np.ptp(scores, axis=1).min() > 0.1
     np.testing.assert_allclose(new_scores, scores[:, order], atol=1e-4)
     np.testing.assert_allclose(new_value, value, atol=1e-4)
@@ -121,11 +122,11 @@ def test_reordering_items_reorders_their_scores_and_keeps_the_value(num_heads):
 
 def test_every_feature_of_a_set_and_its_mask_reach_the_scores():
     apply = outputs(GRAPH)
-    changes = {name: np.roll(x, 1, axis=0) for name, x in SEEN.features.items() if x.ndim}
+    changes = {name: np.roll(x, 1, axis=0) for name, x in OBS.features.items() if x.ndim}
     changes |= {"at": np.int32(3), "fuel": np.float32(1)}
-    others = [SEEN._replace(features=SEEN.features | {name: x}) for name, x in changes.items()]
-    for other in (*others, SEEN._replace(action_mask=~SEEN.action_mask)):
-        assert abs(apply(other)[0] - apply(SEEN)[0]).max() > 0.01
+    others = [OBS._replace(features=OBS.features | {name: x}) for name, x in changes.items()]
+    for other in (*others, OBS._replace(action_mask=~OBS.action_mask)):
+        assert abs(apply(other)[0] - apply(OBS)[0]).max() > 0.01
 
 
 @pytest.mark.parametrize(
@@ -152,7 +153,8 @@ def test_a_torso_for_any_head_keeps_the_order_of_items_that_are_chosen_among():
     torso = networks.Torso(GRAPH, embedding_size=8, hidden_sizes=())
     # 6 items and 3 marks of 8 numbers each, and the fuel.
     model = networks.model(GRAPH, torso)
-    assert model.apply(model.init(KEY, None), None, SEEN).shape == (6 * 8 + 3 * 8 + 1,)
+    embedding = jax.eval_shape(model.apply, random_weights(model.init, None), None, OBS)
+    assert embedding.shape == (6 * 8 + 3 * 8 + 1,)
 
 
 def test_the_spec_chooses_the_torso_and_any_image_can_be_a_grid():
@@ -190,7 +192,7 @@ def test_structure_survives_being_copied_and_saved(again):
         (lambda: networks.Torso(GRAPH, num_heads=5), "does not divide into num_heads"),
     ],
 )
-def test_a_structure_that_makes_no_sense_is_refused(build, message):
+def test_a_structure_that_makes_no_sense_is_rejected(build, message):
     with pytest.raises(InputError, match=message):
         build()
 

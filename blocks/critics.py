@@ -1,0 +1,140 @@
+"""An ensemble of action-value critics, for off-policy actor-critic agents such as SAC and TD3."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+
+from shoal.blocks import action_values, actions, networks, spaces, trees
+from shoal.blocks.distributions import Categorical, Distribution
+from shoal.blocks.types import Array, EnvSpec, Key, Observation, PyTree
+
+__all__ = ["Critics", "Network", "PolicyValue"]
+
+Network: TypeAlias = Callable[[Observation, Array | None], Array]
+"""A Haiku function from one observation and an action to an embedding, [D].
+
+The action is a vector in [-1, 1] for a critic of continuous actions. It is None for the actor, and
+for a critic of discrete actions. The agent adds a linear layer to the embedding.
+"""
+
+
+class PolicyValue(NamedTuple):
+    """The two terms of a soft state value, V(s) = value + temperature * entropy.
+
+    Attributes:
+      value: E[min_i Q_i(s, a)] for a ~ pi(s).
+      entropy: the entropy of pi(s).
+    """
+
+    value: Array
+    entropy: Array
+
+
+class Critics:
+    """K independently initialised Q-functions, for one example.
+
+    A critic of continuous actions takes the action as an input. A critic of discrete actions
+    predicts a value for every action. `obs_stats` is None without normalisation.
+
+    Args:
+      spec: the env's spec.
+      embed: the torso. Each critic gets a copy with its own weights.
+      size: the number of critics, K.
+
+    Attributes:
+      space: the env's actions, which converts them to and from the form that the critics take.
+    """
+
+    def __init__(self, spec: EnvSpec, embed: Network, size: int) -> None:
+        self._continuous = spaces.is_continuous(spec)
+        self.space = actions.simplified(spec)
+
+        def critic(obs: Observation, action: Array | None) -> Array:
+            if self._continuous:
+                return networks.dense(embed(obs, action), 1, 0.1, "value")[0]
+            return networks.dense(embed(obs, None), self.space.size, 0.1, "value")
+
+        self._single = networks.model(spec, critic)
+        self._ensemble = networks.ensemble(self._single, size)
+
+    def init(self, key: Key, obs_stats: PyTree) -> hk.Params:
+        """Initialises the critics.
+
+        Args:
+          key: a random key.
+          obs_stats: the observation statistics.
+
+        Returns:
+          The weights, with a leading axis [K].
+        """
+        action = jnp.zeros(self.space.size) if self._continuous else None
+        return self._ensemble.init(key, obs_stats, action)
+
+    def values(
+        self, weights: hk.Params, obs_stats: PyTree, obs: Observation, action: Array
+    ) -> Array:
+        """Computes Q_i(s, a) for every critic.
+
+        Args:
+          weights: the online or the target weights, [K].
+          obs_stats: the observation statistics.
+          obs: the observation.
+          action: the action, as `space.encode` returns it.
+
+        Returns:
+          The values, [K].
+        """
+        if self._continuous:
+            return self._ensemble.apply(weights, obs_stats, obs, action)
+        return action_values.chosen(self._ensemble.apply(weights, obs_stats, obs, None).T, action)
+
+    def first_value(
+        self, weights: hk.Params, obs_stats: PyTree, obs: Observation, action: Array
+    ) -> Array:
+        """Computes Q_1(s, a), without running the other critics.
+
+        Args:
+          weights: the weights of all the critics, [K].
+          obs_stats: the observation statistics.
+          obs: the observation.
+          action: the action, as `space.encode` returns it.
+
+        Returns:
+          The first critic's value, a scalar.
+        """
+        q = self._single.apply(trees.take(weights, 0), obs_stats, obs, action)
+        return q if self._continuous else action_values.chosen(q, action)
+
+    def policy_value(
+        self,
+        key: Key,
+        weights: hk.Params,
+        obs_stats: PyTree,
+        obs: Observation,
+        policy: Distribution,
+    ) -> PolicyValue:
+        """Evaluates a policy at one observation. Gradients reach the policy, but not the critics.
+
+        The result is exact for discrete actions. For continuous ones it is an estimate from one
+        reparameterised sample.
+
+        Args:
+          key: the random key for that sample.
+          weights: the online or the target weights, [K].
+          obs_stats: the observation statistics.
+          obs: the observation.
+          policy: a `Categorical` over `space`, or a distribution over vectors in [-1, 1].
+
+        Returns:
+          The policy's expected value under the lowest critic, and its entropy.
+        """
+        weights = jax.lax.stop_gradient(weights)
+        if isinstance(policy, Categorical):
+            q = self._ensemble.apply(weights, obs_stats, obs, None).min(axis=0)
+            return PolicyValue(jnp.sum(policy.probs() * q), policy.entropy())
+        sample = policy.sample(key)
+        q = self.values(weights, obs_stats, obs, policy.action(sample))
+        return PolicyValue(q.min(), -policy.log_prob(sample))

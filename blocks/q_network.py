@@ -1,0 +1,152 @@
+"""The Q-network of DQN and its descendants, with dueling, noisy and distributional heads.
+
+`q_policy.model` is the other Q-network. It has memory and scores items one by one, but it predicts
+only expected returns. The two lay out their weights differently.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeAlias
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+
+from shoal.blocks import actions, networks, q_policy, supports
+from shoal.blocks.action_values import ActionValues, Atoms, Means, Quantiles
+from shoal.blocks.types import Actor, ActorInput, Array, EnvSpec, Key, Observation, PyTree, Scalar
+
+__all__ = ["HeadSettings", "Predict", "QNetwork"]
+
+Predict: TypeAlias = Callable[[Observation, Key | None], ActionValues]
+"""A Q-network bound to its weights: (observation, key) -> predicted returns.
+
+The key samples IQN's quantile levels. With None, the levels are evenly spaced.
+"""
+
+
+class HeadSettings(networks.TorsoSettings, Protocol):
+    """What `QNetwork` reads from an agent's `Config`. `settings.shared` declares each field."""
+
+    @property
+    def head(self) -> str: ...
+    @property
+    def dueling(self) -> bool: ...
+    @property
+    def noisy(self) -> bool: ...
+    @property
+    def num_atoms(self) -> int: ...
+    @property
+    def min_value(self) -> float: ...
+    @property
+    def max_value(self) -> float: ...
+    @property
+    def num_quantiles(self) -> int: ...
+
+
+class QNetwork:
+    """A feed-forward network from one observation to the `ActionValues` of its actions.
+
+    Args:
+      spec: the env's spec, with discrete actions.
+      config: the settings of the torso and of the head.
+      network: your own torso, which replaces all the hidden layers that `config` describes.
+
+    Attributes:
+      choices: the env's actions, in the order of the predictions.
+      adaptive_support: whether the head is categorical, with a support that `bound` scales.
+    """
+
+    def __init__(
+        self, spec: EnvSpec, config: HeadSettings, network: q_policy.Network | None = None
+    ) -> None:
+        self.choices, self._config = actions.Choices(spec), config
+        unbounded = math.isinf(config.max_value - config.min_value)
+        self.adaptive_support = config.head == "categorical" and unbounded
+        # The head gets the last hidden layer, so that it is dueling and noisy, as in the papers.
+        self._head_sizes: Sequence[int] = () if network else config.hidden_sizes[-1:]
+        torso, torso_sizes = networks.Torso.of(spec, config), config.hidden_sizes[:-1]
+        if config.head == "implicit" and not torso_sizes and torso.kind == "mlp":
+            # The levels multiply the embedding, which must not be raw features: they may be 0.
+            torso_sizes = config.hidden_sizes
+        torso = dataclasses.replace(torso, hidden_sizes=torso_sizes)
+        self._embed = networks.embedder(torso, network, "obs")
+        self._model = networks.model(spec, self._predict)
+
+    def _head(self, embedding: Array, num_outputs: int, noise_key: Key | None) -> Array:
+        return networks.q_head(
+            embedding,
+            (self.choices.size, num_outputs),
+            self._head_sizes,
+            self._config.activation,
+            dueling=self._config.dueling,
+            layer=networks.noisy_layers(noise_key) if self._config.noisy else None,
+        )
+
+    def _predict(
+        self, obs: Observation, noise_key: Key | None, level_key: Key | None, bound: Scalar
+    ) -> ActionValues:
+        config, embedding = self._config, self._embed(obs)
+        if config.head == "mean":
+            return Means(self._head(embedding, 1, noise_key)[:, 0])
+        if config.head == "categorical":
+            support = supports.atoms(config.min_value, config.max_value, config.num_atoms, bound)
+            return Atoms(self._head(embedding, config.num_atoms, noise_key), support)
+        levels = (jnp.arange(config.num_quantiles) + 0.5) / config.num_quantiles
+        if config.head == "quantile":
+            return Quantiles(self._head(embedding, config.num_quantiles, noise_key), levels)
+        if level_key is not None:
+            levels = jax.random.uniform(level_key, levels.shape)
+        quantiles = self._head(networks.with_levels(embedding, levels), 1, noise_key)
+        return Quantiles(quantiles[..., 0].T, levels)
+
+    def init(self, key: Key, obs_stats: PyTree) -> hk.Params:
+        """Initialises the weights.
+
+        Args:
+          key: a random key.
+          obs_stats: the observation statistics, or None without normalisation.
+
+        Returns:
+          The weights.
+        """
+        return self._model.init(key, obs_stats, key, None, 1.0)
+
+    def bind(
+        self, weights: hk.Params, obs_stats: PyTree, noise_key: Key | None, bound: Scalar = 1.0
+    ) -> Predict:
+        """Fixes the network's weights and noise.
+
+        Args:
+          weights: the online or the target weights.
+          obs_stats: the observation statistics, or None without normalisation.
+          noise_key: the random key of any noisy layers, or None for no noise.
+          bound: the size of the largest return, for an adaptive support. It cannot change which
+            action is best, so acting does not need it.
+
+        Returns:
+          A function from an observation and a key to the predicted returns.
+        """
+        return lambda obs, key: self._model.apply(weights, obs_stats, obs, noise_key, key, bound)
+
+    def actor(self, greedy: bool) -> Actor:
+        """Creates an epsilon-greedy actor, whose params are `q_policy.PolicyParams`.
+
+        Args:
+          greedy: whether to always take the best action, with no noise, as in evaluation.
+
+        Returns:
+          The actor. It has no memory and no extras.
+        """
+
+        def act(
+            key: Key, params: q_policy.PolicyParams, memory: PyTree, inputs: ActorInput
+        ) -> tuple[PyTree, Array, PyTree]:
+            noisy = self._config.noisy and not greedy
+            key, noise_key = jax.random.split(key) if noisy else (key, None)
+            q = self.bind(params.weights, params.obs_stats, noise_key)(inputs.obs, None).means()
+            epsilon = None if greedy else params.epsilon
+            return memory, q_policy.choose(key, self.choices, q, inputs.obs, epsilon), ()
+
+        return Actor(tuple, act)
