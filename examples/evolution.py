@@ -15,7 +15,7 @@ score = objectives.objective(ppo.make(env.spec, config), env, config, 2048, meas
 
 
 def generation(mean: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Draws exponents around a mean, and moves the mean to that of the best few."""
+    """Samples exponents around a mean, and moves the mean to the average of the best few."""
     noise_key, seed_key = jax.random.split(key)
     exponents = mean + 0.5 * jax.random.normal(noise_key, (POPULATION, 2))
     hypers = ppo.Hypers(learning_rate=10 ** exponents[:, 0], entropy_cost=10 ** exponents[:, 1])

@@ -5,19 +5,19 @@ From this folder: shoal-train --agent=import:expected_sarsa --env=gymnax:CartPol
 """
 
 import dataclasses
-from typing import Any
+import math
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from shoal.blocks import actions, losses, networks, off_policy, optimizers, settings, targets
 from shoal.blocks.distributions import Categorical
+from shoal.blocks.off_policy import Context, Learner, State
 from shoal.blocks.replay import NStep, Sample
-from shoal.blocks.types import Actor, ActorInput, Agent, Array, EnvSpec, Key, Observation
+from shoal.blocks.types import Actor, ActorInput, Agent, Array, Clock, EnvSpec, Key, PyTree
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
     num_envs: int = settings.shared("num_envs", 8)
     unroll_length: int = settings.shared("unroll_length", 1)
@@ -26,13 +26,15 @@ class Config:
     replay_capacity: int = settings.shared("replay_capacity", 50_000)
     warmup_steps: int = settings.shared("warmup_steps", 500)
     n_step: int = settings.shared("n_step", 5)
+    learning_rate_schedule: str = settings.shared("learning_rate_schedule", "linear")
 
 
 @settings.hypers
 class Hypers:
     learning_rate: float = settings.shared("learning_rate", 1e-3)
     discount: float = settings.shared("discount", 0.99)
-    temperature: float = settings.setting(0.1, "That of the softmax policy.", above=0)
+    max_grad_norm: float = settings.shared("max_grad_norm", math.inf)
+    temperature: float = settings.setting(0.1, "The temperature of the softmax policy.", above=0)
 
 
 def step_loss(q: Array, choice: Array, step: NStep, q_t: Array, policy_t: Categorical) -> Array:
@@ -45,43 +47,37 @@ def make(spec: EnvSpec, config: Config) -> Agent:
     torso = networks.Torso(spec, activation="relu")
     model = networks.model(spec, lambda obs: networks.dense(torso(obs), choices.size, 0.1))
 
-    def softmax(weights: Any, temperature: Any, obs: Observation) -> tuple[Array, Categorical]:
+    def softmax(weights: PyTree, temperature: Array, obs: PyTree) -> tuple[Array, Categorical]:
         q = model.apply(weights, None, obs)
         return q, Categorical(q / temperature, choices.mask(obs.action_mask))
 
     def actor(greedy: bool) -> Actor:
-        def act(key: Key, params: Any, memory: Any, seen: ActorInput) -> Any:
-            _, policy = softmax(*params, seen.obs)
+        def act(key: Key, params: PyTree, memory: PyTree, inputs: ActorInput) -> PyTree:
+            _, policy = softmax(*params, inputs.obs)
             return memory, choices.decode(policy.mode() if greedy else policy.sample(key)), ()
 
         return Actor(tuple, act)
 
-    def init(key: Key, hypers: Hypers) -> Any:
-        weights = model.init(key, None)
-        opt_state = optimizers.adam(hypers.learning_rate).init(weights)
-        return trainer.init(), (weights, jax.tree.map(jnp.copy, weights), opt_state)
+    def init(key: Key, hypers: Hypers) -> State:
+        learner = off_policy.init_learner(optimizers.adam, hypers, model.init(key, None))
+        return State(learner, obs_stats=None, buffer=trainer.init())
 
-    def step(key: Key, state: Any, rollout: Any, hypers: Hypers, clock: Any) -> Any:
-        def update(key: Key, learner: Any, sample: Sample, count: Array) -> Any:
-            weights, target, opt_state = learner
+    def update(key: Key, learner: Learner, sample: Sample, context: Context) -> PyTree:
+        def transition_loss(weights: PyTree, step: NStep) -> Array:
+            q_t, policy_t = softmax(learner.target, context.hypers.temperature, step.next_obs)
+            q, choice = model.apply(weights, None, step.obs), choices.encode(step.action)
+            return step_loss(q, choice, step, q_t, policy_t)
 
-            def one(weights: Any, step: NStep) -> Array:
-                q, choice = model.apply(weights, None, step.obs), choices.encode(step.action)
-                following = softmax(target, hypers.temperature, step.next_obs)
-                return step_loss(q, choice, step, *following)
+        def batch_loss(weights: PyTree) -> PyTree:
+            loss = jax.vmap(transition_loss, (None, 0))(weights, sample.items).mean()
+            return loss, {"loss": loss}
 
-            each = jax.vmap(one, (None, 0))
-            loss, grads = jax.value_and_grad(lambda w: each(w, sample.items).mean())(weights)
-            adam = optimizers.adam(hypers.learning_rate * (1 - clock.progress))
-            weights, opt_state = optimizers.apply_gradients(adam, grads, weights, opt_state)
-            target = optax.incremental_update(weights, target, 0.01)
-            return (weights, target, opt_state), {"loss": loss}, None
+        updated, metrics = learner.gradient_step(context.optimizer, batch_loss)
+        return updated.polyak_update(0.01), metrics, None  # None: no priorities
 
-        *after, metrics = trainer.step(key, *state, update, rollout, hypers.discount, clock)
-        return tuple(after), metrics
+    def policy(state: State, hypers: Hypers, clock: Clock) -> PyTree:
+        temperature = jnp.where(off_policy.warming_up(config, clock), 1e9, hypers.temperature)
+        return state.learner.weights, temperature
 
-    def policy(state: Any, hypers: Hypers, clock: Any) -> Any:
-        _, (weights, _, _) = state
-        return weights, jnp.where(off_policy.warming_up(config, clock), 1e9, hypers.temperature)
-
+    step = off_policy.agent_step(trainer, update, config, optimizers.adam)
     return Agent(init, step, policy, actor(greedy=False), actor(greedy=True))

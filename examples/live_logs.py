@@ -1,6 +1,6 @@
 """Sends each run's metrics to MLflow while all of them train. Needs `pip install mlflow`.
 
-Any tracker fits the same way: open a run of its own for each new `record.run`, and log to that.
+Any tracker works the same way: open one of its runs for each new `record.run`, and log to that.
 """
 
 from mlflow import MlflowClient
