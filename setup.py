@@ -18,5 +18,5 @@ setup(
         for folder in FOLDERS
         for marker in sorted((ROOT / folder).rglob("__init__.py"))
     ],
-    package_data={"": ["py.typed", "*.html", "*.toml"]},
+    package_data={"": ["py.typed", "templates/*.html", "*.toml"]},
 )

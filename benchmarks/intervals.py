@@ -22,33 +22,33 @@ SCORES: dict[str, Sampler] = {
 }
 
 
-def coverage(sampler: Sampler, tasks: int, runs: int, method: str) -> list[float]:
-    """For each of `NAMES`, the share of intervals that hold its value over very many runs."""
+def coverage(sampler: Sampler, tasks: int, runs: int, expand: bool) -> list[float]:
+    """Returns, for each of `NAMES`, the share of intervals that hold its true value."""
     rng = np.random.default_rng(0)
     offsets, scales = rng.uniform(-1, 0.5, tasks), rng.uniform(0.2, 1, tasks)
 
     def sample(*shape: int) -> list[np.ndarray]:
-        """An algorithm's tasks, and then those of a weaker one."""
-        each = [(lag, *task) for lag in (0, 0.7) for task in zip(offsets, scales, strict=True)]
-        return [offset + scale * (sampler(rng, shape) - lag) for lag, offset, scale in each]
+        """Samples an algorithm's tasks, and then those of a weaker one."""
+        shifts = [(lag, *task) for lag in (0, 0.7) for task in zip(offsets, scales, strict=True)]
+        return [offset + scale * (sampler(rng, shape) - lag) for lag, offset, scale in shifts]
 
     population, scores = sample(POPULATION), sample(EXPERIMENTS, runs)
     median = np.median(population[:tasks], keepdims=True)[0]
     shares = []
     for statistic, count, trials in (
-        (statistics.aggregates, tasks, None),
+        (statistics.aggregates, tasks, 0),
         (lambda x: statistics.profile(x, median), tasks, tasks * runs),
         (lambda x: statistics.improvement(x)[None], 2 * tasks, tasks * runs),
     ):
         truth = statistic(population[:count])[:, None]
-        _, low, high = statistics.interval(statistic, scores[:count], RESAMPLES, 0, method, trials)
+        _, low, high = statistics.interval(statistic, scores[:count], RESAMPLES, 0, expand, trials)
         shares += [*((low <= truth) & (truth <= high)).sum(1) / np.isfinite(low).sum(1)]
     return shares
 
 
 if __name__ == "__main__":
-    found = {
-        (name, size): [coverage(sampler, *size, method) for method in statistics.INTERVALS]
+    shares = {
+        (name, size): [coverage(sampler, *size, expand) for expand in (True, False)]
         for name, sampler in SCORES.items()
         for size in SIZES
     }
@@ -56,6 +56,6 @@ if __name__ == "__main__":
         print(f"\n{title}\n\n| Tasks | Runs of each | {' | '.join(SCORES)} |")
         print("|--:" * (2 + len(SCORES)) + "|")
         for size in SIZES:
-            pairs = (found[name, size] for name in SCORES)
+            pairs = (shares[name, size] for name in SCORES)
             cells = [f"{wide[i]:.0%} ({plain[i]:.0%})" for wide, plain in pairs]
             print(f"| {size[0]} | {size[1]} | {' | '.join(cells)} |")

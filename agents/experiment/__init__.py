@@ -24,8 +24,9 @@ from shoal.agents.experiment.tuning.trials import Trial
 from shoal.blocks.errors import InputError
 
 if TYPE_CHECKING:
-    from shoal.agents.experiment.reporting.reports import Report, report
-    from shoal.agents.experiment.reporting.searches import SearchReport, report_searches
+    from shoal.agents.experiment.reporting.api import Report, report
+    from shoal.agents.experiment.reporting.options import ReportOptions
+    from shoal.agents.experiment.reporting.searches import SearchReport, is_search, report_searches
 
 __all__ = [
     "InputError",
@@ -37,6 +38,7 @@ __all__ = [
     "Proposal",
     "Record",
     "Report",
+    "ReportOptions",
     "Result",
     "Run",
     "RunOptions",
@@ -44,6 +46,7 @@ __all__ = [
     "Search",
     "SearchReport",
     "Trial",
+    "is_search",
     "load",
     "load_policy",
     "report",
@@ -58,8 +61,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # Reports need pandas, scipy and matplotlib, which `--help` and refusals should not wait for.
-    if name in ("Report", "report"):
-        return getattr(importlib.import_module(f"{__name__}.reporting.reports"), name)
-    if name in ("SearchReport", "report_searches"):
+    if name in ("Report", "ReportOptions", "report"):
+        return getattr(importlib.import_module(f"{__name__}.reporting.api"), name)
+    if name in ("SearchReport", "is_search", "report_searches"):
         return getattr(importlib.import_module(f"{__name__}.reporting.searches"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

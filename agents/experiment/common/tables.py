@@ -3,12 +3,12 @@
 import csv
 import io
 import itertools
-import os
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from shoal.agents.experiment.common.files import PathLike
 from shoal.blocks.errors import InputError, did_you_mean
 
 MAX_CHARACTERS = 256 * 2**20
@@ -22,6 +22,8 @@ _NUMBER = {
     ".": re.compile(rf"[-+]?(?:\d*|[1-9]\d{{0,2}}(?:,\d{{3}})+)(?:\.\d+)?{_TAIL}"),
     ",": re.compile(rf"[-+]?(?:\d*|[1-9]\d{{0,2}}(?:\.\d{{3}})+)(?:,\d+)?{_TAIL}"),
 }
+
+Names = Collection[str]
 
 
 class Row(NamedTuple):
@@ -40,25 +42,22 @@ class Part(NamedTuple):
     delimiter: str = ","
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
-    """A text file in UTF-8."""
-    advice = "Save it as UTF-8; from a spreadsheet, as CSV UTF-8."
+def read_text(path: PathLike) -> str:
+    """Reads a text file in UTF-8."""
     try:
-        with Path(path).expanduser().open(encoding="utf-8-sig") as file:
+        with Path(path).expanduser().open(encoding="utf-8-sig", errors="surrogateescape") as file:
             text = file.read(MAX_CHARACTERS + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. {advice}") from None
+    if re.search("[\0\udc80-\udcff]", text):  # A NUL, or a byte that could not be decoded.
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8, or as CSV UTF-8.")
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"{path} is longer than the limit of {MAX_CHARACTERS:,} characters.")
-    if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text. {advice}")
     return text
 
 
 def fold(title: str) -> str:
-    """A column's title in lower case, with `_` for spaces and hyphens."""
+    """Returns a column's title in lower case, with `_` for spaces and hyphens."""
     return re.sub(r"[\s-]+", "_", title.strip().casefold())
 
 
@@ -67,19 +66,19 @@ def _names(record: Sequence[str]) -> set[str]:
 
 
 def _numbers(record: Sequence[str]) -> int:
-    """How many of a record's cells are numbers."""
+    """Counts the cells that are numbers."""
     return sum(any(form.fullmatch(cell) for form in _NUMBER.values()) for cell in record if cell)
 
 
 def _records(text: str, delimiter: str) -> Iterator[tuple[int, tuple[str, ...]]]:
-    """The line number and the cells of each record that is not empty."""
+    """Yields the line number and the cells of each record that is not empty."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     stripped = (tuple(map(str.strip, record)) for record in reader)
     return ((reader.line_num, record) for record in stripped if any(record))
 
 
-def _likeliest_header(text: str, known: Collection[str]) -> tuple[str, int]:
-    """The delimiter, and the index of the record, under which most known columns are named."""
+def _likeliest_header(text: str, known: Names) -> tuple[str, int]:
+    """Returns the delimiter and the index of the record that names most known columns."""
     best, found = (0, 0), (",", 0)
     for delimiter in ",;\t":
         first = itertools.islice(_records(text, delimiter), _HEADER_WITHIN)
@@ -96,9 +95,8 @@ def _check_title(above: Sequence[tuple[str, Sequence[str]]], header: Part) -> No
     """Raises `InputError` if the lines above the header, which are skipped, look like rows."""
     with_numbers = [(where, record) for where, record in above if _numbers(record)]
     for where, record in with_numbers:
-        filled = sum(map(bool, record))
-        is_wide = filled >= min(len(_names(header.titles)), 3)
-        if is_wide or _numbers(record) == filled or len(with_numbers) > 1:
+        filled, wide = sum(map(bool, record)), min(len(_names(header.titles)), 3)
+        if filled >= wide or _numbers(record) == filled or len(with_numbers) > 1:
             raise InputError(
                 f"{where} looks like a row, but the first header is at {header.where}. Give it a "
                 "header with the right names, or delete it."
@@ -119,21 +117,13 @@ def _begins_a_part(record: Sequence[str], current: Part, where: str) -> bool:
 
 
 def parts(
-    path: str | os.PathLike[str],
-    known: Collection[str],
-    is_header: Callable[[set[str]], bool],
-    max_rows: int = MAX_ROWS,
+    path: PathLike, known: Names, is_header: Callable[..., bool], max_rows: int = MAX_ROWS
 ) -> list[Part]:
-    """The parts of a table, each under its own header, as `cat` makes them from several files.
+    """Splits a table into its parts, each under a header, as `cat` makes them from several files.
 
     Cells are split by commas, semicolons or tabs. Titles above a header, and empty rows, are
-    skipped. If no record is a header, the likeliest is taken, for the caller to say what it lacks.
-
-    Args:
-      path: the file.
-      known: the folded names that a header may have.
-      is_header: whether a record's folded cells are the names that a header needs.
-      max_rows: the most rows that it may have.
+    skipped. `known` has the folded names that a header may have, and `is_header` says whether some
+    make one. If no record is a header, the likeliest is taken, for the caller to say what it lacks.
     """
     # Each of the files that were joined may have begun with a byte-order mark.
     text = read_text(path).replace("\ufeff", "")
@@ -164,9 +154,7 @@ def parts(
     return [part for part in found if part.records]
 
 
-def _with_decimal_points(
-    rows: list[Row], numeric: Collection[str], whole: Collection[str], delimiter: str
-) -> None:
+def _normalize_numbers(rows: list[Row], numeric: Names, whole: Names, delimiter: str) -> None:
     """Rewrites numbers as Python reads them. Raises `InputError` for one with two readings."""
     readings, decimal, grouping = [], set(), set()
     for row in rows:
@@ -195,21 +183,16 @@ def _with_decimal_points(
         )
 
 
-def rows_of(
-    part: Part, header: Sequence[str | None], numeric: Collection[str], whole: Collection[str] = ()
+def name_cells(
+    part: Part, header: Sequence[str | None], numeric: Names, whole: Names = ()
 ) -> list[Row]:
-    """A part's rows.
+    """Returns a part's rows. `header` names each of its columns, or has None to skip one.
 
-    Args:
-      part: the part.
-      header: for each of its titles, the name to give that column, or None to skip it.
-      numeric: the names of those that hold numbers, which may have decimal commas.
-      whole: the names of those among them that hold counts.
+    The `numeric` columns may have decimal commas, and the `whole` ones among them hold counts.
     """
-    titles, rows = part.titles, []
-    for column in header:
-        if column and header.count(column) > 1:
-            raise InputError(f"{part.where} has the column {column!r} twice.")
+    titles, named = part.titles, []
+    for column in (column for column in header if column and header.count(column) > 1):
+        raise InputError(f"{part.where} has the column {column!r} twice.")
     for where, record in part.records:
         untitled = [cell for i, cell in enumerate(record) if i >= len(titles) or not titles[i]]
         # pandas writes its index under an empty title.
@@ -224,31 +207,21 @@ def rows_of(
                 f"{part.delimiter!r}."
             )
         cells = zip(header, record, strict=False)
-        rows.append(Row(where, {column: cell for column, cell in cells if column and cell}))
-    _with_decimal_points(rows, numeric, whole, part.delimiter)
-    return rows
+        named.append(Row(where, {column: cell for column, cell in cells if column and cell}))
+    _normalize_numbers(named, numeric, whole, part.delimiter)
+    return named
 
 
 def read(
-    path: str | os.PathLike[str],
-    columns: Collection[str],
-    *,
-    numeric: Collection[str] = (),
-    max_rows: int = MAX_ROWS,
+    path: PathLike, columns: Names, numeric: Names = (), max_rows: int = MAX_ROWS
 ) -> list[Row]:
-    """The rows of all the `parts` of a table.
+    """Reads the rows of all the `parts` of a table.
 
-    Args:
-      path: the file.
-      columns: the names that a header may have, in any letter case and with spaces for `_`.
-      numeric: those that hold numbers, which may have decimal commas.
-      max_rows: the most rows that it may have.
+    A header may have any of the `columns`, in any letter case and with spaces for `_`.
     """
-    known, rows = {fold(name): name for name in columns}, []
+    known, table = {fold(name): name for name in columns}, []
     for part in parts(path, known, lambda names: names <= known.keys(), max_rows):
-        for title in part.titles:
-            if title and fold(title) not in known:
-                hint = did_you_mean(title, columns)
-                raise InputError(f"{path}: unknown column {title!r}. {hint}")
-        rows += rows_of(part, [known.get(fold(title)) for title in part.titles], numeric)
-    return rows
+        for title in (title for title in part.titles if title and fold(title) not in known):
+            raise InputError(f"{path}: unknown column {title!r}. {did_you_mean(title, columns)}")
+        table += name_cells(part, [known.get(fold(title)) for title in part.titles], numeric)
+    return table

@@ -11,7 +11,6 @@ from shoal.agents.bin import repeats
 from shoal.agents.experiment import InputError
 from shoal.agents.experiment.common import parsing
 from shoal.agents.experiment.config import registry, sweeps
-from shoal.agents.experiment.reporting.score_tables import Reader, low_and_high
 from shoal.envs import catalog as env_catalog
 
 MENU = sweeps.Menu(registry.rule("dqn"), env_catalog.factory("toy:constant"))
@@ -58,19 +57,16 @@ def test_a_sweep_and_its_grid_is_whole(axes):
         assert len(rows) == math.prod(text.count(",") + 1 for text in sweep.values())
 
 
-HEADERS = ["", "discount,n_step\n", "algorithm;task;seed;score;step\na;b;", "task\tlow\thigh\nt\t"]
+def test_a_table_of_configurations_with_any_last_cell(tmp_path):
+    path, read = tmp_path / "table.csv", []
 
+    @hypothesis.settings(max_examples=100)
+    @hypothesis.given(st.integers(1, 9).map(str) | TEXT, st.just(b"") | st.binary(max_size=3))
+    def check(cell, tail):
+        path.write_bytes(f"discount,n_step\n0.5,2\n1,{cell}".encode() + tail)
+        with or_a_clear_error():
+            assert sweeps.choose(MENU, {}, {}, path, 1).rows[0] == {"discount": 0.5, "n_step": 2}
+            read.append(cell)
 
-@many
-@hypothesis.given(st.sampled_from(HEADERS), st.lists(TEXT, max_size=5), st.binary(max_size=3))
-def test_a_table_of_any_kind(tmp_path, header, cells, tail):
-    path = tmp_path / "table.csv"
-    delimiter = next((mark for mark in ";\t" if mark in header), ",")
-    path.write_bytes((header + delimiter.join(cells)).encode() + tail)
-    with or_a_clear_error():
-        assert sweeps.choose(MENU, {}, {}, path, 1).rows
-    with or_a_clear_error():
-        assert len(Reader({}, "refuse", []).scores(path))
-    with or_a_clear_error():
-        rows = Reader({}, "refuse", []).reference(path).values()
-        assert all(low < high for low, high in map(low_and_high, rows))
+    check()
+    assert 10 <= len(read) <= 90

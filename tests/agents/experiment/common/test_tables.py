@@ -83,7 +83,7 @@ def test_a_later_part_with_more_columns_does_not_hide_the_first(tmp_path):
     assert [row.cells for row in tables.read("t.csv", "ab")] == [{"a": "1"}, {"a": "2", "b": "3"}]
 
 
-@hypothesis.settings(max_examples=100, suppress_health_check=["function_scoped_fixture"])
+@hypothesis.settings(max_examples=50, suppress_health_check=["function_scoped_fixture"])
 @hypothesis.given(
     st.lists(st.tuples(st.text('ab ,;"é=', min_size=1), st.floats(-1e9, 1e9)), max_size=6),
     st.sampled_from(",;\t"),

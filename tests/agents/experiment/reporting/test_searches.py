@@ -6,18 +6,17 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from commands import LINEAR, contents, run, train_linear
+from commands import LINEAR, contents, run
 
 from shoal.agents import experiment
 from shoal.agents.experiment import InputError, Proposal
-from shoal.agents.experiment.reporting import search_figures
 from shoal.agents.experiment.results import plots
 
 pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
 
 
 class Scripted:
-    """Two trials pause after one iteration, and one goes on. Then a third diverges."""
+    """Two trials pause after one iteration, and one resumes. Then a third diverges."""
 
     def __init__(self, problem):
         self.batches = [
@@ -55,7 +54,7 @@ def test_progress_counts_each_step_of_each_seed_once(found):
     assert own["best"].tolist() == [192, 256, 256]
     assert pbt["steps"].tolist() == [32, 64, 96]
     batches = json.loads((found[0].path / "search.json").read_text())["batches"]
-    np.testing.assert_allclose(own["seconds"], np.cumsum([one["seconds"] for one in batches]))
+    np.testing.assert_allclose(own["seconds"], np.cumsum([batch["seconds"] for batch in batches]))
     winner = report.winners.iloc[0]
     assert winner[["search", "steps", "score", "retest"]].tolist() == ["own", 56, 256, 256]
     trials = report.trials[report.trials["search"] == "own"]
@@ -66,7 +65,7 @@ def test_progress_counts_each_step_of_each_seed_once(found):
 def test_the_figures_draw_the_trials_and_the_winners_schedule(found):
     report = experiment.report_searches(*found)
     with plots.context():
-        figures = {plate.name: plate.figure for plate in search_figures.plates(report)}
+        figures = dict(report._figures())
     assert [*figures] == ["progress", "retests_1", "settings_1", "settings_2", "schedules_2"]
     assert [len(axes.lines) for axes in figures["progress"].axes] == [2, 2]
     weights = figures["settings_1"].axes[0]
@@ -97,24 +96,26 @@ def test_the_command_writes_a_page_in_which_labels_stay_text(found, capsys):
 def test_an_unfinished_search_is_shown_so_far(found):
     shutil.copytree(found[1].path, "early")
     Path("early/best.flags").unlink()
-    report = experiment.report_searches("early", out="page")
+    report = experiment.report_searches("early")
     assert "pbt has not finished, so it has no winner." in report.notes
     assert report.winners["retest"].isna().all()
     assert not report.schedules["of_winner"].any()
-    assert Path("page/schedules_1.png").exists()
+    assert [*dict(report._figures())] == ["progress", "settings_1", "schedules_1"]
 
 
 def test_repeats_share_a_name_and_keep_apart(found):
     report = experiment.report_searches({"same": list(found)})
     assert report.winners["name"].tolist() == ["same", "same"]
-    assert report.winners["search"].tolist() == [f"same in {one.path}" for one in found]
+    assert report.winners["search"].tolist() == [f"same in {search.path}" for search in found]
 
 
-def test_mistakes_are_refused_by_name(found, capsys):
-    runs = train_linear(out="runs")
+def test_mistakes_are_refused_by_name(found, derive, capsys):
+    runs = derive("runs")
+    sources = (runs, "runs", "absent", found[0], found[0].path)
+    assert [*map(experiment.is_search, sources)] == [False, False, False, True, True]
     with pytest.raises(InputError, match="comes twice"):
         experiment.report_searches(found[0], found[0].path)
-    with pytest.raises(InputError, match="runs is not the directory of a search"):
+    with pytest.raises(InputError, match="runs is not a search's directory"):
         experiment.report_searches("runs")
     assert run("report", runs.path, found[0].path, "--out=page") != 0
     assert "is a search" in capsys.readouterr().err

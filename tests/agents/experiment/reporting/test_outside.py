@@ -1,16 +1,19 @@
 """Outside scores give the right numbers, or a message that names the cause."""
 
-import itertools
+import collections
 import json
 from pathlib import Path
 
+import hypothesis
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import strategies as st
 
 from shoal.agents import experiment
-from shoal.agents.experiment import InputError
-from shoal.agents.experiment.reporting import task_names
+from shoal.agents.experiment import InputError, ReportOptions
+from shoal.agents.experiment.reporting import outside
+from shoal.agents.experiment.reporting.scores import collect
 
 HEADER = "algorithm,task,seed,score\n"
 A, B = "a,x,0,1\na,x,1,2\n", "b,x,0,3\nb,x,1,4\n"
@@ -18,17 +21,20 @@ BOTH = {("a", "x"): [1, 2], ("b", "x"): [3, 4]}
 STEPS = "algorithm,task,seed,step,score\na,x,0,9,1\na,x,0,10,2\na,x,1,9,3\na,x,1,10,"
 
 
+def saved(scores):
+    if not isinstance(scores, str):
+        return scores
+    Path("s.csv").write_text(scores, encoding="utf-8")
+    return "s.csv"
+
+
 def report(scores, **options):
-    if isinstance(scores, str):
-        Path("s.csv").write_text(scores, encoding="utf-8")
-        scores = "s.csv"
-    return experiment.report(scores=scores, resamples=2, **options)
+    return experiment.report(scores=saved(scores), resamples=2, **options)
 
 
 def finals(scores, **options):
-    return (
-        report(scores, **options).scores.groupby(["algorithm", "task"])["score"].agg(list).to_dict()
-    )
+    final = collect([], ReportOptions(scores=saved(scores), **options), []).final
+    return final.groupby(["algorithm", "task"])["score"].agg(list).to_dict()
 
 
 @pytest.mark.parametrize(
@@ -63,9 +69,10 @@ def test_no_task_or_algorithm_is_dropped_for_its_name():
     names = ["PPO-SE", "SAC-CI", "R-max"]
     frame = pd.DataFrame(1, tasks, names)
     for scores in (frame, frame.to_csv()):
-        result = report(scores)
-        assert len(result.scores) == 18 and set(result.scores["task"]) == set(tasks)
-        assert "wide table of the algorithms PPO-SE, SAC-CI, R-max." in result.notes[0]
+        notes = []
+        (table,) = outside.Reader(ReportOptions(scores=saved(scores)), notes).scores()
+        assert len(table) == 18 and set(table["task"]) == set(tasks)
+        assert "wide table of the algorithms PPO-SE, SAC-CI, R-max." in notes[0]
 
 
 def test_the_user_may_say_which_columns_are_algorithms():
@@ -85,7 +92,7 @@ def test_a_column_that_splits_a_task_is_not_passed_over():
     )
 
 
-def test_only_the_rows_of_a_reference_that_are_used_must_be_sound():
+def test_only_the_rows_of_a_reference_that_are_used_must_be_valid():
     reference = {"task": ["x", "cost"], "low": [0, 9], "high": [2, 1]}
     assert finals(HEADER + A, reference=reference) == {("a", "x"): [0.5, 1]}
 
@@ -131,25 +138,40 @@ def test_rliables_arrays_are_pooled_as_rliable_pools_them():
         assert report(scores).summary["estimate"].tolist() == [6.5, 17.375, 17.375, 0.125]
     reference = {"task": ["y", "x"], "low": [10, 0], "high": [12, 2]}
     expected = {("a", "x"): [0, 0.5, 1, 1.5], ("a", "y"): [0, 0.5, 1, 45]}
-    assert finals({"a": array}, tasks=["x", "y"], reference=reference) == expected
+    assert finals({"a": array}, array_tasks=["x", "y"], reference=reference) == expected
     Path("a.json").write_text(json.dumps(dict(zip("xy", array.T.tolist(), strict=True))))
     assert finals(Path("a.json"), reference=reference) == expected
 
 
-@pytest.mark.parametrize(
-    "names", [*itertools.permutations(["walk", "quadruped:walk", "walker:walk"])]
-)
-def test_a_prefix_that_is_no_suite_is_part_of_the_name(names):
-    assert task_names.unify([], names) == {name: name for name in names}
-    assert task_names.find("walker:walk", [n for n in names if n != "walker:walk"]) is None
+ODD_CELLS = st.sampled_from(["", "nan", "1e400", "1,5", "-", "mean", '"', "\0"])
+CELL = st.integers(2, 9).map(str) | ODD_CELLS | st.text(max_size=4)
 
 
-def test_a_bare_name_joins_a_suites_only_if_there_is_one():
-    for outside in itertools.permutations(["pong", "Pong", "envpool:Pong"]):
-        assert set(task_names.unify([], outside).values()) == {"envpool:Pong"}
-    with pytest.raises(InputError, match="could be 'envpool:A' or 'gymnax:A'"):
-        task_names.unify(["gymnax:A", "envpool:A"], ["A"])
-    assert task_names.find("gymnax:A", ["a", "envpool:A"]) == "a"
+@pytest.mark.parametrize("header", [HEADER, "task,seed,a,b\n", "task,low,high\n"])
+def test_a_table_with_any_one_cell_replaced_is_read_or_refused_with_a_sentence(header):
+    outcomes = collections.Counter()
+    rows = {HEADER: A, "task,seed,a,b\n": "x,0,1,3\nx,1,2,4\n"}.get(header, "x,0,1\ny,0,2\n")
+
+    @hypothesis.settings(max_examples=40)
+    @hypothesis.given(CELL, st.integers(0, 2), st.sampled_from(",;\t"))
+    def check(cell, column, delimiter):
+        first, second = (row.split(",") for row in rows.split())
+        second[column - 3] = cell
+        lines = (header.strip().split(","), first, second)
+        Path("t.csv").write_text("\n".join(map(delimiter.join, lines)), encoding="utf-8")
+        reader = outside.Reader(ReportOptions(scores="t.csv", reference="t.csv"), [])
+        try:
+            table = reader.reference(["x"]) if "low" in header else reader.scores()[0]
+        except InputError as error:
+            assert str(error).endswith((".", "?"))
+            outcomes["refused"] += 1
+        else:
+            # The row that was left alone is read right.
+            assert table.iloc[0]["high" if "low" in header else "score"] == 1
+            outcomes["read"] += 1
+
+    check()
+    assert outcomes["read"] >= 10, outcomes
 
 
 @pytest.mark.parametrize(
@@ -173,7 +195,9 @@ def test_a_bare_name_joins_a_suites_only_if_there_is_one():
         ("game,a_mean,a_max,a_n,a_stderr\nx,1,2,3,4", {}, "a_max, a_n may be no"),
         ("game,PPO,PPO-SE\nx,1,2", {}, "PPO-SE may be no.*--columns=algorithms="),
         ({"a": np.ones(3)}, {}, r"has the shape \(3,\)"),
-        ({"a": np.ones((2, 2))}, {"tasks": ["x"]}, "2 columns, and tasks has 1 names"),
+        ({"a": np.ones((2, 2))}, {"array_tasks": ["x"]}, "2 columns, for 1 names of tasks"),
+        ({"a": np.ones((2, 2))}, {"array_tasks": ["x", "x"]}, "with seed 0 comes twice"),
+        ({"a": np.ones((2, 2))}, {"tasks": ["x", "y"]}, "For arrays: array_tasks"),
     ],
 )
 def test_what_is_ambiguous_is_refused_with_the_cause(scores, options, message):

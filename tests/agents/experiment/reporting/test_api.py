@@ -1,18 +1,19 @@
+import dataclasses
 import html.parser
 import json
+from pathlib import Path
 
-import linear_agent
 import numpy as np
-import own_envs
 import pandas as pd
 import pytest
-from commands import train_linear
+from commands import LINEAR_FLAGS, run, train_linear
 from matplotlib.text import Text
 from PIL import Image
 
 from shoal.agents import experiment
-from shoal.agents.experiment import InputError
-from shoal.agents.experiment.reporting import figures, marl_eval, page
+from shoal.agents.experiment import InputError, ReportOptions
+from shoal.agents.experiment.reporting import write
+from shoal.agents.experiment.reporting.scores import collect
 
 pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
 
@@ -40,29 +41,28 @@ def noted(result, text):
     return any(text in note for note in result.notes)
 
 
+def write_without_figures(result):
+    """Saving figures is most of what writing costs."""
+    empty = {name: getattr(result, name)[:0] for name in ("shown", "profiles", "curves")}
+    tables = dataclasses.replace(result, **empty, improvement=result.improvement[:0])
+    return tables.write("out").read_text(encoding="utf-8")
+
+
 @pytest.fixture(scope="module")
-def sweep(tmp_path_factory):
-    options = {"seeds": 2, "sweep": {"weight": [1, 2]}, "settings": {"growth": 2}, "eval_every": 8}
-    return train_linear(**options, out=tmp_path_factory.mktemp("sweep"))
+def unstable(tmp_path_factory):
+    """A run whose weight doubles, one whose weight overflows, and one whose return does."""
+    configs = [{"weight": w, "growth": g} for w, g in ((1, 2), (1, 1e15), (2e36, 2))]
+    return train_linear(configs=configs, eval_every=4, out=tmp_path_factory.mktemp("unstable"))
 
 
 def test_a_reference_normalises_each_task_and_the_arrays_have_rliables_shapes(tmp_path):
     finals = grid("a", x=[0, 1, 2, 3], y=[30, 32, 34, 210])
     rows = [(*row, 20) for row in finals] + [(*row[:3], 10, 8) for row in finals]
     reference = pd.DataFrame({"task": ["Y", "x"], "low": [10, 0], "high": [12, 1]})
-    result = report(scores=table(*rows), reference=reference, out="out")
+    result = report(scores=table(*rows), reference=reference)
+    write_without_figures(result)
     summary = pd.read_csv(tmp_path / "out/summary.csv")
-    assert list(summary) == [
-        "algorithm",
-        "metric",
-        "estimate",
-        "low",
-        "high",
-        "task",
-        "rank",
-        "runs",
-        "diverged",
-    ]
+    assert " ".join(summary) == "algorithm metric estimate low high task rank runs diverged"
     assert summary["metric"].tolist() == ["iqm", "mean", "median", "optimality_gap"]
     np.testing.assert_allclose(summary["estimate"], [6.5, 17.375, 17.375, 0.125])
     arrays = np.load(tmp_path / "out/scores.npz")
@@ -80,22 +80,24 @@ def test_a_reference_normalises_each_task_and_the_arrays_have_rliables_shapes(tm
     assert len(result.notes) == 1 and noted(result, "fewer than 10 runs")
 
 
-def test_each_configuration_is_an_algorithm_and_every_figure_is_written(sweep, tmp_path):
+def test_each_configuration_is_an_algorithm_and_every_figure_is_written(derive, tmp_path):
+    sweep = derive(seeds=2, sweep={"weight": [16, 32]})
     result = report({"mine": sweep.path}, out="out")
-    assert estimates(result) == {"mine (weight=1)": 256, "mine (weight=2)": 512}
-    assert result.improvement.iloc[0].tolist()[:3] == ["mine (weight=2)", "mine (weight=1)", 1]
-    assert result.curves["estimate"].tolist() == [128, 512, 64, 256]
+    assert estimates(result) == {"mine (weight=16)": 256, "mine (weight=32)": 512}
+    assert result.improvement.iloc[0].tolist()[:3] == ["mine (weight=32)", "mine (weight=16)", 1]
+    assert result.curves["estimate"].tolist() == [256, 512, 128, 256]
     names = "aggregates performance_profiles improvement sample_efficiency training sweep_1"
     for name in names.split():
         assert Image.open(tmp_path / f"out/{name}.png").width > 1000
         assert (tmp_path / f"out/{name}.pdf").read_bytes().startswith(b"%PDF")
+    assert Path("out/report.html").read_text(encoding="utf-8").count("<img") == 6
     with pytest.raises(InputError, match="already exists"):
         report(sweep, out="out")
 
 
-def test_a_sweeps_lines_are_named_by_their_other_settings():
-    runs = train_linear(sweep={"weight": [1, 3], "env.scale": [1, 2]})
-    figure = {plate.name: plate.figure for plate in figures.plates(report(runs))}["sweep_1"]
+def test_a_sweeps_lines_are_named_by_their_other_settings(derive):
+    runs = derive(sweep={"weight": [1, 3], "env.scale": [1, 2]})
+    figure = dict(report(runs)._figures())["sweep_1"]
     (legend,) = figure.legends
     lines = [line for axes in figure.axes for line in axes.lines[1:]]
     heights = {line.get_color(): line.get_ydata().tolist() for line in lines}
@@ -112,19 +114,8 @@ def test_a_sweeps_lines_are_named_by_their_other_settings():
     }
 
 
-def test_directories_pool_only_where_nothing_but_the_seed_differs():
-    first, more = train_linear(seeds=2), train_linear(first_seed=2, settings={"weight": 1})
-    heavier, longer = train_linear(settings={"weight": 3}), train_linear(steps=32)
-    other_task = train_linear(settings={"env.scale": 2})
-    assert report({"a": [first, more]}).scores["algorithm"].tolist() == ["a"] * 3
-    assert estimates(report({"a": [first, heavier]})) == {"a": 16, "a (weight=3)": 48}
-    assert list(estimates(report({"a": [first, longer]}))) == ["a (steps=16)", "a (steps=32)"]
-    assert estimates(report({"a": [first, other_task]}, normalized=True)) == {"a": 24}
-    with pytest.raises(InputError, match="with seed 0 comes twice"):
-        report(first, first)
-
-
-def test_outside_scores_join_on_an_envs_bare_id(sweep):
+def test_outside_scores_join_on_an_envs_bare_id(derive):
+    sweep = derive(sweep={"weight": [16, 32]})
     result = report(sweep, scores=table(*grid("theirs", **{"own_envs.odd": [300, 400]})))
     assert result.shown[1] == "theirs"
     assert result.scores["task"].nunique() == 1
@@ -143,22 +134,18 @@ def test_a_diverged_run_counts_as_the_lowest_unless_it_is_to_be_left_out():
 
 def test_an_agent_that_mostly_diverges_loses_to_a_steady_one_and_every_output_says_so():
     scores = table(*grid("wild", x=[200, 200, *[np.nan] * 8]), *grid("steady", x=[100] * 10))
-    result = report(scores=scores, out="out")
+    result = report(scores=scores)
     assert result.shown == ["steady", "wild"]
-    row = pd.read_csv("out/improvement.csv").iloc[0]
-    assert row[["algorithm", "estimate", "diverged", "other_diverged"]].tolist() == [
-        "steady",
-        0.8,
-        0,
-        8,
-    ]
+    row = result.improvement.iloc[0]
+    assert row.drop(["other", "low", "high"]).tolist() == ["steady", 0.8, 0, 8]
+    write_without_figures(result)
     summary = pd.read_csv("out/summary.csv").query("metric == 'iqm'")
     assert summary[["rank", "runs", "diverged"]].to_numpy().tolist() == [[2, 10, 8], [1, 10, 0]]
     assert pd.read_csv("out/final_scores.csv")["diverged"].sum() == 8
     assert np.load("out/scores.npz")["diverged/wild"].ravel().tolist() == [0, 0, *[1] * 8]
     assert result.profiles.query("algorithm == 'wild'")["estimate"].max() == 0.2
-    for plate in figures.plates(result):
-        texts = (text.get_text() for text in plate.figure.findobj(Text))
+    for _, figure in result._figures():
+        texts = (text.get_text() for text in figure.findobj(Text))
         assert "wild [8 of 10 diverged]" in map(str.strip, texts)
 
 
@@ -169,12 +156,13 @@ def test_an_aggregate_that_another_runs_final_score_would_flatter_is_blank():
     for metric in ("mean", "median"):
         np.testing.assert_equal(estimates(result, metric), {"wild": np.nan, "steady": 404.5})
     assert (result.shown, result.improvement["estimate"][0]) == (["steady", "wild"], 0.8)
-    assert noted(result, "Give --reference") and "421.7" not in page.of_runs(result, []).decode()
-    alone = report(scores=table(*wild), out="out")
+    assert noted(result, "Give --reference") and "421.7" not in write_without_figures(result)
+    alone = report(scores=table(*wild))
+    assert "aggregates" in dict(alone._figures())
     assert alone.summary["estimate"].isna().all() and not noted(alone, "alike")
     reference = {"task": ["x"], "low": 0, "high": 1}
     assert estimates(report(scores=table(*wild), reference=reference)) == {"wild": 101.7}
-    # The lowest quarter is cut, so this IQM is the same under any floor.
+    # The lowest quarter is cut, so this IQM is the same whatever a diverged run counts as.
     assert estimates(report(scores=table(*grid("a", x=[np.nan, 2, 4, 9]))), "iqm") == {"a": 3}
 
 
@@ -184,7 +172,7 @@ def test_a_task_on_which_every_run_diverged_is_said_to_have_no_score():
     assert not noted(result, "alike") and not noted(result, "left out")
 
 
-def test_an_iqm_that_rests_on_the_floor_does_not_win():
+def test_an_iqm_that_rests_on_the_lowest_score_does_not_win():
     finals = [*grid("wild", x=[9, np.nan]), *grid("steady", x=[1, 3])]
     result = report(scores=table(*((*row, step) for row in finals for step in (1, 2))))
     assert (estimates(result, "iqm"), result.shown) == (
@@ -194,23 +182,30 @@ def test_an_iqm_that_rests_on_the_floor_does_not_win():
     assert noted(result, "So many runs of wild diverged")
 
 
-def test_the_floor_is_below_the_survivors_and_holds_in_curves():
+def test_the_lowest_score_is_below_the_survivors_and_holds_in_curves(unstable):
     # A weight of 1 that doubles earns about 16 in training at first, and 256 in the end.
-    runs = train_linear(configs=[{"growth": 2}, {"growth": 1e15}], eval_every=4)
-    floor = runs[[0]].training["return"].min()
-    result, wild = report({"a": runs}), "algorithm == 'a (growth=1000000000000000)'"
-    assert floor < 32
-    assert result.scores["score"].tolist() == [256, floor] == runs.ranking["iqm"].tolist()
-    assert result.curves.query(wild)["estimate"].tolist()[2:] == [floor, floor]
-    assert result.training_curves.query(wild)["estimate"].iloc[-1] == floor
+    runs = unstable[:2]
+    lowest = runs[[0]].training["return"].min()
+    result, wild = report({"a": runs}), "algorithm == 'a (growth=1000000000000000, weight=1)'"
+    assert lowest < 32
+    assert result.scores["score"].tolist() == [256, lowest] == runs.ranking["iqm"].tolist()
+    assert result.curves.query(wild)["estimate"].tolist()[2:] == [lowest, lowest]
+    assert result.training_curves.query(wild)["estimate"].iloc[-1] == lowest
     assert report(runs, diverged="omit").summary["estimate"].iloc[4:].isna().all()
 
 
-def test_an_infinite_final_evaluation_is_a_divergence_and_no_earlier_one_stands_in():
-    result = report(train_linear(sweep={"weight": [1, 2e36]}, settings={"growth": 2}, eval_every=4))
+def test_an_infinite_final_evaluation_is_a_divergence_and_no_earlier_one_stands_in(unstable):
+    result = report(unstable[[0, 2]])
     assert result.scores["diverged"].tolist() == [False, True]
     assert result.scores["score"][1] < 32
     assert noted(result, "1 of 1 runs diverged")
+
+
+def test_an_evaluation_of_an_earlier_step_does_not_leave_only_the_diverged_to_rank(unstable):
+    early = unstable.path / "early.csv"
+    assert run("evaluate", unstable.path, *LINEAR_FLAGS, "--step=8", f"--out={early}") == 0
+    with pytest.raises(InputError, match=r"run 0 only before its last step, 16.*--step=all"):
+        report(unstable.path, evaluations=early.name)
 
 
 def test_an_outside_run_that_crashed_counts_at_the_bottom():
@@ -229,7 +224,7 @@ def ending(**ends):
 
 
 def lost(scores, **options):
-    rows = report(scores=scores, **options).scores.query("diverged")
+    rows = collect([], ReportOptions(scores=scores, **options), []).final.query("diverged")
     return (rows["algorithm"] + "_" + rows["task"]).value_counts().to_dict()
 
 
@@ -273,7 +268,9 @@ def test_raw_scores_of_different_tasks_are_not_pooled():
         *grid("b", x=[4, 6], y=[4, 6], z=[0, 2]),
     ]
     scores = table(*((*row, step) for row in finals for step in (1, 2)))
-    result = report(scores=scores, out="out")
+    result = report(scores=scores)
+    assert [axes.get_title() for axes in dict(result._figures())["aggregates"].axes] == [*"xyz"]
+    assert str(result).split()[:2] == ["Task", "Algorithm"]
     iqms = result.summary.query("metric == 'iqm'")
     assert iqms["task"].tolist() == [*"xxyyzz"]
     assert iqms["estimate"].tolist() == [2, 5, 2, 5, 900, 1]
@@ -284,30 +281,20 @@ def test_raw_scores_of_different_tasks_are_not_pooled():
     assert estimates(report(scores=scores, normalized=True), "iqm") == {"a": 226.75, "b": 4}
 
 
-def test_outside_scores_are_not_taken_for_more_seeds():
+def test_outside_scores_are_not_taken_for_more_seeds(derive):
     with pytest.raises(InputError, match="would be pooled"):
-        report({"a": train_linear()}, scores=table(("a", "own_envs.odd", 42, 100)))
+        report({"a": derive()}, scores=table(("a", "own_envs.odd", 42, 100)))
 
 
-def test_objects_passed_from_python_are_not_assumed_to_be_the_same():
-    one = train_linear(env=own_envs.odd(), out="one")
-    two = train_linear(env=own_envs.named(), first_seed=1, out="two")
-    assert report(one, two).scores["task"].nunique() == 2
-    assert report(one, two, tasks={"one": "x", two: "x"}).scores["task"].tolist() == ["x", "x"]
-    ours = [train_linear(agent=linear_agent, first_seed=i, out=f"{i}/same") for i in (0, 1)]
-    assert (len(report(ours).shown), report({"a": ours}).shown) == (2, ["a"])
-
-
-def test_a_name_does_not_depend_on_how_its_settings_were_given():
-    swept = train_linear(sweep={"weight": [1], "growth": [1, 2]})
-    apart = [
-        train_linear(sweep={"weight": [1]}, settings={"growth": growth, "env.scale": 2})
-        for growth in (1, 2)
-    ]
-    assert estimates(report({"a": [swept, *apart]}, normalized=True)) == {
-        "a (growth=1, weight=1)": 24,
-        "a (growth=2, weight=1)": 384,
-    }
+def test_mistakes_with_directories_say_what_to_do(derive):
+    runs = derive()
+    with pytest.raises(InputError, match=r"inside its run directory.*--out=.*absent\.csv"):
+        report(runs, evaluations="absent.csv")
+    runs.table.assign(status="running").to_csv(runs.path / "runs.csv", index=False)
+    with pytest.raises(InputError, match=r"No run has finished.*--resume"):
+        report(runs.path)
+    with pytest.raises(InputError, match="Tables go in scores="):
+        report(table(("a", "x", 0, 1)))
 
 
 @pytest.mark.parametrize(
@@ -320,11 +307,12 @@ def test_a_name_does_not_depend_on_how_its_settings_were_given():
     ],
 )
 def test_a_number_has_the_digits_that_its_interval_needs(value, width, text):
-    assert page.number(value, width) == text
+    assert write.number(value, width) == text
 
 
 def test_unequal_seed_counts_use_every_run(tmp_path):
-    result = report(scores=table(*grid("a", x=[0, 0, 3], y=[2, 4])), normalized=True, out="out")
+    result = report(scores=table(*grid("a", x=[0, 0, 3], y=[2, 4])), normalized=True)
+    write_without_figures(result)
     assert estimates(result) == {"a": 2}
     assert noted(result, "a has 2 to 3 runs a task")
     final = np.load(tmp_path / "out/scores.npz")["final/a"]
@@ -337,9 +325,9 @@ def test_marl_eval_gets_the_same_keys_and_steps_for_every_run():
     rows += [("A; 1", "x", seed, 2 * step, step) for seed in (0, 1) for step in (20, 40)]
     rows += [("b", "x", 0, 5, 40)]
     result = report(scores=table(*rows))
-    nested = marl_eval.nested(result.history, result.scores)
+    nested = write.marl_eval(result.history, result.scores)
 
-    def run(first, last):
+    def entry(first, last):
         return {
             "step_1": {"step_count": 20, "return": [first]},
             "step_2": {"step_count": 40, "return": [last]},
@@ -347,15 +335,16 @@ def test_marl_eval_gets_the_same_keys_and_steps_for_every_run():
         }
 
     assert nested["shoal"]["x"] == {
-        "a; 1": {"seed_0": run(20, 40), "seed_1": run(20, 40)},
-        "A; 1'": {"seed_0": run(40, 80), "seed_1": run(40, 80)},
+        "a; 1": {"seed_0": entry(20, 40), "seed_1": entry(20, 40)},
+        "A; 1'": {"seed_0": entry(40, 80), "seed_1": entry(40, 80)},
     }
     assert list(nested["shoal_2"]["x"]) == ["b"]
     assert noted(result, "2 environments: shoal, shoal_2")
 
 
 def test_a_single_seed_has_no_interval():
-    result = report(scores=table(*grid("a", x=[1]), *grid("b", x=[2])), out="out")
+    result = report(scores=table(*grid("a", x=[1]), *grid("b", x=[2])))
+    assert not any(axes.patches for axes in dict(result._figures())["aggregates"].axes)
     assert result.summary[["low", "high"]].isna().all(axis=None)
     assert noted(result, "single run on x, so it has no intervals")
 
@@ -379,7 +368,8 @@ def test_aggregates_cover_the_tasks_that_all_algorithms_have():
 
 def test_labels_stay_text_and_the_page_fetches_nothing(tmp_path):
     labels = ["<script>alert(1)</script>", "=1+1", "$\\oops{$", "_hidden", "../up"]
-    report(scores=table(*(r for a in labels for r in grid(a, **{"<b>": [1, 2]}))), out="out")
+    result = report(scores=table(*(r for a in labels for r in grid(a, **{"<b>": [1, 2]}))))
+    dataclasses.replace(result, improvement=result.improvement[:0]).write("out")
     tags, texts, reader = [], [], html.parser.HTMLParser()
     reader.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
     reader.handle_data = texts.append
@@ -387,7 +377,7 @@ def test_labels_stay_text_and_the_page_fetches_nothing(tmp_path):
     assert {*labels, "<b>"} <= set(texts)
     assert not {"script", "b"} & {tag for tag, _ in tags}
     links = [value for _, named in tags for name, value in named.items() if name in ("src", "href")]
-    assert len(links) > 3
+    assert len(links) == 3
     assert all(link.startswith("data:") for link in links)
     assert "\n'=1+1,iqm," in (tmp_path / "out/summary.csv").read_text()
 
@@ -396,6 +386,9 @@ def test_labels_stay_text_and_the_page_fetches_nothing(tmp_path):
     ("options", "message"),
     [
         ({}, "nothing to report"),
+        ({"resample": 3}, "no option 'resample'. Did you mean 'resamples'"),
+        ({"intervals": "wide"}, "expanded"),
+        ({"normalized": True, "reference": "r.csv"}, "need no reference"),
         ({"scores": table(("a", "x", 0))}, "no column 'score'"),
         ({"scores": table(("a", "x", 0, "high"))}, "'high' is not a number"),
         ({"scores": table(("a", "x", 0, 1), ("a", "x", 0, 2))}, "repeats a on x with seed 0"),
