@@ -27,7 +27,7 @@ def signature(fn):
     return re.sub(r"<function (\S+) at \w+>", r"\1", str(inspect.Signature(bare)))
 
 
-def of_class(name, cls):
+def class_lines(name, cls):
     if dataclasses.is_dataclass(cls) or hasattr(cls, "_fields"):
         for field in inspect.signature(cls).parameters.values():
             if not field.name.startswith("_"):
@@ -57,7 +57,7 @@ def surface():
                 yield f"{name} is {described[value]}"
             else:
                 yield name
-                yield from of_class(name, value)
+                yield from class_lines(name, value)
     for binary in ("train", "evaluate", "report", "search"):
         with contextlib.redirect_stdout(io.StringIO()) as help:
             importlib.import_module(f"shoal.agents.bin.{binary}").main(["--help"])
@@ -71,11 +71,11 @@ def test_the_public_names_signatures_settings_and_flags_are_as_recorded():
 
 def test_every_public_function_and_class_has_a_docstring():
     named = [getattr(module, name) for module in public_modules() for name in module.__all__]
-    ours = [one for one in named if inspect.isfunction(one) or inspect.isclass(one)]
-    ours = [one for one in ours if one.__module__.startswith("shoal")]
+    ours = [obj for obj in named if inspect.isfunction(obj) or inspect.isclass(obj)]
+    ours = [obj for obj in ours if obj.__module__.startswith("shoal")]
     assert len(ours) > 100
-    assert not [one for one in ours if (one.__doc__ or "").startswith(f"{one.__name__}(")]
-    assert not [one for one in ours if not one.__doc__]
+    assert not [obj for obj in ours if (obj.__doc__ or "").startswith(f"{obj.__name__}(")]
+    assert not [obj for obj in ours if not obj.__doc__]
 
 
 def test_agents_and_examples_use_only_public_names_so_that_users_can_copy_them():

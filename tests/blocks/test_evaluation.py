@@ -6,7 +6,7 @@ from shoal.blocks import evaluation
 from shoal.blocks.types import Actor
 from shoal.envs import toy
 
-STILL = Actor(tuple, lambda key, params, memory, seen: (memory, jnp.int32(0), ()))
+STILL = Actor(tuple, lambda key, params, memory, inputs: (memory, jnp.int32(0), ()))
 KEYS = evaluation.episode_keys(0, jnp.arange(2))
 
 
@@ -18,7 +18,8 @@ def test_short_episodes_are_not_favoured():
         second = (key == jax.random.split(KEYS[1])[1]).astype(int)
         return base.init(key, params._replace(length=1 + 2 * second))
 
-    got = evaluation.evaluate(KEYS, base._replace(init=init), STILL, (), base.params, 100)
+    env = base._replace(init=init)
+    got = jax.jit(lambda keys: evaluation.evaluate(keys, env, STILL, (), env.params, 100))(KEYS)
     assert (got.returns.tolist(), got.lengths.tolist()) == ([1, 3], [1, 3])
 
 
@@ -49,7 +50,7 @@ def test_the_actor_and_the_env_get_new_keys_at_every_step():
         return state, timestep._replace(reward=jax.random.uniform(key))
 
     noisy = Actor(lambda: 0.0, lambda key, *_: (jax.random.uniform(key), jnp.zeros(1), ()))
-    start, advance = evaluation.episode(base._replace(step=step), noisy)
+    start, advance = map(jax.jit, evaluation.episode(base._replace(step=step), noisy))
     play, numbers = start(KEYS[0], base.params), []
     for _ in range(4):
         before, play = play, advance(play, ())

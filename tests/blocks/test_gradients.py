@@ -7,11 +7,11 @@ import rlax
 from shoal.blocks import gradients, losses, returns, targets
 from shoal.blocks.distributions import Categorical
 
-ONES, GOING_ON = jnp.ones(2), jnp.zeros(2, bool)
+ONES, NOT_LAST = jnp.ones(2), jnp.zeros(2, bool)
 
 
 def difference(f, x, step=1e-2):
-    return float(f(x + step) - f(x - step)) / (2 * step)
+    return (f(x + step) - f(x - step)) / (2 * step)
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jit"])
@@ -44,9 +44,12 @@ LOSSES = {
 @pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
 def test_every_loss_passes_an_outer_gradient_and_no_inner_one(loss):
     slope = jax.jit(lambda t: jax.grad(loss)(0.8, t))
-    assert jax.grad(loss, 1)(0.8, 0.4) == 0
-    assert abs(difference(slope, 0.4)) > 0.1
-    assert jax.grad(slope)(0.4) == pytest.approx(difference(slope, 0.4), rel=1e-2)
+    inner, outer, wanted = jax.jit(
+        lambda t: (jax.grad(loss, 1)(0.8, t), jax.grad(slope)(t), difference(slope, t))
+    )(0.4)
+    assert float(inner) == 0
+    assert abs(float(wanted)) > 0.1
+    assert float(outer) == pytest.approx(float(wanted), rel=1e-2)
 
 
 def _munchausen(v, h):
@@ -56,10 +59,10 @@ def _munchausen(v, h):
 
 # Functions of a network's values [2] and of a hyperparameter.
 TARGETS = {
-    "lambda": lambda v, h: returns.lambda_returns(v, h * ONES, GOING_ON, v, h)[0],
-    "gae": lambda v, h: returns.advantages(v, h * ONES, GOING_ON, -v, v, h)[0],
-    "vtrace": lambda v, h: sum(returns.vtrace(v, h * ONES, GOING_ON, -v, v, v, h, h))[0],
-    "n_step": lambda v, h: returns.n_step_returns(v, h * ONES, GOING_ON, v, 2)[0],
+    "lambda": lambda v, h: returns.lambda_returns(v, h * ONES, NOT_LAST, v, h)[0],
+    "gae": lambda v, h: returns.advantages(v, h * ONES, NOT_LAST, -v, v, h)[0],
+    "vtrace": lambda v, h: sum(returns.vtrace(v, h * ONES, NOT_LAST, -v, v, v, h, h))[0],
+    "n_step": lambda v, h: returns.n_step_returns(v, h * ONES, NOT_LAST, v, 2)[0],
     "expected": lambda v, h: targets.expected(v[0], h, v, v / v.sum()),
     "categorical": lambda v, h: targets.categorical(v[0], h, jnp.array([0.0, 5]), v / v.sum())[0],
     "munchausen": _munchausen,
@@ -69,11 +72,12 @@ TARGETS = {
 
 @pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
 def test_every_target_ignores_the_weights_and_follows_its_hyperparameters(target):
-    v, target = jnp.array([1.0, 2]), jax.jit(target)
-    assert not jax.grad(target)(v, 0.5).any()
-    wanted = difference(lambda h: target(v, h), 0.5)
+    v, function = np.array([1.0, 2]), jax.jit(jax.value_and_grad(target, (0, 1)))
+    _, (by_values, by_hyperparameter) = jax.device_get(function(v, 0.5))
+    assert not by_values.any()
+    wanted = difference(lambda h: float(function(v, h)[0]), 0.5)
     assert abs(wanted) > 0.1
-    assert jax.grad(target, 1)(v, 0.5) == pytest.approx(wanted, rel=1e-2)
+    assert by_hyperparameter == pytest.approx(wanted, rel=1e-2)
 
 
 @pytest.mark.parametrize("outer", [jax.grad, jax.jacfwd])

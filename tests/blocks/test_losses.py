@@ -7,6 +7,8 @@ import pytest
 
 from shoal.blocks import losses
 
+CLIPPED = jax.jit(jax.value_and_grad(losses.clipped_surrogate, (0, 1, 2)))
+
 
 def test_no_gradient_flows_into_a_value_target():
     grads = jax.grad(lambda v, next_v: losses.squared_error(v, 1 + 0.5 * next_v), (0, 1))(1.0, 2.0)
@@ -38,9 +40,7 @@ def test_a_row_against_a_column_is_a_shape_error(loss):
     [(1.5, 2, -2.4, 0), (1.5, -2, 3, 3), (0.5, 2, -1, -1), (0.5, -2, 1.6, 0), (1.1, 2, -2.2, -2.2)],
 )
 def test_the_surrogate_stops_rewarding_a_ratio_beyond_the_clip(ratio, advantage, value, slope):
-    got, grads = jax.value_and_grad(losses.clipped_surrogate, (0, 1, 2))(
-        math.log(ratio) - 1, -1.0, float(advantage), 0.2
-    )
+    got, grads = CLIPPED(math.log(ratio) - 1, -1.0, float(advantage), 0.2)
     np.testing.assert_allclose([got, *grads], [value, slope, 0, 0], atol=1e-5)
 
 
@@ -78,18 +78,18 @@ def test_the_kl_penalty():
 def test_dpo_drifts_only_where_the_policy_has_moved_the_way_of_the_advantage(
     ratio, advantage, drift
 ):
-    got = losses.discovered_surrogate(math.log(ratio), 0.0, advantage, alpha=2.0, beta=0.6)
+    got = jax.jit(losses.discovered_surrogate)(math.log(ratio), 0.0, advantage, alpha=2.0, beta=0.6)
     assert got == pytest.approx(drift - ratio * advantage, abs=1e-4)
 
 
 def test_huber_takes_a_traced_delta():
-    each = jax.jit(jax.vmap(losses.huber, (None, None, 0)))
-    np.testing.assert_allclose(each(1.0, 4.0, jnp.array([1.0, 2.0, 5.0])), [2.5, 4, 4.5])
+    huber = jax.jit(jax.vmap(losses.huber, (None, None, 0)))
+    np.testing.assert_allclose(huber(1.0, 4.0, jnp.array([1.0, 2.0, 5.0])), [2.5, 4, 4.5])
 
 
 def test_the_categorical_loss_and_its_gradient():
     logits, target = jnp.log(jnp.array([0.25, 0.25, 0.5])), jnp.array([0.0, 0.5, 0.5])
-    loss, grads = jax.value_and_grad(losses.categorical_kl, (0, 1))(logits, target)
+    loss, grads = jax.jit(jax.value_and_grad(losses.categorical_kl, (0, 1)))(logits, target)
     assert loss == pytest.approx(0.5 * math.log(2))
     np.testing.assert_allclose(grads, [[0.25, -0.25, 0], [0, 0, 0]], atol=1e-6)
 
@@ -103,7 +103,7 @@ def test_the_quantile_loss_takes_a_traced_delta():
 
 def test_the_quantile_loss_is_least_at_the_quantiles():
     targets, levels = jnp.arange(101.0), jnp.array([0.1, 0.9])
-    grads = jax.grad(losses.quantile_regression, (0, 2))(
+    grads = jax.jit(jax.grad(losses.quantile_regression, (0, 2)))(
         jnp.array([10.0, 90]), levels, targets, 0.01
     )
     np.testing.assert_allclose(grads[0], 0, atol=0.01)

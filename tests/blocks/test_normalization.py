@@ -15,7 +15,9 @@ def first_stats(features):
 
 
 def test_normalising_uses_the_moments_of_what_was_seen():
-    moments = normalization.update_moments(normalization.init_moments(), jnp.array([1, 3, 5, 7]))
+    moments = jax.jit(normalization.update_moments)(
+        normalization.init_moments(), jnp.array([1, 3, 5, 7])
+    )
     got = jax.jit(jax.vmap(normalization.normalize, (None, 0)))(moments, jnp.array([9.0, 1e6]))
     np.testing.assert_allclose(got, [2.2361, 10], atol=1e-4)
 
@@ -40,8 +42,8 @@ def test_flags_labels_and_pixels_are_left_alone():
         }
     )
     batch = dict.fromkeys(stats, jnp.array([0, 2]))
-    stats = normalization.update_observations(stats, batch)
-    got = normalization.normalize_observations(stats, dict.fromkeys(stats, jnp.int32(4)))
+    stats = jax.jit(normalization.update_observations)(stats, batch)
+    got = jax.jit(normalization.normalize_observations)(stats, dict.fromkeys(stats, jnp.int32(4)))
     assert got == {"count": 3, "flag": 4, "label": 4, "pixel": 4}
 
 
@@ -70,10 +72,10 @@ def test_items_share_their_moments_and_labels_positions_and_edges_have_none():
     }
     batch = jax.tree.map(lambda x: jnp.stack([x, x]), spaces.zeros(features))
     batch["size"] = jnp.array([[1.0, 3.0], [5.0, 7.0]])
-    stats = normalization.update_observations(first_stats(features), batch)
+    stats = jax.jit(normalization.update_observations)(first_stats(features), batch)
     assert [name for name, moments in stats.items() if moments] == ["size"]
-    one = spaces.zeros(features) | {"size": jnp.array([9.0, 4.0])}
-    got = normalization.normalize_observations(stats, one)
+    example = spaces.zeros(features) | {"size": jnp.array([9.0, 4.0])}
+    got = jax.jit(normalization.normalize_observations)(stats, example)
     np.testing.assert_allclose(got["size"], [2.2361, 0], atol=1e-4)
 
 
@@ -84,5 +86,7 @@ def test_derivatives_are_finite_where_nothing_varies():
             normalization.update_returns(stats, reward, jnp.zeros((2, 1), bool), 0.9)
         )
 
-    assert not jax.grad(scale)(jnp.zeros((2, 1))).any()
-    assert np.isfinite(jax.grad(lambda x: normalization.standardize(x)[0])(jnp.ones(3))).all()
+    assert not jax.jit(jax.grad(scale))(jnp.zeros((2, 1))).any()
+    assert np.isfinite(
+        jax.jit(jax.grad(lambda x: normalization.standardize(x)[0]))(jnp.ones(3))
+    ).all()

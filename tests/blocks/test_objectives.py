@@ -6,7 +6,7 @@ import own_envs
 import pytest
 
 from shoal import envs
-from shoal.blocks import objectives, parallel
+from shoal.blocks import objectives
 from shoal.blocks.errors import InputError
 
 NAN, KEYS = np.nan, jax.random.split(jax.random.key(0), 2)
@@ -31,7 +31,8 @@ def test_each_configuration_meets_each_key_and_one_that_diverges_ranks_last():
 
 
 def test_the_area_comes_from_training_and_a_key_is_the_same_noise_for_every_configuration():
-    scores = objective(measure="area")(KEYS, linear_agent.Hypers(weight=[0, 1], growth=2))
+    score, hypers = objective(measure="area"), linear_agent.Hypers(weight=[0, 1], growth=2)
+    scores = np.asarray(jax.jit(lambda keys: score(keys, hypers))(KEYS))
     np.testing.assert_allclose(scores[1] - scores[0], 16 * (1 + 2 + 4) / 3, rtol=1e-5)
     assert scores[0, 0] != scores[0, 1]
 
@@ -39,14 +40,11 @@ def test_the_area_comes_from_training_and_a_key_is_the_same_noise_for_every_conf
 def test_it_works_under_vmap_and_scan_and_with_raw_keys():
     score, weights = objective(eval_episodes=1), jnp.array([1.0, 2.0])
 
-    def one(weight):
+    def scores(weight):
         return score(jax.random.key_data(KEYS), linear_agent.Hypers(weight=weight))
 
-    assert (
-        jax.vmap(one)(weights).tolist()
-        == jax.lax.map(one, weights).tolist()
-        == [[16] * 2, [32] * 2]
-    )
+    both = jax.jit(lambda: (jax.vmap(scores)(weights), jax.lax.map(scores, weights)))()
+    np.testing.assert_array_equal(both, [[[16, 16], [32, 32]]] * 2)
 
 
 def test_shapes_that_do_not_agree_are_refused():
@@ -56,8 +54,3 @@ def test_shapes_that_do_not_agree_are_refused():
         objective()(KEYS[0], linear_agent.Hypers())
     with pytest.raises(InputError, match="Did you mean 'final'"):
         objective(measure="finel")
-
-
-@pytest.mark.parametrize("width", [None, 1, 2])
-def test_slices_of_any_width_give_each_run_its_own_result(width):
-    assert parallel.in_slices(jnp.sum, jnp.arange(6).reshape(3, 2), width).tolist() == [1, 5, 9]

@@ -33,7 +33,7 @@ def test_episodes_weigh_the_same_on_whichever_replica_they_end():
     np.testing.assert_allclose([metrics["episodes"], metrics["return"]], [[3, 3], [11 / 3] * 2])
 
 
-def test_importance_weights_are_relative_to_the_rarest_draw_of_all():
+def test_importance_weights_are_relative_to_the_rarest_sample_of_all():
     weights = on_two(lambda p: replay.importance_weights(p, 1.0, "data"))(SEEN / 16)
     np.testing.assert_allclose(weights, 1 / SEEN, rtol=1e-6)
 

@@ -13,6 +13,7 @@ G = {
     "v_tm1": jnp.array([1.0, 2.0, 3.0]),
     "v_t": jnp.array([2.0, 10.0, 4.0]),
 }
+N_STEP = jax.jit(returns.n_step_returns, static_argnames="n")
 
 
 def test_a_time_limit_bootstraps_and_cuts_the_trace():
@@ -86,9 +87,11 @@ def test_vtrace_clips_its_ratios_and_those_of_its_trace_at_one():
     ("discount", "last", "expected"),
     [(0.5, False, [4, 6, 8]), (0.5, True, [5, 8, 8]), (0.0, True, [2, 2, 8])],
 )
-def test_n_step_returns_stop_at_an_ending_and_at_the_trajectorys_end(discount, last, expected):
+def test_n_step_returns_stop_at_an_episodes_end_and_at_the_trajectorys_end(
+    discount, last, expected
+):
     # Step 1 may end an episode, whose final observation is worth 12.
-    got = returns.n_step_returns(
+    got = N_STEP(
         jnp.array([1.0, 2.0, 4.0]),
         jnp.array([0.5, discount, 0.5]),
         jnp.array([False, last, False]),
@@ -100,5 +103,5 @@ def test_n_step_returns_stop_at_an_ending_and_at_the_trajectorys_end(discount, l
 
 def test_n_step_returns_bootstrap_after_n_steps():
     ones = jnp.ones(4)
-    got = returns.n_step_returns(ones, ones / 2, ones < 0, jnp.array([4.0, 8, 16, 32]), n=2)
+    got = N_STEP(ones, ones / 2, ones < 0, jnp.array([4.0, 8, 16, 32]), n=2)
     np.testing.assert_allclose(got, [3.5, 5.5, 9.5, 17])

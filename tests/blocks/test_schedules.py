@@ -26,6 +26,11 @@ def test_steps_do_not_overflow():
     assert schedules.linear(long.clock(3).progress, 1.0) == 0.25
 
 
+def test_a_period_is_exact_where_a_float_would_round():
+    long = schedules.Budget(2**31 - 1, 2**30)
+    assert long.next_due(0, 2**60 + 1) == 2**30 + 1
+
+
 def test_a_linear_schedule_counts_iterations():
     clocks = budget(128, 4, 8).clock(np.arange(4))
     np.testing.assert_allclose(schedules.linear(clocks.progress, 1.0), [1, 0.75, 0.5, 0.25])
@@ -51,16 +56,9 @@ def test_the_starting_value_may_be_traced_and_batched(name, share):
 
 
 def test_a_period_fires_at_the_same_steps_on_the_device():
-    shape, clocks = (
-        SimpleNamespace(num_envs=4, unroll_length=1),
-        schedules.Budget(10, 4).clock(np.arange(10)),
-    )
-    assert (4 * (np.flatnonzero(schedules.crosses(clocks, shape, 10)) + 1)).tolist() == [
-        12,
-        20,
-        32,
-        40,
-    ]
+    shape = SimpleNamespace(num_envs=4, unroll_length=1)
+    due = schedules.crosses(schedules.Budget(10, 4).clock(np.arange(10)), shape, 10)
+    assert (4 * (np.flatnonzero(due) + 1)).tolist() == [12, 20, 32, 40]
 
 
 @pytest.mark.parametrize("period", [1, 4096, 100_003, 2**31 - 1])

@@ -10,7 +10,7 @@ from shoal.blocks.types import Actor
 from shoal.envs import toy
 
 KEY = jax.random.key(0)
-STILL = Actor(tuple, lambda key, params, memory, seen: (memory, jnp.int32(0), ()))
+STILL = Actor(tuple, lambda key, params, memory, inputs: (memory, jnp.int32(0), ()))
 
 
 @jax.jit
@@ -49,8 +49,10 @@ def test_an_evaluation_of_100_000_tenths_returns_10_000_however_it_is_optimised(
 def test_training_returns_and_their_means_are_exact_across_rollouts(length, num_envs):
     env = toy.constant(reward=0.1, length=length)
     collector = rollout.collector(env, STILL, num_envs, 50_000)
-    state, step, means = collector.init(KEY, env.params), jax.jit(collector.step), []
-    for _ in range(4):
-        state, _, metrics = step(KEY, state, ())
-        means.append(metrics["return"])
+
+    def step(state, _):
+        state, _, metrics = collector.step(KEY, state, ())
+        return state, metrics["return"]
+
+    means = jax.jit(lambda: jax.lax.scan(step, collector.init(KEY, env.params), length=4)[1])()
     np.testing.assert_allclose(means[1::2], length / 10, rtol=1e-6)

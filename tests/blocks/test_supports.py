@@ -15,7 +15,7 @@ STEP = st.tuples(st.sampled_from([0.0, 1e-4, -1.0, 1.0, 3e5]), st.sampled_from([
 
 
 @given(st.lists(STEP, min_size=12, max_size=12), st.sampled_from([0.0, 0.5, 0.99, 1.0]))
-def test_the_bound_holds_every_discounted_return(steps, gamma):
+def test_the_bound_covers_every_discounted_return(steps, gamma):
     bounds = supports.init(1)
     for part in np.split(np.array(steps, np.float32), 3):
         bounds = UPDATE(bounds, part[:, :1], part[:, 1:], gamma)
@@ -26,7 +26,7 @@ def test_the_bound_holds_every_discounted_return(steps, gamma):
 
 
 @pytest.mark.parametrize(("continues", "wanted"), [(0.0, 2 * 4), (1.0, 2 * (4 + 2 + 1))])
-def test_sums_start_again_after_a_termination_and_the_bound_never_falls(continues, wanted):
+def test_sums_restart_after_a_termination_and_the_bound_never_falls(continues, wanted):
     bounds = UPDATE(supports.init(1), jnp.full((3, 1), -4.0), jnp.full((3, 1), continues), 0.5)
     assert UPDATE(bounds, jnp.zeros((3, 1)), jnp.ones((3, 1)), 0.5).online == wanted
 
@@ -36,7 +36,8 @@ def test_replicas_share_the_largest_bound():
         bounds = supports.init(2, "data")
         return supports.update(bounds, reward, jnp.ones((1, 1)), 0.5, axis_name="data").online
 
-    assert jax.vmap(bound, axis_name="data")(jnp.array([[[1.0]], [[3.0]]])).tolist() == [6, 6]
+    bounds = jax.jit(jax.vmap(bound, axis_name="data"))(np.array([[[1.0]], [[3.0]]]))
+    assert bounds.tolist() == [6, 6]
 
 
 @pytest.mark.parametrize(
@@ -58,4 +59,4 @@ def test_a_target_network_keeps_its_own_atoms():
     target = Atoms(jnp.array([[-99.0, -99, 0]]), jnp.array([-1.0, 0, 1]))
     backup = Backup(jnp.int32(0), jnp.float32(3), jnp.float32(1), jnp.ones(1))
     # The return is 3 + 1, which is half-way between the online atoms 0 and 8.
-    assert online.loss(target, backup, 1.0)[0] == pytest.approx(math.log(1.5))
+    assert jax.jit(Atoms.loss)(online, target, backup, 1.0)[0] == pytest.approx(math.log(1.5))
