@@ -116,8 +116,10 @@ def problems(
     no_paper = 'cites no paper, as in: See "Title" (Author et al., 2020)'
     for path, module in modules.items():
         objects = dict(_public_objects(module))
-        module_cites = _CITATION.search(_text(module))
-        if {"Hypers", "make"} <= set(map(str, module.exports)) and not module_cites:
+        exports, module_cites = set(map(str, module.exports)), _CITATION.search(_text(module))
+        for name in sorted(exports - module.members.keys()):
+            yield f"{path}.{name}: is in __all__, but is neither defined nor imported"
+        if {"Hypers", "make"} <= exports and not module_cites:
             yield f"{path}: {no_paper}"
         for name, obj in objects.items():
             yield from (f"{name}: {problem}" for problem in _object_problems(obj))

@@ -30,6 +30,11 @@ def test_the_examples_print_what_they_show(name):
     assert (failed, attempted) == (0, STATEMENTS[name])
 
 
+def test_the_examples_are_found():
+    assert len(STATEMENTS) >= len(CHECK["NEED_EXAMPLE"])
+    assert sum(STATEMENTS.values()) > 100
+
+
 def problems(source, need_example=(), need_paper=()):
     files = {
         "__init__.py": "from library._private import f\n__all__ = ['f']",
@@ -115,6 +120,7 @@ def test_each_omission_is_named():
             """
     '''
     assert [line.removeprefix("library.block") for line in problems(source)] == [
+        ".Hypers: is in __all__, but is neither defined nor imported",
         ': cites no paper, as in: See "Title" (Author et al., 2020)',
         ".bare: has no docstring",
         ".partial: Args lacks y, z",
