@@ -29,7 +29,11 @@ plugins:
             filters: ["!^_", "^__call__$"]
             merge_init_into_class: true
             members_order: source
-            docstring_options: {warnings: false}
+            docstring_options:
+              warnings: false
+              # A Returns section is one paragraph, whatever its lines and colons.
+              returns_multiple_items: false
+              returns_named_value: false
 # docs/pages.py adds the examples and the API's pages.
 nav:
   - index.md

@@ -1,10 +1,12 @@
-"""MkDocs hooks for the pages that are not in docs/: the README, examples, presets and the API."""
+"""MkDocs hooks that check the docstrings, and add the README, examples, presets and API pages."""
 
 import json
 import re
 from pathlib import Path
 from typing import Any
 
+import docstrings
+from mkdocs.exceptions import PluginError
 from mkdocs.structure.files import File
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -62,6 +64,11 @@ def _others() -> dict[str, str]:
 
 def on_config(config: Any) -> None:
     config.nav += [{"Examples": [*_examples(), "presets.md"]}, {"API": ["api.md", *_api()]}]
+
+
+def on_pre_build(**_: Any) -> None:
+    if problems := docstrings.check():
+        raise PluginError("\n".join(["Some docstrings are incomplete:", *problems]))
 
 
 def on_files(files: Any, config: Any) -> None:
