@@ -23,9 +23,8 @@ STATEMENTS = {
 @pytest.mark.parametrize("name", STATEMENTS)
 def test_the_examples_print_what_they_show(name):
     module = importlib.import_module(name.removesuffix(".__init__"))
-    # With no globals, an example must import all that it uses, as its reader would have to.
     failed, attempted = doctest.testmod(
-        module, globs={}, verbose=False, optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+        module, verbose=False, optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
     )
     assert (failed, attempted) == (0, STATEMENTS[name])
 

@@ -49,7 +49,7 @@ def test_it_works_under_vmap_and_scan_and_with_raw_keys():
 
 def test_shapes_that_do_not_agree_are_refused():
     with pytest.raises(InputError, match=r"the leaves \[\[2\], \[3\]\]"):
-        objective()(KEYS, linear_agent.Hypers(jnp.ones(2), jnp.ones(3)))
+        objective()(KEYS, linear_agent.Hypers(weight=jnp.ones(2), growth=jnp.ones(3)))
     with pytest.raises(InputError, match=r"These keys are \[\]"):
         objective()(KEYS[0], linear_agent.Hypers())
     with pytest.raises(InputError, match="Did you mean 'final'"):

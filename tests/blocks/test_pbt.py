@@ -48,7 +48,7 @@ def test_a_child_takes_the_agent_keeps_its_key_and_envs_resets_its_memory_and_ne
     loop, clock = loops.on_device(agent, env, config), schedules.Budget(9, 3).clock(0)
     chex.clear_trace_counter()
     train = jax.jit(jax.vmap(chex.assert_max_traces(loop.step, 1), (0, None)))
-    hypers = linear_agent.Hypers(jnp.array([1.0, 2, 3]), jnp.array([1.0, 1, 4]))
+    hypers = linear_agent.Hypers(weight=jnp.array([1.0, 2, 3]), growth=jnp.array([1.0, 1, 4]))
     before, _ = train(jax.jit(jax.vmap(loop.init))(KEYS[:3], hypers), clock)
     ranges = {"growth": pbt.Range(4, 5, log=True)}
     after, parents = jax.jit(
