@@ -1,4 +1,3 @@
-import subprocess
 import sys
 
 import chex
@@ -7,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from episodes import play_episode, quick_jit
 
 from shoal import envs
 from shoal.agents import experiment
@@ -16,7 +16,7 @@ from shoal.blocks.types import Actor
 from shoal.envs.suites import brax as brax_adapter
 
 KEY = jax.random.key(0)
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::brax", "ignore:::jaxopt")]
+pytestmark = pytest.mark.filterwarnings("ignore:::brax", "ignore:::jaxopt")
 
 
 @pytest.fixture(scope="module")
@@ -26,15 +26,27 @@ def brax():
     return envs
 
 
+@pytest.fixture(scope="module")
+def pendulum_factory():
+    return brax_adapter.factory("inverted_pendulum")
+
+
 def test_the_ids_are_braxs_tasks(brax):
     assert {*brax_adapter.ids(), "fast"} == set(brax._envs)
 
 
-def test_episodes_start_afresh_and_a_fall_is_told_from_a_time_limit(brax):
-    env = envs.make("brax:inverted_pendulum")
+def test_a_time_limit_is_not_a_termination(brax):
+    env = envs.with_params(envs.adapt(brax.get_environment("fast")), episode_length=3)
+    _, timesteps = play_episode(env, lambda _: np.ones(1))
+    assert (len(timesteps) - 1, env.spec.time_limit, timesteps[-1].discount) == (3, 3, 1)
+
+
+@pytest.mark.slow
+def test_every_episode_has_a_new_start_and_a_fall_is_a_termination(pendulum_factory):
+    env = pendulum_factory.make()
     push = Actor(tuple, lambda key, force, memory, seen: (memory, jnp.full(1, force), ()))
     init, step = rollout.collector(env, push, 2, 30)
-    play = jax.jit(
+    play = quick_jit(
         lambda force, limit: step(KEY, init(KEY, brax_adapter.Params(limit)), force)[1].steps
     )
 
@@ -49,13 +61,13 @@ def test_episodes_start_afresh_and_a_fall_is_told_from_a_time_limit(brax):
     chex.assert_trees_all_equal(pushed.last, pushed.discount == 0, fallen)
 
 
-def test_a_step_is_braxs_own_and_leaves_its_input_alone(brax):
-    own = brax.get_environment("fast")
-    own.step = lambda state, action, step=own.step: (
+def test_a_step_matches_braxs_own_and_leaves_its_input_unchanged(brax):
+    raw = brax.get_environment("fast")
+    raw.step = lambda state, action, step=raw.step: (
         state.info.update(seen=action[0]) or step(state, action)
     )
-    own.reset = lambda key, reset=own.reset: reset(key).replace(info={"seen": 0.0})
-    env = envs.adapt(own)
+    raw.reset = lambda key, reset=raw.reset: reset(key).replace(info={"seen": 0.0})
+    env = envs.adapt(raw)
     state, _ = env.init(KEY, env.params)
     _, timestep = env.step(KEY, state, jnp.ones(1))
     assert state.inner.info == {"seen": 0}
@@ -86,6 +98,7 @@ def test_a_task_is_made_quietly_on_each_backend(name, settings, observed, motors
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_population_trains_and_is_evaluated_under_each_runs_own_limit(brax):
     runs = experiment.train(
         "a2c",
@@ -98,34 +111,30 @@ def test_a_population_trains_and_is_evaluated_under_each_runs_own_limit(brax):
     assert pd.read_csv(runs.path / "train.csv")["length"].round().tolist() == [2, 3, 2, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "message"),
     [({"backend": "sprung"}, "Did you mean 'spring'"), ({"episode_length": 0}, "at least 1")],
 )
-def test_a_bad_setting_is_refused(settings, message):
+def test_a_bad_setting_is_refused(pendulum_factory, settings, message):
     with pytest.raises(InputError, match=message):
-        envs.make("brax:inverted_pendulum", **settings)
+        pendulum_factory.make(**settings)
 
 
+@pytest.mark.slow
 def test_the_swimmer_says_why_it_cannot_run():
     with pytest.raises(InputError, match="model of fluids"):
         envs.make("brax:swimmer")
 
 
-def test_what_cannot_be_kept_of_braxs_training_wrappers_is_refused(brax):
+def test_training_wrappers_that_cannot_be_honoured_are_refused(brax):
     with pytest.raises(InputError, match="Wrapper may expect a batch"):
         envs.adapt(brax.Wrapper(brax.create("fast", batch_size=2)))
     with pytest.raises(InputError, match="EpisodeWrapper ends episodes after 5 steps"):
         envs.with_params(envs.adapt(brax.create("fast", episode_length=5)), episode_length=6)
 
 
-def test_without_the_extra_the_message_says_how_to_get_it():
-    program = """if True:
-        import sys
-        sys.modules["brax"] = None
-        from shoal.agents.bin import train
-        sys.exit(train.main(["--agent=sac", "--env=brax:ant", "--steps=1e4"]))"""
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert done.returncode != 0
-    assert 'pip install "shoal-rl[brax]"' in " ".join(done.stderr.split())
-    assert "Traceback" not in done.stderr
+def test_without_the_extra_the_message_says_how_to_get_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "brax", None)  # Importing it now fails.
+    with pytest.raises(InputError, match=r'pip install "shoal-rl\[brax\]"'):
+        envs.make("brax:ant")

@@ -8,6 +8,7 @@ import jumanji
 import numpy as np
 import pytest
 from cases import quick_for
+from episodes import quick_jit
 
 from shoal import envs
 from shoal.blocks import distributions, spaces
@@ -26,7 +27,7 @@ for name, kinds in (("toy:match", toy.ACTION_KINDS[1:]), ("toy:masked", toy.ACTI
     CASES |= {f"{name}-{kind}": (name, {"actions": kind}) for kind in kinds}
 QUICK = [name for name in CASES if name.startswith(("toy:", "import:"))]
 QUICK += [f"gymnax:{name}" for name in ("CartPole-v1", "Pendulum-v1", "Breakout-MinAtar")]
-QUICK += [f"jumanji:{name}" for name in ("TSP-v1", "Tetris-v0", "SearchAndRescue-v0")]
+QUICK += [f"jumanji:{name}" for name in ("TSP-v1", "Tetris-v0")]
 
 
 @pytest.mark.filterwarnings("ignore:Sokoban-v0 plays two toy levels")
@@ -54,11 +55,7 @@ def test_an_env_keeps_the_contract(name, settings):
         return start[1], jax.lax.scan(advance, start, jax.random.split(key, 6))[1]
 
     keys = jax.vmap(jax.random.key)(jnp.array([0, 1, 0]))
-    # The parameters are traced. The arrays are too small for optimised code to repay compiling it.
-    program = jax.jit(jax.vmap(play, (0, None))).lower(keys, env.params)
-    first, later = jax.device_get(
-        program.compile({"xla_backend_optimization_level": 0})(keys, env.params)
-    )
+    first, later = jax.device_get(quick_jit(jax.vmap(play, (0, None)))(keys, env.params))
 
     assert first.first().all()
     assert not later.first().any()
@@ -67,17 +64,17 @@ def test_an_env_keeps_the_contract(name, settings):
     ):
         assert (start.shape, rest.shape) == ((3, *declared.shape), (3, 6, *declared.shape))
         assert start.dtype == rest.dtype == declared.dtype
-    within = np.cumsum(later.last(), axis=1) - later.last() == 0
+    in_first_episode = np.cumsum(later.last(), axis=1) - later.last() == 0
     assert (later.reward.shape, later.reward.dtype) == ((3, 6), np.float32)
-    assert np.isfinite(later.reward[within]).all()
-    assert set(later.discount[within & later.last()]) <= {0, 1}
-    assert (later.discount[within & ~later.last()] == 1).all()
+    assert np.isfinite(later.reward[in_first_episode]).all()
+    assert set(later.discount[in_first_episode & later.last()]) <= {0, 1}
+    assert (later.discount[in_first_episode & ~later.last()] == 1).all()
     if spec.time_limit is not None:
-        assert within.sum(axis=1).max() <= spec.time_limit
+        assert in_first_episode.sum(axis=1).max() <= spec.time_limit
     chex.assert_trees_all_equal(*(jax.tree.map(lambda x, i=i: x[i], later) for i in (0, 2)))
 
 
 @pytest.mark.parametrize(("name", "reason"), REFUSED.items())
-def test_the_others_say_why_not(name, reason):
+def test_an_env_that_cannot_be_made_says_why(name, reason):
     with pytest.raises(InputError, match=reason):
         envs.make(name)

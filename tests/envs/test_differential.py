@@ -1,7 +1,7 @@
 """An adapted env behaves as it does through its suite's own interface.
 
-Each case gives something for `envs.adapt`, and a player of the same env that uses no code of
-Shoal's. Both take the same seeds and actions, and must record the same `Step`s.
+Each case has an input for `envs.adapt`, and a reference player of the same env that uses none of
+Shoal's code. Both take the same seeds and actions, and must record the same `Step`s.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import ale_py
 import brax.envs
+import chex
 import dm_env
 import envpool
 import gymnasium
@@ -19,10 +20,11 @@ import gymnax
 import jax
 import jax.numpy as jnp
 import numpy as np
-import own_gymnax as own
+import own_gymnax
 import pytest
 from brax.envs.wrappers import dm_env as brax_dm_env
 from brax.envs.wrappers import training as brax_wrappers
+from episodes import quick_jit
 from gymnasium import vector
 from gymnasium import wrappers as gw
 from gymnax.wrappers import brax as gymnax_brax
@@ -63,12 +65,17 @@ BOTH, TERMINATED, NONE = ({"terminated", "truncated"}, {"terminated"}, set())
 POOL_KEYS = np.asarray(jax.random.key_data(jax.random.split(jax.random.key(7), 2)))
 
 
+@functools.cache
+def step_key(time):
+    return jax.random.key(time)
+
+
 def shoal_on_device(env):
-    init, step, state = jax.jit(env.init), jax.jit(env.step), None
+    init, step, state = quick_jit(env.init), quick_jit(env.step), None
 
     def record(outcome):
         nonlocal state
-        state, timestep = outcome
+        state, timestep = outcome[0], jax.device_get(outcome[1])
         _, reward, discount, (features, mask) = timestep
         return Step(features, reward, discount == 0, timestep.last(), mask)
 
@@ -76,7 +83,7 @@ def shoal_on_device(env):
 
 
 def shoal_on_host(pool):
-    """The second env of a pool, beside one that takes the same actions."""
+    """Plays the second env of a pool. The first takes the same actions."""
     obs = pool.obs
 
     def act(key, action):
@@ -90,9 +97,9 @@ def shoal_on_host(pool):
 
 
 def play(players, spec, length):
-    """The steps of each player. The actions are random, and legal if the first has a mask."""
+    """Returns each player's steps under the same random actions, which obey any mask."""
     rng, records = np.random.default_rng(0), [[] for _ in players]
-    for key in jax.random.split(jax.random.key(0), length):
+    for key in map(step_key, range(length)):
         if not records[0] or records[0][-1].last:
             for (reset, _), record in zip(players, records, strict=True):
                 start = reset(key)
@@ -117,19 +124,19 @@ def play(players, spec, length):
 
 
 def gymnax_player(env, params=None, final=None, terminated=None, bare=False):
-    """`final` and `terminated` work those out where the env's own `step` does not tell them."""
+    """`final` and `terminated` compute those where the env's own `step` does not report them."""
     params, state = env.default_params if params is None else params, None
-    step = jax.jit(env.step_env if bare else env.step)
+    init, step = quick_jit(env.reset), quick_jit(env.step_env if bare else env.step)
 
     def reset(key):
         nonlocal state
-        obs, state = env.reset(key, params)
+        obs, state = jax.device_get(init(key, params))
         return Step(obs)
 
     def act(key, action):
         nonlocal state
         before = state
-        obs, state, reward, *flags, info = step(key, state, action, params)
+        obs, state, reward, *flags, info = jax.device_get(step(key, state, action, params))
         flags += [state.time >= params.max_steps_in_episode] if bare else []
         if any(flags):
             obs = final(key, before, action) if final else info.get("final_observation", obs)
@@ -138,14 +145,14 @@ def gymnax_player(env, params=None, final=None, terminated=None, bare=False):
     return reset, act
 
 
-def of_gymnax(env, params=None, source=None, length=30, endings=BOTH, **how):
+def gymnax_case(env, params=None, source=None, length=30, endings=BOTH, **how):
     # A bare env's key goes to `step_env`, where gymnax's `step` would first split it.
     player = functools.partial(gymnax_player, env, params, **how)
     return Case(source or (env, params), lambda _: player(), length, endings)
 
 
 def drifted(key, state, action, scale=1):
-    """The walk's next observation, by its equation."""
+    """The random walk's next observation, from its equation."""
     noise = 0.1 * jax.random.normal(jax.random.split(key)[0])
     return scale * np.array([[state.position + action + noise], [state.time + 1]])
 
@@ -160,56 +167,78 @@ def builtin(name, limit):
 
 
 def converted(wrapper):
-    return of_gymnax(own.Drift(), source=wrapper(own.Drift()), bare=True)
+    return gymnax_case(own_gymnax.Drift(), source=wrapper(own_gymnax.Drift()), bare=True)
 
 
-def old_doubling(inner, shown=None):
+def old_doubling(inner, reference=None):
     twice = {"final": functools.partial(drifted, scale=2)}
     twice["terminated"] = functools.partial(past_edge, scale=2)
-    return of_gymnax(own.OldDoubling(shown or inner), source=own.OldDoubling(inner), **twice)
+    return gymnax_case(
+        own_gymnax.OldDoubling(reference or inner), source=own_gymnax.OldDoubling(inner), **twice
+    )
 
 
 xw = gymnax.wrappers
 GYMNAX = {
-    "CartPole": lambda: of_gymnax(*builtin("CartPole-v1", 14), length=90, bare=True),
-    "Asterix": lambda: of_gymnax(*builtin("Asterix-MinAtar", 12), endings={"truncated"}, bare=True),
-    "changed parameters": lambda: of_gymnax(own.Drift(), own.Params(2, 1.5), bare=True),
-    "FlattenObservationWrapper": lambda: of_gymnax(xw.FlattenObservationWrapper(own.Drift())),
-    "StickyActionWrapper": lambda: of_gymnax(
-        xw.StickyActionWrapper(own.Drift(), 0.5), own.Params(4, 1.5)
+    "CartPole": lambda: gymnax_case(*builtin("CartPole-v1", 14), length=90, bare=True),
+    "MinAtar": lambda: gymnax_case(*builtin("Breakout-MinAtar", 8), bare=True),
+    "changed parameters": lambda: gymnax_case(
+        own_gymnax.Drift(), own_gymnax.Params(2, 1.5), bare=True
     ),
-    "LogWrapper": lambda: of_gymnax(own.Fined(xw.LogWrapper(own.Drift()))),
+    "FlattenObservationWrapper": lambda: gymnax_case(
+        xw.FlattenObservationWrapper(own_gymnax.Drift())
+    ),
+    "StickyActionWrapper": lambda: gymnax_case(
+        xw.StickyActionWrapper(own_gymnax.Drift(), 0.5), own_gymnax.Params(4, 1.5)
+    ),
+    "LogWrapper": lambda: gymnax_case(own_gymnax.Fined(xw.LogWrapper(own_gymnax.Drift()))),
     "LogWrapper outermost": lambda: converted(xw.LogWrapper),
-    "LegacyStepAPIWrapper": lambda: of_gymnax(
-        xw.LegacyStepAPIWrapper(own.Drift()), terminated=past_edge
+    "LegacyStepAPIWrapper": lambda: gymnax_case(
+        xw.LegacyStepAPIWrapper(own_gymnax.Drift()), terminated=past_edge
     ),
     "GymnaxToDmEnvWrapper": lambda: converted(xw.GymnaxToDmEnvWrapper),
     "GymnaxToGymWrapper": lambda: converted(xw.GymnaxToGymWrapper),
     "GymnaxToVectorGymWrapper": lambda: converted(xw.GymnaxToVectorGymWrapper),
     "GymnaxToBraxWrapper": lambda: converted(gymnax_brax.GymnaxToBraxWrapper),
-    "rewards": lambda: of_gymnax(
-        own.Fined(gymnax.make("CartPole-v1")[0]), builtin("CartPole-v1", 14)[1], length=90
+    "rewards": lambda: gymnax_case(
+        own_gymnax.Fined(gymnax.make("CartPole-v1")[0]), builtin("CartPole-v1", 14)[1], length=90
     ),
-    "stacked frames": lambda: of_gymnax(xw.FlattenObservationWrapper(own.Stacked(own.Drift()))),
-    "repeated actions": lambda: of_gymnax(own.Repeated(own.Drift())),
-    "a limit of its own": lambda: of_gymnax(own.Shortened(own.Drift()), own.Params(4, 1.5)),
-    "joined episodes": lambda: of_gymnax(own.Trials(own.Drift()), endings=TERMINATED),
-    "five values": lambda: old_doubling(xw.LegacyStepAPIWrapper(own.Drift())),
-    "five values from six": lambda: old_doubling(own.Drift(), xw.LegacyStepAPIWrapper(own.Drift())),
-    "overridden step": lambda: of_gymnax(own.Doubled(), final=functools.partial(drifted, scale=2)),
-    "0.0.x": lambda: of_gymnax(own.OldDrift(), terminated=past_edge, bare=True),
-    "0.0.x, wrapped": lambda: of_gymnax(own.Fined(own.OldDrift()), terminated=past_edge),
-    "0.0.x, limit on the env": lambda: of_gymnax(own.SelfTimed(), terminated=past_edge, bare=True),
-    "nested parameters": lambda: of_gymnax(own.Nested(own.OldDrift()), terminated=past_edge),
-    "limit in a wrapper's state": lambda: of_gymnax(
-        own.Carried(own.OldDrift()), terminated=past_edge
+    "stacked frames": lambda: gymnax_case(
+        xw.FlattenObservationWrapper(own_gymnax.Stacked(own_gymnax.Drift()))
     ),
-    "own class": lambda: of_gymnax(own.OwnClass(), final=drifted, terminated=past_edge),
-    "own class, wrapped": lambda: old_doubling(own.OwnClass()),
-    # With no `step_env`, only a time limit's final observation can be had. No other is needed.
-    "only step": lambda: of_gymnax(
-        own.Opaque(),
-        own.OwnParams(4, 9.0),
+    "repeated actions": lambda: gymnax_case(own_gymnax.Repeated(own_gymnax.Drift())),
+    "a limit of its own": lambda: gymnax_case(
+        own_gymnax.Shortened(own_gymnax.Drift()), own_gymnax.Params(4, 1.5)
+    ),
+    "joined episodes": lambda: gymnax_case(
+        own_gymnax.Trials(own_gymnax.Drift()), endings=TERMINATED
+    ),
+    "five values": lambda: old_doubling(xw.LegacyStepAPIWrapper(own_gymnax.Drift())),
+    "five values from six": lambda: old_doubling(
+        own_gymnax.Drift(), xw.LegacyStepAPIWrapper(own_gymnax.Drift())
+    ),
+    "overridden step": lambda: gymnax_case(
+        own_gymnax.Doubled(), final=functools.partial(drifted, scale=2)
+    ),
+    "0.0.x": lambda: gymnax_case(own_gymnax.OldDrift(), terminated=past_edge, bare=True),
+    "0.0.x, wrapped": lambda: gymnax_case(
+        own_gymnax.Fined(own_gymnax.OldDrift()), terminated=past_edge
+    ),
+    "0.0.x, limit on the env": lambda: gymnax_case(
+        own_gymnax.SelfTimed(), terminated=past_edge, bare=True
+    ),
+    "nested parameters": lambda: gymnax_case(
+        own_gymnax.Nested(own_gymnax.OldDrift()), terminated=past_edge
+    ),
+    "limit in a wrapper's state": lambda: gymnax_case(
+        own_gymnax.Carried(own_gymnax.OldDrift()), terminated=past_edge
+    ),
+    "own class": lambda: gymnax_case(own_gymnax.OwnClass(), final=drifted, terminated=past_edge),
+    "own class, wrapped": lambda: old_doubling(own_gymnax.OwnClass()),
+    # With no `step_env`, the final observation is known only at a time limit, where it matters.
+    "only step": lambda: gymnax_case(
+        own_gymnax.Opaque(),
+        own_gymnax.OwnParams(4, 9.0),
         endings={"truncated"},
         final=drifted,
         terminated=lambda _: False,
@@ -220,12 +249,18 @@ GYMNAX = {
 # Jumanji
 
 
+@functools.cache
+def compiled(env):
+    """An env's reset and step, compiled once for all the cases that compare against it."""
+    return quick_jit(env.reset), quick_jit(env.step)
+
+
 def jumanji_player(env):
-    step, state = jax.jit(env.step), None
+    (reset, step), state = compiled(env), None
 
     def record(outcome):
         nonlocal state
-        state, timestep = outcome
+        state, timestep = jax.device_get(outcome)
         fields = timestep.observation._asdict()
         mask = fields.pop("action_mask")
         fields = {name: x._asdict() if hasattr(x, "_asdict") else x for name, x in fields.items()}
@@ -233,7 +268,7 @@ def jumanji_player(env):
         arrived = timestep.last() and state.agent_position == state.target_position
         return Step(fields, timestep.reward, arrived, timestep.last(), mask)
 
-    return lambda key: record(env.reset(key)), lambda _, action: record(step(state, action))
+    return lambda key: record(reset(key)), lambda _, action: record(step(state, action))
 
 
 class Near(ToyGenerator):
@@ -256,22 +291,29 @@ class TippedMaze(Maze):
         return state, timestep.replace(reward=timestep.reward + 5 * timestep.last())
 
 
-def of_jumanji(wrap=lambda env: env, shown=lambda env: env, kind=Maze, limit=4):
-    env = kind(Near(), time_limit=4)
+@functools.cache
+def maze(cls, limit):
+    env = cls(Near(), time_limit=4)
     env.time_limit = limit
-    return Case(wrap(env), lambda _: jumanji_player(shown(env)), 40, BOTH)
+    return env
+
+
+def jumanji_case(wrap=lambda env: env, reference=lambda env: env, cls=Maze, limit=4):
+    """Shoal is given `wrap(env)`, and must behave as `reference(env)` does."""
+    env = maze(cls, limit)
+    return Case(wrap(env), lambda _: jumanji_player(reference(env)), 40, BOTH)
 
 
 JUMANJI = {
-    "Maze": of_jumanji,
-    "changed limit": lambda: of_jumanji(limit=2),
-    "own wrapper": lambda: of_jumanji(Tipped, Tipped),
-    "own wrapper over AutoResetWrapper": lambda: of_jumanji(
+    "Maze": jumanji_case,
+    "changed limit": lambda: jumanji_case(limit=2),
+    "own wrapper": lambda: jumanji_case(Tipped, Tipped),
+    "own wrapper over AutoResetWrapper": lambda: jumanji_case(
         lambda env: Tipped(jw.AutoResetWrapper(env)), Tipped
     ),
-    "subclass": lambda: of_jumanji(kind=TippedMaze),
+    "subclass": lambda: jumanji_case(cls=TippedMaze),
 } | {
-    name: functools.partial(of_jumanji, getattr(jw, name))
+    name: functools.partial(jumanji_case, getattr(jw, name))
     for name in (
         *("AutoResetWrapper", "JumanjiToDMEnvWrapper", "JumanjiToGymWrapper"),
         *("MultiToSingleWrapper", "VmapAutoResetWrapper", "VmapWrapper", "Wrapper"),
@@ -304,21 +346,21 @@ class Halved(brax.envs.Wrapper):
 
 
 def brax_player(env):
-    step, state = jax.jit(env.step), None
+    (reset, step), state = compiled(env), None
 
     def record(outcome):
         nonlocal state
-        state = outcome
+        state = jax.device_get(outcome)
         return Step(state.obs, state.reward, state.done > state.info["truncation"], state.done > 0)
 
-    return lambda key: record(env.reset(key)), lambda _, action: record(step(state, action))
+    return lambda key: record(reset(key)), lambda _, action: record(step(state, action))
 
 
-def of_brax(wrap=lambda env: env, shown=lambda env: env, repeat=1):
+def brax_case(wrap=lambda env: env, reference=lambda env: env, repeat=1):
     inner = Slide()
     inner.gain = 0.7
     timed = brax_wrappers.EpisodeWrapper(inner, 5, repeat)
-    return Case(wrap(timed), lambda _: brax_player(shown(timed)), 40, BOTH)
+    return Case(wrap(timed), lambda _: brax_player(reference(timed)), 40, BOTH)
 
 
 def bare_brax():
@@ -329,12 +371,14 @@ def bare_brax():
 
 BRAX = {
     "bare": bare_brax,
-    "EpisodeWrapper": lambda: of_brax(repeat=2),
-    "own wrapper": lambda: of_brax(lambda env: Halved(brax_wrappers.AutoResetWrapper(env)), Halved),
-    "wrap": lambda: of_brax(lambda env: brax_wrappers.wrap(env.env, 5)),
-    "DmEnvWrapper": lambda: of_brax(brax_dm_env.DmEnvWrapper),
+    "EpisodeWrapper": lambda: brax_case(repeat=2),
+    "own wrapper": lambda: brax_case(
+        lambda env: Halved(brax_wrappers.AutoResetWrapper(env)), Halved
+    ),
+    "wrap": lambda: brax_case(lambda env: brax_wrappers.wrap(env.env, 5)),
+    "DmEnvWrapper": lambda: brax_case(brax_dm_env.DmEnvWrapper),
 } | {
-    name: functools.partial(of_brax, getattr(brax_wrappers, name))
+    name: functools.partial(brax_case, getattr(brax_wrappers, name))
     for name in ("AutoResetWrapper", "EvalWrapper", "VmapWrapper")
 }
 
@@ -363,8 +407,8 @@ def gymnasium_player(make, seed, mask=lambda env, obs, info: None, seen=lambda o
     return reset, act
 
 
-def of_gymnasium(make, source=None, length=14, endings=frozenset({"truncated"}), **how):
-    """By default Shoal is given an object, which it must copy."""
+def gymnasium_case(make, source=None, length=14, endings=frozenset({"truncated"}), **how):
+    """By default Shoal is given an env object, which it must copy."""
     return Case(source or make(), lambda seed: gymnasium_player(make, seed, **how), length, endings)
 
 
@@ -377,7 +421,7 @@ def cartpole():
 
 
 class Painted(gymnasium.Wrapper):
-    """Draws the pendulum's angle as a shade, with no need of a screen."""
+    """Renders the pendulum's angle as a shade of grey, with no need for a screen."""
 
     render_mode = "rgb_array"
 
@@ -429,7 +473,7 @@ def lengthened():
 
 
 class Joined(gymnasium.Wrapper):
-    """Two of the env's episodes as one."""
+    """Joins every two episodes of the env into one."""
 
     def reset(self, **options):
         self.left = 2
@@ -447,7 +491,7 @@ def fewer_actions():
     return gw.TransformAction(taxi, lambda action: 3 - action, gymnasium.spaces.Discrete(4))
 
 
-def of_keys(form, source=None):
+def keys_case(form, source=None):
     def rows(env, obs, info):
         first, second = env.parts()
         return np.outer(first, second) if form == "joint" else np.stack([first, [*second, 0]])
@@ -456,7 +500,7 @@ def of_keys(form, source=None):
         return {"lights": obs["lights"]} if form == "observation" else obs
 
     make = functools.partial(Keys, form)
-    return of_gymnasium(make, source, mask=rows, seen=seen, start=np.array([5, -1]))
+    return gymnasium_case(make, source, mask=rows, seen=seen, start=np.array([5, -1]))
 
 
 def over_gymnax():
@@ -467,10 +511,10 @@ def over_gymnax():
             _, *outcome, info = self.env.step(action)
             return info["final_observation"], *outcome, info
 
-    def make(mend=lambda env: env):
-        return gw.TransformReward(mend(xw.GymnaxToGymWrapper(own.Drift())), abs)
+    def make(fix=lambda env: env):
+        return gw.TransformReward(fix(xw.GymnaxToGymWrapper(own_gymnax.Drift())), abs)
 
-    return of_gymnasium(lambda: make(Final), make(), 30, BOTH)
+    return gymnasium_case(lambda: make(Final), make(), 30, BOTH)
 
 
 def over_jumanji():
@@ -532,9 +576,9 @@ WRAPPED = {
     "changed limit": lengthened,
     "joined episodes": lambda: Joined(pendulum()),
 }
-# These show or record pictures, or convert between array libraries, and change no number.
-NOT_ABOUT_NUMBERS = {"HumanRendering", "RecordVideo", "ArrayConversion", "JaxToNumpy", "vector"}
-NOT_ABOUT_NUMBERS |= {"JaxToTorch", "NumpyToTorch"}
+# These show or record pictures, or convert between array libraries, and change no values.
+WITHOUT_A_CASE = {"HumanRendering", "RecordVideo", "ArrayConversion", "JaxToNumpy", "vector"}
+WITHOUT_A_CASE |= {"JaxToTorch", "NumpyToTorch"}
 
 
 def vector_of(make, kind=vector.SyncVectorEnv, wrap=lambda envs: envs, **options):
@@ -550,33 +594,33 @@ def negated(envs):
 
 
 MODES = vector.AutoresetMode
-GYMNASIUM = {name: functools.partial(of_gymnasium, make) for name, make in WRAPPED.items()} | {
-    "CartPole": lambda: of_gymnasium(
+GYMNASIUM = {name: functools.partial(gymnasium_case, make) for name, make in WRAPPED.items()} | {
+    "CartPole": lambda: gymnasium_case(
         cartpole, envs.make("gymnasium:CartPole-v1", max_episode_steps=14), 90, BOTH
     ),
-    "Taxi": lambda: of_gymnasium(
+    "Taxi": lambda: gymnasium_case(
         lambda: gymnasium.make("Taxi-v4", max_episode_steps=5),
         mask=lambda env, obs, info: info["action_mask"],
     ),
-    "mask through an action wrapper": lambda: of_gymnasium(
+    "mask through an action wrapper": lambda: gymnasium_case(
         fewer_actions, mask=lambda env, obs, info: info["action_mask"][3::-1]
     ),
-    "channels first": lambda: of_gymnasium(
+    "channels first": lambda: gymnasium_case(
         lambda: gw.FrameStackObservation(gw.GrayscaleObservation(picture()), 2),
         seen=lambda obs: np.moveaxis(obs, 0, -1),
     ),
-    **{f"mask in {form}": functools.partial(of_keys, form) for form in ("method", "info")},
-    "mask in observation": lambda: of_keys("observation"),
-    "joint mask": lambda: of_keys("joint"),
+    **{f"mask in {form}": functools.partial(keys_case, form) for form in ("method", "info")},
+    "mask in observation": lambda: keys_case("observation"),
+    "joint mask": lambda: keys_case("joint"),
     "over GymnaxToGymWrapper": over_gymnax,
     "over JumanjiToGymWrapper": over_jumanji,
-    "SyncVectorEnv": lambda: of_gymnasium(noisy, vector_of(noisy)),
-    "AsyncVectorEnv": lambda: of_gymnasium(noisy, in_processes(noisy, MODES.NEXT_STEP)),
-    "AsyncVectorEnv, masks": lambda: of_keys("method", in_processes(Keys, MODES.DISABLED)),
-    "AsyncVectorEnv, SAME_STEP": lambda: of_keys(
+    "SyncVectorEnv": lambda: gymnasium_case(noisy, vector_of(noisy)),
+    "AsyncVectorEnv": lambda: gymnasium_case(noisy, in_processes(noisy, MODES.NEXT_STEP)),
+    "AsyncVectorEnv, masks": lambda: keys_case("method", in_processes(Keys, MODES.DISABLED)),
+    "AsyncVectorEnv, SAME_STEP": lambda: keys_case(
         "info", in_processes(functools.partial(Keys, "info"), MODES.SAME_STEP)
     ),
-    "vector wrappers": lambda: of_gymnasium(
+    "vector wrappers": lambda: gymnasium_case(
         lambda: gw.TransformReward(noisy(), np.negative), vector_of(noisy, wrap=negated)
     ),
 }
@@ -592,7 +636,7 @@ class DmDial(DmCount):
         return dm_env.specs.BoundedArray((1,), np.int32, -2, 2)
 
 
-def of_dm_env(kind, terminates, start=0):
+def dm_env_case(kind, terminates, start=0):
     def player(seed):
         env = kind(seed, terminates)
 
@@ -607,8 +651,8 @@ def of_dm_env(kind, terminates, start=0):
 
 
 DM_ENV = {
-    "terminated": lambda: of_dm_env(DmCount, True),
-    "truncated, with actions from -2": lambda: of_dm_env(DmDial, False, start=-2),
+    "terminated": lambda: dm_env_case(DmCount, True),
+    "truncated, with actions from -2": lambda: dm_env_case(DmDial, False, start=-2),
 }
 
 
@@ -633,8 +677,8 @@ def envpool_player(name, seed, terminates, **options):
     return lambda key: record(*pool.reset()), act
 
 
-def of_envpool(name, length, endings, terminates=None, **options):
-    """`terminates` works that out, where EnvPool reports its time limit as a termination."""
+def envpool_case(name, length, endings, terminates=None, **options):
+    """`terminates` detects a real termination, where EnvPool reports its time limit as one too."""
     player = functools.partial(envpool_player, name, terminates=terminates, **options)
     return Case(envs.make(f"envpool:{name}", **options), player, length, endings)
 
@@ -644,19 +688,19 @@ def paid_or_stuck(obs, reward):
 
 
 ENVPOOL = {
-    "CartPole": lambda: of_envpool("CartPole-v1", 90, BOTH, max_episode_steps=14),
-    "Maze": lambda: of_envpool("Maze-v0", 600, BOTH, paid_or_stuck, maze_target_position="3,3"),
-    "RubiksCube": lambda: of_envpool(
+    "CartPole": lambda: envpool_case("CartPole-v1", 90, BOTH, max_episode_steps=14),
+    "Maze": lambda: envpool_case("Maze-v0", 600, BOTH, paid_or_stuck, maze_target_position="3,3"),
+    "RubiksCube": lambda: envpool_case(
         "RubiksCube-partly-scrambled-v0", 45, {"truncated"}, paid_or_stuck
     ),
-    "SlidingTilePuzzle": lambda: of_envpool(
+    "SlidingTilePuzzle": lambda: envpool_case(
         "SlidingTilePuzzle-v0", 510, {"truncated"}, lambda *_: False
     ),
-    "Tetris": lambda: of_envpool("Tetris-v0", 90, TERMINATED),
-    "TSP": lambda: of_envpool("TSP-v1", 45, TERMINATED),
-    "Play2048": lambda: of_envpool("Play2048-v1", 300, TERMINATED),
-    "Parking": lambda: of_envpool("Parking-v0", 30, {"truncated"}, duration=2),
-    "Parking, slower": lambda: of_envpool(
+    "Tetris": lambda: envpool_case("Tetris-v0", 90, TERMINATED),
+    "TSP": lambda: envpool_case("TSP-v1", 45, TERMINATED),
+    "Play2048": lambda: envpool_case("Play2048-v1", 300, TERMINATED),
+    "Parking": lambda: envpool_case("Parking-v0", 30, {"truncated"}, duration=2),
+    "Parking, slower": lambda: envpool_case(
         "Parking-v0", 30, {"truncated"}, duration=2, policy_frequency=2
     ),
 }
@@ -687,18 +731,20 @@ def test_an_adapted_env_behaves_as_its_own_interface_does(build):
             adapted = shoal_on_host(stack.enter_context(contextlib.closing(env.open(POOL_KEYS, 1))))
         else:
             adapted = shoal_on_device(env)
-        got, wanted = play([adapted, case.player(pools.seeds(POOL_KEYS)[1])], env.spec, case.length)
+        got, expected = play(
+            [adapted, case.player(pools.seeds(POOL_KEYS)[1])], env.spec, case.length
+        )
 
-    assert jax.tree.structure(got) == jax.tree.structure(wanted)
-    lengths = [-1]
-    for time, (a, b) in enumerate(zip(got, wanted, strict=True)):
-        for (path, x), y in zip(jax.tree.leaves_with_path(a), jax.tree.leaves(b), strict=True):
-            where = f"{jax.tree_util.keystr(path)} at {time}"
-            np.testing.assert_allclose(x, y, 1e-5, 1e-6, err_msg=where)
-            assert np.shape(x) == np.shape(y), where
-        lengths[-1] += 1
-        lengths += [-1] * bool(b.last)
-    endings = {"terminated" if step.terminated else "truncated" for step in wanted if step.last}
+    assert jax.tree.structure(got) == jax.tree.structure(expected)
+    got_arrays, expected_arrays = (
+        jax.tree.map(lambda *values: np.array(values, float), *steps) for steps in (got, expected)
+    )
+    chex.assert_trees_all_equal_shapes(got_arrays, expected_arrays)
+    chex.assert_trees_all_close(got_arrays, expected_arrays, rtol=1e-5, atol=1e-6)
+    # Each episode has a record for its reset, and then one for each step.
+    ends = [-1, *np.flatnonzero(expected_arrays.last), len(expected) - 1]
+    lengths = np.diff(ends) - 1
+    endings = {"terminated" if step.terminated else "truncated" for step in expected if step.last}
     assert endings == case.endings
     assert max(lengths) <= (env.spec.time_limit or np.inf)
 
@@ -711,4 +757,4 @@ def test_every_wrapper_that_a_suite_ships_has_a_case():
     assert set(xw.__all__) <= GYMNAX.keys()
     assert classes(jw) <= JUMANJI.keys()
     assert classes(brax_wrappers) - BRAX.keys() == {"DomainRandomizationVmapWrapper"}
-    assert set(gw.__all__) - GYMNASIUM.keys() == NOT_ABOUT_NUMBERS
+    assert set(gw.__all__) - GYMNASIUM.keys() == WITHOUT_A_CASE

@@ -1,6 +1,5 @@
 """The adapters of simulators that step on the host."""
 
-import builtins
 import contextlib
 import functools
 import random
@@ -17,29 +16,30 @@ import pytest
 from dm_env import specs, test_utils
 from gymnasium import spaces as gym_spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
-from own_simulators import Count, DmCount, Gambler, Keys
+from own_simulators import Count, DmCount, Gambler, Keys, Picky
 
 from shoal import envs
 from shoal.blocks import networks, spaces
 from shoal.blocks.errors import InputError
-from shoal.envs import native
+from shoal.envs import catalog, native
 from shoal.envs.host import pools
-from shoal.envs.suites import gym_spaces as gymnasium_spaces
+from shoal.envs.suites.gym_spaces import make_spec as spaces_to_spec
 
 TWO = gym_spaces.Discrete(2)
 
 
+@functools.cache
 def keys(count, seed=0):
     return np.asarray(jax.random.key_data(jax.random.split(jax.random.key(seed), count)))
 
 
 def play(env, actions, live=None):
-    """The first observations, and each field of the steps as [time, env, ...]."""
+    """Returns the first observations, and the steps with each field stacked as [time, env, ...]."""
     size = len(actions[0])
     with contextlib.closing(env.open(keys(size), 2)) as pool:
         first, step_keys = np.array(pool.obs.features), np.zeros((size, 2, 2), np.uint32)
         steps = [jax.tree.map(np.array, pool.step(step_keys, now, live)) for now in actions]
-    return first, jax.tree.map(lambda *each: np.stack(each), *steps)
+    return first, jax.tree.map(lambda *rows: np.stack(rows), *steps)
 
 
 def vector(mode, terminates, num_envs=2):
@@ -50,7 +50,7 @@ def unshared():
     return AsyncVectorEnv([Count], shared_memory=False, context="spawn")
 
 
-def of_fixed_size(terminates):
+def fixed_size_factory(terminates):
     return lambda: vector(AutoresetMode.NEXT_STEP, terminates)
 
 
@@ -58,7 +58,7 @@ SOURCES = {
     "object": lambda terminates: Count(terminates=terminates),
     "factory": lambda terminates: lambda: Count(terminates=terminates),
     "dm_env": lambda terminates: functools.partial(DmCount, terminates=terminates),
-    "fixed size": of_fixed_size,
+    "fixed size": fixed_size_factory,
 } | {
     mode.name: lambda terminates, mode=mode: functools.partial(vector, mode, terminates)
     for mode in AutoresetMode
@@ -80,7 +80,7 @@ def test_no_step_is_a_reset_and_the_final_observation_is_kept(source, terminates
 
 
 @pytest.mark.parametrize("suite", ["envpool", "gymnasium"])
-def test_a_real_simulators_time_limit_is_no_termination(suite):
+def test_a_real_simulators_time_limit_is_not_a_termination(suite):
     env = envs.make(f"{suite}:CartPole-v1", max_episode_steps=2)
     first, steps = play(env, np.ones((4, 3), np.int32))
     assert (env.spec.time_limit, steps.last[:, 0].tolist()) == (2, [False, True] * 2)
@@ -93,7 +93,7 @@ def test_a_real_simulators_time_limit_is_no_termination(suite):
     assert len({*first[:, 0], *steps.obs.features[1::2, :, 0].ravel()}) == 9
 
 
-def test_envpools_steps_are_its_own_less_the_resets():
+def test_envpools_steps_match_its_own_without_the_reset_steps():
     actions = np.random.default_rng(0).integers(2, size=(60, 4)).astype(np.int32)
     _, steps = play(envs.make("envpool:CartPole-v1"), actions)
     assert 0 < steps.last.sum(axis=1).max() < 4
@@ -133,13 +133,14 @@ def test_atari_learns_from_lives_and_clipped_rewards_and_reports_whole_games():
     assert steps.score[: end + 1].sum() == np.sum(rewards) > steps.reward[: end + 1].sum() > 0
 
 
-def test_ataris_preprocessing_is_settings():
+def test_ataris_preprocessing_can_be_changed():
     options = {"episodic_life": False, "reward_clip": False, "img_height": 40, "stack_num": 2}
-    actions = np.random.default_rng(0).integers(6, size=(400, 1)).astype(np.int32)
-    first, plain = play(envs.make("envpool:SpaceInvaders-v5", **options), actions)
+    actions = np.random.default_rng(0).integers(6, size=(100, 1)).astype(np.int32)
+    factory = catalog.factory("envpool:Asterix-v5")
+    first, plain = play(factory.make(**options), actions)
     assert first.shape == (1, 40, 84, 2)
     assert (plain.last == plain.over).all() and plain.reward.max() >= 5
-    sticky = envs.make("envpool:SpaceInvaders-v5", **options, repeat_action_probability=0.25)
+    sticky = factory.make(**options, repeat_action_probability=0.25)
     assert (play(sticky, actions)[1].obs.features != plain.obs.features).any()
 
 
@@ -153,8 +154,8 @@ def test_continuous_tasks_take_float32_actions(name):
     assert np.isfinite(step.reward).all()
 
 
-def spec_of(observation_space, action_space=TWO, mask=None):
-    return gymnasium_spaces.make_spec(observation_space, action_space, None, mask)
+def make_spec(observation_space, action_space=TWO, mask=None):
+    return spaces_to_spec(observation_space, action_space, None, mask)
 
 
 def test_spaces_become_specs():
@@ -162,12 +163,12 @@ def test_spaces_become_specs():
         action_mask=gym_spaces.MultiBinary(3),
         parts=gym_spaces.Tuple((gym_spaces.Discrete(5), gym_spaces.Box(0, 255, (2,), np.uint8))),
     )
-    spec = spec_of(seen, gym_spaces.Discrete(3, start=-1))
+    spec = make_spec(seen, gym_spaces.Discrete(3, start=-1))
     label, pixels = spec.observation.features["parts"]
     assert (label.num_values, spaces.is_pixels(pixels)) == (5, True)
     assert spec.observation.action_mask.shape == (3,)
     assert native.to_env_action(spec, np.array([0, 2])).tolist() == [-1, 1]
-    spec = spec_of(TWO, gym_spaces.MultiDiscrete([[2, 3], [4, 5]]))
+    spec = make_spec(TWO, gym_spaces.MultiDiscrete([[2, 3], [4, 5]]))
     assert spaces.num_values(spec) == (2, 3, 4, 5)
     assert native.to_env_action(spec, np.ones((7, 4))).shape == (7, 2, 2)
 
@@ -181,7 +182,7 @@ def test_spaces_become_specs():
     ],
 )
 def test_discrete_observations_are_seen_one_hot(space, value, one_hot):
-    assert networks.encode(spec_of(space), np.array(value)).tolist() == one_hot
+    assert networks.encode(make_spec(space), np.array(value)).tolist() == one_hot
 
 
 @pytest.mark.parametrize(
@@ -194,18 +195,18 @@ def test_discrete_observations_are_seen_one_hot(space, value, one_hot):
     ],
 )
 def test_a_mask_in_any_form_gets_a_row_for_each_choice(mask):
-    spec = spec_of(TWO, gym_spaces.MultiDiscrete([2, 3]), mask)
+    spec = make_spec(TWO, gym_spaces.MultiDiscrete([2, 3]), mask)
     assert native.to_agent_mask(spec, mask).tolist() == [[False, True, False], [True, False, True]]
 
 
 @pytest.mark.parametrize("mask", [np.ones(4), (np.ones(3), np.ones(2))])
 def test_a_mask_that_does_not_fit_is_refused(mask):
     with pytest.raises(InputError, match=r"actions with \(2, 3\) choices"):
-        spec_of(TWO, gym_spaces.MultiDiscrete([2, 3]), mask)
+        make_spec(TWO, gym_spaces.MultiDiscrete([2, 3]), mask)
 
 
-def test_stacked_frames_get_their_channels_last_and_codes_are_no_pixels():
-    spec = spec_of(gym_spaces.Dict(screen=gym_spaces.Box(0, 255, (2, 5, 6), np.uint8)))
+def test_stacked_frames_get_their_channels_last_and_codes_are_not_pixels():
+    spec = make_spec(gym_spaces.Dict(screen=gym_spaces.Box(0, 255, (2, 5, 6), np.uint8)))
     batch = {"screen": np.arange(180, dtype=np.uint8).reshape(3, 2, 5, 6)}
     assert spec.observation.features["screen"].shape == (5, 6, 2)
     assert native.features_converter(spec)(batch)["screen"][1, 2, 3].tolist() == [75, 105]
@@ -224,7 +225,7 @@ def test_stacked_frames_get_their_channels_last_and_codes_are_no_pixels():
         ("BabyAI-GoToObj-v0", {}, None),
     ],
 )
-def test_envpools_time_limit_is_the_one_that_the_task_keeps(name, settings, limit):
+def test_envpools_time_limit_is_the_one_that_the_task_obeys(name, settings, limit):
     assert envs.make(f"envpool:{name}", **settings).spec.time_limit == limit
 
 
@@ -242,7 +243,7 @@ def test_solving_envpools_maze_on_its_last_step_is_a_termination():
     assert (steps.last.sum(), steps.discount[-1].tolist()) == (2, [1, 0])
 
 
-def draws(source, chosen):
+def samples(source, chosen):
     with contextlib.closing(envs.adapt(source).open(keys(3)[chosen], 1)) as pool:
         steps = [pool.step(None, np.zeros(len(chosen), int), None) for _ in range(4)]
     return np.stack([step.next_obs.features for step in steps], axis=1)
@@ -253,22 +254,22 @@ def test_an_env_that_ignores_its_seed_is_repeatable_and_independent(is_object, r
     source = Gambler() if is_object else functools.partial(Gambler, reseeds)
     np.random.seed(1)
     random.seed(1)
-    together, alone = draws(source, [0, 1, 2]), draws(source, [1])
+    together, alone = samples(source, [0, 1, 2]), samples(source, [1])
     np.testing.assert_array_equal(together[1], alone[0])
     assert len(np.unique(together[..., :8])) == 3 * 4 * 8
     assert len(np.unique(together[..., 8])) == (1 if is_object else 3)
-    if is_object:  # Nothing but the env's own constructor moves the user's generators.
+    if is_object:  # The env was built beforehand, so the user's generators are untouched.
         assert np.random.random() == np.random.RandomState(1).random()
         assert random.random() == random.Random(1).random()
 
 
 def test_the_users_env_and_its_class_are_left_as_they_were():
-    class Own(Count):
+    class UserEnv(Count):
         metadata: ClassVar = {}
 
-    own = Own()
-    play(envs.adapt(own), np.zeros((3, 2, 1)))
-    assert (Own.metadata, own.steps) == ({}, 0)
+    env = UserEnv()
+    play(envs.adapt(env), np.zeros((3, 2, 1)))
+    assert (UserEnv.metadata, env.steps) == ({}, 0)
 
 
 def test_a_module_registers_its_gymnasium_id(tmp_path, monkeypatch):
@@ -295,7 +296,7 @@ def test_as_a_dm_env_a_simulator_takes_its_own_actions():
 
 def test_actions_stay_within_the_simulators_own_bounds():
     def act(space, actions):
-        return native.to_env_action(spec_of(TWO, space), actions)
+        return native.to_env_action(make_spec(TWO, space), actions)
 
     assert act(gym_spaces.Box(-0.1, 0.1, (1,), np.float64), np.float32([[0.1]])).tolist() == [[0.1]]
     assert act(gym_spaces.Box(-1, 1, (2,), np.int32), np.array([[0, 2]])).tolist() == [[-1, 1]]
@@ -307,7 +308,7 @@ def test_actions_stay_within_the_simulators_own_bounds():
     assert play(envs.adapt(Bounded), np.float32([[[0.1]]]))[1].reward.tolist() == [[0.1]]
 
 
-ONLY = Count()
+SHARED_ENV = Count()
 
 
 def locked():
@@ -324,32 +325,37 @@ class LateMask(Count):
         return *outcome, {"action_mask": [1, 0]} if self.steps > 1 else {}
 
 
+@functools.cache
+def pong_factory():
+    return catalog.factory("envpool:Pong-v5")
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
         (lambda: envs.make("envpool:Pong-v4"), "Did you mean 'envpool:Pong-v5'"),
         (lambda: envs.make("Pong-v5"), "needs its suite"),
-        (lambda: envs.make("envpool:Pong-v5", stack_num=0), "env.stack_num = 0 must be at least"),
-        (lambda: envs.make("envpool:Pong-v5", seed=3), "Unknown setting 'seed'"),
-        (lambda: envs.make("envpool:Pong-v5", mode=7), "envpool:Pong-v5 cannot be made"),
+        (lambda: pong_factory().make(stack_num=0), "env.stack_num = 0 must be at least"),
+        (lambda: pong_factory().make(seed=3), "Unknown setting 'seed'"),
+        (lambda: pong_factory().make(mode=7), "envpool:Pong-v5 cannot be made"),
         (lambda: envs.adapt(unshared), "autoreset_mode=AutoresetMode.DISABLED"),
         (lambda: envs.adapt(DmCount()), "Give a function that makes one"),
         (lambda: envs.adapt(envpool.make_gymnasium("CartPole-v1")), "Name the task as envpool:ID"),
         (lambda: envs.adapt(lambda: gymnasium.make_vec("CartPole-v1", 2)), "argument `num_envs`"),
         (lambda: envs.adapt(locked()), "cannot be copied: .*lock"),
-        (lambda: envs.adapt(lambda env=ONLY: env).open(keys(2), 1), "the same Count twice"),
+        (lambda: envs.adapt(lambda env=SHARED_ENV: env).open(keys(2), 1), "the same Count twice"),
         (lambda: play(envs.adapt(LateMask), np.zeros((2, 1), int)), "gave none when it started"),
         (lambda: envs.make("envpool:Highway-v0", max_episode_steps=41), "Raise env.duration"),
         (lambda: envs.make("gymnasium:no_such_module:Id-v0"), "no module 'no_such_module'"),
         (lambda: envs.make("import:own_simulators.DmCount", seed=1), "env.seed cannot be set"),
     ],
 )
-def test_mistakes_are_named(make, message):
+def test_a_mistake_is_explained(make, message):
     with pytest.raises(InputError, match=message):
         make()
 
 
-def test_a_dm_env_whose_factory_takes_no_seed_is_seeded_all_the_same():
+def test_a_dm_env_whose_factory_takes_no_seed_is_still_seeded():
     first, again = (play(envs.adapt(lambda: DmCount(None)), np.zeros((1, 3, 1)))[0] for _ in "ab")
     assert first.tolist() == again.tolist()
     assert len(set(first[:, 1])) == 3
@@ -370,34 +376,39 @@ def test_an_env_needs_no_mask_after_its_last_step():
 
 
 def test_a_missing_extra_names_the_command(monkeypatch):
-    real = builtins.__import__
-
-    def without_envpool(name, *rest, **more):
-        if name == "envpool":
-            raise ModuleNotFoundError(name=name)
-        return real(name, *rest, **more)
-
-    monkeypatch.setattr(builtins, "__import__", without_envpool)
+    monkeypatch.setitem(sys.modules, "envpool", None)  # Importing it now fails.
     with pytest.raises(InputError, match=r'pip install "shoal-rl\[envpool\]"'):
         envs.make("envpool:Pong-v5")
+
+
+@functools.cache
+def host_env(name):
+    return envs.on_host(envs.make(name))
 
 
 class TestAToyAsADmEnv(test_utils.EnvironmentTestMixin, unittest.TestCase):
     name = "toy:counter"
 
     def make_object_under_test(self):
-        return envs.as_dm_env(envs.make(self.name))
+        return envs.as_dm_env(host_env(self.name))
 
 
 class TestAMaskedEnvAsADmEnv(TestAToyAsADmEnv):
-    name = "jumanji:Maze-v0"
+    name = "toy:masked"
 
 
 class TestASimulatorAsADmEnv(TestAToyAsADmEnv):
     name = "envpool:CartPole-v1"
 
 
-def test_as_a_dm_env_a_time_limit_keeps_its_discount_and_episodes_start_afresh():
+def test_as_a_dm_env_a_mask_joins_the_entries_of_a_dict_observation():
+    env = envs.as_dm_env(envs.adapt(Picky()))
+    obs = env.reset().observation
+    assert obs.keys() == env.observation_spec().keys() == {"action_mask", "legal"}
+    assert np.flatnonzero(obs["action_mask"]).tolist() == [obs["legal"]]
+
+
+def test_as_a_dm_env_a_time_limit_keeps_its_discount_and_every_episode_is_new():
     env = envs.as_dm_env(envs.make("toy:counter", length=2), seed=1)
     steps = [env.step(0) for _ in range(4)] + [env.reset()]
     assert [int(step.step_type) for step in steps] == [0, 1, 2, 0, 0]

@@ -20,7 +20,7 @@ class Params(NamedTuple):
 
 
 def odd(limited: bool = True):
-    """Shows 1, 3, 5, 7, and pays `scale` times the action. So a weight w earns 16 w."""
+    """Observes 1, 3, 5, 7, and rewards `scale` times the action. So a weight w earns 16 w."""
 
     def observe(time):
         return Observation(jnp.array([2.0 * time + 1]))
@@ -52,7 +52,7 @@ class View(NamedTuple):
 
 
 def named():
-    """`odd`, with features of a class of its own."""
+    """`odd`, with its features in a user's class."""
     inner = odd()
 
     def renamed(state, timestep):

@@ -24,7 +24,7 @@ class State(environment.EnvState):
 
 
 class Drift(environment.Environment):
-    """A noisy walk, which terminates beyond an edge. It is paid its position."""
+    """A random walk, which terminates beyond an edge. The reward is its position."""
 
     default_params = Params()
 
@@ -60,7 +60,7 @@ class OldDrift(Drift):
 
 
 class Doubled(Drift):
-    """Overrides the methods that reset."""
+    """Overrides `reset` and `step`, to double the observations."""
 
     def reset(self, key, params=None):
         obs, state = super().reset(key, params)
@@ -77,7 +77,7 @@ class OwnParams(NamedTuple):
 
 
 class Opaque:
-    """The same walk on a class of its own, with only gymnax 0.0.x's `reset` and `step`."""
+    """The same walk without gymnax's base class, with only gymnax 0.0.x's `reset` and `step`."""
 
     default_params = OwnParams()
     action_space, observation_space = Drift.action_space, Drift.observation_space
@@ -140,7 +140,7 @@ class Timeless(environment.Environment):
 
 
 class Fined(GymnaxWrapper):
-    """Negates rewards, and takes 10 at any ending."""
+    """Negates rewards, and subtracts 10 when an episode ends."""
 
     def step(self, key, state, action, params=None):
         obs, state, reward, terminated, truncated, info = self._env.step(key, state, action, params)
@@ -148,7 +148,7 @@ class Fined(GymnaxWrapper):
 
 
 class OldDoubling:
-    """Has a base class of its own, five values, and no thought of a final observation."""
+    """Doubles observations. It has no base class, five results, and no final observation."""
 
     def __init__(self, env):
         self.inner = env
@@ -168,7 +168,7 @@ class OldDoubling:
 
 
 class Stacked(GymnaxWrapper):
-    """Shows the last two observations, and starts afresh after an ending."""
+    """Stacks the last two observations, and clears the stack when an episode ends."""
 
     @jit
     def reset(self, key, params=None):
@@ -199,7 +199,7 @@ class Repeated(GymnaxWrapper):
 
 
 class Shortened(GymnaxWrapper):
-    """A time limit of its own, of two steps, at which it resets the env itself."""
+    """Adds a time limit of two steps, at which it resets the env itself."""
 
     @jit
     def step(self, key, state, action, params=None):
@@ -228,7 +228,7 @@ class Batched(GymnaxWrapper):
 
 
 class SelfTimed(Drift):
-    """Keeps its limit itself, and compiles its own step."""
+    """Keeps its time limit in an attribute, and jits its own step."""
 
     def __init__(self):
         self.episode_length, self.step = 3, jax.jit(self.step)
@@ -243,7 +243,7 @@ class NestedParams(NamedTuple):
 
 
 class Nested(GymnaxWrapper):
-    """Has parameters of its own, around the env's."""
+    """Nests the env's parameters inside its own."""
 
     default_params = NestedParams()
 

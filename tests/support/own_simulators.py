@@ -13,9 +13,10 @@ from dm_env import specs
 
 
 class Count(gymnasium.Env):
-    """Shows the step count and a number drawn for the episode, and pays its action.
+    """Observes the step count and a number sampled for the episode. The reward is the action.
 
-    At its step `breaks_at` in all, it raises, or else hangs.
+    At step `breaks_at`, counted over all episodes, it hangs or raises. Setting the environment
+    variable REPAIRED stops it from raising.
     """
 
     observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (2,), np.float64)
@@ -36,7 +37,7 @@ class Count(gymnasium.Env):
         if self.steps == self.breaks_at and self.hangs:
             Path("stuck").touch()
             time.sleep(120)
-        elif self.steps == self.breaks_at and os.environ.get("SOUND") is None:
+        elif self.steps == self.breaks_at and os.environ.get("REPAIRED") is None:
             raise ZeroDivisionError("the gearbox broke")
         self.obs[0] += 1
         last = self.obs[0] == self.length
@@ -88,7 +89,7 @@ class DmCount(dm_env.Environment):
 
 
 class Gambler(gymnasium.Env):
-    """Draws from every generator but the one that `reset` seeds."""
+    """Samples from every kind of generator, and ignores the seed that `reset` is given."""
 
     action_space = gymnasium.spaces.Discrete(2)
     observation_space = gymnasium.spaces.Box(0, 1, (9,), np.float64)
@@ -96,8 +97,8 @@ class Gambler(gymnasium.Env):
 
     def __init__(self, reseeds=False):
         self.table, self.dice, self.reseeds = np.random.random(), copy.deepcopy(self.dice), reseeds
-        own = [np.random.default_rng(), np.random.RandomState(42), random.Random()]
-        self.sources = {"draws": [np.random.random, *(generator.random for generator in own)]}
+        local = [np.random.default_rng(), np.random.RandomState(42), random.Random()]
+        self.sources = {"draws": [np.random.random, *(generator.random for generator in local)]}
 
     def reset(self, *, seed=None, options=None):
         if self.reseeds:
@@ -161,7 +162,7 @@ def noisy():
 
 
 class Console(gymnasium.Env):
-    """Dials and a small screen. Action 2 is illegal, and pays 100."""
+    """Dials and a small screen. Action 2 is illegal, and its reward is 100."""
 
     action_space = gymnasium.spaces.Discrete(3)
     observation_space = gymnasium.spaces.Dict(

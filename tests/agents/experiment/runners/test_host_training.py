@@ -181,7 +181,7 @@ def test_a_simulators_error_ends_it_with_the_cause_and_it_resumes(loop, monkeypa
         train(settings={"env.breaks_at": 11}, loop=loop, checkpoint_every=4, out="a")
     assert not [one for one in threading.enumerate() if one.name == "shoal actor"]
     assert pd.read_csv("a/train.csv")["step"].tolist() == [4, 8]
-    monkeypatch.setenv("SOUND", "")
+    monkeypatch.setenv("REPAIRED", "")
     runs = experiment.resume("a", **COUNT, verbose=False)
     assert runs.training["step"].tolist() == [4, 8, 12, 16]
 
