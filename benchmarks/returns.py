@@ -107,7 +107,7 @@ def baseline(name: str, episodes: int, heuristic: Heuristic | None = None) -> fl
             agent="random", env=env, steps=1, eval_episodes=episodes, eval_actions="sampled"
         ),
     )
-    ((_, played),) = sources.evaluator(agent, entry, 1, protocol, jax.devices()).play([entry])
+    ((_, played),) = sources.evaluator(agent, entry, 1, protocol, jax.devices()).evaluate([entry])
     return float(played.returns.mean())
 
 

@@ -18,7 +18,7 @@ import speed
 from shoal import envs
 from shoal.agents import experiment
 from shoal.agents.experiment.common import system
-from shoal.agents.experiment.training import api
+from shoal.agents.experiment.training import trainer
 from shoal.blocks.types import HostEnv, Pool, PoolStep
 
 PARTS = ("simulator", "inference", "learning", "waiting")
@@ -111,7 +111,7 @@ def exchange() -> None:
         ("impala", "envpool:Pong-v5"),
     ):
         request = {"agent": agent, "env": env, "steps": 10**6, "split": "data", "devices": 2}
-        (layout,) = api.prepare(request, None, resume=False).layouts
+        (layout,) = trainer.prepare(request, None, resume=False).layouts
         text = layout.program.compile(layout.placement).step.as_text()
         results = re.findall(r"= (.*?) all-reduce(?:-start)?\(", text)
         shapes = [shape for text in results for shape in re.findall(r"32\[([\d,]*)\]", text)]

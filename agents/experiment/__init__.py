@@ -1,22 +1,24 @@
-"""Every side effect: planning, simulators, the run directory, trained policies and reports.
+"""Training, searching and reporting: everything that has a side effect.
 
-`train`, `resume` and `load` give `Runs`, which give tables and `Policy` objects. `report` turns any
-number of them into statistics and figures. `search` finds settings, and `report_searches` shows
-how. The binaries are thin layers over these.
+`train`, `resume` and `load` return `Runs`, which have tables and `Policy` objects. `search` finds
+settings. `report` and `report_searches` turn results into statistics and figures. The binaries use
+only these names. BUILD.md has a map of the packages.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 from shoal.agents.experiment.common.system import use_devices
-from shoal.agents.experiment.config.options import Option
+from shoal.agents.experiment.config.callbacks import Record
+from shoal.agents.experiment.config.help_text import describe_settings
+from shoal.agents.experiment.config.options import Effect, Option
 from shoal.agents.experiment.config.run_options import RunOptions
+from shoal.agents.experiment.config.search_options import SearchOptions
 from shoal.agents.experiment.results.policies import Policy, load_policy
 from shoal.agents.experiment.results.runs import Run, Runs, load
 from shoal.agents.experiment.runners.distributed.cluster import use_machines
-from shoal.agents.experiment.runners.metrics_log import Record
-from shoal.agents.experiment.training.api import resume, train
-from shoal.agents.experiment.tuning.api import search
+from shoal.agents.experiment.training.api import describe_training, follow, resume, train
+from shoal.agents.experiment.tuning.api import describe_search, resume_search, search
 from shoal.agents.experiment.tuning.methods import Method, Problem, Proposal, Result
 from shoal.agents.experiment.tuning.objective import Objective
 from shoal.agents.experiment.tuning.outcomes import Search
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
     from shoal.agents.experiment.reporting.searches import SearchReport, is_search, report_searches
 
 __all__ = [
+    "Effect",
     "InputError",
     "Method",
     "Objective",
@@ -44,14 +47,20 @@ __all__ = [
     "RunOptions",
     "Runs",
     "Search",
+    "SearchOptions",
     "SearchReport",
     "Trial",
+    "describe_search",
+    "describe_settings",
+    "describe_training",
+    "follow",
     "is_search",
     "load",
     "load_policy",
     "report",
     "report_searches",
     "resume",
+    "resume_search",
     "search",
     "train",
     "use_devices",

@@ -50,6 +50,13 @@ def plain(value: Any) -> Any:
     return value if isinstance(value, str | int | float | None) else repr(value)
 
 
+def from_plain(value: Any) -> Any:
+    """The inverse of `plain`, for the value of a setting."""
+    if isinstance(value, list):
+        return tuple(value)
+    return float(value) if value in ("inf", "-inf", "nan") else value
+
+
 def as_json(value: Any, indent: int | None = 1) -> bytes:
     """Strict JSON, in which infinities and NaN are the texts "inf", "-inf" and "nan"."""
     return f"{json.dumps(plain(value), indent=indent)}\n".encode()

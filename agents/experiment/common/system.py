@@ -1,8 +1,6 @@
 """What experiments want of the process and its machine: its devices and its memory."""
 
-import concurrent.futures
 import contextlib
-import importlib
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -22,7 +20,7 @@ _SHARE_OF_FREE_MEMORY = 0.8
 
 
 def cores() -> int:
-    """The CPU cores that this process may use, within a container's quota."""
+    """Returns how many CPU cores this process may use, within a container's quota."""
     found = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     with contextlib.suppress(OSError, ValueError):
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
@@ -30,36 +28,27 @@ def cores() -> int:
     return found or 1
 
 
-@contextlib.contextmanager
-def importing(modules: Sequence[str], busy: int) -> Iterator[None]:
-    """Imports modules meanwhile, if `busy` cores leave one free. An error waits for their use."""
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        for name in modules if busy < cores() else ():
-            pool.submit(importlib.import_module, name)
-        yield
-
-
 def memory_quotas(membership: str, root: Path = Path("/sys/fs/cgroup")) -> Iterator[int]:
-    """The limits that a container or a scheduler has set, given the text of /proc/self/cgroup."""
+    """Yields the limits of a container or a scheduler, given the text of /proc/self/cgroup."""
     for line in membership.splitlines():
         _, controllers, group = line.split(":", 2)
         name = "memory.limit_in_bytes" if controllers else "memory.max"
-        own = Path(group.lstrip("/"))
-        for level in (own, *own.parents) if controllers in ("", "memory") else ():
+        path = Path(group.lstrip("/"))
+        for level in (path, *path.parents) if controllers in ("", "memory") else ():
             with contextlib.suppress(OSError, ValueError):
                 yield int((root / controllers / level / name).read_text())
 
 
 def free_memory(devices: Sequence[Any]) -> int:
-    """The bytes that runs may take on these devices, if the user sets no limit."""
+    """Returns the bytes that runs may take on these devices, if the user sets no limit."""
     reports = [device.memory_stats() or {} for device in devices]
-    if devices[0].platform != "cpu" and all("bytes_limit" in one for one in reports):
-        free = len(devices) * min(one["bytes_limit"] - one["bytes_in_use"] for one in reports)
+    if devices[0].platform != "cpu" and all("bytes_limit" in stats for stats in reports):
+        free = len(devices) * min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in reports)
     else:
-        free, own = psutil.virtual_memory().available, psutil.Process().memory_info().rss
+        free, used = psutil.virtual_memory().available, psutil.Process().memory_info().rss
         with contextlib.suppress(OSError):
             quotas = memory_quotas(Path("/proc/self/cgroup").read_text())
-            free = min([free, *(quota - own for quota in quotas)])
+            free = min([free, *(quota - used for quota in quotas)])
     return max(int(free * _SHARE_OF_FREE_MEMORY), 1)
 
 
@@ -81,13 +70,16 @@ def split_cpu(at_least: int = 1) -> None:
 
 
 def use_devices(count: int | str | None = None) -> list[Any]:
-    """The devices to run on: every accelerator, or else one for each CPU core.
+    """Chooses the devices to run on: every accelerator, or else one for each CPU core.
 
     JAX fixes its devices when it starts, and importing gymnax or Jumanji starts it. `train` and
     `load` call this first. Call it yourself at the top of a script that uses JAX before them.
 
     Args:
       count: how many to use, in place of all.
+
+    Returns:
+      This process's devices.
     """
     count = None if count is None else parsing.count("devices", count, 1, MAX_DEVICES)
     split_cpu(count or 1)
@@ -101,5 +93,5 @@ def use_devices(count: int | str | None = None) -> list[Any]:
 
 
 def processes() -> int:
-    """How many train together. Asking does not start JAX."""
+    """Returns how many processes train together. Asking does not start JAX."""
     return jax.process_count() if jax.distributed.is_initialized() else 1

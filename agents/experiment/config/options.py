@@ -137,13 +137,25 @@ class Options:
         return cls(**{name: values[name] for name in cls.describe() if name in values})
 
 
-def given(options: Mapping[str, Any], function: Callable[..., Any]) -> dict[str, Any]:
-    """Returns the options that are not None. Raises `InputError` if `function` lacks one."""
+def given_options(
+    function: Callable[..., Any], options: Mapping[str, Any], with_defaults: bool = False
+) -> dict[str, Any]:
+    """Returns the options that are not None. Raises `InputError` if `function` lacks one.
+
+    `with_defaults` adds the defaults of the others, so that resuming compares those too.
+    """
     known = inspect.signature(function).parameters
     for name in options.keys() - known.keys():
         hint = did_you_mean(name, known, f"See help({function.__name__}).")
         raise InputError(f"{function.__name__} has no option {name!r}. {hint}")
-    return {name: value for name, value in options.items() if value is not None}
+    defaults = {name: p.default for name, p in known.items() if with_defaults}
+    pairs = (*defaults.items(), *options.items())
+    return {name: value for name, value in pairs if value is not None and value is not UNSET}
+
+
+def missing_flags(declared: Mapping[str, Option], given: Mapping[str, Any]) -> str:
+    """Lists the flags of the required options that were not given."""
+    return ", ".join(f"--{n}" for n, d in declared.items() if d.default is UNSET and n not in given)
 
 
 def accepts(
@@ -166,7 +178,7 @@ def accepts(
             textwrap.fill(f"{n}: {d.help}", 92, subsequent_indent="  ") for n, d in added.items()
         )
         listed = textwrap.indent("\n".join(lines), "  ")
-        function.__doc__ = f"{inspect.getdoc(function)}\n\nKeyword Args:\n{listed}"
+        function.__doc__ = f"{inspect.cleandoc(function.__doc__ or '')}\n\nKeyword Args:\n{listed}"
         return function
 
     return decorate

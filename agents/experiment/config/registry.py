@@ -42,7 +42,7 @@ AGENTS = {
 }
 
 _DATA = (int, float, str, tuple, type(None))
-_COLUMNS_OF_RUNS = {
+_COLUMNS_OF_RUNS = (
     "run",
     "seed",
     "status",
@@ -50,7 +50,7 @@ _COLUMNS_OF_RUNS = {
     "eval_return",
     "train_return",
     "configuration",
-}
+)
 
 
 class Rule(NamedTuple):
@@ -67,14 +67,16 @@ class Rule(NamedTuple):
         """All of its settings: the traced ones, then those of `Config`."""
         fields = settings.describe(self.Hypers) | settings.describe(self.Config)
         # Any other field, such as a function, is code: no flag sets it, and no file holds it.
-        declared = {name: one for name, one in fields.items() if isinstance(one.default, _DATA)}
+        declared = {
+            name: field for name, field in fields.items() if isinstance(field.default, _DATA)
+        }
         return declared | {
             name: dataclasses.replace(declared[name], default=default)
             for name, default in self.defaults.items()
         }
 
     def split(self, values: Mapping[str, Any]) -> tuple[Any, Any]:
-        """Its `Config` and `Hypers` from a mapping of settings. Missing ones take defaults."""
+        """Makes its `Config` and `Hypers` from some settings. Missing ones take their defaults."""
         values = {**self.defaults, **values}
         config, hypers = (
             cls(**{name: values[name] for name in settings.describe(cls) if name in values})
@@ -82,28 +84,25 @@ class Rule(NamedTuple):
         )
         return config, hypers
 
-    @property
-    def plans(self) -> bool:
-        """Whether it searches, and so takes the env's step function."""
-        return "env_step" in inspect.signature(self.make).parameters
-
     def build(
         self, spec: EnvSpec, config: Any, env: Env | HostEnv | None = None, **parts: Any
     ) -> Agent:
-        """The agent, with those of `network`, `optimizer` and `axis_name` that are not None."""
+        """Makes the agent, with any `network`, `optimizer` and `axis_name` that is not None."""
         given = {name: part for name, part in parts.items() if part is not None}
-        if self.plans:
-            if isinstance(env, HostEnv):
+        signature = inspect.signature(self.make)
+        if "env_step" in signature.parameters:
+            if env and not hasattr(env, "step"):
                 raise InputError(
                     f"{self.name} searches by stepping copies of the env's state, which a "
                     "simulator on the host does not give. Use an env in JAX, or another agent."
                 )
-            given["env_step"] = env and env.step
+            given["env_step"] = getattr(env, "step", None)
         try:
-            inspect.signature(self.make).bind(spec, config, **given)
+            signature.bind(spec, config, **given)
         except TypeError as error:
             wanted = ", ".join(["spec", "config", *given])
-            why = " split=data needs axis_name." if "axis_name" in str(error) else ""
+            lacks_axis = "axis_name" in given and "axis_name" not in signature.parameters
+            why = " split=data needs axis_name." if lacks_axis else ""
             raise InputError(
                 f"{self.name} must have make({wanted}), but it {error}.{why}"
             ) from None
@@ -111,12 +110,12 @@ class Rule(NamedTuple):
 
 
 def rule(agent: Any) -> Rule:
-    """The rule for a built-in name, `import:MODULE`, or anything with Config, Hypers and make."""
+    """Finds the rule for a built-in name, `import:MODULE`, or an object that is one."""
     defaults = {}
     if not isinstance(agent, str):
-        own = getattr(agent, "__name__", type(agent).__name__)
-        built_in = {f"shoal.agents.{one.module}": one.module for one in AGENTS.values()}
-        name, source = built_in.get(own, f"python:{own}"), agent
+        module = getattr(agent, "__name__", type(agent).__name__)
+        built_in = {f"shoal.agents.{entry.module}": entry.module for entry in AGENTS.values()}
+        name, source = built_in.get(module, f"python:{module}"), agent
     elif agent.startswith(imports.PREFIX):
         name, source = agent, imports.load(agent)
         if inspect.isfunction(source) and source.__name__ == "make":
@@ -142,16 +141,16 @@ def rule(agent: Any) -> Rule:
     if not {"num_envs", "unroll_length"} <= settings.describe(source.Config).keys():
         raise InputError(f"{name}'s Config needs the fields num_envs and unroll_length.")
     found = Rule(name, source.Config, source.Hypers, source.make, defaults)
-    for taken in found.settings.keys() & _COLUMNS_OF_RUNS:
+    for taken in found.settings.keys() & {*_COLUMNS_OF_RUNS}:
         raise InputError(f"{name} cannot have a setting named {taken!r}: runs.csv has that column.")
     return found
 
 
 def able_to_act(env: Env | HostEnv) -> list[str]:
-    """The built-in agents that can handle an env and its actions."""
+    """Returns the built-in agents that can handle an env and its actions."""
     able = []
-    for one in map(rule, AGENTS):
+    for known in map(rule, AGENTS):
         with contextlib.suppress(InputError):
-            one.build(env.spec, one.split({})[0], env)
-            able.append(one.name)
+            known.build(env.spec, known.split({})[0], env)
+            able.append(known.name)
     return able

@@ -15,6 +15,8 @@ import psutil
 from shoal.blocks.errors import InputError
 from shoal.envs import imports
 
+PARTS = ("agent", "env", "network", "optimizer")
+
 # Taken now, because a forked process has the modules of its parent.
 _STARTED = psutil.Process().create_time()
 
@@ -32,10 +34,10 @@ def is_own(name: str) -> bool:
 def require(subject: object, saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
     """Raises `InputError` for the parts that were the user's own, and are None in `given`.
 
-    Code that a file names is never imported on its say-so.
+    A name in a file never makes Shoal import code.
     """
-    own = [part for part in ("agent", "env") if is_own(saved[part])] + saved["own_parts"]
-    if absent := [part for part in own if part in given and given[part] is None]:
+    users = [part for part in ("agent", "env") if is_own(saved[part])] + saved["own_parts"]
+    if absent := [part for part in users if part in given and given[part] is None]:
         names = {part: saved.get(part, "") for part in absent}
         flags = [f"--{part}={name}" for part, name in names.items() if is_imported(name)]
         in_python = f"from Python, as {', '.join(f'{part}=...' for part in absent)}"
@@ -47,14 +49,14 @@ def require(subject: object, saved: Mapping[str, Any], given: Mapping[str, Any])
 
 
 def _files(root: Path, module: str) -> Iterator[Path]:
-    """The source files under `root` that importing a dotted name would run."""
+    """Yields the source files under `root` that importing a dotted name would run."""
     for part in filter(None, module.split(".")):
         root /= part
         yield from filter(Path.is_file, (root / "__init__.py", root.with_suffix(".py")))
 
 
 def _imported_by(source: Path, root: Path) -> Iterator[Path]:
-    """The files under `root` that a file's import statements name."""
+    """Yields the files under `root` that a file's import statements name."""
     try:
         tree = ast.parse(source.read_bytes())
     except (SyntaxError, ValueError):
@@ -85,8 +87,8 @@ def _sources(name: str) -> dict[Path, ModuleType | None]:
         for other in _imported_by(source, root):
             if other not in found and not other.is_relative_to(root / "shoal"):
                 found.append(other)
-    names = (os.path.relpath(one.with_suffix(""), root).replace(os.sep, ".") for one in found)
-    loaded = (sys.modules.get(one.removesuffix(".__init__")) for one in names)
+    names = (os.path.relpath(path.with_suffix(""), root).replace(os.sep, ".") for path in found)
+    loaded = (sys.modules.get(name.removesuffix(".__init__")) for name in names)
     return dict(zip(found, loaded, strict=True))
 
 
@@ -100,7 +102,7 @@ def _digest(name: str) -> str:
     parts = [*map(Path.read_bytes, sources)] or [os.urandom(16)]
     modules = [*filter(None, sources.values())]
     since = min((imports.LOADED_AFTER.get(m.__name__, _STARTED) for m in modules), default=_STARTED)
-    # Unlike the time of modification, this one also moves when an older file is put back.
+    # Unlike the time of modification, this path also moves when an older file is put back.
     if any(path.stat().st_ctime > since for path in sources):
         # A reload gives a module a new spec, and so a new mark.
         parts += [vars(m.__spec__ or m).setdefault("_shoal_mark", os.urandom(16)) for m in modules]
@@ -108,5 +110,5 @@ def _digest(name: str) -> str:
 
 
 def digests(names: Iterable[str]) -> dict[str, str]:
-    """A digest for each imported name. Two are equal only if the code that runs is the same."""
+    """Returns a digest for each imported name. Two are equal only if the same code runs."""
     return {name: _digest(name) for name in names if is_imported(name)}

@@ -12,8 +12,8 @@ import pandas as pd
 from shoal.agents.experiment.common import console, files, parsing
 from shoal.agents.experiment.config.sweeps import ENV
 from shoal.agents.experiment.reporting import figures, labels, write
-from shoal.agents.experiment.tuning import populations, records, setups
-from shoal.agents.experiment.tuning.methods import BASELINE, Result
+from shoal.agents.experiment.tuning import records, setups
+from shoal.agents.experiment.tuning.methods import BASELINE, Result, pbt
 from shoal.agents.experiment.tuning.outcomes import Search
 from shoal.blocks.errors import InputError
 
@@ -128,7 +128,7 @@ class _StoredSearch:
         won, start = set(), 0
         rounds = self.batches if self.arguments["method"] == "pbt" else []
         if rounds and self.winner and self.winner.trial != BASELINE:
-            won = {(r.trial, r.stop) for r in populations.schedule(rounds, self.winner.trial)}
+            won = {(r.trial, r.stop) for r in pbt.schedule(rounds, self.winner.trial)}
         for results in rounds:
             for trial, settings, stop, _, score, _ in results:
                 row = {"trial": trial, "start": start, "stop": max(stop, start), "score": score}
@@ -166,7 +166,9 @@ def _notes(searches: Mapping[str, _StoredSearch]) -> Iterator[str]:
     # Repeats differ in their seeds, and agents in their spaces, and can be compared all the same.
     free = ("agent", "first_seed", "eval_seed", "space", "tuned")
     for task, (first, *others) in by_task.items():
-        names = (name for name in setups.OF_SCORES if name not in free)
+        names = {
+            n: 0 for x in (first, *others) for n in setups.scoring_arguments(x) if n not in free
+        }
         if differ := [name for name in names if any(x[name] != first[name] for x in others)]:
             yield f"The searches on {task} differ in {', '.join(differ)}. Compare them with care."
 

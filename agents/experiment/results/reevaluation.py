@@ -53,7 +53,7 @@ class Stage:
         for name in settings:
             if not name.startswith(sweeps.ENV):
                 raise InputError(f"Only env.NAME settings can change after training, not {name!r}.")
-        menu = sweeps.Menu(None, self._recipe)
+        menu = sweeps.SettingsSchema(None, self._recipe)
         self._changes, self._is_same = menu.values(settings), self._recipe.name == trained_on
         # Another env takes those of the settings that it has.
         chosen = (*stored.manifest["given"], *stored.manifest["varying"])
@@ -74,7 +74,7 @@ class Stage:
     def env(self, run: int) -> Env | HostEnv:
         """A run's env. Raises `InputError` unless its policy fits it."""
         saved = self.stored.describe(run)["spec"]
-        env = self._recipe.make(**sweeps.of_env(self._settings(run)))
+        env = self._recipe.make(**sweeps.env_settings(self._settings(run)))
         env = env_specs.as_trained(env, saved)
         trained = _shapes(env_specs.spec_from_json(saved))
         if env_specs.missed_mask(env, saved):  # Its policy can keep to the mask all the same.
@@ -103,7 +103,7 @@ def batches(
     members: dict[Any, list[tuple[int, Env | HostEnv]]] = {}
     stored = stage.stored
     for run, env in zip(runs, map(stage.env, runs), strict=True):
-        members.setdefault((stored.slots[run][0], planning.program(env)), []).append((run, env))
+        members.setdefault((stored.slots[run][0], planning.env_key(env)), []).append((run, env))
 
     def entries(template: Any, due: dict[int, dict[int, Env | HostEnv]]) -> Iterator[Snapshot]:
         for at, alive in sorted(due.items()):
@@ -150,7 +150,7 @@ def _floors(stage: Stage, chosen: RunOptions, table: pd.DataFrame) -> pd.Series:
     stored, tasks = stage.stored, {}
     for run in table["run"].unique():
         played = stored.settings(run) | stage.conditions(run, chosen)
-        tasks[run] = parsing.label(sweeps.of_env(played))
+        tasks[run] = parsing.label(sweeps.env_settings(played))
     means = mean_returns(table)
     lowest = means[np.isfinite(means)].groupby("run").min().reindex([*tasks])
     return np.fmin(lowest, stored.lowest_returns[[*tasks]]).groupby(tasks).transform("min")

@@ -8,7 +8,6 @@ import bisect
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +15,7 @@ import jax
 from shoal.agents.experiment.common import console, parsing, pytrees, system
 from shoal.agents.experiment.config.planning import Plan
 from shoal.agents.experiment.config.scaling import Scaling
+from shoal.agents.experiment.runners import sources
 from shoal.agents.experiment.runners.programs import Program
 from shoal.blocks.errors import InputError
 from shoal.blocks.parallel import Placement
@@ -30,12 +30,10 @@ _COPIES_WHILE_SAVING = 4
 # small ones do, for which a call of their own would cost more.
 _SHARED_BATCH_BYTES = 2 * 2**20
 _MOST_PADDING = 1.02
-# From a host env: the one being collected, the one before it, and that as the learner has it.
-_COPIES_OF_A_ROLLOUT = 3
 
 
 class Footprint(NamedTuple):
-    """One run's bytes: what it holds throughout, and what it needs more while it is computed."""
+    """One run's bytes: what it holds throughout, and what it needs besides during a step."""
 
     state: int
     work: int
@@ -48,7 +46,7 @@ class Layout(NamedTuple):
       program: its loop.
       footprint: that of each of its runs.
       wave: the most runs that train at once, over all processes.
-      placement: of each batch.
+      placement: that of each batch.
       peak: the bytes that a wave adds to what each process holds anyway.
     """
 
@@ -60,12 +58,12 @@ class Layout(NamedTuple):
 
 
 def limit(plan: Plan) -> int:
-    """The bytes that a wave may take, over all devices."""
-    return plan.memory_limit or system.free_memory(plan.devices)
+    """Returns the bytes that a wave may take, over all devices."""
+    return plan.options.memory_limit or system.free_memory(plan.devices)
 
 
 def _round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
+    return math.ceil(number / multiple) * multiple
 
 
 def _peak(footprint: Footprint, runs: int, scaling: Scaling) -> int:
@@ -76,96 +74,91 @@ def _peak(footprint: Footprint, runs: int, scaling: Scaling) -> int:
     return held + used * placement.width * footprint.work + saving
 
 
-def _batch(footprint: Footprint, whole: Placement) -> int:
+def _batch_size(footprint: Footprint, wave: Placement) -> int:
     """On an accelerator, the whole wave. On a CPU, the most runs that stay small and pad little."""
-    if whole.devices[0].platform != "cpu":
-        return whole.num_runs
-    most, needed = max(_SHARED_BATCH_BYTES // footprint.state, 1), whole.per_device
+    if wave.devices[0].platform != "cpu":
+        return wave.num_runs
+    most, needed = max(_SHARED_BATCH_BYTES // footprint.state, 1), wave.per_device
     sizes = range(min(most, needed), 0, -1)
     size = next(size for size in sizes if _round_up(needed, size) <= _MOST_PADDING * needed)
-    return size if whole.axis_name else size * len(whole.devices)
+    return size if wave.axis_name else size * len(wave.devices)
 
 
-def _guess(program: Program, allowed: int) -> Footprint:
+def _guess(program: Program, allowed: float) -> Footprint:
     """The footprint from shapes alone. A step whose state is too large already is not traced."""
     state = pytrees.num_bytes(program.state)
     if state > allowed:
         return Footprint(state, 0)
-    state += pytrees.num_bytes(program.metrics)
-    if program.is_hosted:
-        state += _COPIES_OF_A_ROLLOUT * math.prod(program.wiring.shape) * program.wiring.row_bytes
+    state += pytrees.num_bytes(program.metrics) + program.source.rollout_bytes(program)
     return Footprint(state, _ARRAYS_AT_ONCE * program.largest_array)
 
 
 def _footprint(program: Program, allowed: int) -> Footprint:
-    guess = _guess(program, allowed)
-    at_once = program.plan.scaling.place(len(program.group.runs)).width
-    is_small = guess.work * at_once <= _ARRAYS_AT_ONCE * _GUESS_UP_TO
-    if (is_small and _peak(guess, 1, program.plan.scaling) <= allowed) or (
-        guess.state > allowed or guess.work > 1000 * max(allowed, _GUESS_UP_TO)
-    ):
+    guess, scaling, placement = (
+        _guess(program, allowed),
+        program.plan.scaling,
+        program.one_per_device,
+    )
+    work = guess.work * scaling.place(len(program.group.runs)).width
+    surely_fits = work <= _ARRAYS_AT_ONCE * _GUESS_UP_TO and _peak(guess, 1, scaling) <= allowed
+    cannot_fit = guess.state > allowed or guess.work > 1000 * max(allowed, _GUESS_UP_TO)
+    # On GPUs, a program that spans processes must be compiled by all of them at once.
+    if surely_fits or cannot_fit or placement.devices != placement.local_devices:
         return guess
-    if program.one_on_each.devices != program.one_on_each.local_devices:
-        return guess  # On GPUs, a program that spans processes is compiled by all of them at once.
-    compiled = program.compile(program.one_on_each)
-    needs = (one.memory_analysis().temp_size_in_bytes for one in (compiled.init, compiled.step))
+    compiled = program.compile(placement)
+    needs = (part.memory_analysis().temp_size_in_bytes for part in (compiled.init, compiled.step))
     return guess._replace(work=max(needs))
 
 
-def _halved(program: Program) -> Iterator[tuple[str, Program]]:
-    """For each setting that is a size and can be halved, the program with half of it."""
+def _savings(program: Program, allowed: float) -> dict[str, float]:
+    """For each setting that is a size, the share of a run's memory that halving it saves."""
     plan, group = program.plan, program.group
+    whole, savings = sum(_guess(program, allowed)), {}
     for name, value in vars(group.config).items():
         if type(value) is int and value > 1:
             half: Any = value // 2
         elif type(value) is tuple and value and all(type(size) is int for size in value):
-            half = tuple(-(-size // 2) for size in value)
+            half = tuple(math.ceil(size / 2) for size in value)
         else:
             continue
         with contextlib.suppress(InputError):
             config = dataclasses.replace(group.config, **{name: half})
-            agent = plan.rule.build(
-                group.env.spec, config, group.env, **plan.parts, axis_name=plan.scaling.axis_name
-            )
-            yield name, Program(plan, group._replace(config=config, agent=agent))
+            smaller = group._replace(config=config, agent=plan.build_agent(config, group.env))
+            savings[name] = 1 - sum(_guess(sources.program(plan, smaller), allowed)) / whole
+    return savings
 
 
-def _refusal(program: Program, footprint: Footprint, allowed: int) -> InputError:
-    # With nothing allowed, only the state is weighed, which is quick.
-    weighed = 0 if footprint.state > footprint.work else 2**100
-    usual, savings = sum(_guess(program, weighed)), {}
-    for name, smaller in _halved(program):
-        with contextlib.suppress(InputError):
-            savings[name] = usual - sum(_guess(smaller, weighed))
-    best = max(savings.values(), default=0)
-    names = [name for name, saved in savings.items() if saved > max(best / 2, usual / 20)]
-    chosen = (*program.plan.choices.fixed, *program.plan.choices.varying)
-    names = [name for name in names if name in chosen] or names
-    values = (f"{name} (now {parsing.text(getattr(program.group.config, name))})" for name in names)
+def _too_large(program: Program, footprint: Footprint, allowed: int) -> InputError:
+    plan, config = program.plan, program.group.config
+    # With nothing allowed, only the state is measured, which is quick.
+    savings = _savings(program, 0 if footprint.state > footprint.work else math.inf)
+    enough = max(max(savings.values(), default=0) / 2, 0.05)
+    names = [name for name, saved in savings.items() if saved > enough]
+    names = [n for n in names if n in (*plan.choices.fixed, *plan.choices.varying)] or names
+    values = (f"{name} (now {parsing.text(getattr(config, name))})" for name in names)
     remedy = f"Lower {' or '.join(values)}" if names else "Use a smaller network or env"
-    source = "memory_limit is" if program.plan.memory_limit else "the memory that is free allows"
-    needs = console.format_size(_peak(footprint, 1, program.plan.scaling))
+    source = "memory_limit is" if plan.options.memory_limit else "the memory that is free allows"
     return InputError(
-        f"One run needs about {needs}, and {source} {console.format_size(allowed)}. {remedy}, or "
-        "give a higher memory_limit."
+        f"One run needs about {console.format_size(_peak(footprint, 1, plan.scaling))}, and "
+        f"{source} {console.format_size(allowed)}. {remedy}, or give a higher memory_limit."
     )
 
 
 def lay_out(program: Program, allowed: int, at_least: int = 1) -> Layout:
-    """The fewest waves that fit, of even sizes, for the group's runs or else for `at_least`.
+    """Finds the fewest waves of even size that fit, for the group's runs or else for `at_least`.
 
     Raises `InputError` if one run does not fit.
     """
     scaling = program.plan.scaling
-    runs = -(-max(len(program.group.runs), at_least) // scaling.teams)
+    runs = math.ceil(max(len(program.group.runs), at_least) / scaling.num_shares)
     footprint = _footprint(program, allowed)
     if _peak(footprint, 1, scaling) > allowed:
-        raise _refusal(program, footprint, allowed)
+        raise _too_large(program, footprint, allowed)
     # Room is left for resuming, which holds one of a run's arrays twice for a moment.
     room = allowed - max(map(pytrees.num_bytes, jax.tree.leaves(program.state)))
     most = bisect.bisect(range(2, runs + 1), room, key=lambda n: _peak(footprint, n, scaling)) + 1
     side_by_side = 1 if scaling.replicas else len(scaling.learners)
-    wave = min(_round_up(-(-runs // -(-runs // most)), side_by_side), most)
-    batch = wave if program.is_hosted else _batch(footprint, scaling.place(wave))
+    wave = min(_round_up(pytrees.even_size(runs, most), side_by_side), most)
+    batch = wave if program.source.one_batch else _batch_size(footprint, scaling.place(wave))
     peak = _peak(footprint, wave, scaling)
-    return Layout(program, footprint, wave * scaling.teams, scaling.place(batch), peak)
+    return Layout(program, footprint, wave * scaling.num_shares, scaling.place(batch), peak)

@@ -1,143 +1,196 @@
-"""A group's loop as XLA programs, and the shapes of what they hold."""
+"""A group's training loop as XLA programs, and the shapes of what they hold."""
 
+import collections
 import concurrent.futures
 import copy
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.extend
 import numpy as np
 
 from shoal.agents.experiment.common import compilation, pytrees
+from shoal.agents.experiment.common.pytrees import Arrays
 from shoal.agents.experiment.config.planning import Group, Plan
-from shoal.agents.experiment.runners.host.transfers import Acting, Wiring
-from shoal.blocks import loops, parallel
+from shoal.blocks import parallel
+from shoal.blocks.loops import RunState
 from shoal.blocks.parallel import Placement
-from shoal.blocks.types import Clock, HostEnv, PyTree
+from shoal.blocks.types import Key, PyTree
 
 # A chunk's metrics wait on the device in a buffer of this many iterations.
 MAX_CHUNK = 256
 # A run whose state has fewer bytes is initialised in a moment, even by code that is not optimised.
-_SMALL = 2**20
+_SMALL_STATE = 2**20
 
 
 class Compiled(NamedTuple):
-    """The `init` and `step` of a `parallel.Population`, and (states, clock) -> policy params.
+    """A group's programs for batches of one size.
 
-    For a host env, `step` is (states, clock, feed) -> (states, metrics), for one iteration. The
-    feed comes from `actors`, which `brief` gives their weights: (states, (clock, ahead)) -> briefs.
+    Attributes:
+      placement: where a batch's runs are.
+      init: ((seeds, hypers, env params), ()) -> states.
+      step: (states, what the source feeds it) -> (states, metrics).
+      policy: (states, clock) -> policy params.
+      extras: whatever else the source has compiled.
     """
 
     placement: Placement
     init: Any
     step: Any
     policy: Any
-    brief: Any = None
-    actors: Sequence[Acting] = ()
+    extras: Any
+
+
+class Wave(Protocol):
+    """Some of a group's runs, in memory and all at the same iteration.
+
+    Attributes:
+      num_batches: how many calls of the compiled program an iteration takes.
+      seconds: any finer timers than the manifest always has.
+    """
+
+    num_batches: int
+    seconds: collections.Counter[str]
+
+    def advance(
+        self, start: int, stop: int, should_stop: Callable[[], bool] = bool
+    ) -> dict[str, np.ndarray]:
+        """Trains through these iterations, and returns their metrics, each [run, iteration].
+
+        It may end early once `should_stop` is true, and returns no metrics if it did nothing.
+        """
+
+    def policies(self, iteration: int) -> Iterator[PyTree]:
+        """Yields each run's policy params."""
+
+    def states(self) -> Iterator[Arrays]:
+        """Yields each run's state, like `Program.stored_state`. The next `advance` may reuse it."""
+
+    def close(self) -> None:
+        """Stops any threads and simulators."""
+
+
+class Source(Protocol):
+    """Where one group's rollouts come from. `sources` chooses it.
+
+    Attributes:
+      saves_envs: whether a run's state holds its envs, so that episodes continue after a pause.
+      one_batch: whether a wave's runs must all be in one batch.
+      max_steps: where evaluation cuts an episode if neither the env nor the user sets a limit.
+    """
+
+    saves_envs: bool
+    one_batch: bool
+    max_steps: int
+
+    def init(self, key: Key, hypers: Any, env_params: PyTree) -> RunState:
+        """Returns one run's first state."""
+
+    def step(self, program: "Program", placement: Placement) -> tuple[parallel.Mapped, Any]:
+        """Returns the step of a batch, and examples of its arguments after the states."""
+
+    def compile_extras(self, program: "Program", placement: Placement, states: PyTree) -> Any:
+        """Compiles what else its waves need, given the shapes of a batch's states."""
+
+    def rollout_bytes(self, program: "Program") -> int:
+        """Returns the memory that one run's rollouts take outside the step."""
+
+    def describe(self, plan: Plan, placement: Placement) -> dict[str, str]:
+        """Returns what the printed plan should add to its lines, by their names."""
+
+    def wave(
+        self,
+        program: "Program",
+        compiled: Compiled,
+        runs: Sequence[int],
+        states: Iterator[Arrays] | None,
+    ) -> Wave:
+        """Starts some runs, or restores them from what `Wave.states` yielded. Close it after."""
 
 
 def _largest_array(jaxpr: Any) -> int:
-    """The bytes of the largest array that a traced function makes."""
     made = (var.aval for equation in jaxpr.eqns for var in equation.outvars)
-    sizes = [pytrees.num_bytes(one) for one in made if hasattr(one, "shape")]
+    sizes = [pytrees.num_bytes(aval) for aval in made if hasattr(aval, "shape")]
     return max([0, *sizes, *map(_largest_array, jax.extend.core.subjaxprs(jaxpr))])
 
 
-def _of_one_run(shapes: PyTree) -> PyTree:
+def _one_run(shapes: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[2:], x.dtype), shapes)
 
 
 class Program:
-    """Traces and compiles one group's loop, each when it is first needed.
+    """Traces and compiles one group's loop, each part when it is first needed.
 
     Shapes come from a trace of one run on each device. JAX keeps that trace, and uses it for any
     number of runs on the same devices.
+
+    Attributes:
+      evaluators: a cache for those that have been compiled for this program.
     """
 
-    def __init__(self, plan: Plan, group: Group, at_least: int = 1) -> None:
+    def __init__(self, plan: Plan, group: Group, source: Source, at_least: int = 1) -> None:
         """`at_least` is how many runs to expect later, if the group has fewer."""
-        self.plan, self.group = plan, group
-        self.is_hosted, axis_name = isinstance(group.env, HostEnv), plan.scaling.axis_name
-        self._loop: Any
-        if isinstance(group.env, HostEnv):
-            self._loop = fed = loops.fed(group.agent, group.config, axis_name)
-            self._seeded = jax.jit(lambda seed, hypers, _: fed.init(jax.random.key(seed), hypers))
-        else:
-            self._loop = loop = loops.on_device(group.agent, group.env, group.config, axis_name)
-            self._seeded = jax.jit(lambda seed, *rest: loop.init(jax.random.key(seed), *rest))
+        self.plan, self.group, self.source = plan, group, source
+        self._seeded = jax.jit(lambda seed, *rest: source.init(jax.random.key(seed), *rest))
         used = plan.scaling.place(max(len(group.runs), at_least)).devices
-        self.one_on_each = plan.scaling.place(1 if axis_name else len(used))
+        self.one_per_device = plan.scaling.place(1 if plan.scaling.replicas else len(used))
         self._compiled: dict[Placement, Compiled] = {}
+        self.evaluators: dict[int, Any] = {}
 
     def for_runs(self, plan: Plan, group: Group) -> "Program":
-        """This program, as far as it is traced and compiled, for other runs of its kind."""
+        """Returns this program, as far as it is compiled, for other runs with its `program_key`."""
         other = copy.copy(self)
         other.plan, other.group = plan, group
         return other
 
     def arguments(self, runs: Sequence[int], placement: Placement) -> PyTree:
-        """What `init` takes for some runs, which need not fill the placement."""
+        """Returns what `init` takes for some runs, which need not fill the placement."""
         chosen = [(np.uint32(self.plan.seed(run)), self.plan.configuration(run)) for run in runs]
-        own = pytrees.stack([(seed, one.hypers, one.env.params) for seed, one in chosen])
-        return placement._replace(num_runs=len(runs)).split(own)
-
-    def span(self, start: int, stop: int) -> tuple[Clock, np.int32]:
-        """What `step` takes for these iterations, of which there are at most `MAX_CHUNK`."""
-        iterations = np.minimum(start + np.arange(MAX_CHUNK), stop - 1)
-        return self.group.budget.clock(iterations), np.int32(stop - start)
+        stacked = pytrees.stack([(seed, c.hypers, c.env.params) for seed, c in chosen])
+        return placement._replace(num_runs=len(runs)).split(stacked)
 
     def _policy(self, placement: Placement) -> parallel.Mapped:
         policy = self.group.agent.policy
         return parallel.over_runs(lambda s, clock: policy(s.agent, s.hypers, clock), placement)
 
     def _init(self, placement: Placement) -> parallel.Mapped:
-        return parallel.over_runs(lambda own, _: self._seeded(*own), placement)
-
-    def _step(self, placement: Placement) -> tuple[parallel.Mapped, tuple[PyTree, ...]]:
-        """The step, and an example of what it takes after the states."""
-        if not self.is_hosted:
-            return parallel.population(self._loop, placement).step, (self.span(0, 1),)
-        given = self.group.budget.clock(0), self.wiring.feed(placement)
-        return parallel.stepping(self._learn, placement), given
-
-    @functools.cached_property
-    def _learn(self) -> Any:
-        return jax.jit(self.wiring.learn)
-
-    @functools.cached_property
-    def wiring(self) -> Wiring:
-        """For a host env, what passes between its actors and the learner."""
-        shape = self.group.config.unroll_length, len(self.state.collector)
-        return Wiring(self._loop, self.group.agent.actor, self.group.env.spec, self.params, shape)
+        return parallel.over_runs(lambda per_run, _: self._seeded(*per_run), placement)
 
     @functools.cached_property
     def _init_trace(self) -> tuple[Any, PyTree]:
-        init = self._init(self.one_on_each)
-        arguments = self.arguments(self.group.runs[:1], self.one_on_each)
-        return jax.make_jaxpr(init, return_shape=True)(arguments, ())
+        arguments = self.arguments(self.group.runs[:1], self.one_per_device)
+        return jax.make_jaxpr(self._init(self.one_per_device), return_shape=True)(arguments, ())
 
     @functools.cached_property
     def _step_trace(self) -> tuple[Any, PyTree]:
-        step, given = self._step(self.one_on_each)
-        return jax.make_jaxpr(step, return_shape=True)(self._init_trace[1], *given)
+        step, arguments = self.source.step(self, self.one_per_device)
+        return jax.make_jaxpr(step, return_shape=True)(self._init_trace[1], *arguments)
 
     @functools.cached_property
     def state(self) -> PyTree:
         """The shapes of one run's state, or of each of its replicas'."""
-        return _of_one_run(self._init_trace[1])
+        return _one_run(self._init_trace[1])
+
+    @functools.cached_property
+    def stored_state(self) -> dict[str, Any]:
+        """`state` by name, with keys as integers, and a first axis over any replicas."""
+        state = jax.eval_shape(pytrees.without_keys, self.state)
+        if count := len(self.plan.scaling.replicas):
+            state = jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape), x.dtype), state)
+        return pytrees.by_name(state)
 
     @functools.cached_property
     def metrics(self) -> dict[str, Any]:
         """The shapes of one run's metrics from a chunk."""
-        return _of_one_run(self._step_trace[1][1])
+        return _one_run(self._step_trace[1][1])
 
     @functools.cached_property
     def params(self) -> PyTree:
         """The shapes of one run's policy params."""
-        policy, clock = self._policy(self.one_on_each), self.group.budget.clock(0)
-        return _of_one_run(jax.eval_shape(policy, self._init_trace[1], clock))
+        policy, clock = self._policy(self.one_per_device), self.group.budget.clock(0)
+        return _one_run(jax.eval_shape(policy, self._init_trace[1], clock))
 
     @functools.cached_property
     def first_memory(self) -> PyTree:
@@ -148,34 +201,22 @@ class Program:
     def largest_array(self) -> int:
         """The bytes of the largest array that one run's step names. XLA may never make it."""
         (call,) = (e for e in self._step_trace[0].eqns if "jaxpr" in e.params)
-        inner = jax.extend.core.subjaxprs(call.params["jaxpr"].jaxpr)
-        return max(map(_largest_array, inner))
+        return max(map(_largest_array, jax.extend.core.subjaxprs(call.params["jaxpr"].jaxpr)))
 
     def compile(self, placement: Placement, meanwhile: Callable[[], Any] = tuple) -> Compiled:
-        """The programs for a placement. XLA compiles each on one core, so `meanwhile` is free."""
+        """Compiles for a placement, once. XLA takes one core for each, so `meanwhile` is free."""
         if placement in self._compiled:
             meanwhile()
             return self._compiled[placement]
         compilation.make_room_for_programs()
-        (step, given), clock = self._step(placement), self.group.budget.clock(0)
-        actors: Sequence[Acting] = ()
+        (step, arguments), clock = self.source.step(self, placement), self.group.budget.clock(0)
         with concurrent.futures.ThreadPoolExecutor() as pool:
+            start: Any = functools.partial(pool.submit, compilation.build)
             init = self._init(placement).lower(self.arguments(self.group.runs[:1], placement), ())
-
-            def start(lowered: jax.stages.Lowered, fleeting: bool = False) -> Any:
-                return pool.submit(compilation.build, lowered, fleeting)
-
-            states, jobs = init.out_info, [start(init, pytrees.num_bytes(self.state) < _SMALL)]
-            jobs.append(start(step.lower(states, *given)))
-            jobs.append(start(self._policy(placement).lower(states, clock)))
-            if self.is_hosted:
-                brief = parallel.over_runs(self.wiring.give_brief, placement)
-                jobs.append(start(brief.lower(states, (clock, np.bool_(False)))))
-                copies = len(placement.local_devices) if placement.axis_name else 1
-                devices = self.plan.scaling.actors_beside(placement)
-                actors = self.wiring.compile_actors(placement.num_runs * copies, devices)
+            jobs = [start(init, pytrees.num_bytes(self.state) < _SMALL_STATE)]
+            jobs.append(start(step.lower(init.out_info, *arguments)))
+            jobs.append(start(self._policy(placement).lower(init.out_info, clock)))
+            extras = self.source.compile_extras(self, placement, init.out_info)
             meanwhile()
-            programs: list[Any] = [job.result() for job in jobs]
-        compiled = Compiled(placement, *programs)._replace(actors=actors)
-        self._compiled[placement] = compiled
-        return compiled
+            programs: list[Any] = [*(job.result() for job in jobs), extras]
+        return self._compiled.setdefault(placement, Compiled(placement, *programs))

@@ -1,4 +1,4 @@
-"""The run directory on disk. docs/run-directory.md gives its format.
+"""The run directory on disk. docs/run-directory.md has its format.
 
-`directory` writes one and `stored` reads one. The other modules each know one kind of file.
+`writer` writes one and `reader` reads one. The other modules each know one kind of file.
 """

@@ -29,15 +29,15 @@ from shoal.blocks.errors import InputError
 FOLDER = "checkpoint"
 NAME = re.compile(r"group-[0-9]+\.step-[0-9]+\.rows-[0-9]+-[0-9]+|paused-[0-9a-f]+")
 
-# When one of Orbax's writes fails, the others go on, and would put back a folder that is deleted.
+# When one of Orbax's writes fails, the others continue, and would put back a deleted folder.
 _SECONDS_TO_SETTLE = 1.0
 _ONE_AT_A_TIME = threading.Lock()
 _PLAIN = re.compile(r"[\w .,=/-]*")
 _CONTENTS = "contents.json"
-_FORM = {
-    "arrays": [{"name": str, "shape": [int], "dtype": str}],
-    "stretches": [{"start": int, "stop": int, "pieces": int}],
-}
+_SCHEMA = schema.keys(
+    arrays=schema.list_of(name=str, shape=list[int], dtype=str),
+    stretches=schema.list_of(start=int, stop=int, pieces=int),
+)
 
 # The arrays that version 1 lacks, and which start at zero, by the array whose shape each has.
 _SINCE_VERSION_2 = {"collector/lanes/episode_return": "collector/lanes/return_remainder"}
@@ -74,13 +74,6 @@ def _cut(arrays: Arrays, number: int, pieces: int) -> Arrays:
         if start < stop:
             views[str(index)] = array.reshape(len(array), size)[:, start:stop]
     return views
-
-
-def _describe(arrays: Mapping[str, Any]) -> list[dict[str, Any]]:
-    return [
-        {"name": name, "shape": list(array.shape[1:]), "dtype": str(array.dtype)}
-        for name, array in arrays.items()
-    ]
 
 
 def _digest(folder: Path) -> str:
@@ -124,12 +117,12 @@ def _save(path: Path, arrays: Arrays) -> None:
     try:
         with _plainly_named(path) as plain:
             _checkpointer().save(plain, arrays)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError):
         time.sleep(_SECONDS_TO_SETTLE)
-        # TensorStore, under Orbax, reports what the system refused only in its message.
-        found = re.search(r"os_error_code='([0-9]+)'", str(error))
-        if code := int(found[1]) if found else getattr(error, "errno", None):
-            raise OSError(code, os.strerror(code), str(path.parents[1])) from error
+        # TensorStore, under Orbax, has no errno. A plain write of this size shows any that applies.
+        with files.naming(path.parents[1]), tempfile.TemporaryFile(dir=path.parent) as probe:
+            probe.write(bytes(pytrees.num_bytes(arrays)))
+            probe.flush()
         raise
 
 
@@ -141,18 +134,20 @@ def _load(path: Path, names: Iterable[str]) -> Arrays:
 
 
 def write(folder: Path, start: int, states: Iterable[Arrays]) -> str:
-    """Saves the state of each row from `start` on, whole or not at all. Gives its digest."""
-    partial, stretches = files.partial_path(folder), []
+    """Saves the state of each row from `start` on, whole or not at all. Returns its digest."""
+    partial, parts = files.partial_path(folder), []
     try:
         partial.mkdir(parents=True)
         for rows, arrays in pytrees.stack_in_pieces(start, states):
-            pieces = -(-pytrees.num_bytes(arrays) // pytrees.PIECE_BYTES)
+            pieces = math.ceil(pytrees.num_bytes(arrays) / pytrees.PIECE_BYTES)
             for number in range(pieces):
                 _save(_piece(partial, rows, number), _cut(arrays, number, pieces))
-            stretches.append({"start": rows.start, "stop": rows.stop, "pieces": pieces})
-        contents = {"arrays": _describe(arrays), "stretches": stretches}
-        versioned = {"format_version": schema.FORMAT_VERSION, **contents}
-        files.replace(partial / _CONTENTS, files.as_json(versioned))
+            parts.append({"start": rows.start, "stop": rows.stop, "pieces": pieces})
+        shapes = [
+            {"name": n, "shape": x.shape[1:], "dtype": str(x.dtype)} for n, x in arrays.items()
+        ]
+        contents = {"format_version": schema.FORMAT_VERSION, "arrays": shapes, "stretches": parts}
+        files.replace(partial / _CONTENTS, files.as_json(contents))
         # Orbax writes the absolute path in these marks, and run directories get passed around.
         for mark in partial.glob("*/commit_success.txt"):
             mark.write_bytes(b"")
@@ -167,17 +162,16 @@ def write(folder: Path, start: int, states: Iterable[Arrays]) -> str:
 
 def _contents(folder: Path) -> dict[str, Any]:
     path = folder / _CONTENTS
-    return schema.read(path.read_bytes(), dict, path, "a checkpoint")
+    return schema.read(path.read_bytes(), _SCHEMA, path, "a checkpoint")
 
 
-def _added(contents: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Describes the arrays that today's state has, and a checkpoint of an earlier version lacks."""
-    older = contents["arrays"] if contents["format_version"] == 1 else []
-    return [
-        one | {"name": _SINCE_VERSION_2[one["name"]]}
-        for one in older
-        if one["name"] in _SINCE_VERSION_2
-    ]
+def _zeros(contents: Mapping[str, Any], *leading: int) -> Arrays:
+    """Returns zeros like the saved arrays, and like any that version 1 lacks."""
+    arrays = {a["name"]: np.zeros((*leading, *a["shape"]), a["dtype"]) for a in contents["arrays"]}
+    for old, new in _SINCE_VERSION_2.items():
+        if contents["format_version"] == 1 and old in arrays:
+            arrays[new] = np.zeros_like(arrays[old])
+    return arrays
 
 
 def check_digest(folder: Path, sha256: str | None, remedy: str) -> None:
@@ -192,52 +186,38 @@ def check_digest(folder: Path, sha256: str | None, remedy: str) -> None:
 def verify(folder: Path, sha256: str | None, like: Mapping[str, Any], remedy: str) -> None:
     """`check_digest`, and that the folder holds arrays like those of one run."""
     check_digest(folder, sha256, remedy)
-    contents = _contents(folder)
-    described = contents["arrays"] + _added(contents)
-    saved = {
-        one["name"]: np.broadcast_to(np.zeros((), one["dtype"]), one["shape"]) for one in described
-    }
-    pytrees.check_shapes(saved, like, (), folder)
+    pytrees.check_shapes(_zeros(_contents(folder)), like, (), folder)
 
 
-def _read_stretch(folder: Path, contents: Any, stretch: Any, wanted: range) -> list[Arrays]:
-    rows, pieces = range(stretch["start"], stretch["stop"]), stretch["pieces"]
-    if not (needed := overlap(rows, wanted)):
+def _read_part(folder: Path, contents: Any, part: Any, wanted: range) -> list[Arrays]:
+    rows, pieces = range(part["start"], part["stop"]), part["pieces"]
+    if not (needed := range(max(rows.start, wanted.start), min(rows.stop, wanted.stop))):
         return []
-    arrays = {
-        one["name"]: np.empty((len(rows), *one["shape"]), one["dtype"])
-        for one in contents["arrays"]
-    }
+    arrays = _zeros(contents, len(rows))
+    saved = {array["name"]: arrays[array["name"]] for array in contents["arrays"]}
     for number in range(pieces):
-        views = _cut(arrays, number, pieces)
+        views = _cut(saved, number, pieces)
         for key, array in _load(_piece(folder, rows, number), views).items():
             views[key][...] = array
-    for one in _added(contents):
-        arrays[one["name"]] = np.zeros((len(rows), *one["shape"]), one["dtype"])
     return [{name: x[row - rows.start] for name, x in arrays.items()} for row in needed]
 
 
 def read(folder: Path, rows: range) -> Iterator[Arrays]:
-    """The state of each of some rows, from a verified folder. It keeps none that it has given."""
+    """Yields the state of each of some rows, from a verified folder, and keeps none of them."""
     contents = _contents(folder)
-    for stretch in contents["stretches"]:
-        states = _read_stretch(folder, contents, stretch, rows)[::-1]
+    for part in contents["stretches"]:
+        states = _read_part(folder, contents, part, rows)[::-1]
         while states:
             yield states.pop()
 
 
 def present(root: Path) -> set[str]:
-    """The names of the checkpoints in a run directory."""
+    """Returns the names of the checkpoints in a run directory."""
     return {path.name for path in (root / FOLDER).glob("*") if NAME.fullmatch(path.name)}
 
 
 def prune(root: Path, kept: Iterable[str | None]) -> None:
-    """Deletes every checkpoint of a run directory but the named ones, half-written ones too."""
+    """Deletes every checkpoint of a run directory except the named ones, even if half written."""
     unwanted = (root / FOLDER / name for name in present(root) - set(kept))
     for path in (*unwanted, *(root / FOLDER).glob(files.partial_path(Path("*")).name)):
         shutil.rmtree(path, ignore_errors=True)
-
-
-def overlap(one: range, other: range) -> range:
-    """The rows that are in both."""
-    return range(max(one.start, other.start), min(one.stop, other.stop))

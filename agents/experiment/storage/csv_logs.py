@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,17 +24,21 @@ def warn_if_short(path: Path, found: int, written: int) -> None:
         )
 
 
-class LogFile:
+class CsvLog:
     """A CSV file whose first two columns are `run` and `step`.
 
     Attributes:
       path: where it is.
       columns: its header.
-      count: the rows written to it, less those of an `append` that is still under way.
+      count: the rows written to it by the calls of `append` that have ended.
     """
 
-    def __init__(self, path: Path, columns: Sequence[str], count: int) -> None:
+    def __init__(self, path: Path, columns: Sequence[str], count: int = 0) -> None:
         self.path, self.columns, self.count = path, tuple(columns), count
+
+    def _lines(self) -> Iterator[bytes]:
+        with contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:
+            yield from file
 
     def append(self, rows: Iterable[Sequence[Any]]) -> None:
         """Adds all of the rows or, if anything is raised meanwhile, none of them."""
@@ -50,8 +54,17 @@ class LogFile:
             raise
         self.count += added
 
-    def roll_back(self, last_steps: Sequence[int]) -> None:
-        """Keeps each run's rows up to its last step. A file that is not there is begun."""
+    def append_by_name(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        """As `append`, for rows with the same keys. A new key becomes a new column."""
+        if new := [name for name in (rows[0] if rows else ()) if name not in self.columns]:
+            self.columns += tuple(new)
+            old = itertools.islice(self._lines(), 1, None)
+            wider = (line.rstrip(b"\r\n") + b"," * len(new) + b"\n" for line in old)
+            files.replace(self.path, itertools.chain([files.as_csv([self.columns])], wider))
+        self.append([*map(row.get, self.columns)] for row in rows)
+
+    def roll_back(self, last_steps: Mapping[int, int]) -> None:
+        """Keeps each run's rows up to its last step. A file that is not there is created."""
         header, written = files.as_csv([self.columns]), self.count
         kept = found = 0
 
@@ -65,27 +78,23 @@ class LogFile:
                 )
             yield header
             for found, line in enumerate(old, start=1):
-                is_due = _is_due(line, last_steps)
+                is_committed = _is_committed(line, last_steps)
                 # What came after the last checkpoint may have been torn by the kill.
-                if is_due is None and found <= written:
+                if is_committed is None and found <= written:
                     raise InputError(f"{self.path} is damaged at line {found + 1}.")
-                if is_due:
+                if is_committed:
                     kept += 1
                     yield line
 
-        def old() -> Iterator[bytes]:
-            with contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:
-                yield from file
-
-        files.replace(self.path, lines(old()))
+        files.replace(self.path, lines(self._lines()))
         warn_if_short(self.path, found, written)
         self.count = kept + max(written - found, 0)  # Rows that were lost stay counted.
 
 
-def _is_due(line: bytes, last_steps: Sequence[int]) -> bool | None:
-    """Whether a row is from its run's last step or before; or None, if it is no whole row."""
+def _is_committed(line: bytes, last_steps: Mapping[int, int]) -> bool | None:
+    """Whether a row is from its run's last step or before; or None, if it is not a whole row."""
     try:
         run, step, _ = line.split(b",", 2)
         return int(step) <= last_steps[int(run)] if line.endswith(b"\n") else None
-    except (ValueError, IndexError):
+    except (ValueError, KeyError):
         return None

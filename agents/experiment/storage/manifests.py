@@ -2,57 +2,35 @@
 
 import itertools
 import platform
+import typing
 from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
 from shoal.agents.experiment.common import files, jax_modes
 from shoal.agents.experiment.config import user_code
+from shoal.agents.experiment.config.planning import Plan
+from shoal.agents.experiment.config.run_options import RunOptions
 from shoal.agents.experiment.storage import checkpoints, env_specs, migrations, schema
 from shoal.blocks.errors import InputError
 
-if TYPE_CHECKING:
-    from shoal.agents.experiment.config.planning import Plan
-
 NAME = "manifest.json"
-TIMERS = tuple(f"{part}_seconds" for part in ("compile", "train", "log", "eval", "checkpoint"))
-# The arguments of `train` that decide the results, and are stored under their own names.
-FIXED = {
-    "agent": str,
-    "env": str,
-    "seeds": int,
-    "first_seed": int,
-    "preset": str,
-    "log_every": int | None,
-    "eval_every": int,
-    "eval_when": str,
-    "eval_episodes": int,
-    "eval_seed": int,
-    "eval_actions": str,
-    "eval_max_steps": int,
-    "split": str,
-    "loop": str,
-}
-# Those that may change when an experiment is resumed.
-OPEN = {
-    "steps": int,
-    "checkpoint_every": int | None,
-    "memory_limit": int | None,
-    "tensorboard": bool,
-}
+
+_TIMERS = [f"{part}_seconds" for part in ("compile", "train", "log", "eval", "checkpoint")]
+_PACKAGES = "shoal-rl jax jaxlib numpy dm-haiku optax rlax mctx gymnax jumanji"
 
 
-class Span(NamedTuple):
-    """Rows from `start` up to `stop`, which have all got equally far.
+class RowRange(NamedTuple):
+    """Some of a group's runs, which are committed equally far. A row is a position in the group.
 
     Attributes:
       start: the first row.
       stop: the row after the last.
-      step: the steps that they have trained for. Their logs and snapshots are whole up to here.
-      evaluated: the step of their last snapshot whose evaluation is whole.
+      step: the steps that they have trained for. Their logs and snapshots are complete up to here.
+      evaluated: the step of their last snapshot whose evaluation is complete.
       checkpoint: the name of the folder that holds their state at `step`, if it was kept.
       sha256: the digest of that folder.
     """
@@ -69,36 +47,28 @@ class Span(NamedTuple):
         return range(self.start, self.stop)
 
 
-_GROUP = {
-    "steps": int,
-    "iterations": int,
-    "log_every": int,
-    "spec": dict,
-    "progress": [Span.__annotations__],
-}
-_FORM = {
-    **FIXED,
-    **OPEN,
-    "replicas": int,
-    "own_parts": [str],
-    "settings": dict,
-    "tuned": dict,
-    "given": [str],
-    "varying": [str],
-    "configurations": [{"group": int, "settings": dict, "empty": [str]}],
-    "fingerprint": str,
-    "groups": [_GROUP],
-    "rows": {"train.csv": int, "eval.csv": int},
-    "packages": dict,
-    "devices": [str],
-    "earlier": [{"steps": int}],
-    "timing": dict.fromkeys(TIMERS, int | float),
-}
-_SINCE_VERSION_2 = {"jax_modes": dict, "sources": dict, "earlier": [{"sources": dict}]}
-_PACKAGES = (
-    *("shoal-rl", "jax", "jaxlib", "numpy", "dm-haiku", "optax", "rlax", "mctx"),
-    *("gymnax", "jumanji"),
+_TYPES = typing.get_type_hints(RunOptions) | {"agent": str, "env": str}
+_OPTIONS = schema.keys(**{name: _TYPES[name] for name in RunOptions.names(stored=True)})
+_PROGRESS = schema.list_of(**RowRange.__annotations__)
+_SCHEMA = schema.keys(
+    **dict.fromkeys(("settings", "tuned", "packages"), dict),
+    **dict.fromkeys(("own_parts", "given", "varying", "devices"), list[str]),
+    replicas=int,
+    fingerprint=str,
+    configurations=schema.list_of(group=int, settings=dict, empty=list[str]),
+    groups=schema.list_of(steps=int, iterations=int, log_every=int, spec=dict, progress=_PROGRESS),
+    rows=schema.keys(**{"train.csv": int, "eval.csv": int}),
+    earlier=schema.list_of(steps=int),
+    timing=schema.keys(**dict.fromkeys(_TIMERS, float)),
 )
+_SINCE_VERSION_2 = schema.keys(jax_modes=dict, sources=dict, earlier=schema.list_of(sources=dict))
+
+
+def stored_options(plan: Plan) -> dict[str, Any]:
+    """Returns the options that files hold, with full names for the agent, the env and own parts."""
+    stored = {name: getattr(plan.options, name) for name in RunOptions.names(stored=True)}
+    replicas = len(plan.scaling.replicas) or 1
+    return stored | plan.names | {"own_parts": [*plan.own_parts], "replicas": replicas}
 
 
 def _identity(manifest: Mapping[str, Any]) -> Any:
@@ -113,40 +83,23 @@ def check_unchanged(manifest: Mapping[str, Any], root: Path) -> None:
     schema.check_fingerprint(_identity(manifest), saved, root / NAME)
 
 
-def describe(plan: "Plan") -> dict[str, Any]:
-    """The manifest of an experiment that has not begun."""
-    choices, num_seeds = plan.choices, len(plan.seeds)
+def new(plan: Plan) -> dict[str, Any]:
+    """Returns the manifest of an experiment that has not begun."""
+    choices, first = plan.choices, plan.configurations[0].values
     group_of = {run: group.number for group in plan.groups for run in group.runs}
-    first = plan.configurations[0].values
     same = [n for n in first if all(c.values[n] == first[n] for c in plan.configurations)]
     shared = {name: first[name] for name in same if name not in choices.varying}
-    simulator = {"envpool", "gymnasium"} & {plan.env_name.partition(":")[0]}
+    simulator = {"envpool", "gymnasium"} & {plan.names["env"].partition(":")[0]}
     manifest = {
         "format_version": schema.FORMAT_VERSION,
-        "agent": plan.rule.name,
-        "env": plan.env_name,
-        "steps": plan.steps,
-        "seeds": num_seeds,
-        "first_seed": plan.seeds.start,
-        "preset": plan.preset,
-        "split": plan.scaling.split,
-        "loop": plan.scaling.loop,
-        "replicas": len(plan.scaling.replicas) or 1,
-        "own_parts": [*plan.parts],
-        "log_every": plan.log_every,
-        "eval_every": plan.eval_every,
-        "eval_when": plan.eval_when,
-        **{n: getattr(plan.protocol, n) for n in plan.protocol.names(evaluation=True)},
-        "checkpoint_every": plan.checkpoint_every,
-        "memory_limit": plan.memory_limit,
-        "tensorboard": plan.tensorboard,
+        **stored_options(plan),
         "settings": shared,
-        "tuned": plan.tuned,
+        "tuned": plan.preset,
         "given": [*choices.fixed],
         "varying": choices.varying,
         "configurations": [
             {
-                "group": group_of[index * num_seeds],
+                "group": group_of[index * plan.options.seeds],
                 "settings": {k: v for k, v in configuration.values.items() if k not in shared},
                 "empty": [name for name in choices.varying if name not in choices.rows[index]],
             }
@@ -156,106 +109,98 @@ def describe(plan: "Plan") -> dict[str, Any]:
             {
                 "steps": group.budget.steps,
                 "iterations": group.budget.iterations,
-                "log_every": group.log_period,
+                "log_every": group.log_every,
                 "spec": env_specs.spec_to_json(group.env.spec),
-                "progress": [Span(0, len(group.runs))._asdict()],
+                "progress": [RowRange(0, len(group.runs))._asdict()],
             }
             for group in plan.groups
         ],
         "rows": {"train.csv": 0, "eval.csv": 0},
         "packages": {"python": platform.python_version()}
-        | {name: metadata.version(name) for name in (*_PACKAGES, *simulator)},
+        | {name: metadata.version(name) for name in (*_PACKAGES.split(), *simulator)},
         "jax_modes": jax_modes.current(),
-        "sources": user_code.digests([plan.rule.name, plan.env_name]),
+        "sources": user_code.digests(plan.names.values()),
         "devices": [f"{device.platform}: {device.device_kind}" for device in plan.devices]
         * jax.process_count(),
         "earlier": [],
-        "timing": dict.fromkeys(TIMERS, 0.0),
+        "timing": dict.fromkeys(_TIMERS, 0.0),
     }
     return files.plain(manifest | {"fingerprint": schema.fingerprint(_identity(manifest))})
 
 
-def spans(manifest: Mapping[str, Any], group: int) -> list[Span]:
-    """How far a group's runs have got."""
-    saved = manifest["groups"][group]["progress"]
-    return [Span(*(span[name] for name in Span._fields)) for span in saved]
+def settings(manifest: Mapping[str, Any], configuration: int) -> dict[str, Any]:
+    """Returns every setting of a configuration, from its form in strict JSON."""
+    saved = manifest["settings"] | manifest["configurations"][configuration]["settings"]
+    return {name: files.from_plain(value) for name, value in saved.items()}
 
 
 def is_finished(manifest: Mapping[str, Any]) -> bool:
     """Whether every run has been trained and evaluated to its end."""
     groups = manifest["groups"]
-    return all(span["evaluated"] == one["steps"] for one in groups for span in one["progress"])
+    return all(rows["evaluated"] == g["steps"] for g in groups for rows in g["progress"])
 
 
-def settings(manifest: Mapping[str, Any], configuration: int) -> dict[str, Any]:
-    """Every setting of a configuration, from its form in strict JSON."""
+def progress(manifest: Mapping[str, Any], group: int) -> list[RowRange]:
+    """Returns how far a group's runs are committed, as ranges that cover its rows in order."""
+    saved = manifest["groups"][group]["progress"]
+    return [RowRange(*(rows[name] for name in RowRange._fields)) for rows in saved]
 
-    def restore(value: Any) -> Any:
-        if isinstance(value, list):
-            return tuple(value)
-        return float(value) if value in ("inf", "-inf", "nan") else value
 
-    saved = manifest["settings"] | manifest["configurations"][configuration]["settings"]
-    return {name: restore(value) for name, value in saved.items()}
+def within(ranges: Sequence[RowRange], rows: range) -> list[RowRange]:
+    """Cuts ranges down to some rows."""
+    cut = (r._replace(start=max(r.start, rows.start), stop=min(r.stop, rows.stop)) for r in ranges)
+    return [part for part in cut if part.rows]
+
+
+def update(ranges: Sequence[RowRange], rows: range, **changes: Any) -> list[RowRange]:
+    """Returns the ranges after a change to some rows. Neighbours that then agree are joined."""
+    changed = [part._replace(**changes) for part in within(ranges, rows)]
+    before, after = range(rows.start), range(rows.stop, ranges[-1].stop)
+    every = [*within(ranges, before), *changed, *within(ranges, after)]
+    alike = ([*same] for _, same in itertools.groupby(every, lambda part: part[2:]))
+    return [same[0]._replace(stop=same[-1].stop) for same in alike]
+
+
+def waves(ranges: Sequence[RowRange], last_step: int, size: int) -> list[range]:
+    """Returns the unfinished rows, at most `size` at a time, and equally far within each."""
+    found = []
+    for (_, evaluated), same in itertools.groupby(ranges, lambda r: (r.step, r.evaluated)):
+        parts = list(same)
+        rows = range(parts[0].start, parts[-1].stop if evaluated < last_step else 0)
+        found += [rows[i : i + size] for i in range(0, len(rows), size)]
+    return found
 
 
 def _contradiction(manifest: Mapping[str, Any]) -> str | None:
     sizes = [0] * len(manifest["groups"])
     chosen = {*manifest["given"], *manifest["varying"]} - manifest["settings"].keys()
-    for one in manifest["configurations"]:
-        if not 0 <= one["group"] < len(sizes) or not chosen <= one["settings"].keys():
+    for entry in manifest["configurations"]:
+        if not 0 <= entry["group"] < len(sizes) or not chosen <= entry["settings"].keys():
             return "a configuration lacks its group or a setting"
-        sizes[one["group"]] += manifest["seeds"]
+        sizes[entry["group"]] += manifest["seeds"]
     for group, size in enumerate(sizes):
-        own, described = spans(manifest, group), manifest["groups"][group]
-        if size < 1 or [0, *(span.stop for span in own)] != [*(span.start for span in own), size]:
+        ranges, steps = progress(manifest, group), manifest["groups"][group]["steps"]
+        if size < 1 or [0, *(r.stop for r in ranges)] != [*(r.start for r in ranges), size]:
             return f"group {group} does not have the runs that the seeds and configurations make"
-        for span in own:
-            named = span.checkpoint is None or checkpoints.NAME.fullmatch(span.checkpoint)
-            if not (named and span.rows and 0 <= span.evaluated <= span.step <= described["steps"]):
+        for part in ranges:
+            is_named = part.checkpoint is None or checkpoints.NAME.fullmatch(part.checkpoint)
+            if not (is_named and part.rows and 0 <= part.evaluated <= part.step <= steps):
                 return f"the progress of group {group} is impossible"
     return None if sizes else "it has no groups"
 
 
 def read(root: Path) -> dict[str, Any]:
-    """A run directory's manifest. Raises `InputError` unless it is sound."""
-    source = root / NAME
+    """Reads a run directory's manifest, in today's format. Raises `InputError` if it is damaged."""
+    source, kind = root / NAME, "a manifest"
     if not source.is_file():
         what = f"has no {NAME}" if root.exists() else "does not exist"
         if (root / "retest" / NAME).is_file():
             what = f"is a search, whose finalists' runs are in {root / 'retest'}"
         raise InputError(f"{root} is not a run directory: it {what}.")
-    manifest = schema.read(source.read_bytes(), dict, source, "a manifest")
+    manifest = migrations.add_options(schema.read(source.read_bytes(), _SCHEMA, source, kind))
+    schema.validate(manifest, _OPTIONS, source, kind)
     if contradiction := _contradiction(manifest):
         raise InputError(f"{source} is damaged: {contradiction}.")
     manifest = migrations.manifest(manifest, _identity)
+    schema.validate(manifest, _SINCE_VERSION_2, source, kind)
     return manifest
-
-
-def within(spans: Sequence[Span], rows: range) -> list[Span]:
-    """The spans, cut down to these rows."""
-    common = ((span, checkpoints.overlap(span.rows, rows)) for span in spans)
-    return [span._replace(start=part.start, stop=part.stop) for span, part in common if part]
-
-
-def mark(spans: Sequence[Span], rows: range, **changes: Any) -> list[Span]:
-    """The spans after a change to some rows. Neighbours that then agree are joined."""
-    changed = [span._replace(**changes) for span in within(spans, rows)]
-    before, after = range(rows.start), range(rows.stop, spans[-1].stop)
-    joined = []
-    every = [*within(spans, before), *changed, *within(spans, after)]
-    for _, alike in itertools.groupby(every, lambda span: span[2:]):
-        first, *rest = alike
-        joined.append(first._replace(stop=rest[-1].stop) if rest else first)
-    return joined
-
-
-def waves(spans: Sequence[Span], last_step: int, size: int) -> list[range]:
-    """The unfinished rows, at most `size` at a time. Only rows that are equally far share one."""
-    found = []
-    for (_, evaluated), alike in itertools.groupby(spans, lambda span: (span.step, span.evaluated)):
-        level = list(alike)
-        rows = range(level[0].start, level[-1].stop)
-        if evaluated < last_step:
-            found += [rows[i : i + size] for i in range(0, len(rows), size)]
-    return found

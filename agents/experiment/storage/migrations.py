@@ -6,6 +6,8 @@ Reading only changes the copy in memory. An experiment that is resumed is writte
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from shoal.agents.experiment.config.options import UNSET
+from shoal.agents.experiment.config.run_options import RunOptions
 from shoal.agents.experiment.storage import schema
 
 # By agent: version 1's value of each setting that is new, or has another default, in version 2.
@@ -13,6 +15,20 @@ _VERSION_1_DEFAULTS: dict[str, dict[str, Any]] = {
     agent: {"min_value": -100.0, "max_value": 100.0}
     for agent in ("dqn", "c51", "qrdqn", "iqn", "rainbow")
 }
+
+
+def _former_options() -> dict[str, Any]:
+    return {name: d.former for name, d in RunOptions.describe().items() if d.former is not UNSET}
+
+
+def former_search_options() -> dict[str, Any]:
+    """Returns the options that a stored search may lack, with the values that it then had."""
+    return _former_options() | {"split": "runs", "loop": "synchronous", "replicas": 1}
+
+
+def add_options(saved: dict[str, Any]) -> dict[str, Any]:
+    """Gives a manifest the `former` value of each option that is newer than it."""
+    return saved | {name: value for name, value in _former_options().items() if name not in saved}
 
 
 def _missing_settings(agent: str, saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -38,13 +54,13 @@ def manifest(saved: dict[str, Any], identity: Callable[[Mapping[str, Any]], Any]
     """
     if saved["format_version"] == schema.FORMAT_VERSION:
         return saved
-    varying = (one["settings"] for one in saved["configurations"])
+    varying = (entry["settings"] for entry in saved["configurations"])
     stored = saved["settings"] | next(varying, {})
     new = saved | _new_keys()
     new["settings"] = saved["settings"] | _missing_settings(saved["agent"], stored)
     new["sources"] = saved.get("sources", {})
     # Version 1 kept only the latest digests of the user's code.
-    new["earlier"] = [one | {"sources": new["sources"]} for one in saved["earlier"]]
+    new["earlier"] = [entry | {"sources": new["sources"]} for entry in saved["earlier"]]
     intact = schema.fingerprint(identity(saved)) == saved["fingerprint"]
     fingerprint = schema.fingerprint(identity(new)) if intact else ""
     return new | {"migrated": {"from_version": 1, "fingerprint": fingerprint}}
@@ -60,8 +76,8 @@ def policy(saved: dict[str, Any]) -> dict[str, Any]:
 
 def search(saved: dict[str, Any]) -> dict[str, Any]:
     """search.json in today's format. Check its fingerprint first."""
+    arguments = former_search_options() | saved["arguments"]
     if saved["format_version"] == schema.FORMAT_VERSION:
-        return saved
-    arguments = saved["arguments"]
-    arguments = arguments | {"defaults": _missing_settings(arguments["agent"], {})}
+        return saved | {"arguments": arguments}
+    arguments["defaults"] = _missing_settings(arguments["agent"], {})
     return saved | _new_keys() | {"arguments": arguments}

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 
@@ -11,6 +11,16 @@ from shoal.agents.experiment.common import files
 from shoal.blocks.errors import InputError
 
 FORMAT_VERSION = 2
+
+
+def keys(**types: Any) -> Any:
+    """Returns the schema of an object that has at least these keys, as a TypedDict."""
+    return TypedDict("Object", types)  # type: ignore[operator]
+
+
+def list_of(**types: Any) -> Any:
+    """Returns the schema of a list of such objects."""
+    return list[keys(**types)]  # type: ignore[misc]
 
 
 def fingerprint(data: Any) -> str:

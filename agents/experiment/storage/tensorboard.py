@@ -1,90 +1,68 @@
 """TensorBoard's event files, one for each run.
 
-tensorboardX's SummaryWriter keeps a thread and a file open for each run, which thousands of runs
-would exhaust. Its encoders have no such cost.
+A `SummaryWriter` keeps a thread and a file open for each run, which thousands of runs would
+exhaust. So records are appended directly.
 """
 
+import collections
 import importlib.util
+import io
 import math
-import struct
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from shoal.agents.experiment.common import files
-from shoal.agents.experiment.runners.metrics_log import Record
+from shoal.agents.experiment.config.callbacks import Record
 from shoal.blocks.errors import InputError
 
-FOLDER = "tensorboard"
-
-# A record is its length and then its bytes, each followed by a checksum.
-_LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
-
-
-def _is_installed() -> bool:
-    return importlib.util.find_spec("tensorboardX") is not None
+FOLDER, _NAME = "tensorboard", "events.out.tfevents.shoal"
 
 
 def check() -> None:
     """Raises `InputError` unless the extra is installed."""
-    if not _is_installed():
-        raise InputError("TensorBoard logs need the tensorboard extra: pip install tensorboardX")
+    if not importlib.util.find_spec("tensorboard"):
+        raise InputError("TensorBoard logs need the tensorboard extra: pip install tensorboard")
 
 
-def _path(root: Path, run: int) -> Path:
-    return root / FOLDER / f"run-{run}" / "events.out.tfevents.shoal"
+def _encode(events: Iterable[bytes]) -> bytes:
+    from tensorboard.summary.writer.record_writer import RecordWriter
 
-
-def _framed(data: bytes) -> bytes:
-    from tensorboardX.record_writer import masked_crc32c
-
-    parts = (_LENGTH.pack(len(data)), data)
-    return b"".join(part + _CHECKSUM.pack(masked_crc32c(part)) for part in parts)
-
-
-def _unframed(stream: bytes) -> Iterator[bytes]:
-    """The events of a file, up to the first that is torn."""
-    at, header = 0, _LENGTH.size + _CHECKSUM.size
-    while at + header <= len(stream):
-        data = stream[at + header : at + header + _LENGTH.unpack_from(stream, at)[0]]
-        if not stream.startswith(framed := _framed(data), at):
-            return
-        yield data
-        at += len(framed)
+    buffer = io.BytesIO()
+    writer = RecordWriter(buffer)
+    for event in events:
+        writer.write(event)
+    return buffer.getvalue()
 
 
 def append(root: Path, records: Sequence[Record]) -> None:
     """Adds records to the files of their runs."""
-    from tensorboardX.proto import event_pb2, summary_pb2
+    from tensorboard.compat.proto.event_pb2 import Event
 
-    events: dict[int, list[bytes]] = {}
-    for record in records:
-        values = [
-            summary_pb2.Summary.Value(tag=name, simple_value=value)
-            for name, value in record.metrics.items()
-            if not math.isnan(value)
-        ]
-        summary = summary_pb2.Summary(value=values)
-        event = event_pb2.Event(wall_time=time.time(), step=record.step, summary=summary)
-        events.setdefault(record.run, []).append(_framed(event.SerializeToString()))
-    for run, framed in events.items():
-        path = _path(root, run)
+    events = collections.defaultdict(list)
+    for run, _, step, _, metrics in records:
+        values = [{"tag": n, "simple_value": x} for n, x in metrics.items() if not math.isnan(x)]
+        event = Event(wall_time=time.time(), step=step, summary={"value": values})
+        events[run].append(event.SerializeToString())
+    for run, serialized in events.items():
+        path = root / FOLDER / f"run-{run}" / _NAME
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.naming(path), path.open("ab") as file:
-            file.writelines(framed)
+            file.write(_encode(serialized))
 
 
-def roll_back(root: Path, trained: Sequence[int], evaluated: Sequence[int]) -> None:
-    """Keeps each run's events up to the steps to which it has been trained and evaluated."""
-    for run in range(len(trained)) if (root / FOLDER).exists() and _is_installed() else ():
-        if not (path := _path(root, run)).exists():
+def roll_back(root: Path, trained: Mapping[int, int], evaluated: Mapping[int, int]) -> None:
+    """Keeps each run's intact events up to the steps to which it is trained and evaluated."""
+    if not ((root / FOLDER).exists() and importlib.util.find_spec("tensorboard")):
+        return
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+    for path in (root / FOLDER).glob(f"run-*/{_NAME}"):
+        number, kept = path.parent.name.removeprefix("run-"), []
+        if not number.isdecimal():
             continue
-        from tensorboardX.proto import event_pb2
-
-        kept = []
-        for data in _unframed(path.read_bytes()):
-            event = event_pb2.Event.FromString(data)
-            of_evaluation = any(value.tag == "eval_length" for value in event.summary.value)
-            if event.step <= (evaluated if of_evaluation else trained)[run]:
-                kept.append(_framed(data))
-        files.replace(path, kept, sync=False)
+        for event in LegacyEventFileLoader(str(path)).Load():
+            is_evaluation = any(value.tag == "eval_length" for value in event.summary.value)
+            if event.step <= (evaluated if is_evaluation else trained).get(int(number), 0):
+                kept.append(event.SerializeToString())
+        files.replace(path, _encode(kept), sync=False)

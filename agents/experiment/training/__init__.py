@@ -1,1 +1,1 @@
-"""."""
+"""`train` and `resume`: from options to a finished run directory."""

@@ -1,42 +1,40 @@
 """What a job is about to do, and what that will cost, as text for a terminal."""
 
 import collections
+import math
 import shutil
 import warnings
 from pathlib import Path
 
-import jax
-
 from shoal.agents.experiment.common import console, parsing, pytrees, system
-from shoal.agents.experiment.common.console import counted
+from shoal.agents.experiment.common.console import counted, format_size
 from shoal.agents.experiment.config.planning import Plan
-from shoal.agents.experiment.runners import advance, evaluators
+from shoal.agents.experiment.runners import advance, memory_plan
 from shoal.agents.experiment.storage import manifests
 from shoal.agents.experiment.training.trainer import Job
 
 
 def _most_evaluation_steps(plan: Plan) -> int | None:
     """The most steps that evaluation can take, if the envs bound it."""
-    evaluation = 0
+    options, total = plan.options, 0
     for group in plan.groups:
-        for run in group.runs[:: len(plan.seeds)]:
-            limits = (plan.configuration(run).env.spec.time_limit, plan.protocol.eval_max_steps)
+        episodes = options.seeds * plan.num_snapshots(group) * options.eval_episodes
+        for run in group.runs[:: options.seeds]:
+            limits = (plan.configuration(run).env.spec.time_limit, options.eval_max_steps)
             if not any(limits):
                 return None
-            episodes = len(plan.seeds) * plan.num_snapshots(group) * plan.protocol.eval_episodes
-            evaluation += episodes * min(filter(None, limits))
-    return evaluation
+            total += episodes * min(filter(None, limits))
+    return total
 
 
 def _episodes(plan: Plan) -> int:
     snapshots = sum(plan.num_snapshots(group) * len(group.runs) for group in plan.groups)
-    return snapshots * plan.protocol.eval_episodes
+    return snapshots * plan.options.eval_episodes
 
 
 def _checkpoint_bytes(job: Job) -> int:
     programs = (layout.program for layout in job.layouts)
-    copies = len(job.plan.scaling.replicas) or 1
-    return copies * sum(pytrees.num_bytes(one.state) * len(one.group.runs) for one in programs)
+    return sum(pytrees.num_bytes(p.stored_state) * len(p.group.runs) for p in programs)
 
 
 def warn_of_costs(job: Job) -> None:
@@ -45,10 +43,10 @@ def warn_of_costs(job: Job) -> None:
         return
     plan, out = job.plan, (job.out or Path()).absolute()
     free = shutil.disk_usage(next(place for place in (out, *out.parents) if place.exists())).free
-    if plan.checkpoint_every != 0 and _checkpoint_bytes(job) > free:
+    if plan.options.checkpoint_every != 0 and _checkpoint_bytes(job) > free:
         warnings.warn(
-            f"Checkpoints may take {console.format_size(_checkpoint_bytes(job))}, and the disk has "
-            f"{console.format_size(free)} free. checkpoint_every = 0 keeps none.",
+            f"Checkpoints may take {format_size(_checkpoint_bytes(job))}, and the disk has "
+            f"{format_size(free)} free. checkpoint_every = 0 keeps none.",
             stacklevel=4,
         )
     training, evaluation = plan.total_steps, _most_evaluation_steps(plan)
@@ -56,104 +54,89 @@ def warn_of_costs(job: Job) -> None:
         amount = f"up to {evaluation:,}" if evaluation else f"at least {_episodes(plan):,}"
         warnings.warn(
             f"Evaluation may take {amount} steps, more than the {training:,} of training. For "
-            f"less, lower eval_episodes{' or raise eval_every' if plan.eval_every else ''}.",
+            f"less, lower eval_episodes{' or raise eval_every' * bool(plan.options.eval_every)}.",
             stacklevel=4,
         )
 
 
-def _evaluation(plan: Plan) -> str:
-    protocol = plan.protocol
-    if not protocol.eval_episodes:
+def _evaluation(job: Job) -> str:
+    plan, options = job.plan, job.plan.options
+    if not options.eval_episodes:
         return "off"
     when = "at the end"
-    if plan.eval_every:
-        when = f"every {plan.eval_every:,} steps and at the end, {plan.eval_when} training"
-    most = _most_evaluation_steps(plan)
-    if most is not None:
+    if options.eval_every:
+        when = f"every {options.eval_every:,} steps and at the end, {options.eval_when} training"
+    if (most := _most_evaluation_steps(plan)) is not None:
         cost = f"at most {most:,} steps in all"
     else:
-        longest = max(evaluators.max_steps(group.env, protocol) for group in plan.groups)
         cost = (
             f"{_episodes(plan):,} episodes in all, of a length that the env does not state (any "
-            f"that reaches {longest:,} steps may be cut, which is reported)"
+            f"that reaches {job.layouts[0].program.source.max_steps:,} steps may be cut, which is "
+            "reported)"
         )
-    cap = f", cut at {protocol.eval_max_steps:,} steps" if protocol.eval_max_steps else ""
-    return (
-        f"{counted(protocol.eval_episodes, f'{protocol.eval_actions} episode')}{cap} {when}; {cost}"
-    )
+    cut = f", cut at {options.eval_max_steps:,} steps" if options.eval_max_steps else ""
+    episodes = counted(options.eval_episodes, f"{options.eval_actions} episode")
+    return f"{episodes}{cut} {when}; {cost}"
 
 
 def _memory(job: Job) -> str:
     largest = max(job.layouts, key=lambda layout: layout.peak)
-    waves = sum(-(-len(one.program.group.runs) // one.wave) for one in job.layouts)
     text = (
-        f"about {console.format_size(largest.peak)}, of {console.format_size(job.limit)} allowed; "
-        f"{console.format_size(largest.footprint.state)} a run"
+        f"about {format_size(largest.peak)}, of {format_size(job.manifest['memory']['limit'])} "
+        f"allowed; {format_size(largest.footprint.state)} a run"
     )
-    if largest.program.is_hosted:
-        text += "; the simulators' own is not counted"
-    if waves > len(job.layouts):
-        split = (one.wave for one in job.layouts if one.wave < len(one.program.group.runs))
-        text += f"; {waves:,} waves of up to {counted(max(split), 'run')}"
+    waves = [(math.ceil(len(lay.program.group.runs) / lay.wave), lay.wave) for lay in job.layouts]
+    if sizes := [size for count, size in waves if count > 1]:
+        text += (
+            f"; {sum(count for count, _ in waves):,} waves of up to {counted(max(sizes), 'run')}"
+        )
     return text
 
 
 def _checkpoints(job: Job) -> str:
-    period = job.plan.checkpoint_every
-    if period == 0:
+    if (period := job.plan.options.checkpoint_every) == 0:
         return "only on SIGINT or SIGTERM"
-    every = (
-        f"{period:,} steps" if period else f"{advance.SECONDS_BETWEEN_CHECKPOINTS // 60} minutes"
-    )
-    return (
-        f"every {every} and at the end; up to {console.format_size(_checkpoint_bytes(job))} on disk"
-    )
+    minutes = advance.SECONDS_BETWEEN_CHECKPOINTS // 60
+    every = f"{period:,} steps" if period else f"{minutes} minutes"
+    return f"every {every} and at the end; up to {format_size(_checkpoint_bytes(job))} on disk"
 
 
 def _starts(job: Job) -> str:
-    """Where the runs of a resumed job go on from."""
-    runs: collections.Counter[int] = collections.Counter()
+    """Where the runs of a resumed job start from."""
+    runs = collections.Counter[str]()
     for group in job.plan.groups:
-        for span in manifests.spans(job.manifest, group.number):
-            runs[-1 if span.evaluated == group.budget.steps else span.step] += len(span.rows)
-    words = {-1: "finished already", 0: "from step 0, having no checkpoint"}
-    again = ["the simulator's episodes start again"] if job.layouts[0].program.is_hosted else []
-    starts = (
-        f"{counted(count, 'run')} {words.get(step, f'from step {step:,}')}"
-        for step, count in runs.items()
-    )
-    return "; ".join([*starts, *again])
+        for part in manifests.progress(job.manifest, group.number):
+            start = f"from step {part.step:,}{'' if part.step else ', having no checkpoint'}"
+            is_finished = part.evaluated == group.budget.steps
+            runs["finished already" if is_finished else start] += len(part.rows)
+    return "; ".join(f"{counted(count, 'run')} {start}" for start, count in runs.items())
 
 
 def _extension(job: Job) -> str:
     """What a larger budget does to the run that is furthest on."""
-    before = (job.saved or job.manifest)["groups"]
+    before = job.saved or job.manifest
     shares = [
-        (span["step"] / old["steps"], span["step"] / new["steps"])
-        for old, new in zip(before, job.manifest["groups"], strict=True)
-        for span in new["progress"]
-        if span["step"] and new["steps"] != old["steps"]
+        (part["step"] / old["steps"], part["step"] / new["steps"])
+        for old, new in zip(before["groups"], job.manifest["groups"], strict=True)
+        for part in new["progress"]
+        if part["step"] and new["steps"] != old["steps"]
     ]
-    if not (shares and job.saved):
+    if not shares:
         return ""
     was, now = max(shares)
     return (
-        f"from {job.saved['steps']:,} steps. Schedules now span the new budget, so a run that was "
+        f"from {before['steps']:,} steps. Schedules now span the new budget, so a run that was "
         f"{was:.0%} through them is {now:.0%} through, and a learning rate or an epsilon that had "
-        f"decayed may rise again. The result is not that of a run begun with {job.plan.steps:,}, "
-        "unless every schedule is constant."
+        "decayed may rise again. The result is not that of a run begun with "
+        f"{job.plan.options.steps:,}, unless every schedule is constant."
     )
 
 
-def of_job(job: Job, out: Path | None) -> str:
-    """What is about to happen."""
-    plan = job.plan
-    if not job.layouts:
-        return f"Every run in {out} has finished. To train them further, give more steps."
-    budgets = sorted({group.budget.steps for group in plan.groups})
-    steps = " or ".join(f"{steps:,}" for steps in budgets) + " a run"
-    if budgets != [plan.steps]:
-        steps += f" ({plan.steps:,} rounded down to whole iterations)"
+def format_listing(
+    title: str, lines: dict[str, str], layout: memory_plan.Layout, out: object
+) -> str:
+    """Lists a plan's lines, with its devices, what its source adds, and its directory."""
+    plan = layout.program.plan
     devices = f"{len(plan.devices)} x {plan.devices[0].device_kind}"
     if plan.devices[0].platform == "cpu" and system.started_with_too_few():
         devices += (
@@ -164,28 +147,34 @@ def of_job(job: Job, out: Path | None) -> str:
         devices += f" in each of {system.processes()} processes"
     if plan.scaling.replicas:
         devices += f"; each run's data is split over all {len(plan.scaling.replicas)}"
-    if job.layouts[0].program.is_hosted:
-        actors = plan.scaling.actors_beside(job.layouts[0].placement)
-        numbers = ",".join(str(jax.local_devices().index(one)) for one in actors)
-        devices += f"; the {plan.scaling.loop} loop, acting on device {numbers}"
-        if plan.scaling.loop == "pipelined" and {*actors} & {*job.layouts[0].placement.devices}:
-            devices += ", which also learns, so the two will hardly overlap"
-    seeds = plan.seeds
-    overridden = {*plan.choices.fixed, *set.intersection(*map(set, plan.choices.rows))}
+    lines = lines | {"devices": devices, "out": str(out or "")}
+    for name, more in layout.program.source.describe(plan, layout.placement).items():
+        lines[name] = lines[name] and f"{lines[name]}; {more}"
+    return console.format_listing(f"{title} {' on '.join(plan.names.values())}", lines)
+
+
+def format_plan(job: Job, out: Path | None) -> str:
+    """Says what is about to happen."""
+    if not job.layouts:
+        return f"Every run in {out} has finished. To train them further, give more steps."
+    plan, options, choices = job.plan, job.plan.options, job.plan.choices
+    budgets = sorted({group.budget.steps for group in plan.groups})
+    steps = " or ".join(f"{steps:,}" for steps in budgets) + " a run"
+    if budgets != [options.steps]:
+        steps += f" ({options.steps:,} rounded down to whole iterations)"
+    overridden = {*choices.fixed, *set.intersection(*map(set, choices.rows))}
     lines = {
         "runs": f"{counted(len(plan.configurations), 'configuration')} x "
-        f"{counted(len(seeds), 'seed')} (from {seeds.start}) = {plan.num_runs:,}, in "
+        f"{counted(options.seeds, 'seed')} (from {options.first_seed}) = {plan.num_runs:,}, in "
         f"{counted(len(plan.groups), 'compiled group')}",
         "steps": f"{steps}, {plan.total_steps:,} in all",
-        "preset": parsing.label({k: v for k, v in plan.tuned.items() if k not in overridden}),
-        "set": parsing.label(plan.choices.fixed),
-        "varying": ", ".join(plan.choices.varying),
-        "evaluation": _evaluation(plan),
+        "preset": parsing.label({k: v for k, v in plan.preset.items() if k not in overridden}),
+        "set": parsing.label(choices.fixed),
+        "varying": ", ".join(choices.varying),
+        "evaluation": _evaluation(job),
         "resuming": _starts(job) if job.saved else "",
         "extended": _extension(job),
         "memory": _memory(job),
         "checkpoints": _checkpoints(job),
-        "devices": devices,
-        "out": str(out or ""),
     }
-    return console.format_listing(f"Training {plan.rule.name} on {plan.env_name}", lines)
+    return format_listing("Training", lines, job.layouts[0], out)

@@ -1,41 +1,44 @@
-"""A job: an experiment that has been checked and fitted into memory, and is ready to train."""
+"""A job, which is a plan that fits in memory, and the training of it into a run directory."""
 
 import dataclasses
+import functools
 import shlex
-import sys
 import time
-from collections.abc import Mapping
-from contextlib import suppress
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-import jax
+import tqdm
 
-from shoal.agents.experiment.common import files, jax_modes, outputs
-from shoal.agents.experiment.common.console import Progress
+from shoal.agents.experiment.common import console, files, jax_modes, outputs
+from shoal.agents.experiment.common.pytrees import Arrays
 from shoal.agents.experiment.config import planning, user_code
+from shoal.agents.experiment.config.callbacks import Callback
+from shoal.agents.experiment.config.options import missing_flags
 from shoal.agents.experiment.config.planning import Plan
-from shoal.agents.experiment.runners import advance, memory_plan, metrics_log
+from shoal.agents.experiment.config.run_options import RunOptions
+from shoal.agents.experiment.runners import advance, memory_plan, metrics_log, sources
 from shoal.agents.experiment.runners.distributed import leader
+from shoal.agents.experiment.runners.metrics_log import MetricsLog
 from shoal.agents.experiment.runners.programs import Program
 from shoal.agents.experiment.storage import manifests, tensorboard, writer
 from shoal.agents.experiment.storage.reader import Reader
-from shoal.agents.experiment.storage.writer import Directory
+from shoal.agents.experiment.storage.writer import Writer
 from shoal.agents.experiment.training import resuming
 from shoal.blocks.errors import InputError
+from shoal.blocks.types import PyTree
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """Nothing has been written or allocated for it yet.
+    """An experiment that is ready to train. Nothing has been written or allocated for it yet.
 
     Attributes:
       plan: the runs.
       out: the run directory, or None for a new one under `runs/`.
       saved: the manifest that is there, if this resumes.
       manifest: the one to train under.
-      limit: the bytes of memory that it may take.
       layouts: each group's. There are none if every run has finished.
     """
 
@@ -43,106 +46,153 @@ class Job:
     out: Path | None
     saved: dict[str, Any] | None
     manifest: dict[str, Any]
-    limit: int
     layouts: list[memory_plan.Layout]
 
 
-def can_resume(out: files.PathLike | None) -> bool:
-    """Whether an experiment has been begun there."""
-    if out is None:
-        raise InputError("To resume, name the run directory: --out=DIR --resume.")
-    return (Path(out).expanduser() / manifests.NAME).exists()
-
-
 def _fit(plan: Plan, out: Path | None, saved: Any, manifest: dict[str, Any], verbose: bool) -> Job:
-    if plan.tensorboard:
+    if plan.options.tensorboard:
         tensorboard.check()
     start, limit = time.perf_counter(), memory_plan.limit(plan)
-    groups = plan.groups
-    layouts = [memory_plan.lay_out(Program(plan, group), limit) for group in groups]
+    title, hidden = "Planning the memory of each group", None if verbose else True
+    groups = tqdm.tqdm(plan.groups, title, leave=False, delay=5, disable=hidden)
+    layouts = [memory_plan.lay_out(sources.program(plan, group), limit) for group in groups]
     manifest["timing"]["compile_seconds"] += time.perf_counter() - start
     manifest["memory"] = {"limit": limit, "estimate": max(layout.peak for layout in layouts)}
-    return Job(plan, out, saved, manifest, limit, layouts)
+    return Job(plan, out, saved, manifest, layouts)
 
 
-def new(out: files.PathLike | None, request: Mapping[str, Any], verbose: bool) -> Job:
-    """A job that starts an experiment, from every argument of `planning.plan`."""
-    path = None if out is None else files.check_folder(out)
-    if path:
-        outputs.check_idle(path)
-        writer.check_free(path)
-    plan = planning.plan(**request)
-    return _fit(plan, path, None, manifests.describe(plan), verbose)
+def prepare(
+    given: Mapping[str, Any], out: files.PathLike | None, resume: bool, verbose: bool = False
+) -> Job:
+    """Returns the job for some options. The others are the stored ones, or else the defaults."""
+    if resume and out is None:
+        raise InputError("To resume, name the run directory: --out=DIR --resume.")
+    if out is not None and resume and ((path := Path(out).expanduser()) / manifests.NAME).exists():
+        return _resumed(path, given, verbose)
+    if missing := missing_flags(RunOptions.describe(), given):
+        nothing = (
+            f"There is no run in {out} to resume. To start one there, give" if resume else "Give"
+        )
+        raise InputError(f"{nothing} {missing}. See shoal-train --help.")
+    folder = None if out is None else files.check_folder(out)
+    if folder:
+        outputs.check_idle(folder)
+        writer.check_free(folder)
+    plan = planning.plan(RunOptions.select(given))
+    return _fit(plan, folder, None, manifests.new(plan), verbose)
 
 
-def resumed(out: files.PathLike, given: Mapping[str, Any], verbose: bool) -> Job:
-    """A job that goes on with an experiment, from any arguments that were given again."""
-    path = Path(out).expanduser()
+def _resumed(path: Path, given: Mapping[str, Any], verbose: bool) -> Job:
     outputs.check_idle(path)
     saved = manifests.read(path)
     with jax_modes.using(saved["jax_modes"], all_threads=True):
         plan = resuming.plan(path, saved, given)
         manifest = resuming.manifest(path, saved, plan)
         if manifests.is_finished(manifest):
-            return Job(plan, path, saved, saved, 0, [])
+            return Job(plan, path, saved, saved, [])
         job = _fit(plan, files.check_folder(path), saved, manifest, verbose)
-        for number, layout in enumerate(job.layouts):
-            shapes = advance.checkpoint_shapes(layout.program)
-            resuming.verify(path, saved, manifest, number, shapes)
+        for group, (program, *_) in zip(plan.groups, job.layouts, strict=True):
+            like = program.stored_state | metrics_log.initial_sums(program.metrics)
+            resuming.verify(path, saved, group.number, group.budget.steps, like)
     return job
 
 
-def _open(job: Job, path: Path) -> Directory:
-    """The directory, ready for the next step. Another process may have got there meanwhile."""
+class _WaveStore:
+    """An `advance.Store` for some rows of a group, in a run directory."""
+
+    def __init__(self, out: Writer, program: Program, rows: range) -> None:
+        self._out, self._program, self._group, self._rows = out, program, program.group, rows
+        self.keeps_final_state = program.plan.options.checkpoint_every != 0
+        self.add_episodes = out.evaluations.append
+        self.save_snapshots = functools.partial(out.add_snapshots, self._group.number, rows)
+        self.commit = functools.partial(out.commit, self._group.number, rows)
+
+    def start(self) -> advance.Start:
+        number, rows = self._group.number, self._rows
+        part = manifests.within(manifests.progress(self._out.manifest, number), rows)[0]
+        waiting = [s for s in self._out.snapshots[number].steps(rows.start) if s > part.evaluated]
+        return advance.Start(part.step, self._out.states(number, rows), part.evaluated, waiting)
+
+    def add_training(self, rows: Sequence[Mapping[str, Any]], _: Arrays, log: MetricsLog) -> None:
+        self._out.training.append_by_name(rows)
+        for run, diverged_at in zip(log.runs, log.diverged_at.tolist(), strict=True):
+            steps = (diverged_at or log.iteration) * self._group.budget.steps_per_iteration
+            status = "diverged" if diverged_at else "running"
+            self._out.outcomes[run].update(status=status, steps=steps)
+        self._out.save(only_if_stale=True)
+
+    def load_snapshots(self, step: int, positions: Sequence[int]) -> Iterable[PyTree]:
+        rows = [self._rows[i] for i in positions]
+        return self._out.snapshots[self._group.number].read(step, rows, self._program.params)
+
+    def finish(self, eval_returns: Mapping[int, float], log: MetricsLog) -> None:
+        for run, train_return in zip(log.runs, log.final_returns.tolist(), strict=True):
+            if (outcome := self._out.outcomes[run])["status"] == "running":
+                outcome.update(status="ok", train_return=train_return)
+            outcome["eval_return"] = eval_returns.get(run, outcome["eval_return"])
+
+
+def _train_group(layout: memory_plan.Layout, out: Writer, sinks: advance.Sinks) -> None:
+    plan, group = layout.program.plan, layout.program.group
+    progress = manifests.progress(out.manifest, group.number)
+    if not (waves := manifests.waves(progress, group.budget.steps, layout.wave)):
+        return
+    sinks.progress.say(f"Compiling group {group.number + 1} of {len(plan.groups)}")
+    snapshots = plan.num_snapshots(group) if plan.options.eval_when == "after" else 1
+    ready = advance.prepare(
+        layout, snapshots * layout.wave * bool(plan.options.eval_episodes), sinks
+    )
+    for rows in waves:
+        store, runs = _WaveStore(out, layout.program, rows), group.runs[rows.start : rows.stop]
+        runner = advance.Runner(ready, {run: run for run in runs}, store.start(), store, sinks)
+        runner.run(group.budget.iterations)
+        del runner  # The next wave needs its memory.
+
+
+def _open(job: Job, path: Path) -> Writer:
+    """Returns the directory, ready for the next step. Another process may have got there first."""
     if job.saved is None:
         writer.check_free(path)
     elif manifests.read(path) != job.saved:
         raise InputError(f"Another process has just trained in {path}. Resume again.")
-    metrics = (
-        name for layout in job.layouts for name in metrics_log.columns(layout.program.metrics)
-    )
-    directory = Directory(path, job.plan, job.manifest, [*dict.fromkeys(metrics)])
-    begun = any(span.step for one in job.plan.groups for span in directory.spans(one.number))
-    outcomes = Reader(path).table.to_dict("records") if begun else ()
-    directory.begin(outcomes)
-    return directory
+    metrics = (name for lay in job.layouts for name in metrics_log.columns(lay.program.metrics))
+    out = Writer(path, job.plan, job.manifest, [*dict.fromkeys(metrics)])
+    begun = any(part["step"] for group in job.manifest["groups"] for part in group["progress"])
+    out.begin(Reader(path).table.to_dict("records") if begun else ())
+    return out
 
 
-def _how_to_go_on(job: Job, path: Path) -> str:
-    names = {"agent": job.plan.rule.name, "env": job.plan.env_name}
-    if job.plan.parts or any(name.startswith("python:") for name in names.values()):
+def _how_to_resume(plan: Plan, path: Path) -> str:
+    if plan.own_parts or any(name.startswith("python:") for name in plan.names.values()):
         return f"experiment.resume({str(path)!r}), with your own code again"
-    own = [f"--{flag}={name}" for flag, name in names.items() if user_code.is_imported(name)]
-    return shlex.join(["shoal-train", f"--out={path}", "--resume", *own])
+    flags = [f"--{flag}={name}" for flag, name in plan.names.items() if user_code.is_imported(name)]
+    return shlex.join(["shoal-train", f"--out={path}", "--resume", *flags])
 
 
-def run(job: Job, path: Path, callback: metrics_log.Callback | None, verbose: bool) -> None:
-    """Trains every unfinished run, in a directory that this process has claimed."""
-    with jax_modes.using(job.manifest["jax_modes"], all_threads=True):
-        _run(job, path, callback, verbose)
+def listeners(options: RunOptions, path: Path, callback: Callback | None) -> list[Callback]:
+    """Returns what is to receive live logs: TensorBoard under `path`, and the user's callback."""
+    board = [functools.partial(tensorboard.append, path.absolute())] if options.tensorboard else []
+    return [*board, *([] if callback is None else [callback])]
 
 
-def _run(job: Job, path: Path, callback: metrics_log.Callback | None, verbose: bool) -> None:
-    learners = [jax.local_devices().index(device) for device in job.plan.devices]
-    leader.ask_all("plan", manifest=job.manifest, learners=learners)
-    directory, plan = _open(job, path), job.plan
-    listeners: list[metrics_log.Callback] = [] if callback is None else [callback]
-    if plan.tensorboard:
-        listeners.insert(0, partial(tensorboard.append, path.absolute()))
-    progress = Progress(plan.total_steps, verbose)
-    spans = (span for group in plan.groups for span in directory.spans(group.number))
-    progress.skip(sum(span.step * len(span.rows) for span in spans))
-    try:
-        while job.layouts:  # Each group's programs are let go of when it is done.
-            outlets = advance.Outlets(directory, progress, listeners)
-            advance.train_group(job.layouts.pop(0), outlets)
-    except BaseException as error:
-        progress.close()
-        is_mistake = isinstance(error, Exception) and job.saved is None
-        if not (is_mistake and directory.discard_if_unused()):
-            with suppress(OSError):
-                directory.save()
-            if verbose:
-                print(f"Stopped early. To go on: {_how_to_go_on(job, path)}", file=sys.stderr)
-        raise
-    progress.close()
+def run(job: Job, path: Path, callback: Callback | None, verbose: bool) -> None:
+    """Trains every unfinished run, in a directory that this process has locked."""
+    plan, manifest = job.plan, job.manifest
+    with jax_modes.using(manifest["jax_modes"], all_threads=True):
+        leader.share(plan, manifest)
+        out, progress = _open(job, path), console.Progress(plan.total_steps, verbose)
+        sinks = advance.Sinks(progress, listeners(plan.options, path, callback), manifest["timing"])
+        parts = (part for group in manifest["groups"] for part in group["progress"])
+        progress.skip(sum(part["step"] * (part["stop"] - part["start"]) for part in parts))
+        try:
+            with closing(progress):
+                while job.layouts:  # Each group's programs are freed when it is done.
+                    _train_group(job.layouts.pop(0), out, sinks)
+        except BaseException as error:
+            failed_at_once = isinstance(error, Exception) and job.saved is None
+            if not (failed_at_once and out.discard_if_unused()):
+                with suppress(OSError):
+                    out.save()
+                if verbose:
+                    console.say(f"Stopped early. To resume: {_how_to_resume(plan, path)}")
+            raise

@@ -1,1 +1,1 @@
-"""Hyperparameter search: a method asks for trials, and the objective trains them in batches."""
+"""Hyperparameter search: a method proposes trials, and the objective trains them in batches."""

@@ -66,11 +66,15 @@ class Search:
         return _table(path) if path.exists() else None
 
     def policy(self) -> policies.Policy:
-        """The winner's policies from the re-test, as a batch; or for `pbt`, the best policy."""
-        own = {name: self.train_arguments.get(name) for name in ("agent", "network")}
+        """Loads the policy that the search found.
+
+        Returns:
+          The winner's policies from the re-test, as a batch; or for `pbt`, the best policy.
+        """
+        code = {name: self.train_arguments.get(name) for name in ("agent", "network")}
         if self.schedule is not None:
-            return policies.load_policy(self.path / records.POLICY, **own)
-        retest = runs.load(self.path / records.RETEST, env=self.train_arguments["env"], **own)
+            return policies.load_policy(self.path / records.POLICY, **code)
+        retest = runs.load(self.path / records.RETEST, env=self.train_arguments["env"], **code)
         return retest[retest.table["configuration"] == self._configuration].policy()
 
     def _verdict(self, rows: list[dict[str, Any]]) -> Iterator[str]:
@@ -82,7 +86,7 @@ class Search:
         if is_pbt:
             yield (
                 f"Trial {best['trial']} wins: its policy returns {best['policy']:.5g} on new "
-                f"episodes, and its schedule gives new seeds {_retest(best)}."
+                f"episodes, and with new seeds its schedule scores {_retest(best)}."
             )
         else:
             yield f"Trial {best['trial']} wins, with {_retest(best)}."

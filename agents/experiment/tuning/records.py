@@ -1,119 +1,183 @@
-"""A search's directory. search.json is replaced after each batch, and the tables follow from it."""
+"""A search's directory. Replacing search.json commits progress, and the tables follow from it."""
 
+import collections
+import contextlib
+import csv
 import dataclasses
 import math
 import os
+import shutil
+import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from shoal.agents.experiment.common import files, parsing
-from shoal.agents.experiment.storage import checkpoints, manifests, migrations, schema
-from shoal.agents.experiment.tuning import optuna_method, shelves
-from shoal.agents.experiment.tuning.methods import BASELINE, Result
+from shoal.agents.experiment.storage import checkpoints, manifests, migrations, schema, tensorboard
+from shoal.agents.experiment.storage.csv_logs import CsvLog
+from shoal.agents.experiment.storage.writer import EVAL, EVAL_COLUMNS, TRAIN, TRAIN_COLUMNS
+from shoal.agents.experiment.tuning.methods import BASELINE, Result, optuna_study
 from shoal.agents.experiment.tuning.setups import Setup
-from shoal.agents.experiment.tuning.trials import Paused, Trial
+from shoal.agents.experiment.tuning.trials import DiskStore, Paused, RunProgress, Trial
 from shoal.blocks.errors import InputError
 
 NAME, TRIALS, FINALISTS, BEST = "search.json", "trials.csv", "finalists.csv", "best.flags"
 RETEST, POLICY, SCHEDULE, LINEAGE = "retest", "best.safetensors", "schedule.csv", "lineage.csv"
 
-_CONTENTS = (
-    *(TRIALS, FINALISTS, BEST, RETEST, POLICY, SCHEDULE, LINEAGE),
-    *(optuna_method.FILE, checkpoints.FOLDER, manifests.NAME),
-)
+_FIRST_FILES = (TRIALS, TRAIN, EVAL, optuna_study.FILE)
+_LATER_FILES = (FINALISTS, BEST, RETEST, POLICY, SCHEDULE, LINEAGE, checkpoints.FOLDER)
 _TRIAL_COLUMNS = ("trial", "status", "steps", "score")
-_FORM = {"id": str, "arguments": dict, "batches": list, "finalists": list, "fingerprint": str}
+_SCHEMA = schema.keys(id=str, arguments=dict, batches=list, finalists=list, fingerprint=str)
 
 
 def check_free(path: Path) -> None:
     """Raises `InputError` if starting a search there could lose anything."""
-    for name in (NAME, *_CONTENTS):
+    for name in (NAME, manifests.NAME, *_FIRST_FILES, *_LATER_FILES, tensorboard.FOLDER):
         if os.path.lexists(path / name):
-            hint = " Add --resume to go on with it." if name == NAME else ""
+            hint = " Add --resume to resume it." if name == NAME else ""
             raise InputError(f"{path} already holds {name}, which is not overwritten.{hint}")
 
 
 def read(path: Path) -> dict[str, Any]:
-    """search.json, if it is sound."""
+    """Reads search.json, in today's format. Raises `InputError` if it is damaged."""
     source = path / NAME
-    saved = schema.read(source.read_bytes(), dict, source, "a search")
+    saved = schema.read(source.read_bytes(), _SCHEMA, source, "a search")
     fingerprint = saved.pop("fingerprint")
     schema.check_fingerprint(saved, fingerprint, source)
     return migrations.search(saved)
 
 
-class Journal:
-    """All that a search has found.
+class SearchRecord:
+    """All that a search has found, in a directory that this process has locked.
 
     Attributes:
-      path: its directory, which this process has claimed.
+      path: the directory.
       id: a name that no other search has.
-      batches: the results of each.
-      shelf: where paused states are.
-      trials: the latest of each, by its number. Pruned and invalid ones have those statuses.
+      batches: the results of each batch.
+      trials: the latest of each trial, by its number. Pruned and invalid ones have those statuses.
+      pending: how far each run of the unfinished batch has got, by its number in the logs.
+      training: the trials' train.csv.
+      evaluations: their eval.csv.
     """
 
     def __init__(self, path: Path, setup: Setup, saved: dict[str, Any] | None) -> None:
-        blank = {"format_version": schema.FORMAT_VERSION, "id": uuid.uuid4().hex}
-        self._saved: dict[str, Any] = saved or blank | {"batches": [], "finalists": []}
-        self._saved |= {"arguments": setup.described, "jax_modes": setup.jax_modes}
-        self.path, self._setup = path, setup
-        self.id = str(self._saved["id"])
+        new = {"format_version": schema.FORMAT_VERSION, "id": uuid.uuid4().hex}
+        self._saved: dict[str, Any] = saved or new | {"batches": [], "finalists": []}
+        self._saved |= {"arguments": setup.arguments, "jax_modes": setup.jax_modes}
+        self.path, self._root, self._setup, self.id = (
+            path,
+            path.absolute(),
+            setup,
+            self._saved["id"],
+        )
         self.batches: list[list[Result]] = []
         self.trials: dict[int, Trial] = {}
-        setup.scorer.shelf = self.shelf = shelves.OnDisk(path)
+        pending: Any = self._saved.pop("pending", {"seconds": 0, "proposals": [], "runs": []})
+        self.pending = {number: RunProgress(*fields) for number, *fields in pending["runs"]}
+        self._proposals, self._logs_agree = dict(pending["proposals"]), False
+        self._batch_began = time.perf_counter() - pending["seconds"]
+        columns: Sequence[str] = TRAIN_COLUMNS
+        with (
+            contextlib.suppress(FileNotFoundError),
+            (path / TRAIN).open(encoding="utf-8-sig") as file,
+        ):
+            header = next(csv.reader(file), [])  # It has the metrics of every trial so far.
+            columns = [*TRAIN_COLUMNS, *header[len(TRAIN_COLUMNS) :]]
+        self.training = CsvLog(self._root / TRAIN, columns)
+        self.evaluations = CsvLog(self._root / EVAL, EVAL_COLUMNS)
+        setup.trainer.store = DiskStore(path)
 
-    def _take(self, batch: Mapping[str, Any]) -> list[Result]:
+    def _runs(self, trial: int) -> range:
+        seeds = self._setup.run_options.seeds
+        return range(trial * seeds, (trial + 1) * seeds)
+
+    def _forget_pending(self, trials: Iterable[int]) -> None:
+        for trial in trials:
+            self._proposals.pop(trial, None)
+            for run in self._runs(trial):
+                self.pending.pop(run, None)
+
+    def _load_batch(self, batch: Mapping[str, Any]) -> list[Result]:
         results = []
-        for one in batch["trials"]:
-            settings = self._setup.example.menu.values(one["settings"])
-            paused = one["paused"] and Paused(self._setup.scorer, settings, one["paused"])
-            scores = tuple(map(float, one["scores"]))
-            self.trials[one["trial"]] = trial = Trial(
-                settings, one["steps"], one["status"], scores, paused
-            )
-            results.append(
-                Result(
-                    one["trial"], settings, trial.steps, trial.status, trial.score, one["parent"]
-                )
-            )
+        for entry in batch["trials"]:
+            settings = self._setup.example.schema.values(entry["settings"])
+            paused = entry["paused"] and Paused(self._setup.trainer, settings, entry["paused"])
+            steps, status, scores = entry["steps"], entry["status"], (*map(float, entry["scores"]),)
+            self.trials[entry["trial"]] = trial = Trial(settings, steps, status, scores, paused)
+            results += [
+                Result(entry["trial"], settings, steps, status, trial.score, entry["parent"])
+            ]
         self.batches.append(results)
         return results
 
     def replay(self) -> Iterator[list[Result]]:
-        """The results of each batch so far."""
-        return map(self._take, self._saved["batches"])
+        """Yields the results of each batch so far."""
+        return map(self._load_batch, self._saved["batches"])
 
-    def add(
-        self, trials: Mapping[int, Trial], parents: Mapping[int, int | None], seconds: float
+    def begin_batch(self, proposals: Mapping[int, Any]) -> None:
+        """Drops what is pending for other proposals, and rows of logs that are not committed."""
+        proposals = files.plain(dict(proposals))
+        changed = [n for n, new in proposals.items() if self._proposals.get(n, new) != new]
+        self._forget_pending(changed)
+        self._proposals |= proposals
+        if changed or not self._logs_agree:
+            steps = {
+                run: t.steps for number, t in self.trials.items() for run in self._runs(number)
+            }
+            trained, evaluated = (collections.defaultdict(int, steps) for _ in range(2))
+            for run, progress in self.pending.items():
+                trained[run] = progress.step
+                evaluated[run] = max(evaluated[run], progress.step - (progress.score is None))
+            self.training.roll_back(trained)
+            self.evaluations.roll_back(evaluated)
+            tensorboard.roll_back(self._root, trained, evaluated)
+            self._logs_agree = True
+
+    def commit(self) -> None:
+        """Commits the pending runs and their logs."""
+        for log in (self.training, self.evaluations):
+            files.fsync(log.path)
+        self.save()
+        self.delete_unused_states()
+
+    def end_batch(
+        self, trials: Mapping[int, Trial], parents: Mapping[int, int | None]
     ) -> list[Result]:
-        """Makes a batch's results last, and gives them as `replay` would."""
-        stored = [
-            {"trial": number, "settings": one.settings, "steps": one.steps, "status": one.status}
+        """Commits a batch, and returns its results as `replay` would."""
+        entries = [
+            {"trial": number, "settings": t.settings, "steps": t.steps, "status": t.status}
             | {
-                "scores": one.scores,
-                "paused": one.paused and one.paused.tickets,
+                "scores": t.scores,
+                "paused": t.paused and t.paused.states,
                 "parent": parents[number],
             }
-            for number, one in trials.items()
+            for number, t in trials.items()
         ]
-        self._saved["batches"].append(files.plain({"seconds": seconds, "trials": stored}))
+        began, self._batch_began = self._batch_began, time.perf_counter()
+        batch = files.plain({"seconds": self._batch_began - began, "trials": entries})
+        self._saved["batches"].append(batch)
+        self._forget_pending(trials)
         self.save()
-        return self._take(self._saved["batches"][-1])
+        return self._load_batch(batch)
 
     def save(self) -> None:
-        fingerprint = schema.fingerprint(self._saved)
-        files.replace(self.path / NAME, files.as_json(self._saved | {"fingerprint": fingerprint}))
+        saved = dict(self._saved)
+        if runs := [[number, *progress] for number, progress in self.pending.items()]:
+            seconds, proposals = time.perf_counter() - self._batch_began, [*self._proposals.items()]
+            saved["pending"] = {"seconds": seconds, "proposals": proposals, "runs": runs}
+        saved["fingerprint"] = schema.fingerprint(saved)
+        files.replace(self._root / NAME, files.as_json(saved))
 
     def discard_if_unused(self) -> None:
         """Removes what was written if no trial has trained, so that the path can be used again."""
-        for name in () if self._saved["batches"] else (TRIALS, optuna_method.FILE, NAME):
-            (self.path / name).unlink(missing_ok=True)
+        if not (self._saved["batches"] or any(run.step for run in self.pending.values())):
+            shutil.rmtree(self._root / tensorboard.FOLDER, ignore_errors=True)
+            for name in (*_FIRST_FILES, NAME):
+                (self._root / name).unlink(missing_ok=True)
 
     def prune(self, numbers: Iterable[int]) -> None:
-        """Marks those of some trials that are paused."""
+        """Marks some trials as pruned, if they are paused."""
         for number in numbers:
             if number in self.trials and self.trials[number].status == "paused":
                 pruned = dataclasses.replace(self.trials[number], status="pruned", paused=None)
@@ -121,58 +185,67 @@ class Journal:
 
     def write_table(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         """Writes rows that have some columns of their own, and then the searched settings."""
-        listed, names = list(rows), list(self._setup.problem.space)
-        header = dict.fromkeys([*(listed[0] if listed else _TRIAL_COLUMNS), *names])
-        files.replace(
-            self.path / name,
-            files.as_csv([[*header], *([*map(row.get, header)] for row in listed)]),
-        )
+        rows = list(rows)
+        header = [
+            *dict.fromkeys([*(rows[0] if rows else _TRIAL_COLUMNS), *self._setup.problem.space])
+        ]
+        cells = ([*map(row.get, header)] for row in rows)
+        files.replace(self._root / name, files.as_csv([header, *cells]))
 
-    def tidy(self, also: Iterable[Trial] = ()) -> None:
-        """Brings trials.csv up to date, and deletes the states of all but these and `trials`."""
+    def write_trials(self) -> None:
+        """Writes trials.csv, and deletes the states that no trial needs."""
         rows = (
-            dict(zip(_TRIAL_COLUMNS, (n, one.status, one.steps, one.score), strict=True))
-            | one.settings
-            for n, one in sorted(self.trials.items())
+            dict(zip(_TRIAL_COLUMNS, (n, t.status, t.steps, t.score), strict=True)) | t.settings
+            for n, t in sorted(self.trials.items())
         )
         self.write_table(TRIALS, rows)
-        self.shelf.keep_only(self.tickets(also))
+        self.delete_unused_states()
 
-    def tickets(self, also: Iterable[Trial] = ()) -> list[Any]:
-        """Those of the paused states of `trials` and of some others."""
-        paused = (one.paused for one in (*self.trials.values(), *also))
-        return [ticket for one in paused if one for ticket in one.tickets]
+    def _checkpoints(self, others: Iterable[Trial] = ()) -> set[str]:
+        trials = (trial.paused for trial in (*self.trials.values(), *others))
+        handles = [handle for paused in trials if paused for handle in paused.states]
+        handles += [handle for run in self.pending.values() for handle in (run.state, run.parent)]
+        return {handle["checkpoint"] for handle in handles if handle}
+
+    def delete_unused_states(self, others: Iterable[Trial] = ()) -> None:
+        """Deletes the checkpoints that are not for `trials`, `pending` or some other trials."""
+        checkpoints.prune(self._root, self._checkpoints(others))
+
+    def check_states(self) -> None:
+        """Raises `InputError` if the checkpoint of a paused trial or a pending run is missing."""
+        if lost := self._checkpoints() - checkpoints.present(self._root):
+            raise InputError(
+                f"{self._root} cannot be resumed: {checkpoints.FOLDER}/{min(lost)} is missing, and "
+                "paused trials need it. Nothing was changed. Put back an intact copy, or search "
+                "again into another directory."
+            )
 
     def _choose_finalists(self, candidates: Sequence[Result]) -> list[Result]:
-        setup, own = self._setup, self._setup.described
-
-        def label(settings: Mapping[str, Any]) -> str:
-            return parsing.label(setup.in_use(settings))
-
-        had = setup.baseline()
+        setup, had = self._setup, self._setup.baseline()
         # A schedule that ends on the baseline's values is still another schedule.
-        same = None if had is None or own["method"] == "pbt" else label(had)
+        is_schedule = setup.options.method == "pbt"
+        same = None if had is None or is_schedule else parsing.label(setup.in_use(had))
         distinct: dict[str | None, Result] = {}
-        for one in sorted(candidates, key=lambda one: -one.score):
-            if len(distinct.keys() - {same}) < own["finalists"]:
-                distinct.setdefault(label(one.settings), one)
+        for result in sorted(candidates, key=lambda result: -result.score):
+            if len(distinct.keys() - {same}) < setup.options.finalists:
+                distinct.setdefault(parsing.label(setup.in_use(result.settings)), result)
         score = distinct.pop(same).score if same in distinct else math.nan
-        baseline = [] if had is None else [Result(BASELINE, had, own["steps"], "ok", score)]
+        baseline = [] if had is None else [Result(BASELINE, had, setup.problem.steps, "ok", score)]
         return [*distinct.values(), *baseline]
 
-    def finalists(self, candidates: Sequence[Result]) -> list[Result]:
-        """The best few that differ, and then the baseline.
+    def finalists(self, candidates: Sequence[Result] = ()) -> list[Result]:
+        """Returns the best few that differ, and then the baseline.
 
-        They are chosen once: other processes may add to a study later.
+        They are chosen once, because other processes may add to a study later.
         """
         if candidates and not self._saved["finalists"]:
             chosen = self._choose_finalists(candidates)
-            self._saved["finalists"] = files.plain([one._asdict() for one in chosen])
+            self._saved["finalists"] = files.plain([result._asdict() for result in chosen])
             self.save()
-        parse = self._setup.example.menu.values
+        parse = self._setup.example.schema.values
         return [
-            Result(**one | {"settings": parse(one["settings"]), "score": float(one["score"])})
-            for one in self._saved["finalists"]
+            Result(**entry | {"settings": parse(entry["settings"]), "score": float(entry["score"])})
+            for entry in self._saved["finalists"]
         ]
 
     @property
@@ -183,15 +256,15 @@ class Journal:
     @property
     def best(self) -> Result:
         """The finalist whose settings are to be used. Only for `pbt` can that be another."""
-        return self.finalists(())[self._saved.get("best", self.winner)]
+        return self.finalists()[self._saved.get("best", self.winner)]
 
     def finish(self, winner: int, best: int) -> None:
         """Saves `winner` and `best` by trial number. The last file, best.flags, marks the end."""
-        numbers = [one.trial for one in self.finalists(())]
+        numbers = [result.trial for result in self.finalists()]
         self._saved |= {"winner": numbers.index(winner), "best": numbers.index(best)}
         self.save()
-        request = self._setup.after(self.best.settings)
-        settings = request.pop("settings").items()
-        flags = [*request.items(), *(("set", f"{n}={parsing.text(v)}") for n, v in settings)]
+        arguments = self._setup.train_arguments(self.best.settings)
+        settings = arguments.pop("settings").items()
+        flags = [*arguments.items(), *(("set", f"{n}={parsing.text(v)}") for n, v in settings)]
         lines = (f"--{name}={parsing.quoted(str(value))}\n" for name, value in flags)
-        files.replace(self.path / BEST, "".join(lines).encode())
+        files.replace(self._root / BEST, "".join(lines).encode())

@@ -1,23 +1,29 @@
 """Testing a search's finalists again, on seeds and episodes that it never used."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from shoal.agents.experiment.common import console, files
+from shoal.agents.experiment.config.run_options import RunOptions
 from shoal.agents.experiment.results import ranking
-from shoal.agents.experiment.storage import manifests
-from shoal.agents.experiment.training import api
+from shoal.agents.experiment.runners import evaluators, sources
+from shoal.agents.experiment.storage import env_specs, manifests, policy_files
+from shoal.agents.experiment.training import api as training
 from shoal.agents.experiment.tuning import records
-from shoal.agents.experiment.tuning.methods import BASELINE, Result
+from shoal.agents.experiment.tuning.methods import BASELINE, Result, pbt
+from shoal.agents.experiment.tuning.records import SearchRecord
 from shoal.agents.experiment.tuning.setups import Setup
+from shoal.agents.experiment.tuning.trainer import TrialTrainer
+from shoal.agents.experiment.tuning.trials import Trial
 from shoal.blocks import objectives
 
 
 def interval(scores: np.ndarray) -> dict[str, float]:
-    """The IQM over seeds as `retest`, and the ends of its 95% interval.
+    """Returns the IQM over seeds as `retest`, and the `low` and `high` ends of its 95% interval.
 
     That is Student's t interval for a trimmed mean, with the winsorised variance, as in "The
     two-sample trimmed t for unequal population variances" (Yuen, 1974). With up to three seeds
@@ -35,29 +41,139 @@ def interval(scores: np.ndarray) -> dict[str, float]:
     return {"retest": iqm, "low": iqm - half, "high": iqm + half}
 
 
-def row(finalist: Result, scores: Sequence[float], **more: float) -> dict[str, Any]:
-    """A row of finalists.csv, from each seed's score in the re-test."""
+def rank(trial: int, scores: Sequence[float]) -> Any:
+    """A key that sorts finalists best first, as a report would. The baseline wins a tie."""
+    return ranking.sort_key(scores), trial != BASELINE
+
+
+def _row(finalist: Result, scores: Sequence[float], **more: float) -> dict[str, Any]:
     seeds = np.asarray(scores)
     found = interval(seeds) | {"mean": float(seeds.mean()), "diverged": int(np.isinf(seeds).sum())}
     return {"trial": finalist.trial, "score": finalist.score, **more, **found, **finalist.settings}
 
 
-def rank(trial: int, scores: Sequence[float]) -> Any:
-    """Sorts finalists best first, as a report would. The baseline wins a tie."""
-    return ranking.sort_key(scores), trial != BASELINE
+def retest_settings(setup: Setup, record: SearchRecord) -> tuple[list[dict[str, Any]], int]:
+    """Trains the finalists into a run directory.
 
-
-def of_settings(setup: Setup, path: Path, finalists: Sequence[Result]) -> list[dict[str, Any]]:
-    """Trains each into a run directory. Returns the rows of finalists.csv, the winner's first."""
-    request, out = setup.retest([one.settings for one in finalists]), path / records.RETEST
-    if (out / manifests.NAME).exists():
-        del request["configs"]  # It has its own, with the defaults of the day that it began.
-    runs = api.train(**request, out=out, resume=True, verbose=False)
+    Returns:
+      The rows of finalists.csv, the winner's first; and the trial whose settings best.flags gets.
+    """
+    finalists, out = record.finalists(), record.path / records.RETEST
+    given = {
+        n: v for n, v in vars(setup.retest_options).items() if v is not None and n != "settings"
+    }
+    if not (
+        out / manifests.NAME
+    ).exists():  # Or it has its own, with the defaults that it began with.
+        given["configs"] = [setup.in_use(finalist.settings) for finalist in finalists]
+    runs = training.execute(given, out, True, None, False)
     scores = runs.table["eval_return"].to_numpy(float)
-    if setup.described["measure"] == "area":
-        curves = dict(list(runs.training.groupby("run")["return"]))
-        each = (np.asarray(curves.get(run, [math.nan]), float) for run in runs.table["run"])
-        scores = np.array([objectives.area(curve) for curve in each])
+    if setup.options.measure == "area":
+        by_run = dict(list(runs.training.groupby("run")["return"]))
+        curves = (np.asarray(by_run.get(run, [math.nan]), float) for run in runs.table["run"])
+        scores = np.array([objectives.area(curve) for curve in curves])
     scores = objectives.or_last(scores, (runs.table["status"] == "ok").to_numpy())
     pairs = zip(finalists, scores.reshape(len(finalists), -1), strict=True)
-    return [row(*pair) for pair in sorted(pairs, key=lambda pair: rank(pair[0].trial, pair[1]))]
+    rows = [_row(*pair) for pair in sorted(pairs, key=lambda pair: rank(pair[0].trial, pair[1]))]
+    return rows, rows[0]["trial"]
+
+
+class _Tested(NamedTuple):
+    """A finalist, its schedule's score on each new seed, and its policy's return and file."""
+
+    finalist: Result
+    schedule: list[pbt.Round]
+    scores: Sequence[float]
+    policy_return: float
+    policy_file: bytes
+
+
+def _best_policy(setup: Setup, number: int, trial: Trial) -> tuple[float, bytes]:
+    """Returns the mean return on new episodes of a trial's best seed, and its policy's file."""
+    if not trial.paused:
+        return -math.inf, b""
+    plan, seed = setup.trainer.plan([trial.settings]), int(np.argmax(trial.scores))
+    (group,), params = plan.groups, setup.trainer.policy_params(trial, seed)
+    options = setup.retest_options
+    options = dataclasses.replace(
+        options, eval_episodes=options.eval_episodes or RunOptions.eval_episodes
+    )
+    snapshot = evaluators.Snapshot(0, trial.steps, params, group.env)
+    say = console.say if setup.trainer.verbose else None
+    evaluator = sources.evaluator(group.agent, snapshot, 1, options, plan.devices, say)
+    ((_, episodes),) = evaluator.evaluate([snapshot])
+    description = {name: setup.arguments[name] for name in ("agent", "env", "own_parts")} | {
+        **{"run": number, "seed": plan.seed(seed), "step": trial.steps},
+        "settings": plan.configurations[0].values,
+        "spec": env_specs.spec_to_json(group.env.spec),
+        "jax_modes": setup.jax_modes,
+    }
+    score = objectives.or_last(np.float64(evaluators.mean(episodes.returns)))
+    return float(score), policy_files.encode_policy(description, params)
+
+
+def _test_schedules(setup: Setup, record: SearchRecord, again: TrialTrainer) -> list[_Tested]:
+    """Follows each finalist's schedule from the start, with the seeds of `again`."""
+    finalists = {result.trial: result for result in record.finalists()}
+    baseline = finalists.pop(BASELINE, None)
+    schedules = {number: pbt.schedule(record.batches, number) for number in finalists}
+    trials: dict[int, Trial] = {}
+    for rounds in zip(*schedules.values(), strict=True):
+        changed = {
+            number: trials[number].with_settings(part.settings) if trials else part.settings
+            for number, part in zip(schedules, rounds, strict=True)
+        }
+        trials = again.train(changed, rounds[0].stop)
+        record.delete_unused_states(trials.values())
+    tested = [
+        _Tested(finalist, schedules[n], trials[n].scores, *_best_policy(setup, n, record.trials[n]))
+        for n, finalist in finalists.items()
+    ]
+    if baseline:  # Its policy comes from the search's seeds, as the others' do.
+        trial, retested = (t.train({0: baseline.settings})[0] for t in (setup.trainer, again))
+        constant, policy = (
+            pbt.Round(0, trial.steps, BASELINE, baseline.settings),
+            _best_policy(setup, BASELINE, trial),
+        )
+        tested += [
+            _Tested(baseline._replace(score=trial.score), [constant], retested.scores, *policy)
+        ]
+    return tested
+
+
+def retest_schedules(setup: Setup, record: SearchRecord) -> tuple[list[dict[str, Any]], int]:
+    """As `retest_settings`, for `pbt`. It writes the best policy, the schedule and the lineage.
+
+    The winner has the best policy, among the baseline and those whose schedules beat it. The
+    baseline's settings are kept unless the winner's last ones beat them when they are held fixed.
+    """
+    trainer = setup.trainer
+    again = TrialTrainer(
+        trainer.planner.with_options(**vars(setup.retest_options)), trainer.measure
+    )
+    again.store, again.defaults, again.verbose = trainer.store, trainer.defaults, trainer.verbose
+    tested = _test_schedules(setup, record, again)
+    baseline = [rank(BASELINE, t.scores) for t in tested if t.finalist.trial == BASELINE]
+
+    def order(candidate: _Tested) -> Any:
+        key = rank(candidate.finalist.trial, candidate.scores)
+        return any(key > other for other in baseline), -candidate.policy_return, key
+
+    winner, *_ = tested = sorted(tested, key=order)
+    policy_file = max(tested, key=lambda candidate: candidate.policy_return).policy_file
+    files.replace(record.path / records.POLICY, policy_file)
+    rounds = (
+        {"start": r.start, "stop": r.stop, "trial": r.trial, **r.settings} for r in winner.schedule
+    )
+    record.write_table(records.SCHEDULE, rounds)
+    lineage = (
+        {"trial": r.trial, "step": r.steps, "parent": r.parent, "score": r.score, **r.settings}
+        for results in record.batches
+        for r in results
+    )
+    record.write_table(records.LINEAGE, lineage)
+    best = winner.finalist.trial
+    if baseline and best != BASELINE:
+        fixed = again.train({0: winner.finalist.settings})[0]
+        best = BASELINE if rank(best, fixed.scores) > baseline[0] else best
+    return [_row(t.finalist, t.scores, policy=t.policy_return) for t in tested], best

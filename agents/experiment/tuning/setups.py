@@ -1,4 +1,4 @@
-"""From the arguments of `search`, and any that were stored, to a search that has been checked."""
+"""From the options of `search`, and any that were stored, to a search that has been checked."""
 
 import dataclasses
 import warnings
@@ -9,31 +9,31 @@ from typing import Any
 import numpy as np
 
 from shoal.agents.experiment.common import files, jax_modes, parsing
-from shoal.agents.experiment.config import planning, sweeps
-from shoal.agents.experiment.config.options import Effect
-from shoal.agents.experiment.config.planning import Plan
-from shoal.agents.experiment.config.run_options import MAX_SEED, RunOptions
-from shoal.agents.experiment.training import api, resuming
-from shoal.agents.experiment.tuning import methods, optuna_method, spaces
-from shoal.agents.experiment.tuning.scoring import Scorer
+from shoal.agents.experiment.config.options import AFFECT_RESULTS
+from shoal.agents.experiment.config.planning import Plan, Planner
+from shoal.agents.experiment.config.run_options import RunOptions
+from shoal.agents.experiment.config.search_options import SearchOptions
+from shoal.agents.experiment.storage import manifests, migrations
+from shoal.agents.experiment.training import resuming
+from shoal.agents.experiment.tuning import methods, spaces
+from shoal.agents.experiment.tuning.methods import optuna_study, sampling
+from shoal.agents.experiment.tuning.trainer import TrialTrainer
 from shoal.blocks.errors import InputError
-from shoal.blocks.types import HostEnv
 
-# These are arguments of the objective and of the re-test; and the next are of the re-test alone.
-OF_RUNS = (
-    *("agent", "env", "steps", "seeds", "first_seed", "settings", "preset", "network", "optimizer"),
-    *("eval_episodes", "eval_seed", "eval_actions", "eval_max_steps", "memory_limit", "devices"),
-)
-_OF_RETEST = ("log_every", "eval_every", "eval_when", "checkpoint_every", "tensorboard")
-# What decides whether two scores can be compared.
-OF_SCORES = (
-    *("agent", "env", "own_parts", "steps", "seeds", "first_seed", "settings", "preset", "measure"),
-    *("eval_episodes", "eval_seed", "eval_actions", "eval_max_steps", "space", "tuned"),
-)
-_OF_PLAY = ("eval_episodes", *RunOptions.names(Effect.SCORING))
-_MAY_CHANGE = ("memory_limit", "checkpoint_every", "tensorboard", "trials_at_once")
 _POINTS_TRIED = 64
-_EPISODES_A_STRETCH = 4
+_EPISODES_BETWEEN_PAUSES = 4
+
+
+def scoring_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns those of a search's stored arguments that decide whether scores can be compared.
+
+    Newer options are left out at their former values, so that stored studies keep their digests.
+    """
+    names = (*RunOptions.names(*AFFECT_RESULTS, stored=True), "own_parts", "settings", "tuned")
+    former = migrations.former_search_options().items()
+    return {
+        n: arguments[n] for n in (*names, "measure", "space") if (n, arguments[n]) not in former
+    }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,45 +41,40 @@ class Setup:
     """A search that is ready to run.
 
     Attributes:
-      scorer: what trains its trials.
+      options: its own options.
+      run_options: those of its runs, without the `settings` that are searched.
+      arguments: both, as they are stored, with the preset and the defaults that it began with.
+      trainer: what trains its trials.
       problem: what its method is made from.
-      arguments: all those of `search`, less the `settings` that are searched.
-      described: those that are plain data, checked, as they are stored.
       example: the plan of one trial.
       jax_modes: those under which it trains.
       outdated: the settings whose preset or default has changed since it began, as they were.
     """
 
-    scorer: Scorer
-    problem: methods.Problem
+    options: SearchOptions
+    run_options: RunOptions
     arguments: dict[str, Any]
-    described: dict[str, Any]
+    trainer: TrialTrainer
+    problem: methods.Problem
     example: Plan
     jax_modes: dict[str, Any]
     outdated: dict[str, Any]
 
-    @property
-    def meaning_of_scores(self) -> Any:
-        # What is set and also searched is for the baseline, and changes no trial's score.
-        own = self.described | {"settings": self.example.choices.fixed}
-        return {name: own[name] for name in OF_SCORES}
-
     def in_use(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """What is set for all trials and some searched settings, less those with no effect."""
-        plan = self.scorer.plan([settings])
+        """Returns a trial's settings and those of all trials, except any that have no effect."""
+        plan = self.trainer.plan([settings])
         chosen = self.outdated | plan.choices.fixed | plan.choices.rows[0]
         return {name: value for name, value in chosen.items() if plan.uses(0, name)}
 
     def baseline(self) -> dict[str, Any] | None:
-        """The values that the searched settings have with no search, unless they cannot train."""
-        menu = self.example.menu
-        had = self.described["defaults"] | self.described["tuned"] | self.described["settings"]
+        """Returns the searched settings' values with no search, unless they cannot be trained."""
+        schema, stored = self.example.schema, self.arguments
+        had = stored["defaults"] | stored["tuned"] | stored["settings"]
         try:
-            settings = menu.values(
-                {name: had.get(name, menu.settings[name].default) for name in self.problem.space}
+            settings = schema.values(
+                {name: had.get(name, schema.settings[name].default) for name in self.problem.space}
             )
-            plan = self.scorer.plan([settings])
-            self.scorer.lay_out(plan, plan.groups[0])
+            self.trainer.lay_out(self.trainer.plan([settings]))
         except InputError as error:
             warnings.warn(
                 f"Your settings cannot be trained without the search's, so no baseline is among "
@@ -89,35 +84,35 @@ class Setup:
             return None
         return settings
 
-    def retest(self, finalists: list[Mapping[str, Any]]) -> dict[str, Any]:
-        """The arguments of `train` for some trials, on seeds and episodes that none has had."""
-        own = self.described
-        return {name: self.arguments[name] for name in (*OF_RUNS, *_OF_RETEST)} | {
-            "settings": None,
-            "configs": [self.in_use(settings) for settings in finalists],
-            "seeds": own["retest_seeds"],
-            "first_seed": own["first_seed"] + own["seeds"],
-            "eval_seed": (own["eval_seed"] + 1) % 2**32,
+    @property
+    def retest_options(self) -> RunOptions:
+        """Those of the re-test, with seeds and episodes that no trial has had."""
+        run = self.run_options
+        first_seed, eval_seed = run.first_seed + run.seeds, (run.eval_seed + 1) % 2**32
+        seeds = self.options.retest_seeds
+        return dataclasses.replace(run, seeds=seeds, first_seed=first_seed, eval_seed=eval_seed)
+
+    def train_arguments(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns plain arguments of `train`, with seeds and episodes that no trial has had."""
+        retest, stored, declared = self.retest_options, self.arguments, RunOptions.describe()
+        found = {name: stored[name] for name in ("agent", "env", "steps", "preset")}
+        found["first_seed"] = retest.first_seed + retest.seeds
+        found["eval_seed"] = (retest.eval_seed + 1) % 2**32
+        for name in RunOptions.names(*AFFECT_RESULTS, stored=True):
+            # How many seeds to train, and whether to evaluate at all, are for the user to say.
+            if name not in (*found, "seeds") and stored[name] not in (0, declared[name].default):
+                found[name] = stored[name]
+        return found | {
+            "settings": {n: v for n, v in self.in_use(settings).items() if v is not None}
         }
 
-    def after(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """Plain arguments of `train`, on seeds and episodes that played no part in the search."""
-        own, defaults = self.described, api.defaults()
-        changed = {name: own[name] for name in _OF_PLAY if own[name] not in (0, defaults[name])}
-        return {name: own[name] for name in ("agent", "env", "steps", "preset")} | {
-            "first_seed": own["first_seed"] + own["seeds"] + own["retest_seeds"],
-            "eval_seed": (own["eval_seed"] + 2) % 2**32,
-            **changed,
-            "settings": {n: v for n, v in self.in_use(settings).items() if v is not None},
-        }
 
-
-def _example(scorer: Scorer, space: spaces.Space) -> Plan:
-    """The plan of some point of the space. Not every point need have settings that go together."""
+def _example(trainer: TrialTrainer, space: spaces.Space) -> Plan:
+    """Plans some point of the space. Not every point need have settings that go together."""
     errors = []
     for shares in np.random.default_rng(0).random((_POINTS_TRIED, len(space))):
         try:
-            return scorer.plan([spaces.point(space, shares)])
+            return trainer.plan([spaces.point(space, shares)])
         except InputError as error:
             errors.append(error)
     raise errors[0]
@@ -125,68 +120,67 @@ def _example(scorer: Scorer, space: spaces.Space) -> Plan:
 
 def _method_name(method: Any, storage: str | None) -> str:
     if isinstance(method, str):
-        parsing.check_choice("method", method, (*methods.BUILT_IN, "tpe", "pbt"))
-    elif not (callable(method) or optuna_method.is_optunas(method)):
+        parsing.check_choice("method", method, (*sampling.METHODS, "tpe", "pbt"))
+    elif not (callable(method) or optuna_study.is_from_optuna(method)):
         raise InputError(
             "method must be a name, an Optuna sampler or study, or a class that is made from a "
             f"Problem and has ask and tell. It is {method!r}."
         )
     if method == "tpe":
-        optuna_method.check()
-    elif storage and not optuna_method.is_optunas(method):
+        optuna_study.check()
+    elif storage and not optuna_study.is_from_optuna(method):
         raise InputError("storage is Optuna's. It needs the method tpe, or an Optuna sampler.")
-    own = getattr(method, "__name__", type(method).__name__)
-    return method if isinstance(method, str) else f"python:{own}"
+    name = getattr(method, "__name__", type(method).__name__)
+    return method if isinstance(method, str) else f"python:{name}"
 
 
-def _warn_of_pauses(example: Plan, pauses: str, steps: int) -> None:
-    """A simulator starts new episodes after each pause, so short stretches never see their ends."""
-    group = example.groups[0]
-    each, limit = steps // group.config.num_envs, group.env.spec.time_limit
-    if isinstance(group.env, HostEnv) and (limit is None or each < _EPISODES_A_STRETCH * limit):
+def _check_pauses(setup: Setup, method: str) -> None:
+    """Checks that the trials can be paused, as `pbt` and `halving` do."""
+    example, group = setup.example, setup.example.groups[0]
+    traced = vars(example.configurations[0].hypers)
+    for name in setup.problem.space.keys() - traced.keys() if method == "pbt" else ():
+        raise InputError(
+            f"pbt changes settings while runs train, and {name} cannot change then. Set it, or "
+            f"use another method. pbt can search {', '.join(traced)}."
+        )
+    source = setup.trainer.lay_out(example).program.source
+    parts = {"pbt": setup.options.pbt_rounds, "halving": sampling.FIRST_RUNG}.get(method, 1)
+    steps, limit = (
+        example.options.steps // parts // group.config.num_envs,
+        group.env.spec.time_limit,
+    )
+    are_short = limit is None or steps < _EPISODES_BETWEEN_PAUSES * limit
+    if parts > 1 and are_short and not source.saves_envs:
         warnings.warn(
-            f"{pauses} pauses trials after about {each:,} steps of each env, and a simulator then "
+            f"{method} pauses trials after about {steps:,} steps of each env, and a simulator then "
             "starts new episodes. Unless episodes are much shorter than that, their ends are "
             "seldom trained on or scored. Use more steps, or another method.",
             stacklevel=5,
         )
 
 
-def _keep_settings(scorer: Scorer, today: Plan, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Gives a scorer a stored search's preset and defaults. Returns those that differ today."""
-    defaults = {name: v for name, v in saved["defaults"].items() if name not in saved["tuned"]}
-    scorer.earlier = {"tuned": saved["tuned"], "settings": defaults, "groups": []}
-    (then,), (now,) = scorer.plan(today.choices.rows).configurations, today.configurations
-    return {name: value for name, value in then.values.items() if value != now.values[name]}
+def _outdated(trainer: TrialTrainer, example: Plan) -> dict[str, Any]:
+    """Returns the settings to which a stored search gives other values than a new one would."""
+    schema, chosen = example.schema, {*example.choices.fixed, *example.choices.varying}
+    today = schema.values(Planner(example.options, schema).preset)
+    names = {*today, *example.preset, *(trainer.defaults or ())} - chosen
+    values = {n: v for n, v in example.configurations[0].values.items() if n in names}
+    return {n: v for n, v in values.items() if v != today.get(n, schema.settings[n].default)}
 
 
-def new(arguments: dict[str, Any], saved: Mapping[str, Any] | None = None) -> Setup:
-    """Checks every argument of `search`. Nothing is trained or written.
-
-    Args:
-      arguments: all those of `search`.
-      saved: the stored arguments, if this resumes a search. Its preset and defaults hold.
-    """
-    method = _method_name(arguments["method"], arguments["storage"])
-    counts = {
-        name: parsing.count(name, arguments[name], at_least, sweeps.MAX_RUNS)
-        for name, at_least in {
-            "trials": 1,
-            "trials_at_once": 1,
-            "finalists": 1,
-            "retest_seeds": 2,
-            "pbt_rounds": 1,
-        }.items()
-    }
-    seed = parsing.count("search_seed", arguments["search_seed"], 0, MAX_SEED)
-    settings, searched = arguments["settings"] or {}, arguments["space"] or {}
-    arguments = arguments | {"settings": {n: v for n, v in settings.items() if n not in searched}}
-    scorer = Scorer(**{name: arguments[name] for name in (*OF_RUNS, "measure")})
-    menu = sweeps.Menu(*scorer.named)
-    if searched:
-        space = {name: spaces.parse(menu, name, raw) for name, raw in searched.items()}
-    else:
-        space = spaces.default(scorer.plan([{}]))
+def _setup(options: SearchOptions, planner: Planner, saved: Mapping[str, Any] | None) -> Setup:
+    method, schema = _method_name(options.method, options.storage), planner.schema
+    settings, searched = planner.options.settings or {}, options.space or {}
+    planner = planner.with_options(
+        settings={n: v for n, v in settings.items() if n not in searched}
+    )
+    trainer = TrialTrainer(planner, options.measure)
+    trainer.keeps_final_state = method == "pbt"
+    if saved:
+        defaults = {name: v for name, v in saved["defaults"].items() if name not in saved["tuned"]}
+        trainer.defaults = planner.changed_defaults(defaults)
+    space = {name: spaces.parse(schema, name, raw) for name, raw in searched.items()}
+    space = space or spaces.default(trainer.plan([{}]))
     try:
         spaces.check_one_task(space)
     except InputError as error:
@@ -195,62 +189,45 @@ def new(arguments: dict[str, Any], saved: Mapping[str, Any] | None = None) -> Se
         warnings.warn(
             f"The winner of this search may just have the easiest task. {error}", stacklevel=5
         )
-    outdated = _keep_settings(scorer, _example(scorer, space), saved) if saved else {}
-    example = _example(scorer, space)
-    defaults = {name: setting.default for name, setting in example.rule.settings.items()}
-    traced = vars(example.configurations[0].hypers)
-    for name in space.keys() - traced.keys() if method == "pbt" else ():
-        raise InputError(
-            f"pbt changes settings while runs train, and {name} cannot change then. Set it, or "
-            f"use another method. pbt can search {', '.join(traced)}."
-        )
-    scorer.keeps_ends = method == "pbt"
-    described = {
-        **{"agent": example.rule.name, "env": example.env_name, "own_parts": [*example.parts]},
-        **{"steps": example.steps, "seeds": len(example.seeds), "first_seed": example.seeds.start},
-        **{
-            "preset": example.preset,
-            "settings": menu.values(settings),
-        },
-        **{n: getattr(example.protocol, n) for n in RunOptions.names(evaluation=True)},
-        **{"measure": arguments["measure"], "method": method, "search_seed": seed, **counts},
-        "space": {n: one.values if one.kind == "choice" else str(one) for n, one in space.items()},
-        "tuned": example.tuned,
-        "defaults": files.plain(defaults) | (saved["defaults"] if saved else {}),
-        # A database's URL may hold a password.
-        "own_storage": bool(arguments["storage"]),
+    example = _example(trainer, space)
+    defaults = files.plain({name: s.default for name, s in schema.rule.settings.items()})
+    arguments = {
+        **manifests.stored_options(dataclasses.replace(example, options=planner.options)),
+        **{name: getattr(options, name) for name in SearchOptions.names(stored=True)},
+        "method": method,
+        "space": {name: d.values if d.kind == "choice" else str(d) for name, d in space.items()},
+        "settings": schema.values(settings),
+        "tuned": example.preset,
+        "defaults": defaults | (saved["defaults"] if saved else {}),
+        "own_storage": bool(options.storage),
     }
     warmup = getattr(example.groups[0].config, "warmup_steps", 0)
-    problem = methods.Problem(space, counts["trials"], example.steps, warmup, seed)
-    stretches = {"pbt": counts["pbt_rounds"], "halving": methods.FIRST_RUNG}
-    if stretches.get(method, 1) > 1:
-        _warn_of_pauses(example, method, example.steps // stretches[method])
-    setup = Setup(scorer, problem, arguments, described, example, jax_modes.current(), outdated)
-    retest = planning.plan(**api.defaults() | setup.retest([example.choices.rows[0]]))
-    described |= {name: getattr(retest, name) for name in (*_OF_RETEST, "memory_limit")}
-    scorer.lay_out(example, example.groups[0])
+    problem = methods.Problem(
+        space, options.trials, arguments["steps"], warmup, options.search_seed
+    )
+    outdated, modes = _outdated(trainer, example), jax_modes.current()
+    setup = Setup(options, planner.options, arguments, trainer, problem, example, modes, outdated)
+    _check_pauses(setup, method)
+    assert setup.retest_options  # Its seeds may be out of range, which raises `InputError`.
     return setup
 
 
-def resumed(path: Path, saved: Mapping[str, Any], given: Mapping[str, Any], defaults: Any) -> Setup:
-    """The stored search. Raises `InputError` if `given` would make it another."""
-    resuming.check_own_code(path, saved, given)
+def new(given: Mapping[str, Any]) -> Setup:
+    """Checks the options of a new search. Nothing is trained or written."""
+    return _setup(SearchOptions.select(given), Planner(RunOptions.select(given)), None)
+
+
+def resumed(path: Path, saved: Mapping[str, Any], given: Mapping[str, Any]) -> Setup:
+    """Returns a stored search. Raises `InputError` if `given` would make it another."""
     if saved["method"].startswith("python:") and "method" not in given:
         raise InputError(f"{path} was searched by your own method. Give it again, from Python.")
     if saved["own_storage"] and "storage" not in given:
         raise InputError(f"{path} was searched with a storage of your own. Give it again.")
-    if space := given.get("space"):  # Its order says which axis of the unit cube is whose.
-        given = {
-            **given,
-            "space": {name: space[name] for name in saved["space"] if name in space} | space,
-        }
-    setup = new(
-        defaults | {name: v for name, v in saved.items() if name in defaults} | given, saved
-    )
-    for name, now in files.plain(setup.described).items():
-        if name not in (*_MAY_CHANGE, "defaults") and now != saved[name]:
-            raise InputError(
-                f"{path} was searched with {name} = {saved[name]}, and this has {now}. Only "
-                f"devices, {', '.join(_MAY_CHANGE)} can change."
-            )
+    # The order of the space says which axis of the unit cube is whose.
+    space = given.get("space") or saved["space"]
+    space = {name: space[name] for name in saved["space"] if name in space} | dict(space)
+    planner = resuming.planner(path, saved, {"settings": saved["settings"], **given}, searched=True)
+    setup = _setup(SearchOptions.select({**saved, **given, "space": space}), planner, saved)
+    fixed = (*SearchOptions.names(resumable=False), "settings", "own_storage")
+    resuming.check_same(path, saved, {name: setup.arguments[name] for name in fixed}, searched=True)
     return setup

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 from shoal.agents.experiment.common import parsing
 from shoal.agents.experiment.config import sweeps
 from shoal.agents.experiment.config.planning import Plan
-from shoal.agents.experiment.config.sweeps import Menu
+from shoal.agents.experiment.config.sweeps import SettingsSchema
 from shoal.blocks.errors import InputError, did_you_mean
 
 _FORMS = "log:LOW:HIGH, uniform:LOW:HIGH, int:LOW:HIGH or choice:A,B"
@@ -39,11 +39,11 @@ class Dimension(NamedTuple):
     values: tuple[Any, ...]
 
     def at(self, share: float) -> Any:
-        """The value that is some way from 0 to 1 along it."""
+        """Returns the value at a share, from 0 to 1, of the way along it."""
         if self.kind == "choice":
             return self.values[min(int(share * len(self.values)), len(self.values) - 1)]
         low, high = self.values
-        # Each integer gets the stretch that rounds to it, so the ends are as likely as the others.
+        # Each integer gets the interval that rounds to it, so the ends are as likely as the others.
         margin = 0.5 if isinstance(low, int) else 0.0
         start, stop = low - margin, high + margin
         if self.kind == "log":
@@ -53,7 +53,7 @@ class Dimension(NamedTuple):
         return self.nearest(value)
 
     def nearest(self, value: float) -> float:
-        """The nearest value of a range."""
+        """Returns the nearest value that is in the range."""
         low, high = self.values
         return min(max(round(value) if isinstance(low, int) else value, low), high)
 
@@ -65,12 +65,12 @@ class Dimension(NamedTuple):
 Space: TypeAlias = dict[str, Dimension]
 
 
-def _range(menu: Menu, name: str, kind: str, ends: list[str]) -> Dimension:
+def _range(schema: SettingsSchema, name: str, kind: str, ends: list[str]) -> Dimension:
     if len(ends) != 2:
         raise InputError(f"It must have the form {kind}:LOW:HIGH.")
-    if menu.settings[name].kind not in (int, float, type(None)):
+    if schema.settings[name].kind not in (int, float, type(None)):
         raise InputError(f"{name} is not a number, so its space is choice:A,B.")
-    low, high = (menu.value(name, end) for end in ends)
+    low, high = (schema.value(name, end) for end in ends)
     if not all(type(end) in (int, float) and math.isfinite(end) for end in (low, high)):
         raise InputError("Its ends must be finite numbers.")
     if low >= high:
@@ -79,13 +79,13 @@ def _range(menu: Menu, name: str, kind: str, ends: list[str]) -> Dimension:
         raise InputError("A log range must lie above 0. Try uniform.")
     if kind == "int" and (low % 1 or high % 1):
         raise InputError("Its ends must be whole numbers.")
-    number = int if kind == "int" or menu.settings[name].kind is int else float
+    number = int if kind == "int" or schema.settings[name].kind is int else float
     return Dimension(kind, (number(low), number(high)))
 
 
-def parse(menu: Menu, name: str, raw: Any) -> Dimension:
-    """A setting's dimension, from text, or from a list of choices."""
-    menu.check_name(name)
+def parse(schema: SettingsSchema, name: str, raw: Any) -> Dimension:
+    """Parses a setting's dimension from text, or from a list of choices."""
+    schema.check_name(name)
     raw = str(raw) if isinstance(raw, Dimension) else raw
     try:
         if not isinstance(raw, Iterable):
@@ -93,14 +93,14 @@ def parse(menu: Menu, name: str, raw: Any) -> Dimension:
         kind, _, rest = raw.partition(":") if isinstance(raw, str) else ("choice", "", raw)
         kind = kind.strip().casefold()
         if kind == "choice":
-            choices = sweeps.axis(menu, name, rest or [])
+            choices = sweeps.axis(schema, name, rest or [])
             if len(set(choices)) < len(choices):
                 raise InputError("A choice comes twice.")
             return Dimension(kind, tuple(choices))
         if kind not in ("log", "uniform", "int"):
             hint = did_you_mean(kind, ("log", "uniform", "int", "choice"), "")
             raise InputError(f"It must be {_FORMS}. {hint if '?' in hint else ''}".strip())
-        return _range(menu, name, kind, str(rest).split(":"))
+        return _range(schema, name, kind, str(rest).split(":"))
     except InputError as error:
         raise InputError(f"The space {name}={raw} is refused. {error}") from None
 
@@ -116,15 +116,15 @@ def check_one_task(names: Iterable[str]) -> None:
 
 
 def default(plan: Plan) -> Space:
-    """The space for the agent of a plan that has one configuration, less what is set."""
-    (one,) = plan.configurations
-    names = (name for name in _DEFAULTS if name in vars(one.hypers) and plan.uses(0, name))
-    space = {n: parse(plan.menu, n, _DEFAULTS[n]) for n in names if n not in plan.choices.fixed}
+    """Returns the default space of a plan's one configuration, without what is set."""
+    traced = vars(plan.configurations[0].hypers)
+    names = (name for name in _DEFAULTS if name in traced and plan.uses(0, name))
+    space = {n: parse(plan.schema, n, _DEFAULTS[n]) for n in names if n not in plan.choices.fixed}
     if not space:
         raise InputError(f"There is nothing to search. Give a space: NAME={_FORMS}.")
     return space
 
 
 def point(space: Space, shares: Iterable[float]) -> dict[str, Any]:
-    """The settings at a point of the unit cube."""
+    """Returns the settings at a point of the unit cube."""
     return {name: space[name].at(float(share)) for name, share in zip(space, shares, strict=True)}

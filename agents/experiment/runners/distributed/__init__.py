@@ -1,6 +1,6 @@
-"""Several processes, on one machine or many, that train one experiment.
+"""Several processes, on one machine or many, that train one experiment or search.
 
-Process 0 leads: it alone decides when to log, evaluate and save, and it alone touches the run
-directory. The others follow its orders. `joining` connects them, `lines` carries the orders,
-`leading` gives them and `following` obeys.
+Process 0 is the leader: it alone decides when to log, evaluate and save, and it alone touches the
+disk. The others are followers, which carry out its orders. `cluster` connects them, and `channels`
+carries the orders.
 """

@@ -9,10 +9,6 @@ import jax
 import numpy as np
 import safetensors.numpy
 
-# JAX has no public name for it. Its collectives would need every process to take part in every
-# message, and would time out while the leader evaluates.
-from jax._src.distributed import global_state
-
 from shoal.agents.experiment.common import files, pytrees
 from shoal.agents.experiment.common.pytrees import Arrays
 
@@ -20,10 +16,14 @@ from shoal.agents.experiment.common.pytrees import Arrays
 _MILLISECONDS_A_WAIT = 2000
 
 
-class Line:
+class Channel:
     """Carries plain data and named arrays, in order, to and from another process."""
 
     def __init__(self, other: int) -> None:
+        # JAX has no public name for its store. Its collectives would need every process to take
+        # part in every message, and would time out while the leader evaluates.
+        from jax._src.distributed import global_state
+
         self._store: Any = global_state.client
         self._out, self._in = f"{jax.process_index()}-{other}", f"{other}-{jax.process_index()}"
         self._sent = self._received = 0
@@ -38,7 +38,7 @@ class Line:
             try:
                 data = self._store.blocking_key_value_get_bytes(key, _MILLISECONDS_A_WAIT)
             except jax.errors.JaxRuntimeError as error:
-                if "DEADLINE_EXCEEDED" not in str(error):
+                if error.error_code_string != "DEADLINE_EXCEEDED":
                     raise
             else:
                 self._store.key_value_delete(key)
@@ -54,7 +54,7 @@ class Line:
             self._put(data[start : start + size])
 
     def receive(self) -> tuple[dict[str, Any], Arrays]:
-        """Waits for the next. If the other process dies, JAX ends this one."""
+        """Waits for the next message. If the other process dies, JAX ends this one."""
         message, names, pieces = json.loads(self._get())
         arrays = (
             safetensors.numpy.load(b"".join(self._get() for _ in range(pieces))) if names else {}
@@ -63,6 +63,6 @@ class Line:
 
 
 @functools.cache
-def to(process: int) -> Line:
-    """The one line to a process."""
-    return Line(process)
+def to(process: int) -> Channel:
+    """Returns the one channel to a process."""
+    return Channel(process)

@@ -13,6 +13,9 @@ import jax
 import numpy as np
 
 from shoal.agents.experiment.common import parsing, system
+from shoal.agents.experiment.config import scaling
+from shoal.agents.experiment.config.options import accepts, given_options
+from shoal.agents.experiment.config.run_options import RunOptions
 from shoal.blocks import parallel, replicas
 from shoal.blocks.errors import InputError
 from shoal.blocks.parallel import Placement
@@ -58,8 +61,8 @@ def _check_can_listen(host: str) -> None:
         found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
     except OSError as error:
         raise InputError(f"The coordinator's host {host} is unknown: {error}. {remedy}") from None
-    addresses = [str(one[4][0]) for one in found]
-    if not all(ipaddress.ip_address(one).is_loopback for one in addresses):
+    addresses = [str(info[4][0]) for info in found]
+    if not all(ipaddress.ip_address(address).is_loopback for address in addresses):
         return
     # Many systems give the machine's own name a loopback address, such as Debian's 127.0.1.1.
     is_meant = host.strip("[]").casefold() in ("localhost", *addresses)
@@ -70,13 +73,15 @@ def _check_can_listen(host: str) -> None:
         )
 
 
+@accepts(RunOptions.describe(), defaults=False)
 def use_machines(
     coordinator: str | None = None,
     num_processes: int | str | None = None,
     process_id: int | str | None = None,
     devices: int | str | None = None,
+    **options: Any,
 ) -> int:
-    """Joins the processes that are to call `train` together. Call it before JAX has started.
+    """Joins the processes that are to train or search together. Call it before JAX has started.
 
     In a step of SLURM's with several tasks, whatever is left out comes from SLURM. Anywhere else,
     with no arguments, it does nothing.
@@ -87,6 +92,7 @@ def use_machines(
       num_processes: how many there are.
       process_id: this one's number, from 0.
       devices: on a CPU, how many devices this process needs at least.
+      **options: any `RunOptions` of the training to come, which may need more devices of a CPU.
 
     Returns:
       This process's number.
@@ -96,6 +102,7 @@ def use_machines(
         "num_processes": num_processes,
         "process_id": process_id,
     }
+    options = given_options(use_machines, options | {"devices": devices})
     given, names = {name: v for name, v in given.items() if v is not None}, [*given]
     in_slurm = os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"
     if not (given or in_slurm):
@@ -106,7 +113,7 @@ def use_machines(
     parsing.count("process_id", given.get("process_id", 0), 0, total - 1)
     if total == 1:
         return 0
-    own_gpu = None
+    local_gpu = None
     if missing := [name for name in names if name not in given]:
         if not in_slurm:
             raise InputError(
@@ -114,7 +121,7 @@ def use_machines(
             )
         given = from_slurm(os.environ) | given
         if "JAX_LOCAL_DEVICE_IDS" not in os.environ:
-            own_gpu = int(os.environ.get("SLURM_LOCALID", "0"))
+            local_gpu = int(os.environ.get("SLURM_LOCALID", "0"))
     coordinator, total = (
         str(given["coordinator"]),
         parsing.count("num_processes", given["num_processes"]),
@@ -126,7 +133,9 @@ def use_machines(
     if not jax.distributed.is_initialized():
         if number == 0 and not os.environ.get(_BIND):
             _check_can_listen(address[1])
-        system.split_cpu(parsing.count("devices", devices or 1, 1, system.MAX_DEVICES))
+        # On resuming, the agent, the env and the steps are still unknown.
+        planned = RunOptions.select({"agent": "", "env": "", "steps": 1} | options)
+        system.split_cpu(scaling.cpu_devices_needed(planned))
         # JAX's own handler would swallow the SIGTERM that is to save a checkpoint.
         jax.config.update("jax_enable_preemption_service", False)
         try:
@@ -134,7 +143,7 @@ def use_machines(
                 coordinator,
                 total,
                 number,
-                own_gpu,
+                local_gpu,
                 cluster_detection_method="deactivate",
                 heartbeat_timeout_seconds=SECONDS_TO_NOTICE_A_DEATH,
                 shutdown_timeout_seconds=_SECONDS_FOR_THE_OTHERS,

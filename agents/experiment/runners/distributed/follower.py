@@ -1,20 +1,20 @@
-"""The side of every process but 0: it trains its part of whatever it is told to."""
+"""The side of every process except 0: it trains its share of whatever the leader orders."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
-from shoal.agents.experiment.common import interrupts, jax_modes, parsing, pytrees, system
+from shoal.agents.experiment.common import interrupts, jax_modes, pytrees, system
 from shoal.agents.experiment.common.pytrees import Arrays
+from shoal.agents.experiment.config.planning import Plan
 from shoal.agents.experiment.runners import sources
-from shoal.agents.experiment.runners.device import Wave
 from shoal.agents.experiment.runners.distributed import channels, cluster
-from shoal.agents.experiment.runners.programs import Program
-from shoal.agents.experiment.training import resuming
+from shoal.agents.experiment.runners.programs import Program, Wave
 from shoal.blocks.errors import InputError
+
+_ORDERS = ("plan", "compile", "meet", "keep", "start", "advance", "policies", "states", "next")
 
 
 def is_follower() -> bool:
@@ -22,25 +22,22 @@ def is_follower() -> bool:
 
 
 class _Follower:
-    """Each method in `ORDERS` takes an order's arrays, and returns those of the reply."""
+    """Each method in `_ORDERS` takes an order's arrays, and returns those of the reply."""
 
-    def __init__(self, given: Mapping[str, Any], until_the_end: contextlib.ExitStack) -> None:
-        self._until_the_end = until_the_end
-        self._given = {name: value for name, value in given.items() if value is not None}
+    def __init__(self, make_plan: Callable[..., Plan], until_the_end: contextlib.ExitStack) -> None:
+        self._make_plan, self._until_the_end = make_plan, until_the_end
+        self._programs: dict[Any, Program] = {}
         self._kept: list[Arrays] = []
         self._wave: Wave | None = None
         self._stream: Iterator[Any] = iter(())
 
     def plan(self, _: Arrays, manifest: dict[str, Any], learners: list[int]) -> None:
-        steps = parsing.count("steps", self._given.get("steps", manifest["steps"]))
-        if steps != manifest["steps"]:
-            raise InputError(f"It has steps = {steps:,}, and process 0 has {manifest['steps']:,}.")
         self._until_the_end.enter_context(jax_modes.using(manifest["jax_modes"], all_threads=True))
-        given = self._given | {"devices": None, "learner_devices": learners}
-        self._plan = resuming.plan(Path("Process 0's experiment"), manifest, given)
+        self._plan = self._make_plan(manifest, learners)
 
-    def compile(self, _: Arrays, group: int, batch: int) -> None:
-        self._program = Program(self._plan, self._plan.groups[group])
+    def compile(self, _: Arrays, group: int, batch: int, reused: bool) -> None:
+        cache = self._programs if reused else None
+        self._program = sources.program(self._plan, self._plan.groups[group], cache)
         self._compiled = self._program.compile(self._plan.scaling.place(batch))
 
     def meet(self, _: Arrays) -> None:
@@ -49,10 +46,10 @@ class _Follower:
     def keep(self, state: Arrays) -> None:
         self._kept.append(state)
 
-    def begin(self, _: Arrays, runs: list[int]) -> None:
+    def start(self, _: Arrays, runs: list[int]) -> None:
         self.close()
-        kept, self._kept = self._kept, []
-        self._wave = sources.wave(self._program, self._compiled, runs, iter(kept) if kept else None)
+        states, self._kept = iter(self._kept) if self._kept else None, []
+        self._wave = self._program.source.wave(self._program, self._compiled, runs, states)
 
     def advance(self, _: Arrays, start: int, stop: int) -> Arrays:
         assert self._wave
@@ -76,54 +73,40 @@ class _Follower:
         self._wave, self._stream = None, iter(())
 
 
-ORDERS: dict[str, Callable[..., Arrays | None]] = {
-    "plan": _Follower.plan,
-    "compile": _Follower.compile,
-    "meet": _Follower.meet,
-    "keep": _Follower.keep,
-    "begin": _Follower.begin,
-    "advance": _Follower.advance,
-    "policies": _Follower.policies,
-    "states": _Follower.states,
-    "next": _Follower.next,
-}
-
-
-def _obey(follower: _Follower, signals: interrupts.DeferredSignals) -> dict[str, Any]:
-    """Gives the last order."""
-    line, told = channels.to(0), set[int]()
+def _carry_out_orders(follower: _Follower, signals: interrupts.DeferredSignals) -> dict[str, Any]:
+    channel, reported = channels.to(0), set[int]()
     while True:
-        order, arrays = line.receive()
-        if (do := order.pop("do")) == "end":
+        order, arrays = channel.receive()
+        if (name := order.pop("do")) == "end":
             return order
         try:
-            if do not in ORDERS:
-                raise InputError(f"It got the unknown order {do!r}. Is every Shoal one version?")
-            answer = ORDERS[do](follower, arrays, **order)
+            if name not in _ORDERS:
+                raise InputError(f"It got the unknown order {name!r}. Is every Shoal one version?")
+            reply = getattr(follower, name)(arrays, **order)
         except Exception as error:
-            is_mistake = isinstance(error, InputError)
-            cause = str(error) if is_mistake else f"{type(error).__name__}: {error}"
-            line.send({"error": cause, "is_mistake": is_mistake})
+            is_input = isinstance(error, InputError)
+            cause = str(error) if is_input else f"{type(error).__name__}: {error}"
+            channel.send({"error": cause, "is_input": is_input})
             raise
-        # The leader saves a checkpoint, and then stops them all.
-        news = signals.caught.keys() - told
-        told |= news
-        line.send({"signals": sorted(map(int, news))}, answer)
+        # On hearing of a signal, the leader saves a checkpoint and then stops them all.
+        new = signals.caught.keys() - reported
+        reported |= new
+        channel.send({"signals": sorted(map(int, new))}, reply)
 
 
-def serve(given: Mapping[str, Any]) -> Path:
-    """Follows process 0 to the end of an experiment, and gives the path of its run directory.
+def serve(make_plan: Callable[[dict[str, Any], list[int]], Plan]) -> dict[str, Any]:
+    """Follows the leader to the end, and returns what it put in `leader.leading`'s dict.
 
-    `given` is this process's own arguments of `train`, which must not contradict the leader's.
+    `make_plan` takes the leader's manifest and the numbers of the devices that learn.
     """
     try:
         with interrupts.deferred() as signals, contextlib.ExitStack() as stack:
-            follower = stack.enter_context(contextlib.closing(_Follower(given, stack)))
-            end = _obey(follower, signals)
+            follower = stack.enter_context(contextlib.closing(_Follower(make_plan, stack)))
+            end = _carry_out_orders(follower, signals)
         if "error" in end:
-            kind = InputError if end["is_mistake"] else ConnectionAbortedError
+            kind = InputError if end["is_input"] else ConnectionAbortedError
             raise kind(f"Process 0 has stopped. {end['error']}")
     except BaseException:
         cluster.leave_soon()
         raise
-    return Path(end.get("path", ""))
+    return end

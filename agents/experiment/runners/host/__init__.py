@@ -1,5 +1,7 @@
 """Training and evaluating in simulators that step on the host (the Sebulba architecture).
 
-`actors` collect rollouts in threads, `host_waves` feeds them to the learner, and `playing`
-evaluates. `wiring` compiles what they run, and `packing` makes each transfer one array.
+`actors` collect rollouts in threads, `waves` feeds them to the learner, and `evaluator` evaluates.
+`transfers` has the programs at each end, and `packing` makes each transfer one array.
+
+A *slot* is a place in a batch. It holds one run, or one replica of a run, with its B envs.
 """

@@ -1,4 +1,4 @@
-"""An actor: a thread with simulators of its own, which collects a rollout when it is briefed."""
+"""An actor: a thread with simulators of its own, which collects rollouts on demand."""
 
 import contextlib
 import queue
@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from shoal.agents.experiment.runners.host.transfers import Acting, Wiring
+from shoal.agents.experiment.runners.host.transfers import ActorPrograms, Transfers
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import HostEnv, Observation, Pool, PyTree
 
 # A simulator that is stuck is left behind after this long. Its thread cannot keep Python alive.
 SECONDS_TO_STOP = 3.0
 # How often whoever waits for a simulator looks for a signal.
-SECONDS_BETWEEN_LOOKS = 0.1
+POLL_SECONDS = 0.1
 
 
 class Collected(NamedTuple):
-    """Rows [member, T, B, bytes], the memory from before them, and where the time went."""
+    """Rows [slot, T, B, bytes], the memory from before them, and where the time went."""
 
     rows: np.ndarray
     memory: PyTree
@@ -37,15 +37,15 @@ def check_first(env: HostEnv, pool: Pool, size: int) -> None:
         raise InputError(f"The simulator's observations are {got}, but its spec has {wanted}.")
 
 
-def harmless(actions: np.ndarray) -> np.ndarray:
-    """A copy with no NaN, which a run that has diverged would give, and could crash a simulator."""
+def without_nan(actions: np.ndarray) -> np.ndarray:
+    """A copy with no NaN, which a diverged run would have, and which could crash a simulator."""
     return (
         np.where(np.isfinite(actions), actions, 0) if actions.dtype.kind == "f" else actions.copy()
     )
 
 
-def settle(future: "Future[Any]", work: Callable[[Any], Any], argument: Any) -> None:
-    """Gives a future the result of some work, or its error."""
+def run_into(future: "Future[Any]", work: Callable[[Any], Any], argument: Any) -> None:
+    """Does some work, and puts its result or its error in a future."""
     try:
         future.set_result(work(argument))
     except BaseException as error:
@@ -53,16 +53,26 @@ def settle(future: "Future[Any]", work: Callable[[Any], Any], argument: Any) -> 
 
 
 class Actor:
-    """Steps the envs of some members together. Any error goes to whoever waits for the rollout."""
+    """Steps the envs of some slots together. Any error goes to whoever waits for the rollout."""
 
     def __init__(
-        self, env: HostEnv, wiring: Wiring, acting: Acting, keys: np.ndarray, threads: int
+        self,
+        env: Any,
+        transfers: Transfers,
+        programs: ActorPrograms,
+        keys: np.ndarray,
+        threads: int,
     ) -> None:
-        """Starts a thread, which opens a simulator for each of the keys [member, B, 2]."""
-        self._env, self._wiring, self._acting, self._threads = env, wiring, acting, threads
+        """Starts a thread, which opens a simulator for each of the keys [slot, B, 2]."""
+        self._env, self._transfers, self._programs, self._threads = (
+            env,
+            transfers,
+            programs,
+            threads,
+        )
         self._keys = keys.reshape(-1, keys.shape[-1])
         self._pool: Pool | None = None
-        self._memory = jax.device_put(wiring.blank_memory(acting.members), acting.device)
+        self._memory = jax.device_put(transfers.blank_memory(programs.slots), programs.device)
         self._first, self._total, self._length = (
             np.full(len(self._keys), x) for x in (True, np.float64(0), np.int32(0))
         )
@@ -71,10 +81,10 @@ class Actor:
         self._thread = threading.Thread(target=self._work, name="shoal actor", daemon=True)
         self._thread.start()
 
-    def collect(self, briefs: np.ndarray) -> "Future[Collected]":
-        """Begins a rollout, from a brief for each member."""
+    def collect(self, inputs: np.ndarray) -> "Future[Collected]":
+        """Begins a rollout, from each slot's packed policy params and keys."""
         future: Future[Collected] = Future()
-        self._jobs.put((future, briefs))
+        self._jobs.put((future, inputs))
         return future
 
     def close(self) -> None:
@@ -84,32 +94,32 @@ class Actor:
         self._thread.join(SECONDS_TO_STOP)
 
     def _work(self) -> None:
-        for future, briefs in iter(self._jobs.get, None):
-            settle(future, self._collect, briefs)
+        for future, inputs in iter(self._jobs.get, None):
+            run_into(future, self._collect, inputs)
         if self._pool:
             # One that has failed may fail again here, and its first error is the one to show.
             with contextlib.suppress(Exception):
                 self._pool.close()
             self._pool = None
 
-    def _collect(self, briefs: np.ndarray) -> Collected:
-        wiring, acting, used = self._wiring, self._acting, len(self._keys)
-        (length, num_envs), began = wiring.shape, time.perf_counter()
+    def _collect(self, inputs: np.ndarray) -> Collected:
+        transfers, programs, used = self._transfers, self._programs, len(self._keys)
+        (length, num_envs), began = transfers.shape, time.perf_counter()
         if self._pool is None:
             self._pool = self._env.open(self._keys, self._threads)
             check_first(self._env, self._pool, used)
             self._obs = self._pool.obs
         opened = time.perf_counter()
-        # The programs are compiled for a full share. Spare members have no simulators.
-        briefs = briefs[np.minimum(np.arange(acting.members), len(briefs) - 1)]
-        params, memory = acting.load(briefs), jax.device_get(self._memory)
-        keys = wiring.brief.views(briefs)[1].swapaxes(0, 1)
+        # The programs are compiled for a full share. Spare slots have no simulators.
+        inputs = inputs[np.minimum(np.arange(programs.slots), len(inputs) - 1)]
+        params, memory = programs.load(inputs), jax.device_get(self._memory)
+        keys = transfers.inputs.views(inputs)[1].swapaxes(0, 1)
         keys = keys.reshape(length, -1, *keys.shape[3:])[:, :used]
 
-        rows = np.zeros((length, acting.members * num_envs, wiring.row_bytes), np.uint8)
-        columns = to_device, from_device, _ = wiring.columns(rows)
-        each = zip(wiring.packers, columns, strict=True)
-        seen, acted, outcome = (packer.views(part[:, :used]) for packer, part in each)
+        rows = np.zeros((length, programs.slots * num_envs, transfers.row_bytes), np.uint8)
+        columns = to_device, from_device, _ = transfers.columns(rows)
+        parts = zip(transfers.packers, columns, strict=True)
+        seen, acted, outcome = (packer.views(part[:, :used]) for packer, part in parts)
         seen.key[...] = keys[:, :, 0]
         obs_leaves, next_leaves = jax.tree.leaves(seen.obs), jax.tree.leaves(outcome.next_obs)
         simulator, inference = opened - began, time.perf_counter() - opened
@@ -119,9 +129,9 @@ class Actor:
             for leaf, x in zip(obs_leaves, jax.tree.leaves(self._obs), strict=True):
                 leaf[t] = x
             seen.first[t], began = self._first, time.perf_counter()
-            self._memory, from_device[t] = acting.act(params, self._memory, to_device[t])
+            self._memory, from_device[t] = programs.act(params, self._memory, to_device[t])
             chosen = time.perf_counter()
-            step = self._pool.step(keys[t, :, 1:], harmless(acted.action[t]), None)
+            step = self._pool.step(keys[t, :, 1:], without_nan(acted.action[t]), None)
             simulator += time.perf_counter() - chosen
             inference += chosen - began
             for leaf, x in zip(next_leaves, jax.tree.leaves(step.next_obs), strict=True):
@@ -130,10 +140,10 @@ class Actor:
             outcome.last[t], outcome.over[t] = step.last, step.over
             total = self._total + step.score
             outcome.total[t], outcome.length[t] = total, self._length + 1
-            going_on = ~outcome.over[t]
-            self._total = np.where(going_on, total, 0.0)
-            self._length = going_on * outcome.length[t]
+            continuing = ~outcome.over[t]
+            self._total = np.where(continuing, total, 0.0)
+            self._length = continuing * outcome.length[t]
             self._obs, self._first = step.obs, outcome.last[t]
-        by_member = rows.reshape(length, -1, num_envs, wiring.row_bytes).swapaxes(0, 1)
+        by_slot = rows.reshape(length, -1, num_envs, transfers.row_bytes).swapaxes(0, 1)
         seconds = {"simulator_seconds": simulator, "inference_seconds": inference}
-        return Collected(by_member, memory, seconds)
+        return Collected(by_slot, memory, seconds)

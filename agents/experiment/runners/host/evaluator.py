@@ -5,7 +5,7 @@ import functools
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from typing import Any
 
@@ -31,10 +31,10 @@ _BATCHES = (2, 16, 128)
 def _in_a_thread(work: Callable[[threading.Event], Episodes], pause: Callable[[], Any]) -> Episodes:
     """Does some work, which a stuck simulator cannot keep `pause` from interrupting."""
     future, stop = Future[Episodes](), threading.Event()
-    thread = threading.Thread(target=actors.settle, args=(future, work, stop), daemon=True)
+    thread = threading.Thread(target=actors.run_into, args=(future, work, stop), daemon=True)
     thread.start()
     try:
-        while not wait([future], actors.SECONDS_BETWEEN_LOOKS).done:
+        while not wait([future], actors.POLL_SECONDS).done:
             pause()
     finally:
         stop.set()
@@ -42,7 +42,7 @@ def _in_a_thread(work: Callable[[threading.Event], Episodes], pause: Callable[[]
     return future.result()
 
 
-def _has_long_episodes(env: HostEnv, limit: int, carry_on: Callable[[int], bool]) -> bool:
+def _has_long_episodes(env: HostEnv, limit: int, should_continue: Callable[[int], bool]) -> bool:
     """Whether an episode of one fixed behaviour ends by itself, and only after `limit` steps.
 
     No policy plays a part, so all that are compared on this env have their episodes cut alike.
@@ -51,7 +51,7 @@ def _has_long_episodes(env: HostEnv, limit: int, carry_on: Callable[[int], bool]
     idle = np.zeros((1, *action.shape)).clip(action.minimum, action.maximum).astype(action.dtype)
     with contextlib.closing(env.open(keys[:, 0], 1)) as pool:
         mask = pool.obs.action_mask
-        for length in itertools.takewhile(carry_on, range(evaluation.FALLBACK_MAX_STEPS)):
+        for length in itertools.takewhile(should_continue, range(evaluation.FALLBACK_MAX_STEPS)):
             if mask is not None and env.spec.joint_mask:
                 idle = np.array([np.unravel_index(np.argmax(mask), mask.shape[1:])], action.dtype)
             elif mask is not None:
@@ -67,19 +67,22 @@ class HostEvaluator:
     """An `Evaluator` for a `HostEnv`. Each episode has a new simulator, seeded by its number."""
 
     def __init__(
-        self, agent: Agent, protocol: RunOptions, device: Any, say: Callable[[str], None] | None
+        self,
+        agent: Agent,
+        example: Snapshot,
+        at_once: int,
+        options: RunOptions,
+        devices: Sequence[Any],
+        say: Callable[[str], None] | None,
     ) -> None:
-        self._actor, self._protocol, self._device = (
-            evaluators.choose_actor(agent, protocol),
-            protocol,
-            device,
-        )
+        self._actor = evaluators.choose_actor(agent, options)
+        self._options, self._device = options, devices[0]
         self._say, self._said_at = say, time.monotonic()
         self._is_long: dict[Any, bool] = {}
         self._act = jax.jit(jax.vmap(self._act_once, (None, None, 0)))
 
-    def _act_once(self, params: PyTree, length: Array, own: PyTree) -> PyTree:
-        key, memory, seen = own
+    def _act_once(self, params: PyTree, length: Array, episode: PyTree) -> PyTree:
+        key, memory, seen = episode
         act_key, step_key = evaluation.step_keys(trees.as_key(key), length)
         memory, action, _ = self._actor.step(act_key, params, memory, ActorInput(*seen))
         return memory, action, jax.random.key_data(jnp.stack([step_key, act_key]))
@@ -95,27 +98,27 @@ class HostEvaluator:
 
     def _lengths(self, env: HostEnv, stop: threading.Event) -> Iterator[int]:
         """Counts an episode's steps, up to where it is cut."""
-        limit = evaluators.max_steps(env, self._protocol, FALLBACK_MAX_STEPS)
+        limit = evaluators.max_steps(env, self._options, FALLBACK_MAX_STEPS)
         yield from range(limit)
-        if self._protocol.eval_max_steps or env.spec.time_limit:
+        if self._options.eval_max_steps or env.spec.time_limit:
             return
 
-        def carry_on(length: int) -> bool:
+        def should_continue(length: int) -> bool:
             self._report(f"Finding out whether episodes ever end: step {length:,}")
             return not stop.is_set()
 
         if env.open not in self._is_long:
-            self._is_long[env.open] = _has_long_episodes(env, limit, carry_on)
+            self._is_long[env.open] = _has_long_episodes(env, limit, should_continue)
         if self._is_long[env.open]:
             yield from range(limit, evaluation.FALLBACK_MAX_STEPS)
 
-    def _play(self, entry: Snapshot, numbers: np.ndarray, stop: threading.Event) -> Episodes:
-        env, size = entry.env, len(numbers)
+    def _evaluate(self, snapshot: Snapshot, numbers: np.ndarray, stop: threading.Event) -> Episodes:
+        env, size = snapshot.env, len(numbers)
         assert isinstance(env, HostEnv)
-        roots = evaluation.episode_keys(jnp.uint32(self._protocol.eval_seed), jnp.asarray(numbers))
+        roots = evaluation.episode_keys(jnp.uint32(self._options.eval_seed), jnp.asarray(numbers))
         pairs = np.asarray(jax.random.key_data(jax.vmap(jax.random.split)(roots)))
         keys, starts = pairs[:, 0], pairs[:, 1]
-        params = jax.device_put(entry.params, self._device)
+        params = jax.device_put(snapshot.params, self._device)
         dtypes = jax.tree.map(spaces.dtype, env.spec.observation)
         memory = jax.tree.map(lambda x: np.stack([x] * size), jax.device_get(self._actor.init()))
         first, live = np.ones(size, bool), np.ones(size, bool)
@@ -127,10 +130,10 @@ class HostEvaluator:
                 if stop.is_set():
                     break
                 self._report(
-                    f"Evaluating run {entry.run}: {numbers[0] + size - live.sum():,} of "
-                    f"{self._protocol.eval_episodes:,} episodes have ended, at step {length:,}"
+                    f"Evaluating run {snapshot.run}: {numbers[0] + size - live.sum():,} of "
+                    f"{self._options.eval_episodes:,} episodes have ended, at step {length:,}"
                 )
-                # A pool may go on stepping a finished env, and then needs a legal action for it.
+                # A pool may keep stepping a finished env, and then needs a legal action for it.
                 acting = live if obs.action_mask is None else np.ones(size, bool)
                 rows = np.flatnonzero(acting)
                 rows = np.resize(rows, next(n for n in _BATCHES if n >= len(rows)))
@@ -138,7 +141,7 @@ class HostEvaluator:
                 given = trees.take((keys, memory, seen), rows)
                 acted = jax.device_get(self._act(params, np.int32(length), given))
                 memory, actions, step_keys = pools.expand_live_rows(acted, acting)
-                step = pool.step(step_keys, actors.harmless(actions), live)
+                step = pool.step(step_keys, actors.without_nan(actions), live)
                 returns += np.where(live, step.score, 0)
                 lengths += live
                 obs, first = step.obs, np.asarray(step.last, bool)
@@ -147,15 +150,15 @@ class HostEvaluator:
         return Episodes(*jax.tree.leaves((returns.astype(np.float32), lengths, live)))
 
     def evaluate(
-        self, entries: Iterable[Snapshot], pause: Callable[[], Any] = tuple
+        self, snapshots: Iterable[Snapshot], pause: Callable[[], Any] = tuple
     ) -> Iterator[tuple[Snapshot, Episodes]]:
-        """Each entry with its episodes, in order. `pause` is called many times a second."""
         self._said_at = time.monotonic()
-        numbers, tile = np.arange(self._protocol.eval_episodes), _BATCHES[-1]
-        for entry in entries:
+        numbers, size = np.arange(self._options.eval_episodes), _BATCHES[-1]
+        for snapshot in snapshots:
             jobs = (
-                functools.partial(self._play, entry, numbers[i : i + tile]) for i in numbers[::tile]
+                functools.partial(self._evaluate, snapshot, numbers[i : i + size])
+                for i in numbers[::size]
             )
             parts = [_in_a_thread(job, pause) for job in jobs]
             pause()
-            yield entry, jax.tree.map(lambda *each: np.concatenate(each), *parts)
+            yield snapshot, jax.tree.map(lambda *xs: np.concatenate(xs), *parts)

@@ -30,11 +30,11 @@ class Packer:
         self._given: list[Any] = jax.tree.leaves(example)
         self._structure: Any = jax.tree.structure(example)
         self._leaves = [_plain(leaf) for leaf in self._given]
-        self._spans, self.size = [], 0
+        self._slices, self.size = [], 0
         for leaf in self._leaves:
             stop = self.size + math.prod(leaf.shape) * leaf.dtype.itemsize
-            self._spans.append(slice(self.size, stop))
-            self.size = -(-stop // _ALIGNMENT) * _ALIGNMENT
+            self._slices.append(slice(self.size, stop))
+            self.size = math.ceil(stop / _ALIGNMENT) * _ALIGNMENT
 
     def views(self, rows: np.ndarray) -> PyTree:
         """On the host: from rows [..., size], a tree to read or write them through.
@@ -42,17 +42,17 @@ class Packer:
         Random keys appear as their integers.
         """
         views = (
-            rows[..., span].view(leaf.dtype).reshape(rows.shape[:-1] + leaf.shape)
-            for leaf, span in zip(self._leaves, self._spans, strict=True)
+            rows[..., part].view(leaf.dtype).reshape(rows.shape[:-1] + leaf.shape)
+            for leaf, part in zip(self._leaves, self._slices, strict=True)
         )
         return jax.tree.unflatten(self._structure, views)
 
     def unpack(self, rows: Array) -> PyTree:
         """On a device: the tree in rows [..., size]."""
         leaves = []
-        for given, leaf, span in zip(self._given, self._leaves, self._spans, strict=True):
+        for given, leaf, part in zip(self._given, self._leaves, self._slices, strict=True):
             shape, width = rows.shape[:-1] + leaf.shape, leaf.dtype.itemsize
-            data = rows[..., span].reshape(shape + (width,) * (width > 1))
+            data = rows[..., part].reshape(shape + (width,) * (width > 1))
             x = data != 0 if leaf.dtype == bool else jax.lax.bitcast_convert_type(data, leaf.dtype)
             is_key = trees.is_key(given)
             leaves.append(jax.random.wrap_key_data(x, dtype=given.dtype) if is_key else x)

@@ -1,9 +1,7 @@
-"""What passes between simulators, actors and the learner, and the programs at each end.
-
-A *member* is one run, or one replica of a run whose data is split. It has B envs.
-"""
+"""What passes between simulators, actors and the learner, and the programs at each end."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -36,14 +34,14 @@ class Seen(NamedTuple):
 
 
 class Acted(NamedTuple):
-    """What comes back."""
+    """What comes back from it."""
 
     action: Any
     extras: Any
 
 
 class Outcome(NamedTuple):
-    """What the simulator made of it, and the return and length so far of the reported episode."""
+    """The simulator's reply, and the return and length so far of the reported episode."""
 
     reward: Any
     discount: Any
@@ -54,18 +52,18 @@ class Outcome(NamedTuple):
     length: Any
 
 
-class Acting(NamedTuple):
-    """The compiled programs of an actor of M members.
+class ActorPrograms(NamedTuple):
+    """The compiled programs of an actor of M slots.
 
     Attributes:
       device: where they run.
-      members: M.
-      load: briefs [M, bytes] -> policy params.
+      slots: M.
+      load: inputs [M, bytes] -> policy params.
       act: (those, memory [M, B], `Seen` rows [M * B, bytes]) -> (memory, `Acted` rows).
     """
 
     device: Any
-    members: int
+    slots: int
     load: Any
     act: Any
 
@@ -74,12 +72,12 @@ def _shaped(tree: PyTree, *leading: int, **placed: Any) -> PyTree:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(leading + x.shape, x.dtype, **placed), tree)
 
 
-class Wiring:
+class Transfers:
     """The layouts for one agent in one env.
 
     Attributes:
-      shape: (T, B), of a member's rollout.
-      brief: the packer of what the learner gives an actor for it: (policy params, keys).
+      shape: (T, B), of a slot's rollout.
+      inputs: the packer of what the learner sends an actor for it: (policy params, keys).
       packers: those of the `Seen`, `Acted` and `Outcome` that lie side by side in a step's row.
       row_bytes: the size of that row.
     """
@@ -94,16 +92,14 @@ class Wiring:
         example = jax.eval_shape(seen.unpack, np.zeros(seen.size, np.uint8))
         _, acted = jax.eval_shape(self._act_once, params, self._memory, example)
         outcome = Outcome(number, number, flag, spec.observation, flag, number, count)
-        self.brief = Packer((params, _shaped(key, *shape, 3)))
+        self.inputs = Packer((params, _shaped(key, *shape, 3)))
         self.packers = seen, Packer(acted), Packer(outcome)
         self.row_bytes = sum(packer.size for packer in self.packers)
 
     def columns(self, rows: Any) -> list[Any]:
-        """The part of rows [..., row_bytes] that each of `packers` has."""
+        """Splits rows [..., row_bytes] among the `packers`."""
         ends = np.cumsum([packer.size for packer in self.packers])
-        return [
-            rows[..., end - one.size : end] for one, end in zip(self.packers, ends, strict=True)
-        ]
+        return [rows[..., end - p.size : end] for p, end in zip(self.packers, ends, strict=True)]
 
     def blank_memory(self, *leading: int) -> PyTree:
         """The actor's first memory on the host, [*leading, B]."""
@@ -113,26 +109,26 @@ class Wiring:
             lambda x, like: np.full(shape + like.shape, x, like.dtype), memory, self._memory
         )
 
-    def feed(self, placement: Placement) -> PyTree:
-        """The shapes of what the learner is fed: each member's rows, and its memory before them."""
+    def rollouts(self, placement: Placement) -> PyTree:
+        """Returns the shapes of what the learner gets: each slot's rows, and its first memory."""
         rows = jax.ShapeDtypeStruct((*self.shape, self.row_bytes), np.uint8)
-        own = rows, _shaped(self._memory, self.shape[1])
-        return _shaped(own, len(placement.devices), placement.per_device)
+        per_slot = rows, _shaped(self._memory, self.shape[1])
+        return _shaped(per_slot, len(placement.devices), placement.per_device)
 
-    def learn(self, state: Any, clock: Clock, feed: PyTree) -> tuple[Any, Metrics]:
-        """One member's step."""
-        rows, memory = feed
-        each = zip(self.packers, self.columns(rows), strict=True)
-        seen, acted, outcome = (packer.unpack(part) for packer, part in each)
+    def learn(self, state: Any, clock: Clock, rollout: PyTree) -> tuple[Any, Metrics]:
+        """Learns from one slot's rollout."""
+        rows, memory = rollout
+        parts = zip(self.packers, self.columns(rows), strict=True)
+        seen, acted, outcome = (packer.unpack(part) for packer, part in parts)
         reward, discount, last, next_obs, *episodes = outcome
         steps = Transition(
             seen.obs, seen.first, acted.action, reward, discount, last, next_obs, acted.extras
         )
         return self._loop.step(state, clock, Rollout(steps, memory), episodes)
 
-    def give_brief(self, state: Any, shared: tuple[Clock, Array]) -> Array:
-        """One member's brief, packed."""
-        return self.brief.pack(self._loop.actor_inputs(state, *shared))
+    def actor_inputs(self, state: Any, shared: tuple[Clock, Array]) -> Array:
+        """Packs what an actor needs for one slot's next rollout."""
+        return self.inputs.pack(self._loop.actor_inputs(state, *shared))
 
     def _act_once(self, params: PyTree, memory: PyTree, seen: Seen) -> tuple[PyTree, Acted]:
         given = ActorInput(seen.obs, seen.first)
@@ -144,21 +140,21 @@ class Wiring:
             memory, acted = self._act_once(params, memory, self.packers[0].unpack(row))
             return memory, self.packers[1].pack(acted)
 
-        by_member = params, memory, rows.reshape(-1, self.shape[1], rows.shape[-1])
+        by_slot = params, memory, rows.reshape(-1, self.shape[1], rows.shape[-1])
         in_each_env = jax.vmap(in_one_env, (None, 0, 0))
-        memory, acted = parallel.in_slices(lambda own: in_each_env(*own), by_member)
+        memory, acted = parallel.in_slices(lambda slot: in_each_env(*slot), by_slot)
         return memory, acted.reshape(len(rows), -1)
 
-    def compile_actors(self, members: int, devices: Sequence[Any]) -> list[Acting]:
-        """As many actors as are of use, with an even share of the members each."""
-        size = -(-members // len(devices))
-        load, act = jax.jit(lambda briefs: self.brief.unpack(briefs)[0]), jax.jit(self._act)
+    def compile_actors(self, slots: int, devices: Sequence[Any]) -> list[ActorPrograms]:
+        """Compiles for as many actors as are of use, each with an even share of the slots."""
+        size = math.ceil(slots / len(devices))
+        load, act = jax.jit(lambda inputs: self.inputs.unpack(inputs)[0]), jax.jit(self._act)
         actors = []
-        for device in devices[: -(-members // size)]:
+        for device in devices[: math.ceil(slots / size)]:
             shaped = functools.partial(_shaped, sharding=jax.sharding.SingleDeviceSharding(device))
-            briefs = shaped(jax.ShapeDtypeStruct((self.brief.size,), np.uint8), size)
+            inputs = shaped(jax.ShapeDtypeStruct((self.inputs.size,), np.uint8), size)
             rows = shaped(np.zeros(self.packers[0].size, np.uint8), size * self.shape[1])
             memory = shaped(self._memory, size, self.shape[1])
-            programs = load.lower(briefs), act.lower(shaped(self._params, size), memory, rows)
-            actors.append(Acting(device, size, *map(compilation.build, programs)))
+            programs = load.lower(inputs), act.lower(shaped(self._params, size), memory, rows)
+            actors.append(ActorPrograms(device, size, *map(compilation.build, programs)))
         return actors

@@ -1,27 +1,36 @@
-"""A wave whose rollouts come from actors on the host."""
+"""Rollouts that come from actors on the host."""
 
 import collections
 import concurrent.futures
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
-from shoal.agents.experiment.common import pytrees, system
+from shoal.agents.experiment.common import compilation, pytrees, system
 from shoal.agents.experiment.common.pytrees import Arrays
-from shoal.agents.experiment.runners import device
-from shoal.agents.experiment.runners.host.actors import SECONDS_BETWEEN_LOOKS, Actor, Collected
+from shoal.agents.experiment.config.planning import Group, Plan
+from shoal.agents.experiment.runners.device import DeviceWave
+from shoal.agents.experiment.runners.host.actors import POLL_SECONDS, Actor, Collected
+from shoal.agents.experiment.runners.host.transfers import Transfers
 from shoal.agents.experiment.runners.programs import Compiled, Program
-from shoal.blocks import trees
-from shoal.blocks.types import HostEnv, PyTree
+from shoal.blocks import loops, parallel, trees
+from shoal.blocks.parallel import Placement
+from shoal.blocks.types import Key, PyTree
+from shoal.envs.host import simulators
+
+# The one being collected, the one before it, and that one as the learner has it.
+_COPIES_OF_A_ROLLOUT = 3
 
 
 class HostWave:
-    """A `waves.Wave` for a `HostEnv`. Its runs are one batch, so that they act together.
+    """A `Wave` in one batch, so that its runs act together. Its arguments are `Source.wave`'s.
 
-    In the pipelined form, rollout i + 1 is briefed just before rollout i is learned from. So each
-    but the first has the weights of exactly one update ago, however fast either side is.
+    In the pipelined loop, rollout i + 1 starts just before rollout i is learned from. So each
+    except the first has the weights of exactly one update ago, however fast either side is.
     """
 
     num_batches = 1
@@ -31,40 +40,39 @@ class HostWave:
         program: Program,
         compiled: Compiled,
         runs: Sequence[int],
-        saved: Iterator[Arrays] | None,
+        states: Iterator[Arrays] | None,
     ) -> None:
-        self._program, self._compiled = program, compiled
-        self._held = device.DeviceWave(program, compiled, runs, saved)
-        self.policies, self.states = self._held.policies, self._held.states
+        self._program, self._compiled, placement = program, compiled, compiled.placement
+        self._learner = DeviceWave(program, compiled, runs, states)
+        self.policies, self.states = self._learner.policies, self._learner.states
         self.seconds: collections.Counter[str] = collections.Counter()
-        placement, env = compiled.placement, program.group.env
-        assert isinstance(env, HostEnv)
+        transfers, self._actor_inputs, actor_programs = compiled.extras
         slots = np.arange(len(placement.local_devices) * placement.per_device)
-        in_use = (slots % placement.per_device if placement.axis_name else slots) < len(runs)
-        size, members = compiled.actors[0].members, slots[in_use]
-        self._shares = [members[i : i + size] for i in range(0, len(members), size)]
-        keys = self._by_slot(pytrees.without_keys(self._held.batches[0].collector))
+        used = slots[(slots % placement.per_device if placement.axis_name else slots) < len(runs)]
+        size = actor_programs[0].slots
+        self._shares = [used[i : i + size] for i in range(0, len(used), size)]
+        keys = self._by_slot(pytrees.without_keys(self._learner.batches[0].collector))
         threads = max(system.cores() // len(self._shares), 1)
         self._actors = [
-            Actor(env, program.wiring, acting, keys[share], threads)
-            for acting, share in zip(compiled.actors, self._shares, strict=False)
+            Actor(program.group.env, transfers, programs, keys[share], threads)
+            for programs, share in zip(actor_programs, self._shares, strict=False)
         ]
         self._pending: list[concurrent.futures.Future[Collected]] = []
 
     def _by_slot(self, leaf: jax.Array) -> np.ndarray:
         return trees.merge_leading(self._compiled.placement.fetch(leaf))
 
-    def _brief(self, iteration: int, ahead: bool) -> None:
+    def _start_rollout(self, iteration: int, ahead: bool) -> None:
         shared = self._program.group.budget.clock(iteration), np.bool_(ahead)
-        briefs = self._by_slot(self._compiled.brief(self._held.batches[0], shared))
-        each = zip(self._actors, self._shares, strict=True)
-        self._pending = [actor.collect(briefs[share]) for actor, share in each]
+        inputs = self._by_slot(self._actor_inputs(self._learner.batches[0], shared))
+        pairs = zip(self._actors, self._shares, strict=True)
+        self._pending = [actor.collect(inputs[share]) for actor, share in pairs]
 
     def _wait(self, should_stop: Callable[[], bool]) -> list[Collected] | None:
         start, waiting = time.perf_counter(), set(self._pending)
         while waiting and not should_stop():
             done, waiting = concurrent.futures.wait(
-                waiting, SECONDS_BETWEEN_LOOKS, concurrent.futures.FIRST_EXCEPTION
+                waiting, POLL_SECONDS, concurrent.futures.FIRST_EXCEPTION
             )
             for future in done:
                 future.result()
@@ -76,39 +84,99 @@ class HostWave:
             self.seconds.update({name: x / len(parts) for name, x in part.seconds.items()})
         return parts
 
-    def _feed(self, parts: Sequence[Collected]) -> PyTree:
+    def _to_learner(self, parts: Sequence[Collected]) -> PyTree:
         placement = self._compiled.placement
         shape = len(placement.local_devices), placement.per_device
 
-        def gather(*each: np.ndarray) -> np.ndarray:
-            whole = np.zeros((shape[0] * shape[1], *each[0].shape[1:]), each[0].dtype)
-            for share, own in zip(self._shares, each, strict=True):
-                whole[share] = own[: len(share)]
+        def gather(*by_actor: np.ndarray) -> np.ndarray:
+            whole = np.zeros((math.prod(shape), *by_actor[0].shape[1:]), by_actor[0].dtype)
+            for share, array in zip(self._shares, by_actor, strict=True):
+                whole[share] = array[: len(share)]
             return whole.reshape(*shape, *whole.shape[1:])
 
-        return placement.put(jax.tree.map(gather, *((one.rows, one.memory) for one in parts)))
+        return placement.put(jax.tree.map(gather, *((part.rows, part.memory) for part in parts)))
 
     def advance(
         self, start: int, stop: int, should_stop: Callable[[], bool] = bool
     ) -> dict[str, np.ndarray]:
-        budget, batches, rows = self._program.group.budget, self._held.batches, []
+        budget, batches, rows = self._program.group.budget, self._learner.batches, []
         for iteration in range(start, stop):
             if not self._pending:
-                self._brief(iteration, ahead=False)
+                self._start_rollout(iteration, ahead=False)
             if (parts := self._wait(should_stop)) is None:
                 break
             began = time.perf_counter()
-            if self._program.plan.scaling.loop == "pipelined" and iteration + 1 < budget.iterations:
-                self._brief(iteration + 1, ahead=True)
-            clock, feed = budget.clock(iteration), self._feed(parts)
+            if self._program.plan.options.loop == "pipelined" and iteration + 1 < budget.iterations:
+                self._start_rollout(iteration + 1, ahead=True)
+            clock, rollouts = budget.clock(iteration), self._to_learner(parts)
             del parts
-            batches[0], metrics = self._compiled.step(batches[0], clock, feed)
+            batches[0], metrics = self._compiled.step(batches[0], clock, rollouts)
             rows.append(self._compiled.placement.merge(metrics))
             self.seconds.update({"learning_seconds": time.perf_counter() - began})
         if not rows:
             return {}
-        return jax.tree.map(lambda *each: np.stack(each, axis=1)[: self._held.num_runs], *rows)
+        return jax.tree.map(lambda *xs: np.stack(xs, axis=1)[: self._learner.num_runs], *rows)
 
     def close(self) -> None:
         for actor in self._actors:
             actor.close()
+
+
+def _actor_devices(plan: Plan, placement: Placement) -> Sequence[Any]:
+    """The user's choice; or else one device, which in the pipelined loop is an idle one."""
+    allowed = jax.local_devices() if plan.devices[0].platform == "cpu" else plan.devices
+    idle = [device for device in allowed if device not in placement.devices]
+    return (
+        plan.scaling.actors
+        or (idle if idle and plan.options.loop == "pipelined" else plan.devices)[:1]
+    )
+
+
+class HostSource:
+    """A `Source` for a `HostEnv`."""
+
+    saves_envs, one_batch, max_steps = False, True, simulators.FALLBACK_MAX_STEPS
+    wave = HostWave
+
+    def __init__(self, plan: Plan, group: Group) -> None:
+        self._loop = loops.fed(group.agent, group.config, plan.scaling.axis_name)
+        self._cached: Transfers | None = None
+
+    def _transfers(self, program: Program) -> Transfers:
+        if self._cached is None:
+            group = program.group
+            shape = group.config.unroll_length, len(program.state.collector)
+            actor, spec = group.agent.actor, group.env.spec
+            self._cached = Transfers(self._loop, actor, spec, program.params, shape)
+            self._learn = jax.jit(self._cached.learn)
+        return self._cached
+
+    def init(self, key: Key, hypers: Any, env_params: PyTree) -> loops.RunState:
+        return self._loop.init(key, hypers)
+
+    def step(self, program: Program, placement: Placement) -> tuple[parallel.Mapped, Any]:
+        arguments = program.group.budget.clock(0), self._transfers(program).rollouts(placement)
+        return parallel.stepping(self._learn, placement), arguments
+
+    def compile_extras(self, program: Program, placement: Placement, states: PyTree) -> Any:
+        transfers, shared = self._transfers(program), (program.group.budget.clock(0), np.False_)
+        inputs = parallel.over_runs(transfers.actor_inputs, placement).lower(states, shared)
+        slots = placement.num_runs * (len(placement.local_devices) if placement.axis_name else 1)
+        actors = transfers.compile_actors(slots, _actor_devices(program.plan, placement))
+        return transfers, compilation.build(inputs), actors
+
+    def rollout_bytes(self, program: Program) -> int:
+        transfers = self._transfers(program)
+        return _COPIES_OF_A_ROLLOUT * math.prod(transfers.shape) * transfers.row_bytes
+
+    def describe(self, plan: Plan, placement: Placement) -> dict[str, str]:
+        actors = _actor_devices(plan, placement)
+        numbers = ",".join(str(jax.local_devices().index(device)) for device in actors)
+        devices = f"the {plan.options.loop} loop, acting on device {numbers}"
+        if plan.options.loop == "pipelined" and {*actors} & {*placement.devices}:
+            devices += ", which also learns, so the two will hardly overlap"
+        return {
+            "resuming": "the simulator's episodes start again",
+            "memory": "the simulators' own is not counted",
+            "devices": devices,
+        }

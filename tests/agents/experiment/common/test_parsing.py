@@ -13,7 +13,7 @@ from shoal.agents.experiment.common import parsing
 from shoal.agents.experiment.config import registry, sweeps
 from shoal.envs import catalog as env_catalog
 
-MENU = sweeps.Menu(registry.rule("dqn"), env_catalog.factory("toy:constant"))
+MENU = sweeps.SettingsSchema(registry.rule("dqn"), env_catalog.factory("toy:constant"))
 SCRAPS = [*"0123456789,.;=-+_xe \t\n\r\"'\0", "1e400", "9" * 5000, "nan", "inf", "none", "true"]
 SCRAPS += ["\u0663", "\u00b2", "\ufeff", "\u212a", "GiB", "sNaN", "1e-9999999999", "0.5", "64"]
 TEXT = st.text() | st.lists(st.sampled_from(SCRAPS), max_size=6).map("".join)

@@ -16,8 +16,7 @@ from own_simulators import Count
 from shoal import envs
 from shoal.agents import experiment
 from shoal.agents.experiment import InputError
-from shoal.agents.experiment.runners import sources
-from shoal.agents.experiment.training import api
+from shoal.agents.experiment.training import trainer
 from shoal.blocks.types import HostEnv
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Evaluation may take")]
@@ -35,8 +34,10 @@ def train(**options):
 
 def after_four_iterations(agent, env, settings, **options):
     request = {"agent": agent, "env": env, "steps": 128, "settings": settings, "seeds": 3}
-    (layout,) = api.prepare(request | options, None, resume=False).layouts
-    wave = sources.wave(layout.program, layout.program.compile(layout.placement), range(3), None)
+    (layout,) = trainer.prepare(request | options, None, resume=False).layouts
+    wave = layout.program.source.wave(
+        layout.program, layout.program.compile(layout.placement), range(3), None
+    )
     metrics = [wave.advance(0, 1), wave.advance(1, 4)]
     wave.close()
     states = [{n: x for n, x in one.items() if "collector" not in n} for one in wave.states()]

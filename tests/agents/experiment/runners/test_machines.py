@@ -52,8 +52,14 @@ def started(commands, variables=({}, {})):
         yield processes
 
 
-def pair(*flags, second=()):
-    common = (*TRAIN, *flags, f"--coordinator={address()}", "--num_processes=2")
+def pair(*flags, second=(), binary="train"):
+    common = (
+        "-m",
+        f"shoal.agents.bin.{binary}",
+        *flags,
+        f"--coordinator={address()}",
+        "--num_processes=2",
+    )
     return started([(*common, "--process_id=0"), (*common, "--process_id=1", *second)])
 
 
@@ -110,6 +116,21 @@ def test_two_processes_train_and_resume_as_one_process_does(split, devices):
     assert run("train", "--out=two", "--resume", "--steps=256", f"--devices={devices}") == 0
     assert run("train", *flags, "--steps=256", "--out=one", f"--devices={devices}") == 0
     assert_same_results("one", "two")
+
+
+@pytest.mark.parametrize(
+    ("split", "devices"), [("runs", 1), pytest.param("data", 2, marks=pytest.mark.exhaustive)]
+)
+def test_two_processes_search_as_one_process_does(split, devices):
+    flags = [flag for flag in PPO if "schedule" not in flag] + ["--env=toy:counter", "--steps=128"]
+    flags += ["--method=pbt", "--trials=4", "--pbt_rounds=2", "--retest_seeds=2", "--finalists=1"]
+    flags += ["--space=learning_rate=log:1e-3:0.1", f"--split={split}"]
+    with pair(*flags, "--devices=1", "--out=two", binary="search") as processes:
+        expect(processes, 0, 0)
+    assert "in each of 2 processes" in log(0)
+    assert run("search", *flags, "--out=one", f"--devices={devices}") == 0
+    for name in ("lineage.csv", "finalists.csv", "best.flags", "best.safetensors"):
+        assert Path("one", name).read_bytes() == Path("two", name).read_bytes()
 
 
 @pytest.mark.exhaustive
@@ -194,12 +215,13 @@ def test_under_slurm_only_the_named_host_listens_and_a_follower_takes_only_known
     leader = """
 import pathlib, sys, time
 from shoal.agents import experiment
-from shoal.agents.experiment.machines import leading
+from shoal.agents.experiment.runners.distributed import leader
 experiment.use_machines()
 pathlib.Path("joined").touch()
 while pathlib.Path("joined").exists():
     time.sleep(0.1)
-leading.ask_all("close")
+with leader.together("close"):
+    pass
 """
     step = slurm_step()
     with started([("-c", leader), TRAIN], [step, step | {"SLURM_PROCID": "1"}]) as processes:

@@ -11,7 +11,7 @@ from shoal.agents.experiment import InputError
 from shoal.agents.experiment.common import compilation, parsing, system
 from shoal.agents.experiment.runners import memory_plan
 from shoal.agents.experiment.storage import manifests
-from shoal.agents.experiment.training import api
+from shoal.agents.experiment.training import trainer
 from shoal.blocks import parallel
 
 pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
@@ -20,7 +20,7 @@ DQN = ["--agent=dqn", "--env=gymnax:CartPole-v1", "--steps=2e4", "--eval_episode
 
 
 def layout(**request):
-    (only,) = api.prepare(request, None, resume=False).layouts
+    (only,) = trainer.prepare(request, None, resume=False).layouts
     return only
 
 
@@ -100,7 +100,7 @@ def test_a_schedulers_limit_is_found_at_any_level_of_either_kind_of_cgroup(tmp_p
 @pytest.mark.parametrize("state", [10**4, 10**6, 10**7])
 def test_batches_stay_small_and_hardly_pad_a_wave(runs, state):
     placement = parallel.place(
-        memory_plan._batch(memory_plan.Footprint(state, 0), parallel.place(runs))
+        memory_plan._batch_size(memory_plan.Footprint(state, 0), parallel.place(runs))
     )
     rounds = -(-runs // placement.num_runs) * placement.per_device
     assert rounds <= 1.02 * np.ceil(runs / 2)
@@ -108,12 +108,12 @@ def test_batches_stay_small_and_hardly_pad_a_wave(runs, state):
 
 
 def test_only_rows_that_are_equally_far_share_a_wave():
-    spans = manifests.mark([manifests.Span(0, 9)], range(2), step=8, evaluated=8)
+    ranges = manifests.update([manifests.RowRange(0, 9)], range(2), step=8, evaluated=8)
     for rows in (range(2, 4), range(4, 6)):
-        spans = manifests.mark(spans, rows, step=4, checkpoint=str(rows))
-    assert manifests.waves(spans, 8, 3) == [range(2, 5), range(5, 6), range(6, 9)]
-    assert manifests.mark(spans, range(6), step=0, evaluated=0, checkpoint=None) == [
-        manifests.Span(0, 9)
+        ranges = manifests.update(ranges, rows, step=4, checkpoint=str(rows))
+    assert manifests.waves(ranges, 8, 3) == [range(2, 5), range(5, 6), range(6, 9)]
+    assert manifests.update(ranges, range(6), step=0, evaluated=0, checkpoint=None) == [
+        manifests.RowRange(0, 9)
     ]
 
 

@@ -19,7 +19,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from shoal.agents import experiment
 from shoal.agents.experiment import InputError
 from shoal.agents.experiment.runners import advance, evaluators
-from shoal.agents.experiment.training import api
+from shoal.agents.experiment.training import trainer
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Evaluation may take")]
 
@@ -80,7 +80,7 @@ def test_a_sweep_goes_on_to_the_same_end_on_other_devices_and_says_from_where(
 
 
 def test_a_wave_is_split_if_there_is_less_memory_on_resuming(stopped, unbroken):
-    two_runs = api.prepare(LINEAR | SWEEP | {"sweep": {"counts": [True]}}, None, False)
+    two_runs = trainer.prepare(LINEAR | SWEEP | {"sweep": {"counts": [True]}}, None, False)
     with pytest.raises(KeyboardInterrupt):
         limit = 1.1 * two_runs.layouts[0].peak
         resume_linear(stopped, memory_limit=limit, callback=stop_at(32, run=8))
@@ -132,7 +132,7 @@ def test_real_kills_lose_nothing():
 def test_a_signal_in_the_middle_of_an_evaluation_loses_no_row_and_repeats_none(
     monkeypatch, unbroken
 ):
-    rows = evaluators.rows
+    rows = evaluators.episode_rows
 
     def signalling(entry, episodes):
         if (entry.run, entry.step) == (1, 32):
@@ -140,7 +140,7 @@ def test_a_signal_in_the_middle_of_an_evaluation_loses_no_row_and_repeats_none(
         return rows(entry, episodes)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr(evaluators, "rows", signalling)
+        patch.setattr(evaluators, "episode_rows", signalling)
         train_linear(**SWEEP | {"checkpoint_every": 0}, out="out")
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     assert experiment.load("out").evaluations["step"].max() == 16

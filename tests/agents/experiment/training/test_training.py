@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from shoal.agents import experiment
 from shoal.agents.experiment.runners import evaluators
-from shoal.agents.experiment.runners.metrics_log import Log, blank
+from shoal.agents.experiment.runners.metrics_log import MetricsLog
 from shoal.blocks.schedules import Budget
 
 pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
@@ -193,7 +193,7 @@ def metrics(episodes, returns):
 
 
 def test_a_row_weighs_iterations_by_their_episodes_and_has_a_gap_where_none_ended():
-    log = Log([0], Budget(5, 10), 30, blank(1, ()))
+    log = MetricsLog([0], Budget(5, 10), 30)
     rows = log.add(metrics([1, 0], [10, math.nan])) + log.add(
         metrics([3, 0, 0], [2] + [math.nan] * 2)
     )
@@ -202,5 +202,5 @@ def test_a_row_weighs_iterations_by_their_episodes_and_has_a_gap_where_none_ende
 
 
 def test_logged_steps_do_not_overflow():
-    rows = Log([0], Budget(3, 2**30), 1, blank(1, ())).add(metrics([1, 1, 1], [0, 0, 0]))
+    rows = MetricsLog([0], Budget(3, 2**30), 1).add(metrics([1, 1, 1], [0, 0, 0]))
     assert rows[-1]["step"] == 3_221_225_472

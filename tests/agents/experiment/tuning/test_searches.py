@@ -18,8 +18,9 @@ from commands import LINEAR, LINEAR_FLAGS, contents, run
 
 from shoal.agents import experiment, ppo
 from shoal.agents.experiment import InputError, Problem, Proposal
-from shoal.agents.experiment.tuning import api, methods, populations, records, retests
-from shoal.agents.experiment.tuning.scoring import Scorer
+from shoal.agents.experiment.tuning import api, methods, records, retests
+from shoal.agents.experiment.tuning.methods import pbt, sampling
+from shoal.agents.experiment.tuning.trainer import TrialTrainer
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Evaluation may take")]
 
@@ -35,17 +36,17 @@ def search(**options):
 @pytest.fixture
 def trained(monkeypatch):
     """The steps that each call of the objective adds, and a way to act before it."""
-    calls, hooks, call = [], [], Scorer.__call__
+    calls, hooks, call = [], [], TrialTrainer.train
 
-    def counting(self, trials, steps=None):
+    def counting(self, trials, *rest):
         for hook in hooks:
             hook()
-        trials = list(trials)
-        after = call(self, trials, steps)
-        calls.append(sum(t.steps for t in after) - sum(getattr(t, "steps", 0) for t in trials))
+        after = call(self, trials, *rest)
+        before = sum(getattr(trial, "steps", 0) for trial in trials.values())
+        calls.append(sum(trial.steps for trial in after.values()) - before)
         return after
 
-    monkeypatch.setattr(Scorer, "__call__", counting)
+    monkeypatch.setattr(TrialTrainer, "train", counting)
     return calls, hooks
 
 
@@ -136,12 +137,12 @@ def test_the_baseline_has_the_preset_and_is_not_trained_twice():
     given = {"agent": "ppo", "env": "Acrobot-v1", "steps": 1e5, "finalists": 1}
     space = {"learning_rate": [1e-9, 1], "hidden_sizes": [8]}
     setup, *_ = api.prepare(given | {"space": space}, None, False)
-    had = {name: setup.example.tuned.get(name, vars(ppo.Config()).get(name)) for name in space}
+    had = {name: setup.example.preset.get(name, vars(ppo.Config()).get(name)) for name in space}
     assert setup.baseline() == had
     assert had["learning_rate"] != ppo.Hypers().learning_rate
     trials = [had, had | {"learning_rate": 1.0}, had | {"learning_rate": 1e-9}]
     results = [methods.Result(n, one, 1, "ok", -n) for n, one in enumerate(trials)]
-    finalists = records.Journal(Path(), setup, None).finalists(results)
+    finalists = records.SearchRecord(Path(), setup, None).finalists(results)
     assert [(one.trial, one.score) for one in finalists] == [(1, -1), (-1, 0)]
 
 
@@ -151,7 +152,7 @@ def test_the_last_values_of_a_schedule_are_not_passed_on_if_the_baseline_beats_t
         rounds = [[Proposal(0, {"growth": 4}, 8)], [Proposal(0, {"growth": 0.5}, 16)], []]
         return rounds[len(self._told)]
 
-    monkeypatch.setattr(populations.Population, "ask", scripted)
+    monkeypatch.setattr(pbt.Population, "ask", scripted)
     found = search(method="pbt", trials=1, steps=16, space={"growth": "log:0.5:4"}, settings=None)
     assert found.finalists[["trial", "policy", "retest"]].to_numpy().tolist() == [
         [0, 64, 64],
@@ -215,13 +216,13 @@ def test_whatever_a_kill_leaves_goes_on_to_the_same_end_and_repeats_no_batch(met
 
 @pytest.mark.parametrize("method", ["sobol", "halving", "tpe", "pbt"])
 def test_nothing_is_compiled_after_the_first_batch(method, compilations, monkeypatch):
-    counts, add = [], records.Journal.add
+    counts, add = [], records.SearchRecord.end_batch
 
     def counting(*arguments):
         counts.append(len(compilations))
         return add(*arguments)
 
-    monkeypatch.setattr(records.Journal, "add", counting)
+    monkeypatch.setattr(records.SearchRecord, "end_batch", counting)
     search(method=method, trials=9, trials_at_once=4, settings={"growth": 2, "counts": True})
     assert len(counts) >= 3
     assert counts[0] == counts[-1] > 0
@@ -343,7 +344,7 @@ def test_resuming_needs_the_checkpoints_and_takes_the_space_in_any_order(trained
 
 
 def test_halving_counts_its_shares_from_the_end_of_a_warm_up():
-    assert methods.BUILT_IN["halving"](Problem({}, 9, 1000, 100, 0)).ask(1)[0].steps == 200
+    assert sampling.METHODS["halving"](Problem({}, 9, 1000, 100, 0)).ask(1)[0].steps == 200
 
 
 def test_a_trial_that_does_not_fit_in_memory_is_invalid():

@@ -12,7 +12,7 @@ from shoal.agents.experiment.tuning import spaces
 from shoal.agents.experiment.tuning.scoring import Scorer
 from shoal.envs import catalog as env_catalog
 
-MENU = sweeps.Menu(registry.rule("ppo"), env_catalog.factory("toy:constant"))
+MENU = sweeps.SettingsSchema(registry.rule("ppo"), env_catalog.factory("toy:constant"))
 SCRAPS = [*"0123456789,.:-e x", "1e-3", "0.5", "inf", "nan", "tanh", "true"]
 PART = st.lists(st.sampled_from(SCRAPS), max_size=3).map("".join) | st.text(max_size=3)
 

@@ -25,7 +25,7 @@ def check() -> None:
         raise InputError("The method tpe needs the optuna extra: pip install optuna")
 
 
-def is_optunas(method: Any) -> bool:
+def is_from_optuna(method: Any) -> bool:
     """Whether this is a sampler or a study, without importing Optuna."""
     return is_from_package("optuna", method)
 
@@ -66,10 +66,10 @@ def _open(method: Any, storage: str | None, root: Path) -> Any:
 
     if isinstance(method, optuna.Study):
         return method
-    own = sqlalchemy.URL.create("sqlite", database=str(root.absolute() / FILE))
+    in_file = sqlalchemy.URL.create("sqlite", database=str(root.absolute() / FILE))
     sampler = None if method == "tpe" else method
     try:
-        url = storage or own.render_as_string()
+        url = storage or in_file.render_as_string()
         return optuna.create_study(
             storage=url,
             sampler=sampler,
@@ -86,22 +86,24 @@ class Study:
     """A study that other processes may be working on too. `trials` counts theirs as well."""
 
     def __init__(
-        self, problem: Problem, method: Any, storage: str | None, root: Path, names: tuple[str, str]
+        self,
+        problem: Problem,
+        method: Any,
+        storage: str | None,
+        root: Path,
+        objective: str,
+        worker: str,
     ) -> None:
-        """Opens the study, or makes it.
+        """Opens or makes the study of a `method`, which is `tpe`, a sampler or a study.
 
-        Args:
-          problem: what is searched.
-          method: `tpe`, a sampler or a study.
-          storage: a database's URL, in place of a file in the search's directory.
-          root: that directory.
-          names: a digest of what a score means, and the name of this directory's search.
+        It is in `storage`, or else in a file under `root`. `objective` is a digest of what a score
+        means, and `worker` is the name of this directory's search.
         """
         self._problem, self._study = problem, _open(method, storage, root)
         # Processes that shared a seed would all begin with the same trials.
         self._is_seeded = method == "tpe" and storage is None
-        objective, self._worker = names
-        if [one.name for one in self._study.directions] != ["MAXIMIZE"]:
+        self._worker = worker
+        if [direction.name for direction in self._study.directions] != ["MAXIMIZE"]:
             raise InputError('A higher score is better, so the study needs direction="maximize".')
         if self._study.user_attrs.get(_OBJECTIVE, objective) != objective:
             raise InputError(
@@ -110,40 +112,38 @@ class Study:
             )
         self._study.set_user_attr(_OBJECTIVE, objective)
         self._is_exhausted = False
-        if self._ours() and not self._is_seeded:
-            self._study.sampler.reseed_rng()  # Or a seeded one would give its first trials again.
+        if self._begun() and not self._is_seeded:
+            self._study.sampler.reseed_rng()  # Or a seeded one would repeat its first trials.
         if self._study is not method and storage is None:
-            for one in self._study.get_trials(deepcopy=False):
+            for t in self._study.get_trials(deepcopy=False):
                 # It was being asked for when the search was killed.
-                if one.state.name == "RUNNING" and _WORKER not in one.user_attrs:
-                    self._study.tell(one.number, state=type(one.state).FAIL)
+                if t.state.name == "RUNNING" and _WORKER not in t.user_attrs:
+                    self._study.tell(t.number, state=type(t.state).FAIL)
 
-    def _ours(self) -> list[Any]:
+    def _begun(self) -> list[Any]:
         """The trials that this or another of Shoal's searches has begun."""
         trials = self._study.get_trials(deepcopy=False)
-        return [one for one in trials if _WORKER in one.user_attrs and one.state.name != "FAIL"]
+        return [t for t in trials if _WORKER in t.user_attrs and t.state.name != "FAIL"]
 
     def _settings(self, params: dict[str, Any]) -> dict[str, Any]:
         space = self._problem.space
         return {
-            name: next(
-                (one for one in dimension.values if _stored(one) == params[name]), params[name]
-            )
+            name: next((v for v in dimension.values if _stored(v) == params[name]), params[name])
             for name, dimension in space.items()
         }
 
     def ask(self, count: int) -> list[Proposal]:
         import optuna
 
-        trials = self._ours()
-        running = [one for one in trials if one.state.name == "RUNNING"]
+        trials = self._begun()
+        running = [t for t in trials if t.state.name == "RUNNING"]
         # Any of this search's own were being trained when it was killed.
-        if own := [one for one in running if one.user_attrs.get(_WORKER) == self._worker]:
-            return [Proposal(one.number, self._settings(one.params)) for one in own[:count]]
+        if ours := [t for t in running if t.user_attrs.get(_WORKER) == self._worker]:
+            return [Proposal(t.number, self._settings(t.params)) for t in ours[:count]]
         if self._is_seeded:
             seed = np.random.SeedSequence([self._problem.seed, len(trials)]).generate_state(1)[0]
             self._study.sampler = optuna.samplers.TPESampler(seed=int(seed), constant_liar=True)
-        distributions = {name: _distribution(one) for name, one in self._problem.space.items()}
+        distributions = {name: _distribution(d) for name, d in self._problem.space.items()}
         proposals = []
         for _ in range(0 if self._is_exhausted else min(count, self._problem.trials - len(trials))):
             trial = self._study.ask(distributions)
@@ -153,6 +153,8 @@ class Study:
 
     def tell(self, results: Sequence[Result]) -> None:
         """A diverged trial is complete, with the worst score, so that samplers learn from it."""
+        import optuna
+
         trials = self._study.get_trials(deepcopy=False)
         with _quiet():
             for result in results:
@@ -161,16 +163,17 @@ class Study:
                     raise InputError(f"The study lacks this search's trial {result.trial}.")
                 try:
                     self._study.tell(result.trial, result.score, skip_if_finished=True)
-                except RuntimeError as error:
+                except RuntimeError:
                     # A sampler that has used up its grid says so thus, once the trial is stored.
-                    if "Study.stop" not in str(error):
+                    samplers = optuna.samplers.GridSampler, optuna.samplers.BruteForceSampler
+                    if not isinstance(self._study.sampler, samplers):
                         raise
                     self._is_exhausted = True
 
     def finished(self) -> list[Result]:
-        """The sound trials of every process that has worked on the study."""
+        """Returns the finite trials of every process that has worked on the study."""
         return [
-            Result(one.number, self._settings(one.params), self._problem.steps, "ok", one.value)
-            for one in self._ours()
-            if one.state.name == "COMPLETE" and np.isfinite(one.value)
+            Result(t.number, self._settings(t.params), self._problem.steps, "ok", t.value)
+            for t in self._begun()
+            if t.state.name == "COMPLETE" and np.isfinite(t.value)
         ]

@@ -8,14 +8,15 @@ import jax
 import numpy as np
 
 from shoal.agents.experiment.common import compilation
-from shoal.agents.experiment.tuning import methods
-from shoal.agents.experiment.tuning.methods import Problem, Proposal, Result
+from shoal.agents.experiment.tuning.methods import Problem, Proposal, Result, sampling
 from shoal.blocks import pbt
 from shoal.blocks.schedules import Budget
 
 
 class Population:
-    """All trials train a round at a time. After each, the worst go on from the best, perturbed.
+    """All trials train a round at a time. After each, the worst copy the best, perturbed.
+
+    See "Population Based Training of Neural Networks" (Jaderberg et al., 2017).
 
     A setting that is searched by `choice` is inherited, and is not perturbed.
     """
@@ -26,9 +27,9 @@ class Population:
         self._ends = [end * budget.steps_per_iteration for end in ends]
         self._told: list[Sequence[Result]] = []
         self._ranges = {
-            name: pbt.Range(one.values[0], one.values[1], log=one.kind == "log")
-            for name, one in problem.space.items()
-            if one.kind != "choice"
+            name: pbt.Range(dimension.values[0], dimension.values[1], log=dimension.kind == "log")
+            for name, dimension in problem.space.items()
+            if dimension.kind != "choice"
         }
         blank = np.zeros(problem.trials, np.float32)
         lowered = jax.jit(self._mutate).lower(
@@ -48,15 +49,15 @@ class Population:
         """A whole round, whatever `count` is, since a child needs its parent as it is now."""
         problem, done = self._problem, len(self._told)
         if not done:
-            points = enumerate(methods.sobol(problem))
+            points = enumerate(sampling.sobol(problem))
             return [Proposal(n, problem.point(shares), self._ends[0]) for n, shares in points]
         if done == len(self._ends):
             return []
-        latest = {one.trial: one for results in self._told for one in results}
-        members = [latest[n] for n in range(problem.trials)]
-        scores = np.array([one.score for one in members], np.float32)
+        latest = {r.trial: r for results in self._told for r in results}
+        population = [latest[n] for n in range(problem.trials)]
+        scores = np.array([r.score for r in population], np.float32)
         values = {
-            n: np.array([one.settings[n] for one in members], np.float32) for n in self._ranges
+            n: np.array([r.settings[n] for r in population], np.float32) for n in self._ranges
         }
         parents, moved = jax.device_get(
             self._compiled(np.uint32(problem.seed), done, scores, values)
@@ -66,18 +67,18 @@ class Population:
             if parent != n:
                 new = {name: problem.space[name].nearest(float(x[n])) for name, x in moved.items()}
                 proposals.append(
-                    Proposal(n, members[parent].settings | new, self._ends[done], parent)
+                    Proposal(n, population[parent].settings | new, self._ends[done], parent)
                 )
-            elif members[n].status == "paused":
-                proposals.append(Proposal(n, members[n].settings, self._ends[done]))
+            elif population[n].status == "paused":
+                proposals.append(Proposal(n, population[n].settings, self._ends[done]))
         return proposals
 
     def tell(self, results: Sequence[Result]) -> None:
         self._told.append(results)
 
 
-class Stretch(NamedTuple):
-    """From one step up to another, a line of descent trained as this trial, with these settings."""
+class Round(NamedTuple):
+    """From step `start` to `stop`, an agent was trained as this trial, with these settings."""
 
     start: int
     stop: int
@@ -85,12 +86,12 @@ class Stretch(NamedTuple):
     settings: dict[str, Any]
 
 
-def schedule(rounds: Sequence[Sequence[Result]], trial: int) -> list[Stretch]:
-    """The settings under which a trial's agent was trained, through all of its ancestors."""
-    line = []
+def schedule(rounds: Sequence[Sequence[Result]], trial: int) -> list[Round]:
+    """Returns the settings that a trial's agent was trained with, through its ancestors."""
+    ancestors = []
     for results in reversed(rounds):
-        line.append(next(one for one in results if one.trial == trial))
-        trial = trial if line[-1].parent is None else line[-1].parent
-    starts = [0, *(one.steps for one in line[::-1])]
-    each = zip(starts, line[::-1], strict=False)
-    return [Stretch(start, one.steps, one.trial, one.settings) for start, one in each]
+        ancestors.append(next(r for r in results if r.trial == trial))
+        trial = trial if ancestors[-1].parent is None else ancestors[-1].parent
+    starts = [0, *(r.steps for r in ancestors[::-1])]
+    pairs = zip(starts, ancestors[::-1], strict=False)
+    return [Round(start, r.steps, r.trial, r.settings) for start, r in pairs]

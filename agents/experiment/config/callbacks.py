@@ -1,0 +1,26 @@
+"""Live logs: what a callback receives."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+
+class Record(NamedTuple):
+    """One run's metrics at one step.
+
+    Attributes:
+      run: its number in the logs. In a search, run r is seed r % seeds of trial r // seeds.
+      seed: its seed.
+      step: the environment steps that it had taken.
+      settings: all of its settings, by name.
+      metrics: a row of train.csv without `run` and `step`; or `eval_return` and `eval_length`, the
+        means of an evaluation. Missing values are left out.
+    """
+
+    run: int
+    seed: int
+    step: int
+    settings: dict[str, Any]
+    metrics: dict[str, float]
+
+
+Callback: TypeAlias = Callable[[list[Record]], object]

@@ -1,0 +1,280 @@
+"""Training trials in batches through the training loop, pausing them, and resuming them."""
+
+import collections
+import contextlib
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from shoal.agents.experiment.common import console, parsing, pytrees
+from shoal.agents.experiment.common.pytrees import Arrays
+from shoal.agents.experiment.config import sweeps
+from shoal.agents.experiment.config.callbacks import Callback
+from shoal.agents.experiment.config.planning import Group, Plan, Planner
+from shoal.agents.experiment.runners import advance, memory_plan, sources
+from shoal.agents.experiment.runners.distributed import leader
+from shoal.agents.experiment.runners.metrics_log import MetricsLog
+from shoal.agents.experiment.runners.programs import Program
+from shoal.agents.experiment.storage.csv_logs import CsvLog
+from shoal.agents.experiment.tuning.trials import DiskStore, MemoryStore, Paused, RunProgress, Trial
+from shoal.blocks import objectives, pbt, schedules
+from shoal.blocks.errors import InputError
+from shoal.blocks.types import PyTree
+
+# Beside a paused run's state lies its mean return in each iteration so far.
+_CURVE = "curve"
+
+
+class TrialLogs(Protocol):
+    """A search's logs, and the `pending` runs of its batch by number, which `commit` saves."""
+
+    training: CsvLog
+    evaluations: CsvLog
+    pending: dict[int, RunProgress]
+
+    def commit(self) -> None: ...
+
+
+class TrialTrainer:
+    """Does the work of an `Objective` and of a search.
+
+    Attributes:
+      planner: has the runs' options, whose `settings` are for all trials.
+      measure: `final` or `area`.
+      store: where the states of paused trials wait.
+      keeps_final_state: whether a trial keeps its state at the end of the budget too.
+      defaults: for a stored search, the agent's settings whose default has changed since it began.
+      verbose: whether progress is shown.
+    """
+
+    def __init__(self, planner: Planner, measure: str) -> None:
+        parsing.check_choice("measure", measure, objectives.MEASURES)
+        parsing.count("eval_episodes", planner.options.eval_episodes, int(measure == "final"))
+        # A trial is evaluated only where it stops.
+        self.planner, self.measure = planner.with_options(eval_every=0, eval_when="during"), measure
+        self.store: MemoryStore | DiskStore = MemoryStore()
+        self.keeps_final_state = self.verbose = False
+        self.defaults: dict[str, Any] | None = None
+        self._programs: dict[Any, Program] = {}
+
+    def plan(self, rows: Sequence[Mapping[str, Any]]) -> Plan:
+        """Plans trials with these settings. Raises `InputError` if any cannot be trained."""
+        planner, options = self.planner, self.planner.options
+        choices = sweeps.choose(planner.schema, options.settings, None, rows, options.seeds)
+        configurations = planner.configure(choices, self.defaults or {})
+        if self.defaults is None:
+            planner.check_env(choices, configurations)
+        planner.check_in_use(choices, configurations, sampled=True)
+        return planner.plan(choices, configurations)
+
+    def lay_out(self, plan: Plan, group: int = 0) -> memory_plan.Layout:
+        """Fits a group into memory. Raises `InputError` if one run does not fit."""
+        program, devices = sources.program(plan, plan.groups[group], self._programs), plan.devices
+        layout = memory_plan.lay_out(program, memory_plan.limit(plan), len(devices))
+        if devices[0].platform != "cpu" or program.source.one_batch:
+            return layout
+        # One run on each device serves batches of every size, and a call costs little here.
+        runs = 1 if plan.scaling.replicas else min(len(devices), layout.wave)
+        return layout._replace(placement=plan.scaling.place(runs))
+
+    def _starts(
+        self, plan: Plan, group: Group, trials: Sequence[Any], stop: int
+    ) -> Iterator[tuple[int, RunProgress]]:
+        """Yields each of a group's runs that has to train to step `stop`, and where it starts."""
+        for run in group.runs:
+            position, seed = divmod(run, plan.options.seeds)
+            if not isinstance(trial := trials[position], Trial):
+                yield run, RunProgress()
+            elif paused := trial.paused:
+                paused.check_trainer(self)
+                before, now = plan.schema.values(paused.settings), plan.choices.rows[position]
+                for name in {*before, *now} - vars(plan.configuration(run).hypers).keys():
+                    if before.get(name) != now.get(name):
+                        raise InputError(
+                            f"{name} cannot change while a trial trains. Only the agent's traced "
+                            "settings can."
+                        )
+                parent = paused.parents[seed] if paused.parents else None
+                if trial.steps < stop:
+                    yield run, RunProgress(trial.steps, paused.states[seed], parent)
+
+    def train(
+        self,
+        trials: Mapping[int, Mapping[str, Any] | Trial],
+        steps: int | float | str | None = None,
+        callbacks: Sequence[Callback] = (),
+        logs: TrialLogs | None = None,
+    ) -> dict[int, Trial]:
+        """As `Objective.__call__`, by trial number. With `logs`, it can resume after a stop."""
+        numbers, given = [*trials], [*trials.values()]
+        if not given:
+            return {}
+        plan = self.plan([t.settings if isinstance(t, Trial) else t for t in given])
+        seeds, budget = plan.options.seeds, plan.options.steps
+        steps = budget if steps is None else parsing.count("steps", steps, 1, budget)
+        pending, work = logs.pending if logs else {}, []
+        for group in plan.groups:  # Every refusal comes before any training.
+            if not (stop := steps - steps % group.budget.steps_per_iteration):
+                schedules.budget(steps, group.config)
+            runs = {}
+            for run, start in self._starts(plan, group, given, stop):
+                runs[number := numbers[run // seeds] * seeds + run % seeds] = run
+                pending.setdefault(number, start)
+            work += [(self.lay_out(plan, group.number), runs, stop)] if runs else []
+
+        found = {n: trial for n, trial in trials.items() if isinstance(trial, Trial)}
+        total = sum(stop - pending[number].step for _, runs, stop in work for number in runs)
+        leader.share(plan)
+        with contextlib.closing(console.Progress(total, self.verbose)) as progress:
+            for layout, runs, stop in work:
+                self._train(
+                    layout, runs, stop, pending, advance.Sinks(progress, callbacks, {}), logs
+                )
+                for first, run in [*runs.items()][::seeds]:
+                    results = [pending[first + seed] for seed in range(seeds)]
+                    settings, end = (
+                        plan.choices.rows[run // seeds],
+                        layout.program.group.budget.steps,
+                    )
+                    found[first // seeds] = self._trial(dict(settings), stop, stop == end, results)
+        return {number: found[number] for number in numbers}
+
+    def _train(
+        self,
+        layout: memory_plan.Layout,
+        runs: Mapping[int, int],
+        stop: int,
+        pending: dict[int, RunProgress],
+        sinks: advance.Sinks,
+        logs: TrialLogs | None,
+    ) -> None:
+        by_step = collections.defaultdict(list)
+        for number in (number for number in runs if pending[number].score is None):
+            by_step[pending[number].step].append(number)
+        at_once = layout.placement.num_runs if self.measure == "final" else 0
+        ready = advance.prepare(layout, at_once, sinks, reused=True)
+        for step, numbers in by_step.items():
+            for first in range(0, len(numbers), layout.wave):
+                wave = {number: runs[number] for number in numbers[first : first + layout.wave]}
+                store = _WaveStore(self, layout.program, wave, stop, pending, logs)
+                start = advance.Start(step, store.restore())
+                advance.Runner(ready, wave, start, store, sinks).run(store.iterations)
+
+    def _trial(
+        self, settings: dict[str, Any], steps: int, is_last: bool, runs: Sequence[RunProgress]
+    ) -> Trial:
+        scores = tuple(float(run.score or 0) for run in runs)
+        if not all(run.is_finite for run in runs):
+            return Trial(settings, steps, "diverged", scores)
+        paused = (
+            Paused(self, dict(settings), [run.state for run in runs]) if runs[0].state else None
+        )
+        return Trial(settings, steps, "ok" if is_last else "paused", scores, paused)
+
+    def policy_params(self, trial: Trial, seed: int) -> PyTree:
+        """Returns those of a trial's run, by its place among the seeds. It must have a state."""
+        assert trial.paused
+        layout = self.lay_out(plan := self.plan([trial.settings]))
+        pending = {seed: RunProgress(trial.steps, trial.paused.states[seed])}
+        store = _WaveStore(self, layout.program, {seed: seed}, trial.steps, pending, None)
+        leader.share(plan)
+        sinks = advance.Sinks(console.Progress(0, False), (), {})
+        program, compiled, _ = advance.prepare(layout, 0, sinks, reused=True)
+        states = ({name: s[name] for name in program.stored_state} for s in store.restore())
+        with contextlib.closing(leader.start_wave(program, compiled, [seed], states)) as wave:
+            (params,) = wave.policies(store.iterations)
+        return params
+
+
+class _WaveStore:
+    """An `advance.Store` that scores a wave of trials' runs, and updates them in `pending`."""
+
+    def __init__(
+        self,
+        trainer: TrialTrainer,
+        program: Program,
+        runs: Mapping[int, int],
+        stop: int,
+        pending: dict[int, RunProgress],
+        logs: TrialLogs | None,
+    ) -> None:
+        self._trainer, self._program, self._runs = trainer, program, runs
+        self._stop, self._pending, self._logs = stop, pending, logs
+        self._per_iteration = program.group.budget.steps_per_iteration
+        self.iterations = stop // self._per_iteration
+        self.keeps_final_state = trainer.keeps_final_state or stop < program.group.budget.steps
+        self._curves = np.full(
+            (len(runs), self.iterations), np.nan, program.metrics["return"].dtype
+        )
+        self._is_finite = np.ones(len(runs), bool)
+        self._scores: list[float | None] = [None] * len(runs)
+        self._memory = program.first_memory
+
+    def restore(self) -> Iterator[Arrays]:
+        """Yields each run's state, with any parent's agent, and with its trial's settings now."""
+        program, starts = self._program, [self._pending[number] for number in self._runs]
+        states = self._trainer.store.get(start.state for start in starts)
+        parents = self._trainer.store.get(start.parent for start in starts if start.parent)
+        for i, (run, state) in enumerate(zip(self._runs.values(), states, strict=True)):
+            saved = {n: x for n, x in state.items() if n != _CURVE and not n.startswith("log/")}
+            pytrees.check_shapes(saved, program.stored_state, (), Path("A paused trial's state"))
+            if starts[i].parent:
+                actor = program.group.agent.actor._replace(init=lambda: self._memory)
+                parent = next(parents)
+                pair = [pytrees.from_names(program.state, arrays) for arrays in (state, parent)]
+                state |= pytrees.by_name(pbt.inherit(pair[0], pair[1], actor)) | {
+                    _CURVE: parent[_CURVE]
+                }
+            curve = state.pop(_CURVE)
+            self._curves[i, : len(curve)] = curve
+            hypers = pytrees.by_name({"hypers": program.plan.configuration(run).hypers})
+            yield state | {
+                name: np.full_like(state[name], np.float32(x)) for name, x in hypers.items()
+            }
+
+    def add_training(
+        self, rows: Sequence[Mapping[str, Any]], metrics: Arrays, log: MetricsLog
+    ) -> None:
+        returns = metrics["return"]
+        self._curves[:, log.iteration - returns.shape[1] : log.iteration] = returns
+        self._is_finite = log.diverged_at == 0
+        if self._logs:
+            self._logs.training.append_by_name(rows)
+
+    def add_episodes(self, rows: Iterable[Sequence[Any]]) -> None:
+        (self._logs.evaluations.append if self._logs else list)(rows)
+
+    def save_snapshots(self, step: int, params: Iterable[PyTree]) -> None:
+        self._params = list(params) if self._trainer.measure == "final" else []
+
+    def load_snapshots(self, step: int, positions: Sequence[int]) -> Iterable[PyTree]:
+        return [self._params[i] for i in positions]
+
+    def finish(self, eval_returns: Mapping[int, float], log: MetricsLog) -> None:
+        if self._trainer.measure == "area":
+            scores = [objectives.area(curve.astype(float)) for curve in self._curves]
+        else:
+            scores = [eval_returns.get(number, np.nan) for number in self._runs]
+        self._scores = objectives.or_last(np.array(scores), self._is_finite).tolist()
+
+    def commit(self, step: int, evaluated: int, states: Iterable[Arrays] | None) -> None:
+        before = [self._pending[number] for number in self._runs]
+        if not (self._logs or step == self._stop):
+            return  # Nothing could resume from here.
+        handles: Sequence[Any] = [(None, None)] * len(before)
+        if states is not None and step == before[0].step:
+            handles = [(run.state, run.parent) for run in before]
+        elif states is not None and self._is_finite.any():
+            curves = self._curves[:, : step // self._per_iteration]
+            with_curves = (state | {_CURVE: c} for state, c in zip(states, curves, strict=True))
+            handles = [(handle, None) for handle in self._trainer.store.put(with_curves)]
+        for i, number in enumerate(self._runs):
+            state, parent = handles[i]
+            finite = RunProgress(step, state, parent, self._scores[i])
+            diverged = RunProgress(step, score=-math.inf, is_finite=False)
+            self._pending[number] = finite if self._is_finite[i] else diverged
+        if self._logs:
+            self._logs.commit()
