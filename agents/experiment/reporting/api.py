@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from shoal.agents.experiment.common import console, files
-from shoal.agents.experiment.config.options import accepts, given
+from shoal.agents.experiment.config.options import accepts, given_options
 from shoal.agents.experiment.reporting import analysis, figures, labels, scores, statistics, write
 from shoal.agents.experiment.reporting.options import ReportOptions
 from shoal.agents.experiment.reporting.searches import is_search
@@ -182,7 +182,7 @@ def report(*runs: Any, **options: Any) -> Report:
     Returns:
       The tables. With `out`, they are also written there, with figures and a page.
     """
-    chosen = ReportOptions(**given(options, report))
+    chosen = ReportOptions(**given_options(report, options))
     write.check_free(chosen.out)
     other = chosen.evaluations
     notes = [] if other is None else [f"Evaluations come from {other}, in place of eval.csv."]

@@ -49,7 +49,7 @@ def test_each_option_is_in_the_signature_the_docstring_and_the_flags(binary, cap
 
 
 def test_an_unknown_option_is_refused_by_name():
-    with pytest.raises(InputError, match="train has no option 'seed'. Did you mean 'seeds'"):
+    with pytest.raises(InputError, match=r"train has no option 'seed'\. Did you mean 'seeds'"):
         experiment.train(**REQUIRED, seed=3)
     with pytest.raises(InputError, match="search has no option 'sweep'"):
         experiment.search(**REQUIRED, sweep={"discount": [0.5]})
