@@ -20,25 +20,28 @@ _USAGE = """
 """
 
 
+def _options() -> dict[str, experiment.Option]:
+    declared = experiment.SearchOptions.describe() | experiment.RunOptions.describe()
+    taken = inspect.signature(experiment.search).parameters
+    return {name: option for name, option in declared.items() if name in taken}
+
+
 def _search(flags: Any, given: dict[str, Any]) -> int:
     is_follower = train.start_process(flags, given)
     if flags.dry_run and is_follower:
         experiment.follow()
     elif flags.dry_run:
         print(experiment.describe_search(out=flags.out, resume=flags.resume, **given))
-    elif flags.resume:
-        experiment.resume_search(flags.out, **given)
     else:
-        experiment.search(given.pop("agent", None), given.pop("env", None), out=flags.out, **given)
+        stored_or_default: dict[str, Any] = dict.fromkeys(_options())
+        experiment.search(**stored_or_default | given, out=flags.out, resume=flags.resume)
     return 0
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the binary, and returns its exit status."""
     command = Command("shoal-search", _USAGE, only_flags=True)
-    declared = experiment.SearchOptions.describe() | experiment.RunOptions.describe()
-    taken = inspect.signature(experiment.search).parameters
-    command.options({name: option for name, option in declared.items() if name in taken})
+    command.options(_options())
     train.add_common_flags(
         command, "The search's directory.", "Resumes DIR from its last checkpoint."
     )

@@ -57,12 +57,8 @@ def _train(flags: Any, given: dict[str, Any]) -> int:
     if flags.dry_run:
         print(experiment.describe_training(out=flags.out, resume=flags.resume, **given))
         return 0
-    if flags.resume:
-        runs = experiment.resume(flags.out, **given)
-    else:
-        runs = experiment.train(
-            given.pop("agent", None), given.pop("env", None), out=flags.out, **given
-        )
+    stored_or_default: dict[str, Any] = dict.fromkeys(experiment.RunOptions.describe())
+    runs = experiment.train(**stored_or_default | given, out=flags.out, resume=flags.resume)
     if (runs.table["status"] == "diverged").all():
         print("shoal-train: Every run diverged. Try a lower learning_rate.", file=sys.stderr)
         return 1

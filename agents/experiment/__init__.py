@@ -18,7 +18,7 @@ from shoal.agents.experiment.results.policies import Policy, load_policy
 from shoal.agents.experiment.results.runs import Run, Runs, load
 from shoal.agents.experiment.runners.distributed.cluster import use_machines
 from shoal.agents.experiment.training.api import describe_training, follow, resume, train
-from shoal.agents.experiment.tuning.api import describe_search, resume_search, search
+from shoal.agents.experiment.tuning.api import describe_search, search
 from shoal.agents.experiment.tuning.methods import Method, Problem, Proposal, Result
 from shoal.agents.experiment.tuning.objective import Objective
 from shoal.agents.experiment.tuning.outcomes import Search
@@ -60,7 +60,6 @@ __all__ = [
     "report",
     "report_searches",
     "resume",
-    "resume_search",
     "search",
     "train",
     "use_devices",

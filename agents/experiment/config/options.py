@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import inspect
 import textwrap
 from collections.abc import Callable, Mapping
@@ -72,9 +73,8 @@ def count(
     help: str, effect: Effect, default: Any, low: int = 0, high: int | None = None, **more: Any
 ) -> Any:
     """Declares a whole number from `low` to `high`."""
-    return option(
-        help, "N", effect, default, parse=lambda n, raw: parsing.count(n, raw, low, high), **more
-    )
+    parse = functools.partial(parsing.count, at_least=low, at_most=high)
+    return option(help, "N", effect, default, parse=parse, **more)
 
 
 def choice(help: str, effect: Effect, *choices: str, **more: Any) -> Any:
@@ -142,14 +142,15 @@ def given_options(
 ) -> dict[str, Any]:
     """Returns the options that are not None. Raises `InputError` if `function` lacks one.
 
-    `with_defaults` adds the defaults of the others, so that resuming compares those too.
+    `with_defaults` adds the defaults of the others, so that resuming compares those too. One that
+    is passed as None then has its stored value.
     """
     known = inspect.signature(function).parameters
     for name in options.keys() - known.keys():
         hint = did_you_mean(name, known, f"See help({function.__name__}).")
         raise InputError(f"{function.__name__} has no option {name!r}. {hint}")
     defaults = {name: p.default for name, p in known.items() if with_defaults}
-    pairs = (*defaults.items(), *options.items())
+    pairs = (defaults | dict(options)).items()
     return {name: value for name, value in pairs if value is not None and value is not UNSET}
 
 
@@ -174,10 +175,8 @@ def accepts(
             for name, d in added.items()
         ]
         function.__signature__ = signature.replace(parameters=[*named, *keywords])
-        lines = (
-            textwrap.fill(f"{n}: {d.help}", 92, subsequent_indent="  ") for n, d in added.items()
-        )
-        listed = textwrap.indent("\n".join(lines), "  ")
+        wrapper = textwrap.TextWrapper(92, "  ", "    ")
+        listed = "\n".join(wrapper.fill(f"{name}: {d.help}") for name, d in added.items())
         function.__doc__ = f"{inspect.cleandoc(function.__doc__ or '')}\n\nKeyword Args:\n{listed}"
         return function
 

@@ -42,15 +42,7 @@ AGENTS = {
 }
 
 _DATA = (int, float, str, tuple, type(None))
-_COLUMNS_OF_RUNS = (
-    "run",
-    "seed",
-    "status",
-    "steps",
-    "eval_return",
-    "train_return",
-    "configuration",
-)
+_RUNS_COLUMNS = {"run", "seed", "status", "steps", "eval_return", "train_return", "configuration"}
 
 
 class Rule(NamedTuple):
@@ -67,13 +59,9 @@ class Rule(NamedTuple):
         """All of its settings: the traced ones, then those of `Config`."""
         fields = settings.describe(self.Hypers) | settings.describe(self.Config)
         # Any other field, such as a function, is code: no flag sets it, and no file holds it.
-        declared = {
-            name: field for name, field in fields.items() if isinstance(field.default, _DATA)
-        }
-        return declared | {
-            name: dataclasses.replace(declared[name], default=default)
-            for name, default in self.defaults.items()
-        }
+        declared = {name: s for name, s in fields.items() if isinstance(s.default, _DATA)}
+        changed = {n: dataclasses.replace(declared[n], default=v) for n, v in self.defaults.items()}
+        return declared | changed
 
     def split(self, values: Mapping[str, Any]) -> tuple[Any, Any]:
         """Makes its `Config` and `Hypers` from some settings. Missing ones take their defaults."""
@@ -141,7 +129,7 @@ def rule(agent: Any) -> Rule:
     if not {"num_envs", "unroll_length"} <= settings.describe(source.Config).keys():
         raise InputError(f"{name}'s Config needs the fields num_envs and unroll_length.")
     found = Rule(name, source.Config, source.Hypers, source.make, defaults)
-    for taken in found.settings.keys() & {*_COLUMNS_OF_RUNS}:
+    for taken in found.settings.keys() & _RUNS_COLUMNS:
         raise InputError(f"{name} cannot have a setting named {taken!r}: runs.csv has that column.")
     return found
 

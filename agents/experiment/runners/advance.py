@@ -20,7 +20,7 @@ from shoal.agents.experiment.runners.distributed import leader
 from shoal.agents.experiment.runners.evaluators import Snapshot
 from shoal.agents.experiment.runners.memory_plan import Layout
 from shoal.agents.experiment.runners.metrics_log import MetricsLog
-from shoal.agents.experiment.runners.programs import MAX_CHUNK, Compiled, Program
+from shoal.agents.experiment.runners.programs import MAX_CHUNK, Compiled
 from shoal.blocks.types import PyTree
 
 SECONDS_BETWEEN_CHECKPOINTS = 300
@@ -41,9 +41,7 @@ class Store(Protocol):
 
     keeps_final_state: bool
 
-    def add_training(
-        self, rows: Sequence[Mapping[str, Any]], metrics: Arrays, log: MetricsLog
-    ) -> None:
+    def add_training(self, rows: Sequence[dict], metrics: Arrays, log: MetricsLog) -> None:
         """Takes a chunk's rows of train.csv, its metrics [run, iteration], and the log after it."""
 
     def add_episodes(self, rows: Iterable[Sequence[Any]]) -> None:
@@ -97,15 +95,7 @@ class Start(NamedTuple):
     snapshots: Sequence[int] = ()
 
 
-class Ready(NamedTuple):
-    """A group's compiled programs, and its evaluator if it has one."""
-
-    program: Program
-    compiled: Compiled
-    evaluator: evaluators.Evaluator | None
-
-
-def prepare(layout: Layout, at_once: int, sinks: Sinks, reused: bool = False) -> Ready:
+def prepare(layout: Layout, at_once: int, sinks: Sinks, reused: bool = False) -> Compiled:
     """Compiles a group in every process, and an evaluator for `at_once` snapshots, unless 0.
 
     If the program is `reused` by later plans, followers keep it too.
@@ -124,17 +114,17 @@ def prepare(layout: Layout, at_once: int, sinks: Sinks, reused: bool = False) ->
     order = leader.together("compile", group=group.number, batch=placement.num_runs, reused=reused)
     with sinks.timed("compile_seconds"), order:
         compiled = program.compile(placement, meanwhile=compile_evaluator)
-    return Ready(program, compiled, program.evaluators.get(at_once))
+    return compiled._replace(evaluator=program.evaluators.get(at_once))
 
 
 class Runner:
     """Advances one wave."""
 
     def __init__(
-        self, ready: Ready, runs: Mapping[int, int], start: Start, store: Store, sinks: Sinks
+        self, compiled: Compiled, runs: Mapping[int, int], start: Start, store: Store, sinks: Sinks
     ) -> None:
         """Starts or restores the runs. `runs` maps each one's number in the logs to its plan's."""
-        program, compiled, self._evaluator = ready
+        program, self._evaluator = compiled.program, compiled.evaluator
         self._plan, self._budget = program.plan, program.group.budget
         self._runs, self._store, self._sinks = runs, store, sinks
         self._evaluated, self._unevaluated = start.evaluated, list(start.snapshots)
@@ -142,7 +132,7 @@ class Runner:
         self._log = MetricsLog([*runs], self._budget, program.group.log_every, program.metrics)
         states = self._log.restore(iteration, start.states) if iteration else None
         with sinks.timed("checkpoint_seconds" if iteration else "train_seconds"):
-            self._wave = leader.start_wave(program, compiled, [*runs.values()], states)
+            self._wave = leader.start_wave(compiled, [*runs.values()], states)
         self._chunk, self._saved_at = 1, time.monotonic()
 
     @property

@@ -11,7 +11,7 @@ import numpy as np
 from shoal.agents.experiment.common import pytrees
 from shoal.agents.experiment.common.pytrees import Arrays
 from shoal.agents.experiment.config.planning import Group, Plan
-from shoal.agents.experiment.runners.programs import MAX_CHUNK, Compiled, Program
+from shoal.agents.experiment.runners.programs import MAX_CHUNK, Compiled, Program, States
 from shoal.blocks import evaluation, loops, parallel, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.parallel import Placement
@@ -65,20 +65,14 @@ def _chunk(group: Group, start: int, stop: int) -> tuple[Clock, np.int32]:
 class DeviceWave:
     """A `Wave` in `batches` of the compiled size. Its arguments are those of `Source.wave`."""
 
-    def __init__(
-        self,
-        program: Program,
-        compiled: Compiled,
-        runs: Sequence[int],
-        states: Iterator[Arrays] | None,
-    ) -> None:
-        self._program, self._compiled, self.num_runs = program, compiled, len(runs)
+    def __init__(self, compiled: Compiled, runs: Sequence[int], states: States) -> None:
+        self._program, self._compiled, self.num_runs = compiled.program, compiled, len(runs)
         size = compiled.placement.num_runs
         self._runs = [runs[i : i + size] for i in range(0, len(runs), size)]
         self.batches = [self._start(batch, states) for batch in self._runs]
         self.num_batches, self.seconds = len(self.batches), collections.Counter[str]()
 
-    def _start(self, runs: Sequence[int], states: Iterator[Arrays] | None) -> PyTree:
+    def _start(self, runs: Sequence[int], states: States) -> PyTree:
         init, placement = self._compiled.init, self._compiled.placement
         if states is None:
             return jax.block_until_ready(init(self._program.arguments(runs, placement), ()))

@@ -94,11 +94,8 @@ def _guess(program: Program, allowed: float) -> Footprint:
 
 
 def _footprint(program: Program, allowed: int) -> Footprint:
-    guess, scaling, placement = (
-        _guess(program, allowed),
-        program.plan.scaling,
-        program.one_per_device,
-    )
+    guess, scaling = _guess(program, allowed), program.plan.scaling
+    placement = program.one_per_device
     work = guess.work * scaling.place(len(program.group.runs)).width
     surely_fits = work <= _ARRAYS_AT_ONCE * _GUESS_UP_TO and _peak(guess, 1, scaling) <= allowed
     cannot_fit = guess.state > allowed or guess.work > 1000 * max(allowed, _GUESS_UP_TO)

@@ -5,7 +5,7 @@ import concurrent.futures
 import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.extend
@@ -24,23 +24,30 @@ MAX_CHUNK = 256
 # A run whose state has fewer bytes is initialised in a moment, even by code that is not optimised.
 _SMALL_STATE = 2**20
 
+# Each run's state, as `Wave.states` yields it; or None, for runs that have not begun.
+States: TypeAlias = Iterator[Arrays] | None
+
 
 class Compiled(NamedTuple):
     """A group's programs for batches of one size.
 
     Attributes:
+      program: what they were compiled from, with the plan and the group.
       placement: where a batch's runs are.
       init: ((seeds, hypers, env params), ()) -> states.
       step: (states, what the source feeds it) -> (states, metrics).
       policy: (states, clock) -> policy params.
       extras: whatever else the source has compiled.
+      evaluator: the evaluator of its snapshots, if it has one.
     """
 
+    program: "Program"
     placement: Placement
     init: Any
     step: Any
     policy: Any
     extras: Any
+    evaluator: Any = None
 
 
 class Wave(Protocol):
@@ -100,14 +107,8 @@ class Source(Protocol):
     def describe(self, plan: Plan, placement: Placement) -> dict[str, str]:
         """Returns what the printed plan should add to its lines, by their names."""
 
-    def wave(
-        self,
-        program: "Program",
-        compiled: Compiled,
-        runs: Sequence[int],
-        states: Iterator[Arrays] | None,
-    ) -> Wave:
-        """Starts some runs, or restores them from what `Wave.states` yielded. Close it after."""
+    def wave(self, compiled: Compiled, runs: Sequence[int], states: States) -> Wave:
+        """Starts or restores some runs. Close the wave afterwards."""
 
 
 def _largest_array(jaxpr: Any) -> int:
@@ -136,7 +137,7 @@ class Program:
         self._seeded = jax.jit(lambda seed, *rest: source.init(jax.random.key(seed), *rest))
         used = plan.scaling.place(max(len(group.runs), at_least)).devices
         self.one_per_device = plan.scaling.place(1 if plan.scaling.replicas else len(used))
-        self._compiled: dict[Placement, Compiled] = {}
+        self._compiled: dict[Placement, list[Any]] = {}
         self.evaluators: dict[int, Any] = {}
 
     def for_runs(self, plan: Plan, group: Group) -> "Program":
@@ -207,7 +208,7 @@ class Program:
         """Compiles for a placement, once. XLA takes one core for each, so `meanwhile` is free."""
         if placement in self._compiled:
             meanwhile()
-            return self._compiled[placement]
+            return Compiled(self, placement, *self._compiled[placement])
         compilation.make_room_for_programs()
         (step, arguments), clock = self.source.step(self, placement), self.group.budget.clock(0)
         with concurrent.futures.ThreadPoolExecutor() as pool:
@@ -219,4 +220,5 @@ class Program:
             extras = self.source.compile_extras(self, placement, init.out_info)
             meanwhile()
             programs: list[Any] = [*(job.result() for job in jobs), extras]
-        return self._compiled.setdefault(placement, Compiled(placement, *programs))
+        self._compiled[placement] = programs
+        return Compiled(self, placement, *programs)

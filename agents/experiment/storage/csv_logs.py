@@ -1,6 +1,7 @@
 """train.csv and eval.csv: tables that grow by whole rows, and can go back to a checkpoint."""
 
 import contextlib
+import csv
 import itertools
 import os
 import warnings
@@ -62,6 +63,11 @@ class CsvLog:
             wider = (line.rstrip(b"\r\n") + b"," * len(new) + b"\n" for line in old)
             files.replace(self.path, itertools.chain([files.as_csv([self.columns])], wider))
         self.append([*map(row.get, self.columns)] for row in rows)
+
+    def keep_added_columns(self) -> None:
+        """Takes on any columns that `append_by_name` added to the file earlier."""
+        header = next(csv.reader(line.decode(errors="replace") for line in self._lines()), [])
+        self.columns += tuple(header[len(self.columns) :])
 
     def roll_back(self, last_steps: Mapping[int, int]) -> None:
         """Keeps each run's rows up to its last step. A file that is not there is created."""

@@ -4,11 +4,11 @@ Replacing the manifest is what commits progress. All that the manifest describes
 before then, and whatever else is found there on resuming is rolled back.
 """
 
-import math
 import os
 import shutil
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from math import nan
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +23,7 @@ from shoal.blocks.types import PyTree
 RUNS, TRAIN, EVAL, CURVES = "runs.csv", "train.csv", "eval.csv", "curves.png"
 TRAIN_COLUMNS = ("run", "step", "episodes", "return", "length")
 EVAL_COLUMNS = ("run", "step", "episode", "return", "length", "cut")
-UNFINISHED: dict[str, Any] = {
-    "status": "running",
-    "steps": 0,
-    "eval_return": math.nan,
-    "train_return": math.nan,
-}
+UNFINISHED: Any = {"status": "running", "steps": 0, "eval_return": nan, "train_return": nan}
 
 _FOLDERS = (policy_files.FOLDER, checkpoints.FOLDER, tensorboard.FOLDER)
 _SECONDS_BETWEEN_SAVES = 30

@@ -87,9 +87,8 @@ def _memory(job: Job) -> str:
     )
     waves = [(math.ceil(len(lay.program.group.runs) / lay.wave), lay.wave) for lay in job.layouts]
     if sizes := [size for count, size in waves if count > 1]:
-        text += (
-            f"; {sum(count for count, _ in waves):,} waves of up to {counted(max(sizes), 'run')}"
-        )
+        total = sum(count for count, _ in waves)
+        text += f"; {total:,} waves of up to {counted(max(sizes), 'run')}"
     return text
 
 

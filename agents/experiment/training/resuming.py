@@ -21,9 +21,7 @@ _ABOUT_THE_PROCESS = ("packages", "devices", "sources")
 
 def _changed(path: Path, name: str, before: Any, after: Any, searched: bool = False) -> InputError:
     was, now = ("the default" if v is None else parsing.text(v) for v in (before, after))
-    names = [
-        name for name in RunOptions.names(resumable=True) if not (searched and name == "steps")
-    ]
+    names = [n for n in RunOptions.names(resumable=True) if not (searched and n == "steps")]
     *names, last = names + SearchOptions.names(resumable=True) * searched
     return InputError(
         f"{path} was {'searched' if searched else 'trained'} with {name} = {was}, and this has "
@@ -95,10 +93,8 @@ def plan(
     manifests.check_unchanged(saved, path)
     maker, rows, configurations = planner(path, saved, given, schema), [], list[Configuration]()
     for entry in saved["configurations"]:
-        values, spec = (
-            saved["settings"] | entry["settings"],
-            saved["groups"][entry["group"]]["spec"],
-        )
+        values = saved["settings"] | entry["settings"]
+        spec = saved["groups"][entry["group"]]["spec"]
         fixed = maker.schema.values({name: values[name] for name in saved["given"]})
         varying = (name for name in saved["varying"] if name not in entry["empty"])
         rows.append(maker.schema.values({name: values[name] for name in varying}))

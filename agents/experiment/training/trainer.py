@@ -70,10 +70,8 @@ def prepare(
     if out is not None and resume and ((path := Path(out).expanduser()) / manifests.NAME).exists():
         return _resumed(path, given, verbose)
     if missing := missing_flags(RunOptions.describe(), given):
-        nothing = (
-            f"There is no run in {out} to resume. To start one there, give" if resume else "Give"
-        )
-        raise InputError(f"{nothing} {missing}. See shoal-train --help.")
+        nothing = f"There is no run in {out} to resume. To start one there, give"
+        raise InputError(f"{nothing if resume else 'Give'} {missing}. See shoal-train --help.")
     folder = None if out is None else files.check_folder(out)
     if folder:
         outputs.check_idle(folder)
@@ -113,7 +111,7 @@ class _WaveStore:
         waiting = [s for s in self._out.snapshots[number].steps(rows.start) if s > part.evaluated]
         return advance.Start(part.step, self._out.states(number, rows), part.evaluated, waiting)
 
-    def add_training(self, rows: Sequence[Mapping[str, Any]], _: Arrays, log: MetricsLog) -> None:
+    def add_training(self, rows: Sequence[dict], _: Arrays, log: MetricsLog) -> None:
         self._out.training.append_by_name(rows)
         for run, diverged_at in zip(log.runs, log.diverged_at.tolist(), strict=True):
             steps = (diverged_at or log.iteration) * self._group.budget.steps_per_iteration
@@ -139,12 +137,11 @@ def _train_group(layout: memory_plan.Layout, out: Writer, sinks: advance.Sinks) 
         return
     sinks.progress.say(f"Compiling group {group.number + 1} of {len(plan.groups)}")
     snapshots = plan.num_snapshots(group) if plan.options.eval_when == "after" else 1
-    ready = advance.prepare(
-        layout, snapshots * layout.wave * bool(plan.options.eval_episodes), sinks
-    )
+    at_once = snapshots * layout.wave if plan.options.eval_episodes else 0
+    compiled = advance.prepare(layout, at_once, sinks)
     for rows in waves:
         store, runs = _WaveStore(out, layout.program, rows), group.runs[rows.start : rows.stop]
-        runner = advance.Runner(ready, {run: run for run in runs}, store.start(), store, sinks)
+        runner = advance.Runner(compiled, {run: run for run in runs}, store.start(), store, sinks)
         runner.run(group.budget.iterations)
         del runner  # The next wave needs its memory.
 

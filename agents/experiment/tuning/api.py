@@ -46,7 +46,8 @@ def search(
       agent: as in `train`.
       env: as in `train`.
       out: the search's directory. By default a new one under `runs/`.
-      resume: if `out` holds this search already, resume it.
+      resume: if `out` holds this search already, resume it. Any option that is passed as None
+        then has its stored value.
       callback: gets the trials' `Record`s, as in `train`. It does not get the re-test's.
       verbose: whether to show the plan, the progress and the results.
       **options: `steps`, any `SearchOptions`, and any `RunOptions` except `sweep` and `configs`.
@@ -55,28 +56,21 @@ def search(
     Returns:
       What the search found.
     """
-    named = options | {"agent": agent, "env": env}
-    given = given_options(search, named, with_defaults=True)
-    return _search(given, out, resume, callback, verbose)
-
-
-@accepts(_OPTIONS, defaults=False)
-def resume_search(
-    out: files.PathLike, *, callback: Callback | None = None, verbose: bool = True, **options: Any
-) -> Search:
-    """Resumes a search from its last checkpoint. Pass your own code and `storage` again.
-
-    Args:
-      out: the search's directory. If it holds no search, the options start one.
-      callback: as in `search`.
-      verbose: as in `search`.
-      **options: as in `search`. They default to the stored ones, and only those that are declared
-        `resumable` can change, except `steps`.
-
-    Returns:
-      What the search found.
-    """
-    return _search(given_options(resume_search, options), out, True, callback, verbose)
+    given = given_options(search, options | {"agent": agent, "env": env}, with_defaults=True)
+    code = {name: given[name] for name in user_code.PARTS if name in given}
+    if is_follower := follower.is_follower():
+        # Its other options change from trial to trial, and are the leader's to choose.
+        result = training.serve(code | {"actor_devices": given.get("actor_devices")})
+        settings = result["arguments"]["settings"].items()
+        result["arguments"]["settings"] = {name: files.from_plain(v) for name, v in settings}
+    else:
+        with leader.leading() as result:
+            result |= _lead(given, out, resume, callback, verbose)
+    arguments = result["arguments"] | code
+    found = Search(Path(result["path"]), arguments["settings"], arguments, *result["chosen"])
+    if verbose and not is_follower:
+        print(found, flush=True)
+    return found
 
 
 @accepts(_OPTIONS, defaults=False)
@@ -118,9 +112,7 @@ def prepare(
 
 def _format_plan(setup: Setup, path: Path | None, saved: dict[str, Any] | None) -> str:
     options, method, space = setup.options, setup.arguments["method"], setup.problem.space
-    begun = {
-        trial["trial"] for batch in (saved or {}).get("batches", ()) for trial in batch["trials"]
-    }
+    begun = {t["trial"] for batch in (saved or {}).get("batches", ()) for t in batch["trials"]}
     with jax_modes.using(setup.jax_modes, all_threads=True):
         layout = setup.trainer.lay_out(setup.example)
     at_once = options.trials if method == "pbt" else options.trials_at_once
@@ -187,22 +179,3 @@ def _lead(
         checkpoints.prune(path, ())
         arguments = setup.train_arguments(record.best.settings)
     return {"path": str(path), "arguments": arguments, "chosen": [record.winner, record.best.trial]}
-
-
-def _search(
-    given: Mapping[str, Any], out: Any, resume: bool, callback: Any, verbose: bool
-) -> Search:
-    code = {name: given[name] for name in user_code.PARTS if name in given}
-    if is_follower := follower.is_follower():
-        # Its other options change from trial to trial, and are the leader's to choose.
-        result = training.serve(code | {"actor_devices": given.get("actor_devices")})
-        settings = result["arguments"]["settings"].items()
-        result["arguments"]["settings"] = {name: files.from_plain(v) for name, v in settings}
-    else:
-        with leader.leading() as result:
-            result |= _lead(given, out, resume, callback, verbose)
-    arguments = result["arguments"] | code
-    found = Search(Path(result["path"]), arguments["settings"], arguments, *result["chosen"])
-    if verbose and not is_follower:
-        print(found, flush=True)
-    return found

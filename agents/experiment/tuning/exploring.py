@@ -9,14 +9,7 @@ from shoal.agents.experiment.common import console
 from shoal.agents.experiment.config.callbacks import Callback
 from shoal.agents.experiment.storage import schema
 from shoal.agents.experiment.tuning import setups, spaces
-from shoal.agents.experiment.tuning.methods import (
-    Method,
-    Proposal,
-    Result,
-    optuna_study,
-    pbt,
-    sampling,
-)
+from shoal.agents.experiment.tuning.methods import Method, Result, optuna_study, pbt, sampling
 from shoal.agents.experiment.tuning.records import SearchRecord
 from shoal.agents.experiment.tuning.setups import Setup
 from shoal.agents.experiment.tuning.trials import Trial
@@ -27,9 +20,8 @@ def _method(setup: Setup, record: SearchRecord) -> Method:
     method, problem = setup.options.method, setup.problem
     if method == "tpe" or optuna_study.is_from_optuna(method):
         # What is set and also searched is for the baseline, and changes no trial's score.
-        scoring = setups.scoring_arguments(
-            setup.arguments | {"settings": setup.example.choices.fixed}
-        )
+        scoring = setups.scoring_arguments(setup.arguments)
+        scoring["settings"] = setup.example.choices.fixed
         names = schema.fingerprint(scoring), str(record.id)
         return optuna_study.Study(problem, method, setup.options.storage, record.path, *names)
     if method == "pbt":
@@ -38,7 +30,7 @@ def _method(setup: Setup, record: SearchRecord) -> Method:
 
 
 def _train(
-    setup: Setup, record: SearchRecord, proposals: Sequence[Proposal], callbacks: Sequence[Callback]
+    setup: Setup, record: SearchRecord, proposals: Sequence[Any], callbacks: Sequence[Callback]
 ) -> dict[int, Trial]:
     """Returns each proposal's trial. One that cannot be trained is invalid, and stops nothing."""
     trainer, trials, by_steps, checked = setup.trainer, {}, dict[int, dict[int, Any]](), {}
@@ -62,14 +54,10 @@ def _train(
             warnings.warn(f"Trial {number} is invalid, and ranks last. {error}", stacklevel=4)
             trials[number] = Trial(settings, 0, "invalid", (-math.inf,))
             continue
-        least, most = (
-            (before.steps if before else 0) + budget.steps_per_iteration,
-            setup.problem.steps,
-        )
-        steps = min(max(steps or most, least), most)
-        by_steps.setdefault(steps, {})[number] = (
-            before.with_settings(settings) if before else settings
-        )
+        least = (before.steps if before else 0) + budget.steps_per_iteration
+        steps = min(max(steps or setup.problem.steps, least), setup.problem.steps)
+        trial = before.with_settings(settings) if before else settings
+        by_steps.setdefault(steps, {})[number] = trial
         checked[number] = settings, steps, parent
     record.begin_batch(checked)
     for steps, some in by_steps.items():

@@ -1,8 +1,6 @@
 """A search's directory. Replacing search.json commits progress, and the tables follow from it."""
 
 import collections
-import contextlib
-import csv
 import dataclasses
 import math
 import os
@@ -65,26 +63,16 @@ class SearchRecord:
         new = {"format_version": schema.FORMAT_VERSION, "id": uuid.uuid4().hex}
         self._saved: dict[str, Any] = saved or new | {"batches": [], "finalists": []}
         self._saved |= {"arguments": setup.arguments, "jax_modes": setup.jax_modes}
-        self.path, self._root, self._setup, self.id = (
-            path,
-            path.absolute(),
-            setup,
-            self._saved["id"],
-        )
+        self.path, self._root, self._setup = path, path.absolute(), setup
+        self.id = self._saved["id"]
         self.batches: list[list[Result]] = []
         self.trials: dict[int, Trial] = {}
         pending: Any = self._saved.pop("pending", {"seconds": 0, "proposals": [], "runs": []})
         self.pending = {number: RunProgress(*fields) for number, *fields in pending["runs"]}
         self._proposals, self._logs_agree = dict(pending["proposals"]), False
         self._batch_began = time.perf_counter() - pending["seconds"]
-        columns: Sequence[str] = TRAIN_COLUMNS
-        with (
-            contextlib.suppress(FileNotFoundError),
-            (path / TRAIN).open(encoding="utf-8-sig") as file,
-        ):
-            header = next(csv.reader(file), [])  # It has the metrics of every trial so far.
-            columns = [*TRAIN_COLUMNS, *header[len(TRAIN_COLUMNS) :]]
-        self.training = CsvLog(self._root / TRAIN, columns)
+        self.training = CsvLog(self._root / TRAIN, TRAIN_COLUMNS)
+        self.training.keep_added_columns()
         self.evaluations = CsvLog(self._root / EVAL, EVAL_COLUMNS)
         setup.trainer.store = DiskStore(path)
 
@@ -105,9 +93,8 @@ class SearchRecord:
             paused = entry["paused"] and Paused(self._setup.trainer, settings, entry["paused"])
             steps, status, scores = entry["steps"], entry["status"], (*map(float, entry["scores"]),)
             self.trials[entry["trial"]] = trial = Trial(settings, steps, status, scores, paused)
-            results += [
-                Result(entry["trial"], settings, steps, status, trial.score, entry["parent"])
-            ]
+            number, parent = entry["trial"], entry["parent"]
+            results.append(Result(number, settings, steps, status, trial.score, parent))
         self.batches.append(results)
         return results
 
@@ -122,9 +109,7 @@ class SearchRecord:
         self._forget_pending(changed)
         self._proposals |= proposals
         if changed or not self._logs_agree:
-            steps = {
-                run: t.steps for number, t in self.trials.items() for run in self._runs(number)
-            }
+            steps = {run: t.steps for n, t in self.trials.items() for run in self._runs(n)}
             trained, evaluated = (collections.defaultdict(int, steps) for _ in range(2))
             for run, progress in self.pending.items():
                 trained[run] = progress.step
@@ -147,11 +132,8 @@ class SearchRecord:
         """Commits a batch, and returns its results as `replay` would."""
         entries = [
             {"trial": number, "settings": t.settings, "steps": t.steps, "status": t.status}
-            | {
-                "scores": t.scores,
-                "paused": t.paused and t.paused.states,
-                "parent": parents[number],
-            }
+            | {"scores": t.scores, "paused": t.paused and t.paused.states}
+            | {"parent": parents[number]}
             for number, t in trials.items()
         ]
         began, self._batch_began = self._batch_began, time.perf_counter()
@@ -186,9 +168,7 @@ class SearchRecord:
     def write_table(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         """Writes rows that have some columns of their own, and then the searched settings."""
         rows = list(rows)
-        header = [
-            *dict.fromkeys([*(rows[0] if rows else _TRIAL_COLUMNS), *self._setup.problem.space])
-        ]
+        header = [*dict.fromkeys([*(rows or [_TRIAL_COLUMNS])[0], *self._setup.problem.space])]
         cells = ([*map(row.get, header)] for row in rows)
         files.replace(self._root / name, files.as_csv([header, *cells]))
 

@@ -59,9 +59,8 @@ def retest_settings(setup: Setup, record: SearchRecord) -> tuple[list[dict[str, 
       The rows of finalists.csv, the winner's first; and the trial whose settings best.flags gets.
     """
     finalists, out = record.finalists(), record.path / records.RETEST
-    given = {
-        n: v for n, v in vars(setup.retest_options).items() if v is not None and n != "settings"
-    }
+    given = {name: v for name, v in vars(setup.retest_options).items() if v is not None}
+    del given["settings"]
     if not (
         out / manifests.NAME
     ).exists():  # Or it has its own, with the defaults that it began with.
@@ -95,9 +94,8 @@ def _best_policy(setup: Setup, number: int, trial: Trial) -> tuple[float, bytes]
     plan, seed = setup.trainer.plan([trial.settings]), int(np.argmax(trial.scores))
     (group,), params = plan.groups, setup.trainer.policy_params(trial, seed)
     options = setup.retest_options
-    options = dataclasses.replace(
-        options, eval_episodes=options.eval_episodes or RunOptions.eval_episodes
-    )
+    count = options.eval_episodes or RunOptions.eval_episodes
+    options = dataclasses.replace(options, eval_episodes=count)
     snapshot = evaluators.Snapshot(0, trial.steps, params, group.env)
     say = console.say if setup.trainer.verbose else None
     evaluator = sources.evaluator(group.agent, snapshot, 1, options, plan.devices, say)
@@ -131,13 +129,10 @@ def _test_schedules(setup: Setup, record: SearchRecord, again: TrialTrainer) -> 
     ]
     if baseline:  # Its policy comes from the search's seeds, as the others' do.
         trial, retested = (t.train({0: baseline.settings})[0] for t in (setup.trainer, again))
-        constant, policy = (
-            pbt.Round(0, trial.steps, BASELINE, baseline.settings),
-            _best_policy(setup, BASELINE, trial),
-        )
-        tested += [
-            _Tested(baseline._replace(score=trial.score), [constant], retested.scores, *policy)
-        ]
+        constant = [pbt.Round(0, trial.steps, BASELINE, baseline.settings)]
+        policy = _best_policy(setup, BASELINE, trial)
+        scored = baseline._replace(score=trial.score)
+        tested += [_Tested(scored, constant, retested.scores, *policy)]
     return tested
 
 
@@ -148,9 +143,8 @@ def retest_schedules(setup: Setup, record: SearchRecord) -> tuple[list[dict[str,
     baseline's settings are kept unless the winner's last ones beat them when they are held fixed.
     """
     trainer = setup.trainer
-    again = TrialTrainer(
-        trainer.planner.with_options(**vars(setup.retest_options)), trainer.measure
-    )
+    planner = trainer.planner.with_options(**vars(setup.retest_options))
+    again = TrialTrainer(planner, trainer.measure)
     again.store, again.defaults, again.verbose = trainer.store, trainer.defaults, trainer.verbose
     tested = _test_schedules(setup, record, again)
     baseline = [rank(BASELINE, t.scores) for t in tested if t.finalist.trial == BASELINE]
@@ -162,9 +156,7 @@ def retest_schedules(setup: Setup, record: SearchRecord) -> tuple[list[dict[str,
     winner, *_ = tested = sorted(tested, key=order)
     policy_file = max(tested, key=lambda candidate: candidate.policy_return).policy_file
     files.replace(record.path / records.POLICY, policy_file)
-    rounds = (
-        {"start": r.start, "stop": r.stop, "trial": r.trial, **r.settings} for r in winner.schedule
-    )
+    rounds = (dict(zip(r._fields[:3], r, strict=False)) | r.settings for r in winner.schedule)
     record.write_table(records.SCHEDULE, rounds)
     lineage = (
         {"trial": r.trial, "step": r.steps, "parent": r.parent, "score": r.score, **r.settings}

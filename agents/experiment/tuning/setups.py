@@ -31,9 +31,8 @@ def scoring_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """
     names = (*RunOptions.names(*AFFECT_RESULTS, stored=True), "own_parts", "settings", "tuned")
     former = migrations.former_search_options().items()
-    return {
-        n: arguments[n] for n in (*names, "measure", "space") if (n, arguments[n]) not in former
-    }
+    kept = (n for n in (*names, "measure", "space") if (n, arguments[n]) not in former)
+    return {name: arguments[name] for name in kept}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,11 +68,10 @@ class Setup:
     def baseline(self) -> dict[str, Any] | None:
         """Returns the searched settings' values with no search, unless they cannot be trained."""
         schema, stored = self.example.schema, self.arguments
-        had = stored["defaults"] | stored["tuned"] | stored["settings"]
+        had = {name: setting.default for name, setting in schema.settings.items()}
+        had |= stored["defaults"] | stored["tuned"] | stored["settings"]
         try:
-            settings = schema.values(
-                {name: had.get(name, schema.settings[name].default) for name in self.problem.space}
-            )
+            settings = schema.values({name: had[name] for name in self.problem.space})
             self.trainer.lay_out(self.trainer.plan([settings]))
         except InputError as error:
             warnings.warn(
@@ -102,9 +100,8 @@ class Setup:
             # How many seeds to train, and whether to evaluate at all, are for the user to say.
             if name not in (*found, "seeds") and stored[name] not in (0, declared[name].default):
                 found[name] = stored[name]
-        return found | {
-            "settings": {n: v for n, v in self.in_use(settings).items() if v is not None}
-        }
+        in_use = self.in_use(settings).items()
+        return found | {"settings": {name: v for name, v in in_use if v is not None}}
 
 
 def _example(trainer: TrialTrainer, space: spaces.Space) -> Plan:
@@ -145,10 +142,8 @@ def _check_pauses(setup: Setup, method: str) -> None:
         )
     source = setup.trainer.lay_out(example).program.source
     parts = {"pbt": setup.options.pbt_rounds, "halving": sampling.FIRST_RUNG}.get(method, 1)
-    steps, limit = (
-        example.options.steps // parts // group.config.num_envs,
-        group.env.spec.time_limit,
-    )
+    steps = example.options.steps // parts // group.config.num_envs
+    limit = group.env.spec.time_limit
     are_short = limit is None or steps < _EPISODES_BETWEEN_PAUSES * limit
     if parts > 1 and are_short and not source.saves_envs:
         warnings.warn(
@@ -171,9 +166,8 @@ def _outdated(trainer: TrialTrainer, example: Plan) -> dict[str, Any]:
 def _setup(options: SearchOptions, planner: Planner, saved: Mapping[str, Any] | None) -> Setup:
     method, schema = _method_name(options.method, options.storage), planner.schema
     settings, searched = planner.options.settings or {}, options.space or {}
-    planner = planner.with_options(
-        settings={n: v for n, v in settings.items() if n not in searched}
-    )
+    fixed = {name: value for name, value in settings.items() if name not in searched}
+    planner = planner.with_options(settings=fixed)
     trainer = TrialTrainer(planner, options.measure)
     trainer.keeps_final_state = method == "pbt"
     if saved:
@@ -201,10 +195,8 @@ def _setup(options: SearchOptions, planner: Planner, saved: Mapping[str, Any] | 
         "defaults": defaults | (saved["defaults"] if saved else {}),
         "own_storage": bool(options.storage),
     }
-    warmup = getattr(example.groups[0].config, "warmup_steps", 0)
-    problem = methods.Problem(
-        space, options.trials, arguments["steps"], warmup, options.search_seed
-    )
+    steps, warmup = arguments["steps"], getattr(example.groups[0].config, "warmup_steps", 0)
+    problem = methods.Problem(space, options.trials, steps, warmup, options.search_seed)
     outdated, modes = _outdated(trainer, example), jax_modes.current()
     setup = Setup(options, planner.options, arguments, trainer, problem, example, modes, outdated)
     _check_pauses(setup, method)

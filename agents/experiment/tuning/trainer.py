@@ -5,7 +5,7 @@ import contextlib
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -36,6 +36,16 @@ class TrialLogs(Protocol):
     pending: dict[int, RunProgress]
 
     def commit(self) -> None: ...
+
+
+class _Work(NamedTuple):
+    """A group's `runs`, from number in the logs to number in the plan, to train to step `stop`."""
+
+    layout: memory_plan.Layout
+    runs: Mapping[int, int]
+    stop: int
+    pending: dict[int, RunProgress]
+    logs: TrialLogs | None = None
 
 
 class TrialTrainer:
@@ -123,68 +133,54 @@ class TrialTrainer:
             for run, start in self._starts(plan, group, given, stop):
                 runs[number := numbers[run // seeds] * seeds + run % seeds] = run
                 pending.setdefault(number, start)
-            work += [(self.lay_out(plan, group.number), runs, stop)] if runs else []
+            if runs:
+                work.append(_Work(self.lay_out(plan, group.number), runs, stop, pending, logs))
 
         found = {n: trial for n, trial in trials.items() if isinstance(trial, Trial)}
-        total = sum(stop - pending[number].step for _, runs, stop in work for number in runs)
+        total = sum(part.stop - pending[number].step for part in work for number in part.runs)
         leader.share(plan)
         with contextlib.closing(console.Progress(total, self.verbose)) as progress:
-            for layout, runs, stop in work:
-                self._train(
-                    layout, runs, stop, pending, advance.Sinks(progress, callbacks, {}), logs
-                )
-                for first, run in [*runs.items()][::seeds]:
-                    results = [pending[first + seed] for seed in range(seeds)]
-                    settings, end = (
-                        plan.choices.rows[run // seeds],
-                        layout.program.group.budget.steps,
-                    )
-                    found[first // seeds] = self._trial(dict(settings), stop, stop == end, results)
+            for part in work:
+                self._train(part, advance.Sinks(progress, callbacks, {}))
+                for first in [*part.runs][::seeds]:
+                    found[first // seeds] = self._trial(part, range(first, first + seeds))
         return {number: found[number] for number in numbers}
 
-    def _train(
-        self,
-        layout: memory_plan.Layout,
-        runs: Mapping[int, int],
-        stop: int,
-        pending: dict[int, RunProgress],
-        sinks: advance.Sinks,
-        logs: TrialLogs | None,
-    ) -> None:
-        by_step = collections.defaultdict(list)
-        for number in (number for number in runs if pending[number].score is None):
-            by_step[pending[number].step].append(number)
+    def _train(self, work: _Work, sinks: advance.Sinks) -> None:
+        layout, by_step = work.layout, collections.defaultdict(list)
+        for number, run in work.runs.items():
+            if work.pending[number].score is None:
+                by_step[work.pending[number].step].append((number, run))
         at_once = layout.placement.num_runs if self.measure == "final" else 0
-        ready = advance.prepare(layout, at_once, sinks, reused=True)
-        for step, numbers in by_step.items():
-            for first in range(0, len(numbers), layout.wave):
-                wave = {number: runs[number] for number in numbers[first : first + layout.wave]}
-                store = _WaveStore(self, layout.program, wave, stop, pending, logs)
+        compiled = advance.prepare(layout, at_once, sinks, reused=True)
+        for step, runs in by_step.items():
+            for first in range(0, len(runs), layout.wave):
+                wave = dict(runs[first : first + layout.wave])
+                store = _WaveStore(self, work._replace(runs=wave))
                 start = advance.Start(step, store.restore())
-                advance.Runner(ready, wave, start, store, sinks).run(store.iterations)
+                advance.Runner(compiled, wave, start, store, sinks).run(store.iterations)
 
-    def _trial(
-        self, settings: dict[str, Any], steps: int, is_last: bool, runs: Sequence[RunProgress]
-    ) -> Trial:
+    def _trial(self, work: _Work, numbers: range) -> Trial:
+        program, runs = work.layout.program, [work.pending[number] for number in numbers]
+        settings = program.plan.choices.rows[work.runs[numbers[0]] // len(numbers)]
         scores = tuple(float(run.score or 0) for run in runs)
         if not all(run.is_finite for run in runs):
-            return Trial(settings, steps, "diverged", scores)
-        paused = (
-            Paused(self, dict(settings), [run.state for run in runs]) if runs[0].state else None
-        )
-        return Trial(settings, steps, "ok" if is_last else "paused", scores, paused)
+            return Trial(dict(settings), work.stop, "diverged", scores)
+        paused = Paused(self, dict(settings), [run.state for run in runs])
+        status = "ok" if work.stop == program.group.budget.steps else "paused"
+        return Trial(dict(settings), work.stop, status, scores, paused if runs[0].state else None)
 
     def policy_params(self, trial: Trial, seed: int) -> PyTree:
         """Returns those of a trial's run, by its place among the seeds. It must have a state."""
         assert trial.paused
         layout = self.lay_out(plan := self.plan([trial.settings]))
         pending = {seed: RunProgress(trial.steps, trial.paused.states[seed])}
-        store = _WaveStore(self, layout.program, {seed: seed}, trial.steps, pending, None)
+        store = _WaveStore(self, _Work(layout, {seed: seed}, trial.steps, pending))
         leader.share(plan)
         sinks = advance.Sinks(console.Progress(0, False), (), {})
-        program, compiled, _ = advance.prepare(layout, 0, sinks, reused=True)
-        states = ({name: s[name] for name in program.stored_state} for s in store.restore())
-        with contextlib.closing(leader.start_wave(program, compiled, [seed], states)) as wave:
+        compiled = advance.prepare(layout, 0, sinks, reused=True)
+        states = ({name: s[name] for name in layout.program.stored_state} for s in store.restore())
+        with contextlib.closing(leader.start_wave(compiled, [seed], states)) as wave:
             (params,) = wave.policies(store.iterations)
         return params
 
@@ -192,25 +188,15 @@ class TrialTrainer:
 class _WaveStore:
     """An `advance.Store` that scores a wave of trials' runs, and updates them in `pending`."""
 
-    def __init__(
-        self,
-        trainer: TrialTrainer,
-        program: Program,
-        runs: Mapping[int, int],
-        stop: int,
-        pending: dict[int, RunProgress],
-        logs: TrialLogs | None,
-    ) -> None:
-        self._trainer, self._program, self._runs = trainer, program, runs
-        self._stop, self._pending, self._logs = stop, pending, logs
-        self._per_iteration = program.group.budget.steps_per_iteration
-        self.iterations = stop // self._per_iteration
-        self.keeps_final_state = trainer.keeps_final_state or stop < program.group.budget.steps
-        self._curves = np.full(
-            (len(runs), self.iterations), np.nan, program.metrics["return"].dtype
-        )
-        self._is_finite = np.ones(len(runs), bool)
-        self._scores: list[float | None] = [None] * len(runs)
+    def __init__(self, trainer: TrialTrainer, work: _Work) -> None:
+        layout, self._runs, self._stop, self._pending, self._logs = work
+        self._trainer, self._program = trainer, (program := layout.program)
+        budget, count = program.group.budget, len(work.runs)
+        self.iterations = work.stop // budget.steps_per_iteration
+        self.keeps_final_state = trainer.keeps_final_state or work.stop < budget.steps
+        self._curves = np.full((count, self.iterations), np.nan, program.metrics["return"].dtype)
+        self._is_finite = np.ones(count, bool)
+        self._scores: list[float | None] = [None] * count
         self._memory = program.first_memory
 
     def restore(self) -> Iterator[Arrays]:
@@ -224,20 +210,17 @@ class _WaveStore:
             if starts[i].parent:
                 actor = program.group.agent.actor._replace(init=lambda: self._memory)
                 parent = next(parents)
-                pair = [pytrees.from_names(program.state, arrays) for arrays in (state, parent)]
-                state |= pytrees.by_name(pbt.inherit(pair[0], pair[1], actor)) | {
-                    _CURVE: parent[_CURVE]
-                }
+                child, donor = (pytrees.from_names(program.state, s) for s in (state, parent))
+                state |= pytrees.by_name(pbt.inherit(child, donor, actor))
+                state[_CURVE] = parent[_CURVE]
             curve = state.pop(_CURVE)
             self._curves[i, : len(curve)] = curve
-            hypers = pytrees.by_name({"hypers": program.plan.configuration(run).hypers})
-            yield state | {
-                name: np.full_like(state[name], np.float32(x)) for name, x in hypers.items()
-            }
+            hypers = program.plan.configuration(run).hypers
+            for name, x in pytrees.by_name({"hypers": hypers}).items():
+                state[name] = np.full_like(state[name], np.float32(x))
+            yield state
 
-    def add_training(
-        self, rows: Sequence[Mapping[str, Any]], metrics: Arrays, log: MetricsLog
-    ) -> None:
+    def add_training(self, rows: Sequence[dict], metrics: Arrays, log: MetricsLog) -> None:
         returns = metrics["return"]
         self._curves[:, log.iteration - returns.shape[1] : log.iteration] = returns
         self._is_finite = log.diverged_at == 0
@@ -268,7 +251,7 @@ class _WaveStore:
         if states is not None and step == before[0].step:
             handles = [(run.state, run.parent) for run in before]
         elif states is not None and self._is_finite.any():
-            curves = self._curves[:, : step // self._per_iteration]
+            curves = self._curves[:, : step // self._program.group.budget.steps_per_iteration]
             with_curves = (state | {_CURVE: c} for state, c in zip(states, curves, strict=True))
             handles = [(handle, None) for handle in self._trainer.store.put(with_curves)]
         for i, number in enumerate(self._runs):

@@ -56,9 +56,8 @@ class Channel:
     def receive(self) -> tuple[dict[str, Any], Arrays]:
         """Waits for the next message. If the other process dies, JAX ends this one."""
         message, names, pieces = json.loads(self._get())
-        arrays = (
-            safetensors.numpy.load(b"".join(self._get() for _ in range(pieces))) if names else {}
-        )
+        data = b"".join(self._get() for _ in range(pieces))
+        arrays = safetensors.numpy.load(data) if names else {}
         return message, {name: arrays[name] for name in names}
 
 

@@ -25,7 +25,7 @@ SECONDS_TO_NOTICE_A_DEATH = 20
 _SECONDS_TO_LEAVE = 10
 # A process that has finished waits for the others, which may have work of their own left.
 _SECONDS_FOR_THE_OTHERS = 7 * 24 * 3600
-_MAX_PROCESSES = 2**16
+_MOST = 2**16  # processes
 _BIND = "JAX_COORDINATOR_BIND_ADDRESS"
 
 
@@ -36,9 +36,8 @@ def from_slurm(variables: Mapping[str, str]) -> dict[str, str]:
         nodes = re.sub(r"\[(\d+)[^\]]*\]", r"\1", variables["SLURM_STEP_NODELIST"])
         is_alone = variables.get("SLURM_STEP_NUM_NODES") == "1"
         host = "127.0.0.1" if is_alone else nodes.split(",")[0]
-        port = (
-            variables.get("JAX_COORDINATOR_PORT") or 61440 + int(variables["SLURM_JOB_ID"]) % 4096
-        )
+        port = variables.get("JAX_COORDINATOR_PORT")
+        port = port or str(61440 + int(variables["SLURM_JOB_ID"]) % 4096)
         return {
             "coordinator": variables.get("JAX_COORDINATOR_ADDRESS") or f"{host}:{port}",
             "num_processes": variables["SLURM_STEP_NUM_TASKS"],
@@ -97,19 +96,14 @@ def use_machines(
     Returns:
       This process's number.
     """
-    given: dict[str, Any] = {
-        "coordinator": coordinator,
-        "num_processes": num_processes,
-        "process_id": process_id,
-    }
+    names = "coordinator", "num_processes", "process_id"
+    given: dict[str, Any] = dict(zip(names, (coordinator, num_processes, process_id), strict=True))
     options = given_options(use_machines, options | {"devices": devices})
-    given, names = {name: v for name, v in given.items() if v is not None}, [*given]
+    given = {name: value for name, value in given.items() if value is not None}
     in_slurm = os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"
     if not (given or in_slurm):
         return 0
-    total = parsing.count(
-        "num_processes", given.get("num_processes", _MAX_PROCESSES), 1, _MAX_PROCESSES
-    )
+    total = parsing.count("num_processes", given.get("num_processes", _MOST), 1, _MOST)
     parsing.count("process_id", given.get("process_id", 0), 0, total - 1)
     if total == 1:
         return 0
@@ -122,10 +116,8 @@ def use_machines(
         given = from_slurm(os.environ) | given
         if "JAX_LOCAL_DEVICE_IDS" not in os.environ:
             local_gpu = int(os.environ.get("SLURM_LOCALID", "0"))
-    coordinator, total = (
-        str(given["coordinator"]),
-        parsing.count("num_processes", given["num_processes"]),
-    )
+    coordinator = str(given["coordinator"])
+    total = parsing.count("num_processes", given["num_processes"])
     number = parsing.count("process_id", given["process_id"], 0, total - 1)
     address = re.fullmatch(r"(.+):([0-9]{1,5})", coordinator)
     if not (address and 0 < int(address[2]) < 2**16):

@@ -37,8 +37,8 @@ class _Follower:
 
     def compile(self, _: Arrays, group: int, batch: int, reused: bool) -> None:
         cache = self._programs if reused else None
-        self._program = sources.program(self._plan, self._plan.groups[group], cache)
-        self._compiled = self._program.compile(self._plan.scaling.place(batch))
+        program = sources.program(self._plan, self._plan.groups[group], cache)
+        self._compiled = program.compile(self._plan.scaling.place(batch))
 
     def meet(self, _: Arrays) -> None:
         cluster.meet(self._plan.scaling.place(1))
@@ -49,7 +49,7 @@ class _Follower:
     def start(self, _: Arrays, runs: list[int]) -> None:
         self.close()
         states, self._kept = iter(self._kept) if self._kept else None, []
-        self._wave = self._program.source.wave(self._program, self._compiled, runs, states)
+        self._wave = self._compiled.program.source.wave(self._compiled, runs, states)
 
     def advance(self, _: Arrays, start: int, stop: int) -> Arrays:
         assert self._wave

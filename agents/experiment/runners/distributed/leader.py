@@ -14,7 +14,7 @@ from shoal.agents.experiment.common import pytrees, system
 from shoal.agents.experiment.common.pytrees import Arrays
 from shoal.agents.experiment.config.planning import Plan
 from shoal.agents.experiment.runners.distributed import channels, cluster
-from shoal.agents.experiment.runners.programs import Compiled, Program, Wave
+from shoal.agents.experiment.runners.programs import Compiled, States, Wave
 from shoal.agents.experiment.storage import manifests
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import PyTree
@@ -87,13 +87,8 @@ def _concatenate(parts: Sequence[Arrays]) -> Arrays:
 class DistributedWave:
     """A `Wave` of which each process has some runs, or else its replicas of all of them."""
 
-    def __init__(
-        self,
-        program: Program,
-        compiled: Compiled,
-        runs: Sequence[int],
-        states: Iterator[Arrays] | None,
-    ) -> None:
+    def __init__(self, compiled: Compiled, runs: Sequence[int], states: States) -> None:
+        program = compiled.program
         scaling, self._params = program.plan.scaling, program.params
         self._has_replicas, size = bool(scaling.replicas), math.ceil(len(runs) / scaling.num_shares)
         self._shares = [runs[i : i + size] for i in range(0, len(runs), size)]
@@ -103,7 +98,7 @@ class DistributedWave:
                 cluster.meet(scaling.place(1))
             states = states and self._send_replicas(states)
         self._others = range(1, len(self._shares))
-        self._local = program.source.wave(program, compiled, self._shares[0], states)
+        self._local = program.source.wave(compiled, self._shares[0], states)
         self.num_batches, self.seconds = self._local.num_batches, self._local.seconds
         for process in self._others:
             if states and not self._has_replicas:
@@ -149,9 +144,7 @@ class DistributedWave:
         self._local.close()
 
 
-def start_wave(
-    program: Program, compiled: Compiled, runs: Sequence[int], states: Iterator[Arrays] | None
-) -> Wave:
+def start_wave(compiled: Compiled, runs: Sequence[int], states: States) -> Wave:
     """As `Source.wave`, over however many processes there are."""
-    wave = DistributedWave if _followers() else program.source.wave
-    return wave(program, compiled, runs, states)
+    wave = DistributedWave if _followers() else compiled.program.source.wave
+    return wave(compiled, runs, states)

@@ -39,9 +39,7 @@ def check_first(env: HostEnv, pool: Pool, size: int) -> None:
 
 def without_nan(actions: np.ndarray) -> np.ndarray:
     """A copy with no NaN, which a diverged run would have, and which could crash a simulator."""
-    return (
-        np.where(np.isfinite(actions), actions, 0) if actions.dtype.kind == "f" else actions.copy()
-    )
+    return np.where(np.isfinite(actions), actions, actions.dtype.type(0))
 
 
 def run_into(future: "Future[Any]", work: Callable[[Any], Any], argument: Any) -> None:
@@ -64,12 +62,8 @@ class Actor:
         threads: int,
     ) -> None:
         """Starts a thread, which opens a simulator for each of the keys [slot, B, 2]."""
-        self._env, self._transfers, self._programs, self._threads = (
-            env,
-            transfers,
-            programs,
-            threads,
-        )
+        self._env, self._transfers, self._programs = env, transfers, programs
+        self._threads = threads
         self._keys = keys.reshape(-1, keys.shape[-1])
         self._pool: Pool | None = None
         self._memory = jax.device_put(transfers.blank_memory(programs.slots), programs.device)

@@ -10,19 +10,9 @@ import numpy as np
 
 from shoal.agents.experiment.common import compilation
 from shoal.agents.experiment.runners.host.packing import Packer
-from shoal.blocks import loops, parallel
+from shoal.blocks import loops, parallel, types
 from shoal.blocks.parallel import Placement
-from shoal.blocks.types import (
-    Actor,
-    ActorInput,
-    Array,
-    Clock,
-    EnvSpec,
-    Metrics,
-    PyTree,
-    Rollout,
-    Transition,
-)
+from shoal.blocks.types import Actor, Array, Clock, EnvSpec, Metrics, PyTree
 
 
 class Seen(NamedTuple):
@@ -121,17 +111,17 @@ class Transfers:
         parts = zip(self.packers, self.columns(rows), strict=True)
         seen, acted, outcome = (packer.unpack(part) for packer, part in parts)
         reward, discount, last, next_obs, *episodes = outcome
-        steps = Transition(
+        steps = types.Transition(
             seen.obs, seen.first, acted.action, reward, discount, last, next_obs, acted.extras
         )
-        return self._loop.step(state, clock, Rollout(steps, memory), episodes)
+        return self._loop.step(state, clock, types.Rollout(steps, memory), episodes)
 
     def actor_inputs(self, state: Any, shared: tuple[Clock, Array]) -> Array:
         """Packs what an actor needs for one slot's next rollout."""
         return self.inputs.pack(self._loop.actor_inputs(state, *shared))
 
     def _act_once(self, params: PyTree, memory: PyTree, seen: Seen) -> tuple[PyTree, Acted]:
-        given = ActorInput(seen.obs, seen.first)
+        given = types.ActorInput(seen.obs, seen.first)
         memory, action, extras = self._actor.step(seen.key, params, memory, given)
         return memory, Acted(action, extras)
 

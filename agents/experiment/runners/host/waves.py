@@ -4,19 +4,18 @@ import collections
 import concurrent.futures
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from shoal.agents.experiment.common import compilation, pytrees, system
-from shoal.agents.experiment.common.pytrees import Arrays
 from shoal.agents.experiment.config.planning import Group, Plan
 from shoal.agents.experiment.runners.device import DeviceWave
 from shoal.agents.experiment.runners.host.actors import POLL_SECONDS, Actor, Collected
 from shoal.agents.experiment.runners.host.transfers import Transfers
-from shoal.agents.experiment.runners.programs import Compiled, Program
+from shoal.agents.experiment.runners.programs import Compiled, Program, States
 from shoal.blocks import loops, parallel, trees
 from shoal.blocks.parallel import Placement
 from shoal.blocks.types import Key, PyTree
@@ -35,15 +34,9 @@ class HostWave:
 
     num_batches = 1
 
-    def __init__(
-        self,
-        program: Program,
-        compiled: Compiled,
-        runs: Sequence[int],
-        states: Iterator[Arrays] | None,
-    ) -> None:
-        self._program, self._compiled, placement = program, compiled, compiled.placement
-        self._learner = DeviceWave(program, compiled, runs, states)
+    def __init__(self, compiled: Compiled, runs: Sequence[int], states: States) -> None:
+        self._program, self._compiled, placement = compiled.program, compiled, compiled.placement
+        self._learner = DeviceWave(compiled, runs, states)
         self.policies, self.states = self._learner.policies, self._learner.states
         self.seconds: collections.Counter[str] = collections.Counter()
         transfers, self._actor_inputs, actor_programs = compiled.extras
@@ -54,7 +47,7 @@ class HostWave:
         keys = self._by_slot(pytrees.without_keys(self._learner.batches[0].collector))
         threads = max(system.cores() // len(self._shares), 1)
         self._actors = [
-            Actor(program.group.env, transfers, programs, keys[share], threads)
+            Actor(self._program.group.env, transfers, programs, keys[share], threads)
             for programs, share in zip(actor_programs, self._shares, strict=False)
         ]
         self._pending: list[concurrent.futures.Future[Collected]] = []
@@ -126,10 +119,8 @@ def _actor_devices(plan: Plan, placement: Placement) -> Sequence[Any]:
     """The user's choice; or else one device, which in the pipelined loop is an idle one."""
     allowed = jax.local_devices() if plan.devices[0].platform == "cpu" else plan.devices
     idle = [device for device in allowed if device not in placement.devices]
-    return (
-        plan.scaling.actors
-        or (idle if idle and plan.options.loop == "pipelined" else plan.devices)[:1]
-    )
+    overlaps = idle and plan.options.loop == "pipelined"
+    return plan.scaling.actors or (idle if overlaps else plan.devices)[:1]
 
 
 class HostSource:

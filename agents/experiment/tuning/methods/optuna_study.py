@@ -41,10 +41,9 @@ def _distribution(dimension: Dimension) -> Any:
     if dimension.kind == "choice":
         return distributions.CategoricalDistribution([*map(_stored, dimension.values)])
     low, high = dimension.values
-    kind: Any = (
-        distributions.IntDistribution if type(low) is int else distributions.FloatDistribution
-    )
-    return kind(low, high, log=dimension.kind == "log")
+    if type(low) is int:
+        return distributions.IntDistribution(low, high, log=dimension.kind == "log")
+    return distributions.FloatDistribution(low, high, log=dimension.kind == "log")
 
 
 @contextlib.contextmanager
@@ -70,13 +69,8 @@ def _open(method: Any, storage: str | None, root: Path) -> Any:
     sampler = None if method == "tpe" else method
     try:
         url = storage or in_file.render_as_string()
-        return optuna.create_study(
-            storage=url,
-            sampler=sampler,
-            study_name=STUDY,
-            direction="maximize",
-            load_if_exists=True,
-        )
+        options: Any = {"study_name": STUDY, "direction": "maximize", "load_if_exists": True}
+        return optuna.create_study(storage=url, sampler=sampler, **options)
     except (ImportError, sqlalchemy.exc.SQLAlchemyError) as error:
         cause = str(error).splitlines()[0].rstrip(".")
         raise InputError(f"Optuna's storage cannot be opened: {cause}.") from None

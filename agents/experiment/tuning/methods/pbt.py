@@ -32,18 +32,15 @@ class Population:
             if dimension.kind != "choice"
         }
         blank = np.zeros(problem.trials, np.float32)
-        lowered = jax.jit(self._mutate).lower(
-            np.uint32(0), 0, blank, dict.fromkeys(self._ranges, blank)
-        )
-        self._compiled = compilation.build(lowered)
+        arguments = np.uint32(0), 0, blank, dict.fromkeys(self._ranges, blank)
+        self._compiled = compilation.build(jax.jit(self._mutate).lower(*arguments))
 
     def _mutate(self, seed: Any, round: Any, scores: Any, values: dict[str, Any]) -> Any:
         keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), round), 1 + len(scores))
         parents = pbt.select(keys[0], scores)
         inherited = {name: column[parents] for name, column in values.items()}
-        return parents, jax.vmap(functools.partial(pbt.perturb, ranges=self._ranges))(
-            keys[1:], inherited
-        )
+        perturb = jax.vmap(functools.partial(pbt.perturb, ranges=self._ranges))
+        return parents, perturb(keys[1:], inherited)
 
     def ask(self, count: int) -> list[Proposal]:
         """A whole round, whatever `count` is, since a child needs its parent as it is now."""
@@ -56,19 +53,15 @@ class Population:
         latest = {r.trial: r for results in self._told for r in results}
         population = [latest[n] for n in range(problem.trials)]
         scores = np.array([r.score for r in population], np.float32)
-        values = {
-            n: np.array([r.settings[n] for r in population], np.float32) for n in self._ranges
-        }
-        parents, moved = jax.device_get(
-            self._compiled(np.uint32(problem.seed), done, scores, values)
-        )
+        values = {n: np.float32([r.settings[n] for r in population]) for n in self._ranges}
+        seed = np.uint32(problem.seed)
+        parents, moved = jax.device_get(self._compiled(seed, done, scores, values))
         proposals = []
         for n, parent in enumerate(parents.tolist()):
             if parent != n:
                 new = {name: problem.space[name].nearest(float(x[n])) for name, x in moved.items()}
-                proposals.append(
-                    Proposal(n, population[parent].settings | new, self._ends[done], parent)
-                )
+                settings = population[parent].settings | new
+                proposals.append(Proposal(n, settings, self._ends[done], parent))
             elif population[n].status == "paused":
                 proposals.append(Proposal(n, population[n].settings, self._ends[done]))
         return proposals

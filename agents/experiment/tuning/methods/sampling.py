@@ -44,9 +44,8 @@ class Halving:
 
     def ask(self, count: int) -> list[Proposal]:
         numbers = list(self._waiting)[:count]
-        return [
-            Proposal(n, self._problem.point(self._points[n]), self._budgets[0]) for n in numbers
-        ]
+        point, budgets = self._problem.point, self._budgets
+        return [Proposal(n, point(self._points[n]), budgets[0]) for n in numbers]
 
     def tell(self, results: Sequence[Result]) -> list[int]:
         for result in results:

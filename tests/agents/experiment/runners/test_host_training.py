@@ -35,9 +35,7 @@ def train(**options):
 def after_four_iterations(agent, env, settings, **options):
     request = {"agent": agent, "env": env, "steps": 128, "settings": settings, "seeds": 3}
     (layout,) = trainer.prepare(request | options, None, resume=False).layouts
-    wave = layout.program.source.wave(
-        layout.program, layout.program.compile(layout.placement), range(3), None
-    )
+    wave = layout.program.source.wave(layout.program.compile(layout.placement), range(3), None)
     metrics = [wave.advance(0, 1), wave.advance(1, 4)]
     wave.close()
     states = [{n: x for n, x in one.items() if "collector" not in n} for one in wave.states()]

@@ -76,7 +76,7 @@ def test_whatever_a_kill_leaves_within_a_batch_resumes_to_the_same_files(whole):
         copy = shutil.copytree(copies[steps.index(step)], f"copy of {step}")
         for log in (*Path(copy).glob("*[nl].csv"), *Path(copy).rglob("events.*")):
             log.write_bytes(log.read_bytes() + b"0,4,1")
-        experiment.resume_search(copy, **LINEAR, verbose=False)
+        experiment.search(**HALVING, out=copy, resume=True)
         assert results(copy) == results(found.path)
         assert "pending" not in records.read(Path(copy))
         assert not list(Path(copy).glob("checkpoint/*"))
@@ -96,9 +96,9 @@ def test_a_signal_saves_the_batch_and_no_step_is_trained_twice(whole):
     assert {run[1] for run in records.read(Path("out"))["pending"]["runs"]} == {16}
     Path("out/checkpoint").rename("elsewhere")
     with pytest.raises(InputError, match=r"checkpoint/paused-\w+ is missing"):
-        experiment.resume_search("out", **LINEAR)
+        experiment.search(**HALVING, out="out", resume=True)
     Path("elsewhere").rename("out/checkpoint")
-    experiment.resume_search("out", **LINEAR, callback=seen.extend, verbose=False)
+    experiment.search(**HALVING, out="out", resume=True, callback=seen.extend)
     assert sorted(record[:3] for record in seen) == sorted(record[:3] for record in whole[1])
     assert results("out") == results(whole[0].path)
 

@@ -1,18 +1,17 @@
 import collections
-import contextlib
 
 import hypothesis
 import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from shoal.agents.experiment import InputError
-from shoal.agents.experiment.config import registry, sweeps
+from shoal.agents.experiment import InputError, RunOptions
+from shoal.agents.experiment.config import planning, registry, sweeps
 from shoal.agents.experiment.tuning import spaces
-from shoal.agents.experiment.tuning.scoring import Scorer
+from shoal.agents.experiment.tuning.trainer import TrialTrainer
 from shoal.envs import catalog as env_catalog
 
-MENU = sweeps.SettingsSchema(registry.rule("ppo"), env_catalog.factory("toy:constant"))
+SCHEMA = sweeps.SettingsSchema(registry.rule("ppo"), env_catalog.factory("toy:constant"))
 SCRAPS = [*"0123456789,.:-e x", "1e-3", "0.5", "inf", "nan", "tanh", "true"]
 PART = st.lists(st.sampled_from(SCRAPS), max_size=3).map("".join) | st.text(max_size=3)
 
@@ -28,12 +27,12 @@ PART = st.lists(st.sampled_from(SCRAPS), max_size=3).map("".join) | st.text(max_
     ],
 )
 def test_the_ends_and_the_middle(name, text, values):
-    got = [spaces.parse(MENU, name, text).at(share) for share in (0, 0.5, 1)]
+    got = [spaces.parse(SCHEMA, name, text).at(share) for share in (0, 0.5, 1)]
     assert got == (pytest.approx(values) if name == "learning_rate" else values)
 
 
 def test_every_integer_is_as_likely_as_any_other():
-    dimension = spaces.parse(MENU, "num_envs", "int:1:3")
+    dimension = spaces.parse(SCHEMA, "num_envs", "int:1:3")
     assert collections.Counter(map(dimension.at, (np.arange(30) + 0.5) / 30)) == {
         1: 10,
         2: 10,
@@ -41,27 +40,41 @@ def test_every_integer_is_as_likely_as_any_other():
     }
 
 
-@hypothesis.settings(max_examples=500)
-@hypothesis.given(
-    st.sampled_from(sorted(MENU.settings)),
-    st.sampled_from(["log", "uniform", "int", "choice", ""]),
-    st.lists(PART, min_size=1, max_size=3) | st.lists(st.integers(-1, 9).map(str), max_size=2),
-    st.floats(0, 1),
-)
-def test_any_text_is_refused_or_gives_valid_values_and_reads_back(name, kind, parts, share):
-    dimension = None
-    with contextlib.suppress(InputError):
-        dimension = spaces.parse(MENU, name, ":".join([kind, *parts]))
-    if dimension:
-        assert MENU.value(name, dimension.at(share)) == dimension.at(share)
-        assert spaces.parse(MENU, name, str(dimension)) == dimension
+def test_any_text_is_refused_or_has_valid_values_and_reads_back():
+    numbers = st.sampled_from(["0", "1e-3", "0.25", ".5", "1", "2", "8"])
+    ends = st.lists(numbers, min_size=2, max_size=2, unique=True).map(
+        lambda x: sorted(x, key=float)
+    )
+    accepted = []
+
+    @hypothesis.settings(max_examples=300)
+    @hypothesis.given(
+        st.sampled_from(SCHEMA.numeric) | st.sampled_from(sorted(SCHEMA.settings)),
+        st.sampled_from(["log", "uniform", "int", "choice", ""]),
+        ends | ends.map(lambda x: [",".join(x)]) | st.lists(PART, min_size=1, max_size=3),
+        st.floats(0, 1),
+    )
+    def check(name, kind, parts, share):
+        try:
+            dimension = spaces.parse(SCHEMA, name, ":".join([kind, *parts]))
+        except InputError as error:
+            assert str(error).startswith(f"The space {name}=")
+            return
+        accepted.append(dimension.kind)
+        assert SCHEMA.value(name, dimension.at(share)) == dimension.at(share)
+        assert spaces.parse(SCHEMA, name, str(dimension)) == dimension
+
+    check()
+    assert len(accepted) >= 20
+    assert set(accepted) == {"log", "uniform", "int", "choice"}
 
 
 @pytest.mark.parametrize("agent", registry.AGENTS)
 def test_every_agent_has_a_default_space_of_settings_that_it_uses(agent):
     env = "gymnax:Pendulum-v1" if agent in ("td3", "ddpg") else "toy:match"
-    scorer = Scorer(agent=agent, env=env, steps=10**5, settings={"discount": 0.9})
-    space = spaces.default(scorer.plan([{}]))
+    options = RunOptions(agent=agent, env=env, steps=10**5, settings={"discount": 0.9})
+    trainer = TrialTrainer(planning.Planner(options), "final")
+    space = spaces.default(trainer.plan([{}]))
     assert "learning_rate" in space and "discount" not in space
     corners = [spaces.point(space, [share] * len(space)) for share in (0, 1)]
-    assert len(scorer.plan(corners).groups) == 1
+    assert len(trainer.plan(corners).groups) == 1
