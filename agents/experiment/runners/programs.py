@@ -212,11 +212,11 @@ class Program:
         compilation.make_room_for_programs()
         (step, arguments), clock = self.source.step(self, placement), self.group.budget.clock(0)
         with concurrent.futures.ThreadPoolExecutor() as pool:
-            start: Any = functools.partial(pool.submit, compilation.build)
+            build: Any = compilation.build
             init = self._init(placement).lower(self.arguments(self.group.runs[:1], placement), ())
-            jobs = [start(init, pytrees.num_bytes(self.state) < _SMALL_STATE)]
-            jobs.append(start(step.lower(init.out_info, *arguments)))
-            jobs.append(start(self._policy(placement).lower(init.out_info, clock)))
+            jobs = [pool.submit(build, init, pytrees.num_bytes(self.state) < _SMALL_STATE)]
+            jobs.append(pool.submit(build, step.lower(init.out_info, *arguments)))
+            jobs.append(pool.submit(build, self._policy(placement).lower(init.out_info, clock)))
             extras = self.source.compile_extras(self, placement, init.out_info)
             meanwhile()
             programs: list[Any] = [*(job.result() for job in jobs), extras]

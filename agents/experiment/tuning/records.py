@@ -168,7 +168,8 @@ class SearchRecord:
     def write_table(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         """Writes rows that have some columns of their own, and then the searched settings."""
         rows = list(rows)
-        header = [*dict.fromkeys([*(rows or [_TRIAL_COLUMNS])[0], *self._setup.problem.space])]
+        first = rows[0] if rows else _TRIAL_COLUMNS
+        header = [*dict.fromkeys([*first, *self._setup.problem.space])]
         cells = ([*map(row.get, header)] for row in rows)
         files.replace(self._root / name, files.as_csv([header, *cells]))
 

@@ -39,7 +39,8 @@ def check_first(env: HostEnv, pool: Pool, size: int) -> None:
 
 def without_nan(actions: np.ndarray) -> np.ndarray:
     """A copy with no NaN, which a diverged run would have, and which could crash a simulator."""
-    return np.where(np.isfinite(actions), actions, actions.dtype.type(0))
+    is_float = actions.dtype.kind == "f"
+    return np.where(np.isfinite(actions), actions, 0) if is_float else actions.copy()
 
 
 def run_into(future: "Future[Any]", work: Callable[[Any], Any], argument: Any) -> None:

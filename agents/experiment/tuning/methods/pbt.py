@@ -53,7 +53,7 @@ class Population:
         latest = {r.trial: r for results in self._told for r in results}
         population = [latest[n] for n in range(problem.trials)]
         scores = np.array([r.score for r in population], np.float32)
-        values = {n: np.float32([r.settings[n] for r in population]) for n in self._ranges}
+        values = {n: np.array([r.settings[n] for r in population], "f4") for n in self._ranges}
         seed = np.uint32(problem.seed)
         parents, moved = jax.device_get(self._compiled(seed, done, scores, values))
         proposals = []
