@@ -14,16 +14,11 @@ from shoal.blocks.parallel import Placement
 
 @dataclasses.dataclass(frozen=True)
 class Scaling:
-    """How an experiment is spread over devices and processes.
+    """How an experiment is spread over devices and processes."""
 
-    Attributes:
-      learners: this process's devices that learn and evaluate.
-      actors: the devices that the user chose to act in a simulator, if any.
-      replicas: the devices, of all processes, that each run's data is split over, if it is.
-    """
-
-    learners: tuple[Any, ...]
-    actors: tuple[Any, ...]
+    learners: tuple[Any, ...]  # This process's devices that learn and evaluate.
+    actors: tuple[Any, ...]  # The devices that the user chose to act in a simulator, if any.
+    # The devices, of all processes, that each run's data is split over, if it is.
     replicas: tuple[Any, ...]
 
     @property

@@ -33,13 +33,9 @@ _MAX_METRICS = 2**16
 
 
 class Store(Protocol):
-    """Keeps what one wave produces, in a run directory or for a search's trials.
+    """Keeps what one wave produces, in a run directory or for a search's trials."""
 
-    Attributes:
-      keeps_final_state: whether the runs' states are saved where they stop.
-    """
-
-    keeps_final_state: bool
+    keeps_final_state: bool  # Whether the runs' states are saved where they stop.
 
     def add_training(self, rows: Sequence[dict], metrics: Arrays, log: MetricsLog) -> None:
         """Takes a chunk's rows of train.csv, its metrics [run, iteration], and the log after it."""
@@ -80,19 +76,12 @@ class Sinks(NamedTuple):
 
 
 class Start(NamedTuple):
-    """Where a wave resumes from.
+    """Where a wave resumes from."""
 
-    Attributes:
-      step: the steps that each run has taken.
-      states: each run's state there, as `Store.commit` got it.
-      evaluated: the step of the last snapshot that has been evaluated.
-      snapshots: the steps of the later snapshots that the store has.
-    """
-
-    step: int = 0
-    states: Iterable[Arrays] = ()
-    evaluated: int = 0
-    snapshots: Sequence[int] = ()
+    step: int = 0  # The steps that each run has taken.
+    states: Iterable[Arrays] = ()  # Each run's state there, as `Store.commit` got it.
+    evaluated: int = 0  # The step of the last snapshot that has been evaluated.
+    snapshots: Sequence[int] = ()  # The steps of the later snapshots that the store has.
 
 
 def prepare(layout: Layout, at_once: int, sinks: Sinks, reused: bool = False) -> Compiled:

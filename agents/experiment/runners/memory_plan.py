@@ -40,21 +40,13 @@ class Footprint(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """How a group is trained.
+    """How a group is trained."""
 
-    Attributes:
-      program: its loop.
-      footprint: that of each of its runs.
-      wave: the most runs that train at once, over all processes.
-      placement: that of each batch.
-      peak: the bytes that a wave adds to what each process holds anyway.
-    """
-
-    program: Program
-    footprint: Footprint
-    wave: int
-    placement: Placement
-    peak: int
+    program: Program  # Its loop.
+    footprint: Footprint  # That of each of its runs.
+    wave: int  # The most runs that train at once, over all processes.
+    placement: Placement  # That of each batch.
+    peak: int  # The bytes that a wave adds to what each process holds anyway.
 
 
 def limit(plan: Plan) -> int:

@@ -29,37 +29,22 @@ States: TypeAlias = Iterator[Arrays] | None
 
 
 class Compiled(NamedTuple):
-    """A group's programs for batches of one size.
+    """A group's programs for batches of one size."""
 
-    Attributes:
-      program: what they were compiled from, with the plan and the group.
-      placement: where a batch's runs are.
-      init: ((seeds, hypers, env params), ()) -> states.
-      step: (states, what the source feeds it) -> (states, metrics).
-      policy: (states, clock) -> policy params.
-      extras: whatever else the source has compiled.
-      evaluator: the evaluator of its snapshots, if it has one.
-    """
-
-    program: "Program"
-    placement: Placement
-    init: Any
-    step: Any
-    policy: Any
-    extras: Any
-    evaluator: Any = None
+    program: "Program"  # What they were compiled from, with the plan and the group.
+    placement: Placement  # Where a batch's runs are.
+    init: Any  # ((seeds, hypers, env params), ()) -> states.
+    step: Any  # (states, what the source feeds it) -> (states, metrics).
+    policy: Any  # (states, clock) -> policy params.
+    extras: Any  # Whatever else the source has compiled.
+    evaluator: Any = None  # The evaluator of its snapshots, if it has one.
 
 
 class Wave(Protocol):
-    """Some of a group's runs, in memory and all at the same iteration.
+    """Some of a group's runs, in memory and all at the same iteration."""
 
-    Attributes:
-      num_batches: how many calls of the compiled program an iteration takes.
-      seconds: any finer timers than the manifest always has.
-    """
-
-    num_batches: int
-    seconds: collections.Counter[str]
+    num_batches: int  # How many calls of the compiled program an iteration takes.
+    seconds: collections.Counter[str]  # Any finer timers than the manifest always has.
 
     def advance(
         self, start: int, stop: int, should_stop: Callable[[], bool] = bool
@@ -80,17 +65,12 @@ class Wave(Protocol):
 
 
 class Source(Protocol):
-    """Where one group's rollouts come from. `sources` chooses it.
+    """Where one group's rollouts come from. `sources` chooses it."""
 
-    Attributes:
-      saves_envs: whether a run's state holds its envs, so that episodes continue after a pause.
-      one_batch: whether a wave's runs must all be in one batch.
-      max_steps: where evaluation cuts an episode if neither the env nor the user sets a limit.
-    """
-
+    # Whether a run's state holds its envs, so that episodes continue after a pause.
     saves_envs: bool
-    one_batch: bool
-    max_steps: int
+    one_batch: bool  # Whether a wave's runs must all be in one batch.
+    max_steps: int  # Where evaluation cuts an episode if neither the env nor the user sets a limit.
 
     def init(self, key: Key, hypers: Any, env_params: PyTree) -> RunState:
         """Returns one run's first state."""

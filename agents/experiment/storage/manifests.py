@@ -24,23 +24,16 @@ _PACKAGES = "shoal-rl jax jaxlib numpy dm-haiku optax rlax mctx gymnax jumanji"
 
 
 class RowRange(NamedTuple):
-    """Some of a group's runs, which are committed equally far. A row is a position in the group.
+    """Some of a group's runs, which are committed equally far. A row is a position in the group."""
 
-    Attributes:
-      start: the first row.
-      stop: the row after the last.
-      step: the steps that they have trained for. Their logs and snapshots are complete up to here.
-      evaluated: the step of their last snapshot whose evaluation is complete.
-      checkpoint: the name of the folder that holds their state at `step`, if it was kept.
-      sha256: the digest of that folder.
-    """
-
-    start: int
-    stop: int
+    start: int  # The first row.
+    stop: int  # The row after the last.
+    # The steps that they have trained for. Their logs and snapshots are complete up to here.
     step: int = 0
-    evaluated: int = 0
+    evaluated: int = 0  # The step of their last snapshot whose evaluation is complete.
+    # The name of the folder that holds their state at `step`, if it was kept.
     checkpoint: str | None = None
-    sha256: str | None = None
+    sha256: str | None = None  # The digest of that folder.
 
     @property
     def rows(self) -> range:

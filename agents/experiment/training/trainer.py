@@ -32,21 +32,13 @@ from shoal.blocks.types import PyTree
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """An experiment that is ready to train. Nothing has been written or allocated for it yet.
+    """An experiment that is ready to train. Nothing has been written or allocated for it yet."""
 
-    Attributes:
-      plan: the runs.
-      out: the run directory, or None for a new one under `runs/`.
-      saved: the manifest that is there, if this resumes.
-      manifest: the one to train under.
-      layouts: each group's. There are none if every run has finished.
-    """
-
-    plan: Plan
-    out: Path | None
-    saved: dict[str, Any] | None
-    manifest: dict[str, Any]
-    layouts: list[memory_plan.Layout]
+    plan: Plan  # The runs.
+    out: Path | None  # The run directory, or None for a new one under `runs/`.
+    saved: dict[str, Any] | None  # The manifest that is there, if this resumes.
+    manifest: dict[str, Any]  # The one to train under.
+    layouts: list[memory_plan.Layout]  # Each group's. There are none if every run has finished.
 
 
 def _fit(plan: Plan, out: Path | None, saved: Any, manifest: dict[str, Any], verbose: bool) -> Job:

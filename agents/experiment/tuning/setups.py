@@ -37,26 +37,17 @@ def scoring_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """A search that is ready to run.
+    """A search that is ready to run."""
 
-    Attributes:
-      options: its own options.
-      run_options: those of its runs, without the `settings` that are searched.
-      arguments: both, as they are stored, with the preset and the defaults that it began with.
-      trainer: what trains its trials.
-      problem: what its method is made from.
-      example: the plan of one trial.
-      jax_modes: those under which it trains.
-      outdated: the settings whose preset or default has changed since it began, as they were.
-    """
-
-    options: SearchOptions
-    run_options: RunOptions
+    options: SearchOptions  # Its own options.
+    run_options: RunOptions  # Those of its runs, without the `settings` that are searched.
+    # Both, as they are stored, with the preset and the defaults that it began with.
     arguments: dict[str, Any]
-    trainer: TrialTrainer
-    problem: methods.Problem
-    example: Plan
-    jax_modes: dict[str, Any]
+    trainer: TrialTrainer  # What trains its trials.
+    problem: methods.Problem  # What its method is made from.
+    example: Plan  # The plan of one trial.
+    jax_modes: dict[str, Any]  # Those under which it trains.
+    # The settings whose preset or default has changed since it began, as they were.
     outdated: dict[str, Any]
 
     def in_use(self, settings: Mapping[str, Any]) -> dict[str, Any]:

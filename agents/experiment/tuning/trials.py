@@ -16,18 +16,12 @@ from shoal.blocks.errors import InputError
 
 
 class Paused(NamedTuple):
-    """What a trial resumes from. A state is named by its handle in the trainer's store.
+    """What a trial resumes from. A state is named by its handle in the trainer's store."""
 
-    Attributes:
-      trainer: whose trial it is.
-      settings: those that it had when it paused.
-      states: one for each seed.
-      parents: for each seed, the state whose agent it is to take; or else empty.
-    """
-
-    trainer: object
-    settings: dict[str, Any]
-    states: Sequence[Any]
+    trainer: object  # Whose trial it is.
+    settings: dict[str, Any]  # Those that it had when it paused.
+    states: Sequence[Any]  # One for each seed.
+    # For each seed, the state whose agent it is to take; or else empty.
     parents: Sequence[Any] = ()
 
     def check_trainer(self, trainer: object) -> None:

@@ -43,19 +43,12 @@ class Outcome(NamedTuple):
 
 
 class ActorPrograms(NamedTuple):
-    """The compiled programs of an actor of M slots.
+    """The compiled programs of an actor of M slots."""
 
-    Attributes:
-      device: where they run.
-      slots: M.
-      load: inputs [M, bytes] -> policy params.
-      act: (those, memory [M, B], `Seen` rows [M * B, bytes]) -> (memory, `Acted` rows).
-    """
-
-    device: Any
-    slots: int
-    load: Any
-    act: Any
+    device: Any  # Where they run.
+    slots: int  # M.
+    load: Any  # Inputs [M, bytes] -> policy params.
+    act: Any  # (those, memory [M, B], `Seen` rows [M * B, bytes]) -> (memory, `Acted` rows).
 
 
 def _shaped(tree: PyTree, *leading: int, **placed: Any) -> PyTree:
