@@ -19,7 +19,7 @@ from shoal.blocks.errors import did_you_mean
 
 
 def entry(name: str, text: str) -> str:
-    """A name and its meaning, as lines of `--help`."""
+    """Formats a name and its meaning as lines of `--help`."""
     first = f"  {name:<26}" if len(name) < 26 else f"  {name}\n{'':28}"
     lines = textwrap.wrap(text, 72, break_on_hyphens=False)
     return (first + f"\n{'':28}".join(lines)).rstrip()
@@ -42,10 +42,10 @@ class Command:
     def _describe(self, name: str, help: str, default: Any = None) -> None:
         self._help.append(entry(name, help if default is None else f"{help} Default: {default}."))
 
-    def text(self, name: str, form: str, help: str, default: Any = None) -> None:
+    def text(self, name: str, metavar: str, help: str, default: Any = None) -> None:
         """Defines a flag that takes a value. `experiment` reads and checks the text."""
         flags.DEFINE_string(name, None if default is None else str(default), help, self.flags)
-        self._describe(f"--{name}={form}", help, default)
+        self._describe(f"--{name}={metavar}", help, default)
 
     def options(self, declared: Mapping[str, Option], defaults: bool = True) -> None:
         """Defines a flag for each option that has one. `given` returns their values.
@@ -87,10 +87,10 @@ class Command:
             default = signature.parameters[name].default
             self.text(name, metavar, help, None if default is inspect.Parameter.empty else default)
 
-    def repeated(self, name: str, form: str, help: str) -> None:
+    def repeated(self, name: str, metavar: str, help: str) -> None:
         """Defines a flag that may be given many times."""
         flags.DEFINE_multi_string(name, [], help, self.flags)
-        self._describe(f"--{name}={form}", f"{help} Repeatable.")
+        self._describe(f"--{name}={metavar}", f"{help} Repeatable.")
 
     def switch(self, name: str, help: str) -> None:
         """Defines a flag that is off unless it is given."""
@@ -98,13 +98,26 @@ class Command:
         self._describe(f"--{name}", help)
 
     def help(self) -> str:
-        """The usage, and the flags in the order of their definition."""
+        """Returns the usage, and the flags in the order of their definition."""
         flagfile = entry(
             "--flagfile=FILE", "Reads more flags from a file. Later flags override it."
         )
         return "\n".join(
             [textwrap.dedent(self._usage).strip(), "", "Flags:", *self._help, flagfile]
         )
+
+    def _hint(self, unknown: str) -> str:
+        """Suggests what to use in place of an unknown flag."""
+        if unknown == "seed" and "first_seed" in self.flags:
+            return "--seeds is how many there are, and --first_seed is the first."
+        if unknown == "sweep" and "space" in self.flags:
+            return "Use --space=NAME=choice:A,B."
+        if unknown == "sweep" and "set" in self.flags:
+            return "Use --set, once for each value."
+        otherwise = f"See {self.name} --help."
+        if "set" in self.flags:
+            otherwise = f"For a setting, say --set={unknown}=VALUE. {otherwise}"
+        return did_you_mean(f"--{unknown}", [f"--{name}" for name in self.flags], otherwise)
 
     def _parse(self, arguments: Sequence[str]) -> list[str]:
         typed = [*map(flagfiles.Argument, arguments)]
@@ -113,24 +126,12 @@ class Command:
         try:
             others = self.flags([self.name, *repeats.resolve(given, self.flags)])[1:]
         except flags.UnrecognizedFlagError as error:
-            otherwise = f"See {self.name} --help."
-            hint = did_you_mean(f"--{error.flagname}", [f"--{n}" for n in self.flags], otherwise)
-            if error.flagname == "seed" and "first_seed" in self.flags:
-                hint = "--seeds is how many there are, and --first_seed is the first."
-            elif error.flagname == "sweep" and "set" in self.flags:
-                searches = "space" in self.flags
-                hint = (
-                    "Use --space=NAME=choice:A,B."
-                    if searches
-                    else "Use --set, once for each value."
-                )
-            elif "set" in self.flags and hint == otherwise:
-                hint = f"For a setting, say --set={error.flagname}=VALUE. {hint}"
+            hint = self._hint(error.flagname)
             raise InputError(f"Unknown flag --{error.flagname}. {hint}") from None
         except flags.Error as error:
             raise InputError(f"{error}.") from None
         if others and self._only_flags:
-            stray = next(one for one in given if one.text == others[0])
+            stray = next(argument for argument in given if argument.text == others[0])
             hint = ", and a title or a comment starts with #" if stray.included_by else ""
             raise InputError(
                 f"Unexpected argument {stray.text!r} in {stray.where}. Flags have the form "
@@ -144,12 +145,13 @@ class Command:
         main: Callable[[Any, list[str]], int],
         more_help: Callable[[Any], str] = lambda _: "",
     ) -> int:
-        """Calls `main` with the flags and the other arguments, and gives the exit status."""
+        """Calls `main` with the flags and the other arguments, and returns the exit status."""
         flags.DEFINE_bool("help", False, "Shows this help.", self.flags, short_name="h")
         flags.DEFINE_bool("version", False, "Shows Shoal's version.", self.flags)
         if arguments is None:
             # The process is ours. Imports and tracing make millions of objects that all stay alive,
-            # and by default Python would search them for garbage again and again.
+            # and Python would search them for garbage again and again, and once more at exit. That
+            # costs 1.3 s of CPU time in the README's first example.
             gc.freeze()
             gc.set_threshold(100_000)
             atexit.register(gc.freeze)

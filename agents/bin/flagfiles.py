@@ -1,24 +1,25 @@
-"""Flagfiles, as people write them or paste them from a script.
+"""Reading flagfiles, as people write them or paste them from a script.
 
 absl's own reader takes each line as one argument. Here every word that is not a comment, or the
 command's own name, becomes part of an argument, or else the file is refused.
 """
 
+import io
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
-from shoal.agents.experiment.common import tables
-from shoal.blocks.errors import InputError
+from shoal.agents.experiment import InputError
 
-_MAX_NESTING = 16
-_FLAG = re.compile(r"--|-[^\W\d]")
-_COMMENT = re.compile(r"\s*#(?!\d)")
-_CONTINUATION = re.compile(r"(\\|\s[`^])\s*$")
-# Variables, substitutions, redirections, pipes and separators, in a word with no single quotes.
-_SHELL_SYNTAX = re.compile(r"\$[\w{(@*]|`|^\d?[<>|&;]|[;&]$")
+_MAX_NESTING, _MAX_CHARACTERS = 16, 256 * 2**20
 _SPACE = " \t\N{NO-BREAK SPACE}"
-_QUOTED = r"""\$'(?P<escaped>(?:[^'\\]|\\.)*)'|'(?P<single>[^']*)'|"(?P<double>[^"]*)"|['"]"""
+# shlex splits and unquotes, but it knows neither of these. The first is bash's $'a\tb', in which
+# best.flags has text that cannot be printed. The second is what only a shell could act on:
+# variables, substitutions, redirections, pipes and separators.
+_ESCAPED = re.compile(r"""([^\s'"$]*)\$'((?:[^'\\]|\\.)*)'""")
+_SHELL_SYNTAX = re.compile(r"\$[\w{(@*']|`|^\d?[<>|&;]|[;&]$")
 
 
 class Argument(NamedTuple):
@@ -35,32 +36,45 @@ class Argument(NamedTuple):
     where: str = "the command line"
 
 
-def _unquoted(match: re.Match[str]) -> str:
-    if match.lastgroup is None:
-        raise ValueError("No closing quotation")
-    if match.lastgroup == "escaped":
-        return match["escaped"].encode("latin-1", "backslashreplace").decode("unicode_escape")
-    return match[match.lastgroup]
+def _first_word(text: str, is_script: bool) -> tuple[str, str]:
+    """Returns a text's first word, unquoted, and the rest."""
+    if escaped := _ESCAPED.match(text):
+        decoded = escaped[2].encode("latin-1", "backslashreplace").decode("unicode_escape")
+        text = shlex.quote(escaped[1] + decoded) + text[escaped.end() :]
+        is_script = True
+    lexer = shlex.shlex(stream := io.StringIO(text), posix=True)
+    lexer.whitespace, lexer.whitespace_split, lexer.commenters = _SPACE, True, ""
+    lexer.escape = ""  # Windows' paths have backslashes.
+    before_quote = text.replace('"', "'").partition("'")[0]
+    if not is_script and re.fullmatch(r"\S*\w", before_quote):
+        lexer.quotes = ""  # It is an apostrophe, as in bob's.
+    word = lexer.get_token() or ""
+    typed = text[: stream.tell()].rstrip(_SPACE)
+    # Only single quotes keep text from a shell.
+    exposed = re.sub(r"""("[^"]*")|'[^']*'""", lambda m: m[1] or "'", typed)
+    if _SHELL_SYNTAX.search(exposed if lexer.quotes else typed):
+        raise ValueError(f"{typed} needs a shell. If it is plain text, put it in single quotes")
+    if not lexer.quotes and re.search(r"""\W['"]""", typed):
+        raise ValueError(f"it is unclear which quotes in {typed} are text. Quote all of the value")
+    return word, stream.read()
 
 
 def _words(line: str, is_script: bool) -> Iterator[str]:
-    """A line's words, split as a shell would. A backslash is no escape, as in Windows' paths.
-
-    Outside a script, a quote that follows a letter or a digit is text, as in `bob's`.
-    """
-    line = "" if line.lstrip().startswith(("#", "//")) else _CONTINUATION.sub("", line)
-    quoted = re.compile(_QUOTED if is_script else rf"(?<!\w)(?:{_QUOTED})")
-    for word in re.finditer(rf"(?:{quoted.pattern}|[^{_SPACE}])+", line):
-        if _COMMENT.match(typed := word[0]):
+    """Splits a line as a shell would, up to a comment or a mark that continues the line."""
+    rest = line.rstrip().removesuffix("\\")
+    if rest.lstrip().startswith(("#", "//")):
+        return
+    while (rest := rest.lstrip(_SPACE)) not in ("", "^", "`"):
+        if rest.startswith("#") and not rest[1:2].isdigit():
             return
-        if _SHELL_SYNTAX.search(quoted.sub(lambda m: m[0] if m["double"] else "''", typed)):
-            raise ValueError(f"{typed} needs a shell. If it is plain text, put it in single quotes")
-        if typed != "\\":
-            yield quoted.sub(_unquoted, typed)
+        is_backslash = rest.split(maxsplit=1)[:1] == ["\\"]
+        word, rest = _first_word(rest, is_script)
+        if not is_backslash:
+            yield word
 
 
 def _flag(words: Sequence[str], takes_others: bool) -> str:
-    """A flag and the words of its value as one argument. A path need not be in quotes."""
+    """Joins a flag and the words of its value into one argument, so a path needs no quotes."""
     if len(words) == 1:
         return words[0]
     name, value = re.split(r"\s*=\s*|\s+", " ".join(words), maxsplit=1)
@@ -76,7 +90,7 @@ def _flag(words: Sequence[str], takes_others: bool) -> str:
 def _arguments(words: Iterable[str], takes_others: bool) -> Iterator[str]:
     flags: list[list[str]] = []
     for word in words:
-        if _FLAG.match(word):
+        if word.startswith("--") or (word[:1] == "-" and word[1:2].isidentifier()):
             flags.append([word])
         elif flags:
             flags[-1].append(word)
@@ -85,18 +99,33 @@ def _arguments(words: Iterable[str], takes_others: bool) -> Iterator[str]:
     yield from (_flag(flag, takes_others) for flag in flags)
 
 
-def _length_of_command(words: Sequence[str], command: str) -> int:
-    """How many of a script's first words are the command's own name."""
-    module = f"shoal.agents.bin.{command.removeprefix('shoal-')}"
-    if re.fullmatch(rf"(\S*/)?{command}", words[0]):
-        return 1
-    return 3 if re.fullmatch(rf"(\S*/)?python[\d.]* -m {module}", " ".join(words[:3])) else 0
+def _length_of_command(words: list[str], command: str) -> int:
+    """Returns how many of a script's first words are the command's own name."""
+    program, module = Path(words[0]).name, f"shoal.agents.bin.{command.removeprefix('shoal-')}"
+    if program.rstrip("0123456789.") == "python" and words[1:3] == ["-m", module]:
+        return 3
+    return int(program == command and not words[0].startswith("-"))
+
+
+def _lines(path: str) -> list[str]:
+    try:
+        with Path(path).expanduser().open(encoding="utf-8-sig") as file:
+            text = file.read(_MAX_CHARACTERS + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        text = None
+    if text is None or "\0" in text:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    if len(text) > _MAX_CHARACTERS:
+        raise InputError(f"{path} is longer than the limit of {_MAX_CHARACTERS:,} characters.")
+    return text.splitlines()
 
 
 def _read(path: str, command: str, takes_others: bool) -> Iterator[tuple[str, str]]:
-    """Each argument of a file, with where it is."""
+    """Yields each argument of a file, with its file and line."""
     is_script = None
-    for number, line in enumerate(tables.read_text(path).splitlines(), start=1):
+    for number, line in enumerate(_lines(path), start=1):
         where = f"{path}, line {number}"
         try:
             words = list(_words(line, bool(is_script)))
@@ -114,7 +143,7 @@ def _read(path: str, command: str, takes_others: bool) -> Iterator[tuple[str, st
 def expand(
     arguments: Sequence[Argument], command: str, takes_others: bool = False
 ) -> Iterator[Argument]:
-    """The arguments, with the contents of each `--flagfile` in its place.
+    """Yields the arguments, with the contents of each `--flagfile` in its place.
 
     Args:
       arguments: those of the command line, or of a flagfile.

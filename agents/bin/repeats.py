@@ -1,16 +1,16 @@
-"""Flags that are given more than once. absl would keep the last one without a word."""
+"""Flags that are given more than once. absl would keep the last one silently."""
 
 from collections.abc import Iterable, Iterator
 
 from absl import flags
 
 from shoal.agents.bin.flagfiles import Argument
-from shoal.blocks.errors import InputError
+from shoal.agents.experiment import InputError
 
 # These are repeated for different names, as in --set=NAME=VALUE.
 _BY_NAME = ("set", "sweep", "space")
 # A setting is either set or swept, so each of these overrides the other.
-_RIVALS = {"--set": "--sweep", "--sweep": "--set"}
+_OVERRIDES = {"--set": "--sweep", "--sweep": "--set"}
 
 
 def assignments(flag: str, items: Iterable[str]) -> dict[str, str]:
@@ -30,7 +30,7 @@ def _name(text: str) -> str:
 
 
 def with_values(arguments: Iterable[Argument], known: flags.FlagValues) -> Iterator[Argument]:
-    """The arguments, with each `--NAME VALUE` as `--NAME=VALUE`."""
+    """Yields the arguments, with each `--NAME VALUE` as `--NAME=VALUE`."""
     remaining = iter(arguments)
     for argument in remaining:
         name = _name(argument.text)
@@ -43,7 +43,7 @@ def with_values(arguments: Iterable[Argument], known: flags.FlagValues) -> Itera
 
 
 def _assignment(text: str, known: flags.FlagValues) -> tuple[str, str] | None:
-    """What an argument sets, and to which value; or None if it can be repeated freely."""
+    """Returns what an argument sets and its value, or None if it can be repeated freely."""
     name, (_, equals, value) = _name(text), text.partition("=")
     if name not in known:
         negated = name.removeprefix("no")
@@ -57,12 +57,12 @@ def _assignment(text: str, known: flags.FlagValues) -> tuple[str, str] | None:
 
 
 def _is_outside(argument: Argument, earlier: Argument) -> bool:
-    """Whether the earlier argument's flagfile has ended."""
+    """Returns whether the earlier argument's flagfile has ended."""
     return earlier.included_by != argument.included_by[: len(earlier.included_by)]
 
 
 def resolve(arguments: Iterable[Argument], known: flags.FlagValues) -> list[str]:
-    """The arguments that hold. What follows a `--flagfile` overrides what is in that file.
+    """Returns the arguments that apply. What follows a `--flagfile` overrides what is in it.
 
     Raises:
       InputError: if a flag has two values in any other way.
@@ -79,9 +79,9 @@ def resolve(arguments: Iterable[Argument], known: flags.FlagValues) -> list[str]
                 + _remedy(str(key), first.included_by != argument.included_by, known)
             )
         flag, _, setting = str(key).partition("=")
-        rival = f"{_RIVALS.get(flag)}={setting}"
-        if rival in kept and _is_outside(argument, kept[rival][0]):
-            del kept[rival]
+        overridden = f"{_OVERRIDES.get(flag)}={setting}"
+        if overridden in kept and _is_outside(argument, kept[overridden][0]):
+            del kept[overridden]
         if has_ended or key not in kept:
             kept[key] = argument, value
     return [argument.text for argument, _ in kept.values()]

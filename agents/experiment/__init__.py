@@ -8,6 +8,7 @@ only these names. BUILD.md has a map of the packages.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from shoal.agents.experiment.common.outputs import write_together
 from shoal.agents.experiment.common.system import use_devices
 from shoal.agents.experiment.config.callbacks import Record
 from shoal.agents.experiment.config.help_text import describe_settings
@@ -64,6 +65,7 @@ __all__ = [
     "train",
     "use_devices",
     "use_machines",
+    "write_together",
 ]
 
 

@@ -7,6 +7,7 @@ from shoal.agents import experiment
 
 LINEAR = {"agent": "import:linear_agent", "env": "import:own_envs.odd"}
 LINEAR_FLAGS = [f"--{name}={value}" for name, value in LINEAR.items()]
+SAVED = Path(__file__).parents[1] / "saved"
 
 
 def train_linear(**options):

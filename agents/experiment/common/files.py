@@ -1,4 +1,4 @@
-"""Writing files: never over a user's own, never half-way, and with exact floats."""
+"""Encoding CSV and JSON with exact floats, and replacing files atomically."""
 
 import contextlib
 import csv
@@ -28,19 +28,19 @@ def _cell(value: Any) -> str:
 
 
 def as_csv(rows: Iterable[Sequence[Any]]) -> bytes:
-    """Rows as UTF-8 CSV. None and NaN are empty cells."""
+    """Encodes rows as UTF-8 CSV. None and NaN are empty cells."""
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(map(_cell, row) for row in rows)
     return text.getvalue().encode()
 
 
 def table_as_csv(table: Any) -> bytes:
-    """A DataFrame as `as_csv` writes it."""
+    """Encodes a DataFrame as `as_csv` does."""
     return as_csv([list(table.columns), *table.itertuples(index=False)])
 
 
 def plain(value: Any) -> Any:
-    """A value as `as_json` writes it: lists for tuples, and text for what JSON cannot hold."""
+    """Converts a value to what JSON can hold: lists for tuples, and text for other objects."""
     if isinstance(value, dict):
         return {name: plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -58,13 +58,13 @@ def from_plain(value: Any) -> Any:
 
 
 def as_json(value: Any, indent: int | None = 1) -> bytes:
-    """Strict JSON, in which infinities and NaN are the texts "inf", "-inf" and "nan"."""
+    """Encodes strict JSON, in which infinities and NaN are the texts "inf", "-inf" and "nan"."""
     return f"{json.dumps(plain(value), indent=indent)}\n".encode()
 
 
 @contextlib.contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """Says which file an error is about. That of a write to a full disk names none."""
+    """Adds a file's name to any `OSError`. That of a write to a full disk has none."""
     try:
         yield
     except OSError as error:
@@ -84,21 +84,18 @@ def fsync(path: Path) -> None:
 
 
 def partial_path(path: Path) -> Path:
-    """Where a file or folder lies while it is being written."""
+    """Returns the hidden name that a file or folder has while it is being written."""
     return path.with_name(f".{path.name}.partial")
 
 
 def remove_partial(folder: Path) -> None:
-    """Deletes the files that a killed process was in the middle of."""
+    """Deletes the files that a killed process was in the middle of writing."""
     for path in folder.glob(partial_path(Path("*")).name):
         path.unlink()
 
 
 def replace(path: Path, data: bytes | Iterable[bytes], sync: bool = True) -> None:
-    """Writes one of our own files, so that a reader sees all of the old or all of the new.
-
-    With `sync`, that also holds after a power cut.
-    """
+    """Replaces one of Shoal's own files atomically; with `sync`, even across a power cut."""
     new = partial_path(path)
     try:
         with naming(path), new.open("wb") as file:
@@ -113,7 +110,7 @@ def replace(path: Path, data: bytes | Iterable[bytes], sync: bool = True) -> Non
 
 
 def check_folder(path: PathLike) -> Path:
-    """The path of a directory to write in. Raises `InputError` if it could not be one."""
+    """Returns the path of a directory to write in. Raises `InputError` if it could not be one."""
     if not os.fspath(path):
         raise InputError("The name of the output directory is empty.")
     folder = Path(path).expanduser()
@@ -123,12 +120,3 @@ def check_folder(path: PathLike) -> Path:
     if not os.access(nearest, os.W_OK):
         raise InputError(f"{nearest} is read-only. Choose another place.")
     return folder
-
-
-def check_new(path: PathLike) -> Path:
-    """The path of a file that is yet to be written. Raises `InputError` if it is taken."""
-    target = Path(path).expanduser()
-    if target.exists():
-        raise InputError(f"{target} already exists, and is not overwritten. Choose another name.")
-    check_folder(target.parent)
-    return target

@@ -1,4 +1,4 @@
-"""Holding SIGINT and SIGTERM back until training has been saved."""
+"""Deferring SIGINT and SIGTERM until training has been saved."""
 
 import contextlib
 import signal
@@ -13,7 +13,7 @@ _ECHO_SECONDS = 1.0
 
 
 class DeferredSignals:
-    """The signals that have come, and what would have handled them."""
+    """The signals that have arrived, with when, and the handlers that they were kept from."""
 
     def __init__(self) -> None:
         self.handlers: dict[int, Any] = {}
@@ -25,7 +25,7 @@ class DeferredSignals:
             self.deliver()
 
     def deliver(self) -> None:
-        """Lets them act. That raises, unless the program has a handler of its own that does not."""
+        """Calls their handlers. That raises, unless the program has its own, which does not."""
         caught, self.caught = self.caught, {}
         for number in caught:
             if not callable(self.handlers[number]):
@@ -35,13 +35,12 @@ class DeferredSignals:
 
 @contextlib.contextmanager
 def deferred() -> Iterator[DeferredSignals]:
-    """Signals wait for `deliver`, or for the block's end. Only the main thread ever gets any."""
+    """Defers signals until `deliver`, or the block's end. Only the main thread receives any."""
     signals = DeferredSignals()
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGINT, signal.SIGTERM):
             if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                signals.handlers[number] = signal.getsignal(number)
-                signal.signal(number, signals.catch)
+                signals.handlers[number] = signal.signal(number, signals.catch)
     try:
         yield signals
     finally:

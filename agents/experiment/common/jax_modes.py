@@ -1,8 +1,7 @@
 """JAX's process-wide options that change a program's numbers.
 
-The same seed gives other random numbers under another generator, and the same code gives other
-types under x64. So these options are saved with runs, searches and policies, and applied again
-whenever one of those is used.
+Another generator changes a seed's random numbers, and x64 changes dtypes. So these options are
+saved with runs, searches and policies, and applied again whenever one of those is used.
 """
 
 import contextlib
@@ -25,7 +24,7 @@ _OPTIONS: dict[str, Any] = {
 
 
 def current() -> dict[str, Any]:
-    """The value of each option in this thread, as plain data."""
+    """Returns the value of each option in this thread, as plain data."""
     return {name: getattr(jax.config, name) for name in _OPTIONS}
 
 

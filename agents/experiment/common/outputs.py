@@ -1,7 +1,7 @@
-"""Writing a command's results, so that one which is killed leaves no part of any and can run again.
+"""Writing users' outputs: never over a file of theirs, all or none, and by one process at a time.
 
 Each file is written under a hidden name, and renamed when all are whole. Until the last is renamed,
-a hidden marker beside each holds its digest, by which a later command knows that it may replace it.
+a hidden marker beside each holds its digest, so that a command that was killed can run again.
 """
 
 import contextlib
@@ -19,6 +19,10 @@ import filelock
 from shoal.agents.experiment.common import files
 from shoal.blocks.errors import InputError
 
+_HELD: dict[Path, bytes | None] = {}  # The files of the `write_together` blocks that are open.
+_LOCK = ".lock"
+_WAIT_SECONDS = 0.5  # Long enough to outwait a process that only checks whether the lock is held.
+
 
 def _marker(path: Path) -> Path:
     return path.with_name(f".{path.name}.pending")
@@ -35,12 +39,15 @@ def _write(path: Path, data: bytes, named: Path) -> None:
 
 
 def check_new(path: files.PathLike) -> Path:
-    """As `files.check_new`, except that what an unfinished `create_all` left may be replaced."""
+    """Returns the path of a file to create. Only what a killed `create_all` left may be there."""
     target = Path(path).expanduser()
     with contextlib.suppress(OSError):
         if target.is_file() and _marker(target).read_bytes() == _digest(target.read_bytes()):
             return target
-    return files.check_new(target)
+    if target.exists():
+        raise InputError(f"{target} already exists, and is not overwritten. Choose another name.")
+    files.check_folder(target.parent)
+    return target
 
 
 def create_all(contents: Mapping[Any, bytes]) -> None:
@@ -65,12 +72,37 @@ def create_all(contents: Mapping[Any, bytes]) -> None:
 
 
 def create(path: files.PathLike, data: bytes) -> None:
-    """`create_all` for one file."""
-    create_all({path: data})
+    """Writes a new file: at once, or at the end of a `write_together` block that names it."""
+    if (target := check_new(path).resolve()) in _HELD:
+        _HELD[target] = data
+    else:
+        create_all({path: data})
+
+
+@contextlib.contextmanager
+def write_together(*paths: files.PathLike) -> Iterator[None]:
+    """Makes the files that a `with` block saves appear together at its end, or not at all.
+
+    Args:
+      *paths: new files, for `Runs.evaluate`, `Run.save_video`, `Policy.save` or `Policy.export`
+        to write. They are checked before the block starts.
+
+    Yields:
+      None.
+    """
+    targets = {check_new(path).resolve(): path for path in paths}
+    if len(targets) < len(paths):
+        raise InputError(f"The outputs {', '.join(map(str, paths))} must name different files.")
+    _HELD.update(dict.fromkeys(targets))
+    try:
+        yield
+    finally:
+        held = {path: _HELD.pop(target, None) for target, path in targets.items()}
+    create_all({path: data for path, data in held.items() if data is not None})
 
 
 def create_folder(folder: Path, contents: Mapping[str, bytes]) -> None:
-    """`create_all` for the files of one folder. If that is new, they all appear in one rename."""
+    """Writes new files in one folder. If the folder is new, they all appear in one rename."""
     if folder.exists() or folder.is_symlink():
         return create_all({folder / name: data for name, data in contents.items()})
     hidden = files.partial_path(folder)
@@ -84,16 +116,9 @@ def create_folder(folder: Path, contents: Mapping[str, bytes]) -> None:
         shutil.rmtree(hidden, ignore_errors=True)
 
 
-_LOCK = ".lock"
-
-
-# Long enough to outwait a process that only looks whether the lock is held.
-_WAIT_SECONDS = 0.5
-
-
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """The system frees this lock when its process ends, so a kill never leaves it held."""
+    """Locks a directory. The system frees the lock when its process ends, even by a kill."""
     try:
         lock = filelock.FileLock(path / _LOCK).acquire(timeout=_WAIT_SECONDS)
     except filelock.Timeout:
@@ -127,7 +152,7 @@ def _new_under_runs(agent: str, env: str) -> Path:
 
 @contextlib.contextmanager
 def claim(out: Path | None, agent: str, env: str) -> Iterator[Path]:
-    """Holds `out`, or else a new directory under `runs/`. One that is left empty is removed."""
+    """Locks `out`, or else a new directory under `runs/`. One that is left empty is removed."""
     is_new = out is None or not out.exists()
     path = out or _new_under_runs(agent, env)
     path.mkdir(parents=True, exist_ok=True)
@@ -136,7 +161,7 @@ def claim(out: Path | None, agent: str, env: str) -> Iterator[Path]:
             yield path
         finally:
             with contextlib.suppress(OSError):
-                if [one.name for one in path.iterdir()] == [_LOCK]:
+                if [entry.name for entry in path.iterdir()] == [_LOCK]:
                     (path / _LOCK).unlink()
                     if is_new:
                         path.rmdir()

@@ -1,4 +1,4 @@
-"""From the observation that a user hands a policy to the one that its actor takes."""
+"""Converting the observation that a user passes a policy into the one that its actor takes."""
 
 from collections.abc import Collection
 from typing import Any
@@ -23,7 +23,7 @@ def _shapes(leaves: dict[str, Any], leading: tuple[int, ...] = ()) -> str:
 
 
 def _arrays(obs: Observation, wanted: Collection[str]) -> dict[str, Array]:
-    """An observation's leaves by name. A list or tuple in the place of one becomes an array."""
+    """Returns an observation's leaves by name. A list or tuple in one's place is an array."""
 
     def is_array(path: Any, node: Any) -> bool:
         return type(node) in (list, tuple) and pytrees.path_name(path) in wanted
@@ -33,7 +33,7 @@ def _arrays(obs: Observation, wanted: Collection[str]) -> dict[str, Array]:
 
 
 def _fitted(given: Array, leaf: specs.Array, leading: tuple[int, ...]) -> Array | None:
-    """A feature in its spec's shape and dtype, or None if it has another shape."""
+    """Returns a feature in its spec's shape and dtype, or None if it has another shape."""
     moved = (*leading, *leaf.shape[2:], *leaf.shape[:2])
     if native.may_be_transposed(leaf) and given.shape == moved:
         given = jnp.moveaxis(given, -3, -1)
@@ -41,11 +41,10 @@ def _fitted(given: Array, leaf: specs.Array, leading: tuple[int, ...]) -> Array 
 
 
 def conform(raw: Any, spec: EnvSpec, num_runs: int | None) -> tuple[Observation, bool]:
-    """Checks an observation against its spec, and gives it the spec's structure and dtypes.
+    """Checks an observation against its spec, and converts it to the spec's structure and dtypes.
 
     Args:
-      raw: an `Observation`, or an env's own observation. The parts of the first may be in the
-        env's own forms too.
+      raw: an env's own observation, or an `Observation`, whose parts may be in the env's forms.
       spec: the spec that the policy was trained on.
       num_runs: the size of a batch of policies, or None for a single one.
 
@@ -66,10 +65,8 @@ def conform(raw: Any, spec: EnvSpec, num_runs: int | None) -> tuple[Observation,
     wanted = pytrees.by_name(Observation(declared))
     given = _arrays(Observation(features), wanted)
     for leading in [()] if num_runs is None else [(), (num_runs,)]:
-        if given.keys() != wanted.keys():
-            break
-        leaves = [_fitted(given[name], leaf, leading) for name, leaf in wanted.items()]
-        if all(leaf is not None for leaf in leaves):
+        leaves = [_fitted(given[n], leaf, leading) for n, leaf in wanted.items() if n in given]
+        if given.keys() == wanted.keys() and all(leaf is not None for leaf in leaves):
             features = jax.tree.unflatten(jax.tree.structure(declared), leaves)
             mask = native.to_agent_mask(spec, mask, leading, jnp) if needs_mask else None
             return Observation(features, mask), bool(leading)

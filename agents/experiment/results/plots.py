@@ -1,6 +1,7 @@
-"""What all figures have in common."""
+"""The style that all figures share."""
 
 import io
+import math
 import textwrap
 from typing import Any
 
@@ -30,12 +31,12 @@ _RC: Any = {
 
 
 def context() -> Any:
-    """Draw and save inside this. It leaves the user's own matplotlib settings as they were."""
+    """Applies the style within a block. Plot and save inside it."""
     return matplotlib.rc_context(_RC)
 
 
 def figure(width: float, height: float) -> Figure:
-    """A figure that pyplot knows nothing of, so that it needs no display and no closing."""
+    """Makes a figure without pyplot, so that it needs no display and no closing."""
     return Figure((width, height), layout="constrained")
 
 
@@ -44,7 +45,7 @@ def color(index: int) -> str:
 
 
 def line(index: int) -> dict[str, Any]:
-    """The colour and dashes of the nth series. Through the dashes, one that it ties with shows."""
+    """Returns the colour and dashes of the nth series. Dashes keep tied series visible."""
     dashes = _DASHES[(index + index // len(_COLORS)) % len(_DASHES)]
     return {"color": color(index), "linestyle": dashes}
 
@@ -67,14 +68,12 @@ def legend(fig: Figure, handles: list[Any], labels: list[str]) -> None:
     widest = max(len(row) for text in texts for row in text.splitlines())
     per_row = max(1, min(len(texts), int(fig.get_figwidth() / (0.068 * widest + 0.55))))
     tallest = max(text.count("\n") + 1 for text in texts)
-    fig.set_figheight(fig.get_figheight() + 0.19 * tallest * -(-len(texts) // per_row))
+    fig.set_figheight(fig.get_figheight() + 0.19 * tallest * math.ceil(len(texts) / per_row))
     fig.legend(handles, texts, loc="outside lower center", ncols=per_row)
 
 
 def encode(fig: Figure, kind: str) -> bytes:
-    """A figure as "png" or "pdf", with no date in it, so that equal figures are equal files."""
-    buffer = io.BytesIO()
-    fig.savefig(
-        buffer, format=kind, dpi=160, metadata={"CreationDate": None} if kind == "pdf" else {}
-    )
+    """Encodes a figure as "png" or "pdf", with no date, so that equal figures are equal files."""
+    buffer, metadata = io.BytesIO(), {"CreationDate": None} if kind == "pdf" else {}
+    fig.savefig(buffer, format=kind, dpi=160, metadata=metadata)
     return buffer.getvalue()

@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 
 
 def iqm(tasks: Sequence[np.ndarray]) -> np.ndarray:
-    """The interquartile mean: that of the middle half of all scores, with tasks weighted equally.
+    """Computes the interquartile mean: that of the middle half, with tasks weighted equally.
 
-    The count that is cut from each end is rounded down, so up to three scores give their mean.
+    The count that is cut from each end is rounded down, so for up to three scores it is the mean.
 
     Args:
       tasks: for each task, its runs' scores, [..., runs].
@@ -32,12 +32,12 @@ def iqm(tasks: Sequence[np.ndarray]) -> np.ndarray:
     # Rounding would leave a trace of weight on a score that is cut, which an outlier would show.
     kept[kept < 1e-12] = 0
     middle = np.where(kept > 0, np.take_along_axis(pooled, order, axis=-1), 0)
-    # Equal weights are made exactly 1, so that equal scores give that very score.
+    # Equal weights are made exactly 1, so that the IQM of equal scores is that very score.
     return np.average(middle, axis=-1, weights=np.round(kept / weights.max(), 12))
 
 
 def score(seeds: Any) -> float:
-    """The IQM of one configuration's scores on one task, or -inf as in `iqm`."""
+    """Returns the IQM of one configuration's scores on one task, or -inf as in `iqm`."""
     return float(iqm([np.asarray(seeds, float)]))
 
 
@@ -54,48 +54,38 @@ def sort_key(*tasks: Any) -> tuple[float, float, float]:
 
 
 def scores(table: "pd.DataFrame", measure: str) -> "pd.Series":
-    """Each run's `measure`: -inf if the run diverged, and NaN if it has no result."""
+    """Returns each run's `measure`: -inf if the run diverged, and NaN if it has no result."""
     values, ended = table[measure].astype(float), table["status"] == "ok"
     # A training return is also NaN if no episode ended in time.
-    broken = np.isinf(values) if measure == "train_return" else ~np.isfinite(values)
-    return values.where(ended).mask((table["status"] == "diverged") | (ended & broken), -np.inf)
+    bad = np.isinf(values) if measure == "train_return" else ~np.isfinite(values)
+    return values.where(ended).mask((table["status"] == "diverged") | (ended & bad), -np.inf)
 
 
 def configurations(
-    table: "pd.DataFrame",
-    varying: Sequence[str],
-    measure: str,
-    tasks: "pd.Series | None" = None,
-    floors: "pd.Series | None" = None,
+    table: "pd.DataFrame", varying: Sequence[str], scores: "pd.Series", tasks: Any, lowest: Any
 ) -> "pd.DataFrame":
-    """A row for each configuration: task by task, and best first.
+    """Returns a row for each configuration: task by task, and best first.
 
     Args:
       table: rows of runs.csv.
       varying: the settings that tell configurations apart.
-      measure: the column to rank by.
-      tasks: each row's task. Returns on different tasks are not compared. By default there is one.
-      floors: what each row counts as if it diverged. By default, the lowest score on its task.
+      scores: each row's score, as the function `scores` returns them.
+      tasks: each row's task. Returns on different tasks are not compared.
+      lowest: what each row counts as if it diverged.
     """
-    rows = table.assign(_score=scores(table, measure), _task="" if tasks is None else tasks)
-    finite = rows["_score"].where(np.isfinite(rows["_score"]))
-    floors = finite.groupby(rows["_task"]).transform("min") if floors is None else floors
-    lost = np.isinf(rows["_score"])
-    rows = rows.assign(_finite=finite, _lost=lost, _counted=finite.mask(lost, floors))
+    finite, diverged = np.isfinite(scores), np.isinf(scores)
+    counted = scores.mask(diverged, lowest)
+    rows = table.assign(_task=tasks, _score=scores, _counted=counted, _ok=finite, _lost=diverged)
     ranked = rows.groupby("configuration").agg(
         **{name: (name, "first") for name in varying},
         iqm=("_counted", lambda x: score(x.dropna()) if x.count() else np.nan),
         **{name: ("_counted", name) for name in ("mean", "std", "min", "max")},
-        seeds=("_finite", "count"),
+        seeds=("_ok", "sum"),
         diverged=("_lost", "sum"),
     )
-    order: list[int] = []
-    ranks: list[int] = []
+    ranks = {}
     for _, task in rows.groupby("_task", sort=False):
-        keys = {
-            number: sort_key(own.dropna()) if own.count() else (np.inf,) * 3
-            for number, own in task.groupby("configuration")["_score"]
-        }
-        order += sorted(keys, key=keys.__getitem__)
-        ranks += range(1, len(keys) + 1)
-    return ranked.loc[order].assign(rank=ranks).reset_index()
+        seeds = task.groupby("configuration")["_score"]
+        keys = {number: sort_key(x.dropna()) if x.count() else (np.inf,) * 3 for number, x in seeds}
+        ranks |= {number: i + 1 for i, number in enumerate(sorted(keys, key=keys.__getitem__))}
+    return ranked.loc[[*ranks]].assign(rank=[*ranks.values()]).reset_index()

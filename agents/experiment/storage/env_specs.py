@@ -1,8 +1,9 @@
-"""Specs as JSON, and pytrees as safetensors files. Reading either runs no code from it."""
+"""Env specs as JSON, and today's envs as the specs of format version 1 described them."""
 
 import collections
+import dataclasses
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -31,9 +32,8 @@ def _describe(tree: PyTree) -> Any:
     if type(tree) in (tuple, list):
         return {"tuple": [_describe(item) for item in tree]}
     children = jax.tree.leaves_with_path(tree, is_leaf=lambda node: node is not tree)
-    if isinstance(tree, Mapping):
-        return {"dict": {pytrees.path_name(path): _describe(child) for path, child in children}}
-    return {"record": {pytrees.path_name(path): _describe(child) for path, child in children}}
+    kind = "dict" if isinstance(tree, Mapping) else "record"
+    return {kind: {pytrees.path_name(path): _describe(child) for path, child in children}}
 
 
 def _rebuild(node: Any) -> PyTree:
@@ -59,14 +59,12 @@ def _rebuild(node: Any) -> PyTree:
 
 
 def spec_to_json(spec: EnvSpec) -> dict[str, Any]:
-    """An env's spec as plain data."""
-    own = spec.native_observation
+    """Returns an env's spec as plain data."""
+    native = spec.native_observation._asdict() if spec.native_observation else {}
     optional = {
         "action_axes": list(spec.action_axes),
         "image_layouts": [] if spec.image_layouts == () else list(spaces.image_layouts(spec)),
-        "native_observation": _describe(
-            own and {name: x for name, x in own._asdict().items() if x is not None}
-        ),
+        "native_observation": _describe({n: x for n, x in native.items() if x is not None} or None),
         "native_action": _describe(spec.native_action),
     }
     return {
@@ -79,44 +77,38 @@ def spec_to_json(spec: EnvSpec) -> dict[str, Any]:
 
 def spec_from_json(data: Mapping[str, Any]) -> EnvSpec:
     """The inverse of `spec_to_json`. Features of a user's own class come back as named tuples."""
-    own = _rebuild(data.get("native_observation"))
+    native = _rebuild(data.get("native_observation"))
     return EnvSpec(
         Observation(_rebuild(data["features"]), _rebuild(data["action_mask"])),
         _rebuild(data["action"]),
         data["joint_mask"],
         action_axes=tuple(data.get("action_axes", ())),
         image_layouts=tuple(data.get("image_layouts", ())),
-        native_observation=own and Observation(**own),
+        native_observation=native and Observation(**native),
         native_action=_rebuild(data.get("native_action")),
     )
 
 
+@dataclasses.dataclass(frozen=True)
 class _WithoutMasks:
-    """A `HostEnv`'s `open`, for pools that show no mask. It equals any other of the same env."""
+    """A `HostEnv`'s `open`, for pools that show no mask. Two are equal if their envs are."""
 
-    def __init__(self, env: HostEnv) -> None:
-        self._open = env.open
+    open: Callable[[np.ndarray, int], Pool]
 
     def __call__(self, keys: np.ndarray, threads: int) -> Pool:
-        pool = self._open(keys, threads)
+        pool = self.open(keys, threads)
 
         def step(*arguments: Any) -> PoolStep:
-            one = pool.step(*arguments)
-            obs, next_obs = Observation(one.obs.features), Observation(one.next_obs.features)
-            return one._replace(obs=obs, next_obs=next_obs)
+            result = pool.step(*arguments)
+            obs, next_obs = Observation(result.obs.features), Observation(result.next_obs.features)
+            return result._replace(obs=obs, next_obs=next_obs)
 
         return Pool(Observation(pool.obs.features), step, pool.close)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _WithoutMasks) and other._open == self._open
 
-    def __hash__(self) -> int:
-        return hash(self._open)
-
-
-def _arrays(spec: EnvSpec) -> dict[str, Any]:
-    leaves = pytrees.by_name(spec.observation.features)
-    return {name: (leaf.shape, leaf.dtype) for name, leaf in leaves.items()}
+def layout(tree: PyTree) -> dict[str, Any]:
+    """Returns the shape and dtype of each array in a tree of specs, by name."""
+    return {name: (leaf.shape, leaf.dtype) for name, leaf in pytrees.by_name(tree).items()}
 
 
 def as_trained(env: Env | HostEnv, saved: Mapping[str, Any]) -> Env | HostEnv:
@@ -124,28 +116,23 @@ def as_trained(env: Env | HostEnv, saved: Mapping[str, Any]) -> Env | HostEnv:
 
     With a later spec, or one that has other arrays, the env is returned as it is.
     """
-    trained = spec_from_json(saved)
-    if "image_layouts" in saved or _arrays(trained) != _arrays(env.spec):
-        return env
     features, mask = env.spec.observation
-    leaves = jax.tree.leaves(trained.observation.features)
-    spec = env.spec._replace(
-        observation=Observation(jax.tree.unflatten(jax.tree.structure(features), leaves), mask),
-        image_layouts=(),
-        native_observation=None,
-        native_action=None,
-    )
-    return env._replace(spec=spec)
+    saved_features = spec_from_json(saved).observation.features
+    if "image_layouts" in saved or layout(saved_features) != layout(features):
+        return env
+    features = jax.tree.unflatten(jax.tree.structure(features), jax.tree.leaves(saved_features))
+    spec = env.spec._replace(observation=Observation(features, mask), image_layouts=())
+    return env._replace(spec=spec._replace(native_observation=None, native_action=None))
 
 
 def missed_mask(env: Env | HostEnv, saved: Mapping[str, Any]) -> bool:
-    """Whether a simulator has a mask that a saved spec of version 1 lacks."""
+    """Returns whether a simulator has a mask that a saved spec of version 1 lacks."""
     was_missed = "image_layouts" not in saved and saved["action_mask"] is None
     return was_missed and isinstance(env, HostEnv) and env.spec.observation.action_mask is not None
 
 
 def to_resume(env: Env | HostEnv, saved: Mapping[str, Any]) -> Env | HostEnv:
-    """As `as_trained`, and without a mask for which a checkpoint has no place."""
+    """As `as_trained`, and without a mask that the checkpoints have no place for."""
     env = as_trained(env, saved)
     if not missed_mask(env, saved):
         return env
@@ -155,4 +142,4 @@ def to_resume(env: Env | HostEnv, saved: Mapping[str, Any]) -> Env | HostEnv:
         stacklevel=2,
     )
     spec = env.spec._replace(observation=Observation(env.spec.observation[0]), joint_mask=False)
-    return env._replace(spec=spec, open=_WithoutMasks(env))
+    return env._replace(spec=spec, open=_WithoutMasks(env.open))

@@ -1,9 +1,8 @@
-"""The saved policies of a group: a file for each step and each stretch of its rows."""
+"""Policy params as safetensors files: the snapshots of a group, and one run's policy alone."""
 
 import bisect
 import hashlib
 import itertools
-import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -22,11 +21,12 @@ from shoal.blocks.types import PyTree
 
 FOLDER = "policies"
 
+_METADATA_KEY = "shoal"
 _NAME = re.compile(r"step-([0-9]+)\.rows-([0-9]+)-([0-9]+)\.safetensors")
 
 
 class SnapshotFiles:
-    """Reads and writes one group's files. It knows those that were there when it was made."""
+    """One group's snapshots: a file for each step and range of rows. The folder is listed once."""
 
     def __init__(self, root: Path, group: int, fingerprint: str) -> None:
         self._folder = root / FOLDER / f"group-{group}"
@@ -44,11 +44,11 @@ class SnapshotFiles:
         return self._owner | {"step": step, "start": rows.start, "stop": rows.stop}
 
     def steps(self, row: int) -> list[int]:
-        """The steps at which a row has snapshots, in order."""
+        """Returns the steps at which a row has snapshots, in order."""
         return sorted(itertools.chain(*(s for rows, s in self._steps.items() if row in rows)))
 
     def write(self, step: int, start: int, params: Iterable[PyTree]) -> list[Path]:
-        """Saves the policy params of the rows from `start` on. Gives the files, not yet synced."""
+        """Saves the policy params of the rows from `start` on. Returns the files, unsynced."""
         self._folder.mkdir(parents=True, exist_ok=True)
         written = []
         for rows, arrays in pytrees.stack_in_pieces(start, map(pytrees.by_name, params)):
@@ -60,7 +60,7 @@ class SnapshotFiles:
         return written
 
     def read(self, step: int, wanted: Iterable[int], template: PyTree) -> Iterator[PyTree]:
-        """The params of each wanted row, in the template's structure. One file is held at once."""
+        """Yields each wanted row's params, in the template's structure, one file at a time."""
         having = [rows for rows, steps in self._steps.items() if step in steps]
         rows, held = range(0), None
         for row in wanted:
@@ -81,27 +81,21 @@ class SnapshotFiles:
     def roll_back(self, last_steps: Sequence[int]) -> None:
         """Deletes each row's snapshots from after its last step, and any half-written files."""
         for rows, steps in list(self._steps.items()):
-            earliest = min(last_steps[rows.start : rows.stop], default=math.inf)
-            while steps and steps[-1] > earliest:
+            ends = dict(zip(rows, last_steps[rows.start : rows.stop], strict=False))
+            while steps and any(end < steps[-1] for end in ends.values()):
                 step = steps.pop()
-                self._keep(
-                    step, rows, [last >= step for last in last_steps[rows.start : rows.stop]]
-                )
+                self._delete(step, rows, {row for row, end in ends.items() if end >= step})
         files.remove_partial(self._folder)
 
-    def _keep(self, step: int, rows: range, kept: list[bool]) -> None:
-        """Deletes a file, once those of its rows that are kept have files of their own."""
-        for is_kept, alike in itertools.groupby(range(len(kept)), kept.__getitem__):
+    def _delete(self, step: int, rows: range, kept: set[int]) -> None:
+        """Deletes a file, after writing its rows that are kept to files of their own."""
+        for is_kept, (first, *rest) in itertools.groupby(rows, kept.__contains__):
             if is_kept:
-                indices = list(alike)
                 arrays = read_arrays(self.path(step, rows), _ArrayFile, "a snapshot")[1]
-                own = (trees.take(arrays, np.s_[i, ...]) for i in indices)
-                for path in self.write(step, rows[indices[0]], own):
+                params = (trees.take(arrays, np.s_[r - rows.start, ...]) for r in (first, *rest))
+                for path in self.write(step, first, params):
                     files.fsync(path)
         self.path(step, rows).unlink()
-
-
-_METADATA_KEY = "shoal"
 
 
 def _digest(arrays: Arrays) -> str:
@@ -112,7 +106,7 @@ def _digest(arrays: Arrays) -> str:
 
 
 def to_bytes(tree: PyTree, description: Mapping[str, Any]) -> bytes:
-    """A safetensors file with an entry for each leaf, and a description in its metadata."""
+    """Encodes a safetensors file with an entry for each leaf. Its metadata is the description."""
     # safetensors would silently scramble an array that is not in C order.
     arrays = {name: np.asarray(leaf, order="C") for name, leaf in pytrees.by_name(tree).items()}
     whole = {"format_version": schema.FORMAT_VERSION, **description, "sha256": _digest(arrays)}
@@ -120,7 +114,7 @@ def to_bytes(tree: PyTree, description: Mapping[str, Any]) -> bytes:
 
 
 def read_arrays(path: Path, form: Any, kind: str) -> tuple[dict[str, Any], Arrays]:
-    """The description and the arrays of such a file, if it is whole and is of this kind."""
+    """Returns the description and arrays that `to_bytes` encoded, if the file is intact."""
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
     try:
@@ -154,13 +148,13 @@ def _identity(description: Mapping[str, Any]) -> Any:
 
 
 def encode_policy(description: Mapping[str, Any], params: PyTree) -> bytes:
-    """One run's policy params, with their description in the file's metadata."""
+    """Encodes one run's policy params, with their description in the file's metadata."""
     fingerprint = schema.fingerprint(_identity(description))
     return to_bytes(params, {**description, "fingerprint": fingerprint})
 
 
 def read_policy(path: files.PathLike) -> tuple[Path, dict[str, Any], dict[str, np.ndarray]]:
-    """The path, the description and the arrays of such a file."""
+    """Returns the path, description and arrays of a file that `encode_policy` encoded."""
     source = Path(path).expanduser()
     if source.is_dir():
         raise InputError(f"{source} is a directory. Open a run directory with experiment.load.")

@@ -1,4 +1,4 @@
-"""Reading a run directory."""
+"""Reading a run directory: its tables and its snapshots, checked for damage."""
 
 import functools
 import io
@@ -20,20 +20,33 @@ from shoal.blocks.types import PyTree
 if TYPE_CHECKING:
     import pandas as pd
 
-_STATUSES = ("running", "ok", "diverged")
 _MEANS = ("return", "length", "eval_return", "train_return")
 
 
 def mean_returns(episodes: "pd.DataFrame") -> "pd.Series":
-    """The mean return by run and step, which is NaN if any episode's is."""
+    """Returns the mean return by run and step, which is NaN if any episode's is."""
     returns = episodes.astype({"return": float}).groupby(["run", "step"])["return"]
     return returns.mean().where(returns.count() == returns.size())
 
 
+def lowest_on_task(episodes: "pd.DataFrame", others: "pd.Series", tasks: "pd.Series") -> Any:
+    """Returns what each run counts as if it diverges: the lowest finite return on its task.
+
+    Args:
+      episodes: rows like those of eval.csv, whose means by run and step count.
+      others: more returns that count, indexed by run.
+      tasks: the task of each run, indexed by run, as the result is.
+    """
+    import pandas as pd
+
+    returns = pd.concat([mean_returns(episodes).droplevel("step"), others])
+    lowest = returns[np.isfinite(returns)].groupby(level=0).min().reindex(tasks.index)
+    return lowest.groupby(tasks).transform("min")
+
+
 def describe_cuts(episodes: "pd.DataFrame") -> list[str]:
-    """A line about the evaluation episodes that a cap cut short, if any were."""
-    cut = episodes[episodes["cut"] == 1]
-    if cut.empty:
+    """Returns a line about the evaluation episodes that were cut short, if any were."""
+    if (cut := episodes[episodes["cut"] == 1]).empty:
         return []
     return [
         f"{len(cut):,} of {len(episodes):,} evaluation episodes were cut at "
@@ -42,7 +55,7 @@ def describe_cuts(episodes: "pd.DataFrame") -> list[str]:
 
 
 class Reader:
-    """The files of a run directory, and the user's own code that goes with them."""
+    """The files of a run directory, and the user's own code. The arguments are `load`'s."""
 
     def __init__(
         self,
@@ -52,13 +65,13 @@ class Reader:
         network: Any = None,
         evaluations: files.PathLike | None = None,
     ) -> None:
-        self.path = Path(path).expanduser()
-        # The user may change directory before a policy is asked for.
-        self._root = self.path.absolute()
+        self.path, self.other_evaluations = Path(path).expanduser(), evaluations
         self.agent, self.env, self.network = agent, env, network
-        self.other_evaluations = evaluations
-        self._snapshots: dict[int, SnapshotFiles] = {}
+        self._root = self.path.absolute()  # The user may change directory later.
         self.manifest = manifests.read(self.path)
+
+    def _damaged(self, name: files.PathLike, why: str) -> InputError:
+        return InputError(f"{self.path / name} is damaged: {why}.")
 
     def _read(self, name: files.PathLike, columns: tuple[str, ...]) -> "pd.DataFrame":
         import pandas as pd
@@ -74,30 +87,28 @@ class Reader:
         except (OSError, ValueError) as error:
             raise InputError(f"{self.path / name} cannot be read: {error}") from None
         if missing := [column for column in columns if column not in table]:
-            raise InputError(f"{self.path / name} is damaged: it lacks {', '.join(missing)}.")
+            raise self._damaged(name, f"it lacks {', '.join(missing)}")
         for column in columns if len(table) else ():
             kinds = "O" if column == "status" else "if" if column in _MEANS else "i"
             if table[column].dtype.kind not in kinds:
-                raise InputError(
-                    f"{self.path / name} is damaged: a cell under {column} is missing or wrong."
-                )
+                raise self._damaged(name, f"a cell under {column} is missing or wrong")
         csv_logs.warn_if_short(self.path / name, len(table), self.manifest["rows"].get(name, 0))
         return table
 
     @functools.cached_property
     def table(self) -> "pd.DataFrame":
-        """runs.csv."""
+        """runs.csv, indexed by run."""
         table = self._read(writer.RUNS, ("run", "seed", *writer.UNFINISHED, "configuration"))
         expected = len(self.manifest["configurations"]) * self.manifest["seeds"]
         if sorted(table["run"]) != list(range(expected)):
-            raise InputError(f"{self.path / writer.RUNS} is damaged: it needs {expected} runs.")
-        for status in set(table["status"]) - set(_STATUSES):
-            raise InputError(f"{self.path / writer.RUNS} is damaged: {status!r} is no status.")
+            raise self._damaged(writer.RUNS, f"it needs {expected} runs")
+        for status in set(table["status"]) - {"running", "ok", "diverged"}:
+            raise self._damaged(writer.RUNS, f"{status!r} is not a status")
         table = table.sort_values("run", ignore_index=True)
         # CSV cannot tell the sizes 64 from the number, or the text "NA" from a gap.
         settings = [self.settings(run) for run in range(expected)]
         for name in self.manifest["varying"]:
-            values = (one[name] for one in settings)
+            values = (chosen[name] for chosen in settings)
             table[name] = [parsing.text(v) if isinstance(v, tuple) else v for v in values]
         if self.other_evaluations:
             self._check_other_evaluations(table)
@@ -118,10 +129,9 @@ class Reader:
         counts = episodes.groupby(["run", "step"]).size()
         if "rows" in episodes:
             if episodes["rows"].dtype.kind != "i" or len(episodes) < episodes["rows"].max():
-                raise self._cut_short(
-                    name, f"it has {len(episodes):,} rows, and its column rows says more"
-                )
-        # Format version 1 had no such column, whichever runs and episodes were played.
+                why = f"it has {len(episodes):,} rows, and its column rows says more"
+                raise self._cut_short(name, why)
+        # Format version 1 had no such column, whichever runs and episodes were evaluated.
         elif "migrated" not in self.manifest:
             expected = max(self.manifest["eval_episodes"], 1)
             for run in table[table["status"] == "ok"].itertuples():
@@ -142,35 +152,23 @@ class Reader:
     @functools.cached_property
     def tasks(self) -> "pd.Series":
         """Each run's task, as the text of the `env.NAME` values that differ among the runs."""
-        table = self.table
-        values = table[[name for name in self.manifest["varying"] if name.startswith(ENV)]]
+        names = [name for name in self.manifest["varying"] if name.startswith(ENV)]
         if self.other_evaluations:
-            # A later evaluation may have played runs of several tasks on the same one.
-            played = self.evaluations
-            same = [
-                n for n in values if (played[n].nunique() == 1 if n in played else "env" in played)
-            ]
-            values = values.drop(columns=same)
-        records = values.to_dict("records") if values.columns.size else [{}] * len(table)
-        return table.assign(task=[parsing.label(record) for record in records])["task"]
+            # A later evaluation may have put runs of several tasks on the same one.
+            new, same_env = self.evaluations, "env" not in self.evaluations
+            names = [n for n in names if (new[n].nunique() != 1 if n in new else same_env)]
+        records = self.table[names].to_dict("records") or [{}] * len(self.table)
+        return self.table.assign(task=[*map(parsing.label, records)])["task"]
 
     @functools.cached_property
     def lowest_returns(self) -> "pd.Series":
-        """What each run counts as if it diverges: the lowest mean return seen on its task.
-
-        Training returns are included, since they begin with those of an untrained policy.
-        """
-        import pandas as pd
-
-        table, training = self.table, self.training.set_index("run")["return"].astype(float)
-        finished = training[training.index.isin(table["run"][table["status"] == "ok"])]
-        seen = pd.concat([mean_returns(self.evaluations).droplevel("step"), finished])
-        lowest = seen[np.isfinite(seen)].groupby(level=0).min().reindex(table["run"].to_numpy())
-        return lowest.groupby(self.tasks).transform("min")
+        """As `lowest_on_task`. Training returns count, as they begin with an untrained policy."""
+        finished = self.training["run"].map(self.table["status"]) == "ok"
+        training = self.training[finished].set_index("run")["return"].astype(float)
+        return lowest_on_task(self.evaluations, training, self.tasks)
 
     @functools.cached_property
     def statuses(self) -> list[str]:
-        """Each run's status."""
         return self.table["status"].tolist()
 
     @functools.cached_property
@@ -184,7 +182,7 @@ class Reader:
 
     @functools.cached_property
     def evaluations(self) -> "pd.DataFrame":
-        """eval.csv."""
+        """eval.csv, or the file that was given in its place."""
         if self.other_evaluations and not (self._root / self.other_evaluations).exists():
             raise InputError(
                 f"{self.path} has no {self.other_evaluations}. A file of evaluations is looked for "
@@ -193,80 +191,64 @@ class Reader:
             )
         table = self._read(self.other_evaluations or writer.EVAL, writer.EVAL_COLUMNS)
         if "diverged" in table:
-            # Such a return only stands for a divergence, and the floor depends on what is compared.
+            # Such a return only stands for divergence, whose value depends on what is compared.
             table["return"] = table["return"].mask(table["diverged"] == 1)
         return table.sort_values(["run", "step", "episode"])
 
-    def _configuration(self, run: int) -> dict[str, Any]:
-        return self.manifest["configurations"][run // self.manifest["seeds"]]
-
     def settings(self, run: int) -> dict[str, Any]:
-        """Every setting of a run."""
         return manifests.settings(self.manifest, run // self.manifest["seeds"])
 
-    @functools.cached_property
-    def slots(self) -> list[tuple[int, int]]:
-        """For each run, its group, and its row in that group's snapshots."""
-        filled, slots = [0] * len(self.manifest["groups"]), []
-        for run in range(len(self.table)):
-            group = self._configuration(run)["group"]
-            slots.append((group, filled[group]))
-            filled[group] += 1
-        return slots
+    def group(self, run: int) -> int:
+        return self.manifest["configurations"][run // self.manifest["seeds"]]["group"]
 
     @functools.cached_property
-    def _sound_manifest(self) -> dict[str, Any]:
+    def _rows(self) -> list[int]:
+        """Each run's position in its group."""
+        return self.table.groupby(self.group).cumcount().tolist()
+
+    @functools.cached_property
+    def _files(self) -> list[SnapshotFiles]:
+        groups = range(len(self.manifest["groups"]))
+        return [SnapshotFiles(self._root, group, self.manifest["fingerprint"]) for group in groups]
+
+    @functools.cached_property
+    def _shared_description(self) -> dict[str, Any]:
         manifests.check_unchanged(self.manifest, self.path)
-        return self.manifest
+        return {name: self.manifest[name] for name in ("agent", "env", "own_parts", "jax_modes")}
 
     def describe(self, run: int, step: int | None = None) -> dict[str, Any]:
-        """The plain data from which a run's agent can be rebuilt, and which run and step it is."""
-        keys = ("agent", "env", "own_parts", "jax_modes")
-        names = {name: self._sound_manifest[name] for name in keys}
-        spec = self.manifest["groups"][self.slots[run][0]]["spec"]
+        """Returns which run and step this is, and the plain data that rebuilds its agent."""
         origin = {"run": run, "seed": int(self.table["seed"][run]), "step": step}
-        return names | origin | {"settings": self.settings(run), "spec": spec}
-
-    def _of_group(self, group: int) -> SnapshotFiles:
-        if group not in self._snapshots:
-            self._snapshots[group] = SnapshotFiles(self._root, group, self.manifest["fingerprint"])
-        return self._snapshots[group]
+        shared, spec = self._shared_description, self.manifest["groups"][self.group(run)]["spec"]
+        return shared | origin | {"settings": self.settings(run), "spec": spec}
 
     def snapshot_steps(self, run: int) -> list[int]:
-        """The steps at which a run's policy was saved."""
-        group, row = self.slots[run]
-        return self._of_group(group).steps(row)
+        return self._files[self.group(run)].steps(self._rows[run])
 
     def find_step(self, run: int, step: Any) -> int:
-        """The step of a run's snapshot: the given one if there is such, or by default the last."""
-        saved = self.snapshot_steps(run)
-        if step is None and self.statuses[run] == "ok" and saved[-1:] != [self._steps[run]]:
-            raise InputError(f"{self.path} is damaged: the final policy of run {run} is missing.")
+        """Returns `step` if a run has a snapshot there, or its last snapshot's step for None."""
+        saved, status = self.snapshot_steps(run), self.statuses[run]
+        if step is None and status == "ok" and saved[-1:] != [self._steps[run]]:
+            raise self._damaged("", f"the final policy of run {run} is missing")
         if not saved:
-            status = self.statuses[run]
             raise InputError(f"Run {run} of {self.path} has no saved policy. Its status: {status}.")
         wanted = saved[-1] if step is None else parsing.count("step", step)
         if wanted not in saved:
             nearest = sorted(sorted(saved, key=lambda known: abs(known - wanted))[:4])
-            raise InputError(
-                f"Run {run} has no snapshot at step {wanted}. The nearest are at "
-                f"{', '.join(map(str, nearest))}."
-            )
+            hint = f"The nearest are at {', '.join(map(str, nearest))}."
+            raise InputError(f"Run {run} has no snapshot at step {wanted}. {hint}")
         return wanted
 
     def warn_if_unfinished(self, runs: Sequence[int], step: int) -> None:
         """Warns that the last snapshot of runs that were stopped is not a final policy."""
         if stopped := [run for run in runs if self.statuses[run] == "running"]:
-            warnings.warn(
-                f"Runs {stopped} did not finish. Their last snapshot is from step {step:,}.",
-                stacklevel=3,
-            )
+            text = f"Runs {stopped} did not finish. Their last snapshot is from step {step:,}."
+            warnings.warn(text, stacklevel=4)
 
-    def diverged_by(self, run: int, step: int) -> bool:
-        """Whether a run's weights had gone non-finite by a step."""
+    def diverged_by(self, run: int, step: float) -> bool:
+        """Returns whether a run's weights were no longer finite by a step."""
         return self.statuses[run] == "diverged" and self._steps[run] <= step
 
     def params(self, runs: Sequence[int], step: int, template: PyTree) -> Iterator[PyTree]:
-        """The policy params of each of some runs of one group."""
-        rows = (self.slots[run][1] for run in runs)
-        return self._of_group(self.slots[runs[0]][0]).read(step, rows, template)
+        """Yields the policy params of some runs of one group."""
+        return self._files[self.group(runs[0])].read(step, (self._rows[r] for r in runs), template)

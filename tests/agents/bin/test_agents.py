@@ -43,8 +43,7 @@ def test_an_agent_is_swept_evaluated_exported_and_loaded(agent, kind):
     )
     assert pd.read_csv("again.csv")["return"].mean() == pytest.approx(runs[3].eval_return)
     np.testing.assert_allclose(experiment.load_policy("p.safetensors")([1.0]), 2, atol=0.1)
-    drawn = runs.policy()([1.0], key=jax.random.key(0))
-    assert len(drawn) == 4
+    assert len(runs.policy()([1.0], key=jax.random.key(0))) == 4
 
 
 def test_the_warm_ups_metrics_are_missing_and_do_not_dilute_a_row():
@@ -56,9 +55,9 @@ def test_the_warm_ups_metrics_are_missing_and_do_not_dilute_a_row():
         assert runs.table["status"].tolist() == ["ok"]
         return pd.read_csv(runs.path / "train.csv")
 
-    each, whole = rows(16), rows(64)
-    assert each["loss"].isna().tolist() == [True, True, True, False]
-    assert whole["loss"].tolist() == each["loss"].tolist()[-1:]
+    separate, whole = rows(16), rows(64)
+    assert separate["loss"].isna().tolist() == [True, True, True, False]
+    assert whole["loss"].tolist() == separate["loss"].tolist()[-1:]
 
 
 @pytest.mark.parametrize(

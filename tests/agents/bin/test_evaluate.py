@@ -1,12 +1,18 @@
+import shutil
+from pathlib import Path
+
 import jax
+import numpy as np
 import pandas as pd
 import pytest
-from commands import LINEAR_FLAGS, run, train_linear
+from commands import LINEAR_FLAGS, SAVED, run, train_linear
 from PIL import Image
+from safetensors.numpy import load_file
 
 from shoal.agents import experiment
 
 pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
+CARTPOLE = SAVED / "version-2/run"
 
 
 @pytest.fixture(scope="module")
@@ -24,13 +30,13 @@ def path(tmp_path_factory):
 def test_with_no_flags_it_repeats_the_final_evaluation(path, tmp_path, capsys):
     assert run("evaluate", path, *LINEAR_FLAGS, "--out=again.csv") == 0
     again = pd.read_csv("again.csv")
-    played = again.query("diverged == 0").drop(columns="diverged").reset_index(drop=True)
-    assert played.equals(pd.read_csv(path / "eval.csv"))
+    finite = again.query("diverged == 0").drop(columns="diverged").reset_index(drop=True)
+    assert finite.equals(pd.read_csv(path / "eval.csv"))
     assert "A diverged run counts as the lowest" in capsys.readouterr().out
-    # Run 3 played shorter episodes, which are another task, so its returns are no floor for run 2.
+    # Run 3 has shorter episodes, which are another task, so its returns do not count for run 2.
     lowest = min(
         pd.read_csv(path / "train.csv").query("run < 2")["return"].min(),
-        played["return"][:3].mean(),
+        finite["return"][:3].mean(),
     )
     assert again.query("run == 2")["return"].tolist() == pytest.approx([lowest] * 3)
     result = experiment.report(path, evaluations=tmp_path / "again.csv", resamples=2)
@@ -76,22 +82,23 @@ def test_an_artifact_samples_if_training_was_evaluated_so(path, tmp_path):
 
 
 def test_the_best_policy_is_exported():
-    path = train_linear(sweep={"weight": [1, 3, 2]}).path
-    assert (
-        run("evaluate", path, LINEAR_FLAGS[0], "--eval_episodes=0", "--export=p.safetensors") == 0
-    )
-    assert experiment.load_policy("p.safetensors", agent="import:linear_agent")([2]) == 6
+    table = shutil.copytree(CARTPOLE, Path("run")) / "runs.csv"
+    pd.read_csv(table).assign(eval_return=[9, 10, 11, 12]).to_csv(table, index=False)
+    assert run("evaluate", "run", "--eval_episodes=0", "--export=p.safetensors") == 0
+    # Runs 2 and 3 did not finish.
+    snapshot = load_file("run/policies/group-0/step-128.rows-0-1.safetensors")
+    np.testing.assert_equal(load_file("p.safetensors"), {n: x[1] for n, x in snapshot.items()})
 
 
 def test_a_video_shows_the_first_evaluation_episode(tmp_path):
-    runs = train_linear(env="gymnax:CartPole-v1", settings={"env.force_mag": 30})
-    assert run("evaluate", runs.path, LINEAR_FLAGS[0], "--video=a.gif", "--export=p.jax") == 0
+    flags = "--set=env.force_mag=30 --eval_episodes=1 --video=a.gif --export=p.jax --out=a.csv"
+    assert run("evaluate", CARTPOLE, *flags.split()) == 0
     with Image.open("a.gif") as video:
         seconds = 0
         for frame in range(video.n_frames):
             video.seek(frame)
             seconds += video.info["duration"] / 1000
-    assert seconds == pytest.approx(0.02 * runs.evaluations["length"][0] + 1)
+    assert seconds == pytest.approx(0.02 * pd.read_csv("a.csv")["length"][0] + 1)
     assert (tmp_path / "p.jax").stat().st_size
 
 
@@ -106,19 +113,22 @@ def test_a_video_shows_the_first_evaluation_episode(tmp_path):
         ("--env=toy:constant", "was trained on"),
         ("--eval_episodes=0", "nothing to evaluate"),
         ("--export=p.jax", "--runs=1 for env.length=4; --runs=3 for env.length=2"),
-        ("--runs=0 --video=a.gif --out=a.csv", "cannot be drawn"),
-        ("--video=a.mp4", "must end in .gif"),
+        ("--runs=0 --video=a.gif --out=a.csv", "cannot be rendered"),
+        ("--runs=0 --video=a.mp4", "must end in .gif"),
         ("--export=p.pkl", "must end in .safetensors"),
         ("--export=p.jax --runs=all", "take one policy"),
         ("--export=p.jax --runs=2 --eval_episodes=0", "diverged"),
         ("--out=.", "already exists"),
+        ("--runs=0 --out=p.jax --export=./p.jax", "must name different files"),
+        ("--runs=0 --export=p.jax --eval_episodes=0 --set=env.scale=2", "--set changes the env"),
+        ("--runs=0 --export=p.jax --eval_episodes=0 --eval_actions=best", "greedy"),
     ],
 )
 def test_a_mistake_gets_a_short_message_and_nothing_is_written(
     path, flags, message, capsys, tmp_path
 ):
-    own = LINEAR_FLAGS[:1] if "--env=" in flags else LINEAR_FLAGS
-    assert run("evaluate", path, *own, *flags.split()) == 2
+    names = LINEAR_FLAGS[:1] if "--env=" in flags else LINEAR_FLAGS
+    assert run("evaluate", path, *names, *flags.split()) == 2
     printed = capsys.readouterr()
     assert message in printed.err
     assert (printed.out, list(tmp_path.iterdir())) == ("", [])

@@ -7,15 +7,15 @@ from commands import run
 
 from shoal.agents.bin import flagfiles
 from shoal.agents.bin.command import Command
+from shoal.agents.experiment import InputError, RunOptions
 from shoal.agents.experiment.common import parsing
-from shoal.blocks.errors import InputError
 
 CLEAN = "--seeds=4\n--set=a=-1\n--resume\n--out=C:\\my runs\\été #2\n"
 QUOTED = CLEAN.replace("C:", '"C:').replace("#2", '#2"')
 
 
 def parse(*arguments, only_flags=True, **texts):
-    """What a command gets from some arguments, once each of some files holds its text."""
+    """Writes each of `texts` to the file of its name, and parses the arguments."""
     for name, text in texts.items():
         Path(name).write_bytes(text.encode())
     command = Command("shoal-train", "", only_flags)
@@ -82,6 +82,8 @@ def test_a_flagfile_is_read_however_it_was_written(text):
         ("--out=a seeds=8", "unclear where the value of --out ends"),
         ("--out=my\\ runs", "unclear where the value of --out ends"),
         ("--out='Bob", "f, line 2: No closing quotation"),
+        ("--out=bob's/'my runs'", "unclear which quotes"),
+        ("--out='Bob's'", "No closing quotation"),
         ("shoal-train --out=Bob's", "f, line 2: No closing quotation"),
         ("--out=bob's/$x/ann's", "needs a shell"),
         ("--out\n--seeds=8", "--out has no value, in f, line 2"),
@@ -89,7 +91,7 @@ def test_a_flagfile_is_read_however_it_was_written(text):
         ("--flagfile=f", "The flagfile f includes itself"),
     ],
 )
-def test_what_is_no_flag_is_refused_with_its_line(line, message):
+def test_what_is_not_a_flag_is_refused_with_its_line(line, message):
     with pytest.raises(InputError, match=message):
         parse("--flagfile=f", "a", f=f"# Flags\n{line}\n")
 
@@ -103,9 +105,9 @@ def test_a_quote_inside_a_word_is_text_except_in_a_script(out):
 @pytest.mark.parametrize("start", ["", "shoal-train "])
 def test_any_text_that_is_written_is_read_back(start):
     letters = [*"an1é'\"'\" \\$#`^;&|<>=-/{(\t\n\r\0\x0b\x85\xa0\u2028\ufeff\udc80😀", "--", " #"]
-    chance = random.Random(0)
+    rng = random.Random(0)
     texts = ["bob's $x #a"]
-    texts += ["".join(chance.choices(letters, k=chance.randint(0, 7))) for _ in range(3000)]
+    texts += ["".join(rng.choices(letters, k=rng.randint(0, 7))) for _ in range(3000)]
     lines = "".join(f"--scores={parsing.quoted(text)}\n" for text in texts)
     assert parse("--flagfile=f", f=start + lines) == {"scores": texts}
 
@@ -123,23 +125,52 @@ def test_a_directory_after_a_flag_does_not_become_part_of_its_value():
 
 @pytest.mark.parametrize("takes_others", [False, True])
 def test_no_word_of_any_flagfile_is_lost(takes_others):
-    """Each word has a number of its own. All but the command's name are kept, in their order."""
-    pieces = ["--w{}", "--w{}=w{}", "-w{}", "w{}", "'w{} w{}'", '"w{}"', "=", "\\", "-", "'", "&"]
-    chance, read = random.Random(0), 0
+    """Each word has its own number. All but comments and the command's name are kept, in order."""
+    pieces = {"--w{}": 8, "--w{}=w{}": 8, "w{}": 8, "-w{}": 2, "'w{} w{}'": 2, '"w{}"': 2, "=": 2}
+    pieces |= {"\\": 2, "-": 1, "'": 1, "&": 1, "^": 1, "$'w{}'": 1}
+    # These look like a comment or the command's name, and are not.
+    pieces |= {
+        "w{} #1w{}": 1,
+        "w{}#w{}": 1,
+        ' "w{} #w{}"': 1,
+    }
+    pieces |= {"w{}//w{}": 1, "--w{}=w{}/shoal-train": 2}
+    gaps = [" ", " ", "\t", "\n", " \\\n", "", " # comment\n", "\n// comment\n"]
+    rng, read = random.Random(0), 0
     for _ in range(400):
-        some = chance.choices(pieces, [8, 8, 2, 8, 2, 2, 2, 2, 1, 1, 1], k=chance.randint(1, 6))
-        form = "".join(one + chance.choice([" ", " ", "\t", "\n", " \\\n", ""]) for one in some)
-        text = chance.choice(["", "shoal-train "]) + form.format(*range(12))
+        chosen = rng.choices([*pieces], [*pieces.values()], k=rng.randint(1, 6))
+        template = "".join(piece + rng.choice(gaps) for piece in chosen)
+        text = rng.choice(["", "shoal-train "]) + template.format(*range(12))
         Path("f").write_text(text)
         try:
             typed = [flagfiles.Argument("--flagfile=f")]
-            found = [one.text for one in flagfiles.expand(typed, "shoal-train", takes_others)]
+            found = " ".join(a.text for a in flagfiles.expand(typed, "shoal-train", takes_others))
         except InputError as error:
             assert str(error).startswith("f, line ")
             continue
         read += 1
-        assert re.findall(r"w\d+", " ".join(found)) == re.findall(r"w\d+", text), text
+        assert re.findall(r"w\d+", found) == re.findall(r"w\d+", text), text
     assert read > 250
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
+def test_a_flagfile_in_another_encoding_or_a_missing_one_is_refused(encoding):
+    Path("f").write_text("--out=é", encoding)
+    with pytest.raises(InputError, match="not UTF-8"):
+        parse("--flagfile=f")
+    with pytest.raises(InputError, match="Cannot read missing"):
+        parse("--flagfile=missing")
+
+
+def test_flags_follow_from_declared_options():
+    command = Command("shoal-train", "")
+    command.options(RunOptions.describe())
+    command._parse(["--steps=8", "--env=", "--set=a=1", "--set=b = 2", "--tensorboard"])
+    assert command.given() == {"steps": "8", "settings": {"a": "1", "b": "2"}, "tensorboard": True}
+    shown = " ".join(command.help().split())
+    assert "whole iterations. Required. --seeds=N" in shown
+    assert "gets. Default: 1. --first_seed=N" in shown
+    assert "--network" not in shown
 
 
 def test_what_follows_a_flagfile_overrides_it():

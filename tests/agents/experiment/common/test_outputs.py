@@ -56,7 +56,7 @@ def test_a_kill_at_any_point(exists):
         outputs.create_folder(folder, FILES)
 
 
-def test_a_users_file_in_the_place_of_what_a_kill_left_is_kept():
+def test_a_users_file_in_place_of_what_a_kill_left_is_kept():
     for event in itertools.count():
         assert is_killed_at(event, lambda: outputs.create_all(FILES))
         if Path("a.csv").exists():

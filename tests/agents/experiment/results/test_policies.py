@@ -11,16 +11,18 @@ import numpy as np
 import own_envs
 import pytest
 import safetensors
-from commands import LINEAR, train_linear
+from commands import LINEAR, SAVED, contents, train_linear
 
+from shoal import envs
 from shoal.agents import experiment
 from shoal.agents.experiment import InputError
-from shoal.agents.experiment.storage import policy_files
+from shoal.agents.experiment.results import policies, policy_specs
+from shoal.agents.experiment.storage import env_specs, policy_files
 
 pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
 
 KEY, TWO = jax.random.key(0), jnp.array([2.0])
-TINY = {"num_envs": 4, "unroll_length": 8, "num_minibatches": 2}
+TINY = {"num_envs": 4, "unroll_length": 2, "num_minibatches": 1, "num_epochs": 1}
 
 
 @pytest.fixture(scope="module")
@@ -40,13 +42,21 @@ def mixed(tmp_path_factory):
 
 
 def train_ppo(env, out, **options):
-    common = {"steps": 64, "seeds": 2, "eval_episodes": 2, "settings": TINY, "verbose": False}
+    common = {"steps": 8, "eval_episodes": 2, "settings": TINY, "preset": "none", "verbose": False}
     return experiment.train("ppo", env, out=out, **common | options)
 
 
 @pytest.fixture(scope="module")
 def snake(tmp_path_factory):
-    return train_ppo(own_envs.small_snake, tmp_path_factory.mktemp("snake"))
+    """An untrained PPO policy for Snake, which has a mask and features of its own class."""
+    spec = env_specs.spec_to_json(envs.make(own_envs.small_snake).spec)
+    description = {"agent": "ppo", "env": "jumanji:Snake-v1", "own_parts": [], "jax_modes": {}}
+    description |= {"settings": {"hidden_sizes": [4]}, "spec": spec}
+    template = policy_specs.rebuild(description, None, None).template
+    params = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), template)
+    path = tmp_path_factory.mktemp("snake") / "policy"
+    path.write_bytes(policy_files.encode_policy(description, params))
+    return experiment.load_policy(path)
 
 
 def test_a_batch_takes_one_observation_for_all_or_one_for_each(linear):
@@ -117,49 +127,51 @@ def test_a_saved_policy_describes_its_own_run_however_it_was_reached(linear):
 
 
 def test_raw_gymnax_in_a_while_loop_and_a_new_process_with_no_config():
-    runs = train_ppo("gymnax:CartPole-v1", "out", sweep={"hidden_sizes": ["8", "4x4"]})
-    policy, (env, params) = runs.policy(), gymnax.make("CartPole-v1")
+    """The saved directory has two groups of DQN runs, whose networks differ."""
+    path = SAVED / "version-2/run"
+    runs = experiment.load(path)[[0, 2]]
+    policy, (env, params) = runs.policy(step=64), gymnax.make("CartPole-v1")
 
     def advance(carry):
         obs, state, done, lengths = carry
         obs, state, _, ended, cut, _ = jax.vmap(env.step, (None, 0, 0))(KEY, state, policy(obs))
         return obs, state, done | ended | cut, lengths + ~done
 
-    start = *jax.vmap(env.reset)(jnp.stack([KEY] * 4)), jnp.zeros(4, bool), jnp.zeros(4, int)
+    start = *jax.vmap(env.reset)(jnp.stack([KEY] * 2)), jnp.zeros(2, bool), jnp.zeros(2, int)
     *_, lengths = jax.lax.while_loop(lambda carry: ~carry[2].all(), advance, start)
-    for alone, length in zip(policy, lengths, strict=True):
+    for single, length in zip(policy, lengths, strict=True):
         (obs, state), done, steps = env.reset(KEY, params), False, 0
         while not done:
-            obs, state, _, ended, cut, _ = env.step(KEY, state, alone(obs), params)
+            obs, state, _, ended, cut, _ = env.step(KEY, state, single(obs), params)
             done, steps = ended | cut, steps + 1
         assert steps == length
 
-    runs[3].policy().save("policy.safetensors")
-    probes = np.random.default_rng(0).normal(size=(32, 4)).tolist()
+    runs[0].policy().save("policy.safetensors")
+    probes = np.random.default_rng(0).normal(0, 0.1, (64, 4)).tolist()
     program = f"""if True:
         from shoal.agents import experiment
         saved = experiment.load_policy("policy.safetensors")
-        for policy in experiment.load("out")[3].policy(), saved:
+        for policy in experiment.load({str(path)!r})[0].policy(), saved:
             print([int(policy(obs)) for obs in {probes}])"""
     printed = subprocess.check_output([sys.executable, "-c", program], text=True)
-    expected = [int(policy(obs)[3]) for obs in probes]
+    expected = jax.vmap(runs[0].policy())(np.array(probes)).tolist()
     assert set(expected) == {0, 1}
     assert printed.splitlines() == [str(expected)] * 2
 
 
 def test_raw_jumanji_observations_bring_their_mask(snake):
-    env, policy = own_envs.small_snake(), snake[0].policy()
-    _, timestep = env.reset(jax.random.PRNGKey(0))
+    _, timestep = jax.jit(own_envs.small_snake().reset)(jax.random.PRNGKey(0))
+    batch = policies.Policy(snake._parts, 1)[[0, 0]]
     for legal in range(4):
         obs = timestep.observation._replace(action_mask=jnp.arange(4) == legal)
-        assert policy(obs) == legal
-        assert snake.policy()(obs).tolist() == [legal] * 2
+        assert snake(obs) == legal
+        assert batch(obs).tolist() == [legal] * 2
     with pytest.raises(InputError, match="trained with an action mask"):
-        policy(timestep.observation.grid)
+        snake(timestep.observation.grid)
 
 
 def test_artifacts_run_without_shoal(snake, linear, mixed):
-    snake[0].policy().export("snake.jax")
+    snake.export("snake.jax")
     linear[1].policy().export("sampled.jax", sampled=True)
     mixed[1].policy().export("memory.jax")
     program = """if True:
@@ -201,7 +213,7 @@ def test_your_own_network_and_classes_of_features_are_passed_in_again():
         )
 
 
-def test_code_that_a_directory_names_is_never_imported_on_its_say_so(linear):
+def test_code_that_a_directory_names_is_imported_only_if_it_is_given_again(linear):
     runs = experiment.load(linear.path)
     assert runs.best().eval_return == 48
     with pytest.raises(InputError, match="Give it again: --agent=import:linear_agent"):
@@ -220,6 +232,25 @@ def test_saving_takes_one_policy_and_overwrites_nothing(linear, tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["kept"]
 
 
+def test_files_that_are_written_together_appear_at_the_end_or_not_at_all(linear, tmp_path):
+    with pytest.raises(InputError, match="batch of 3"), experiment.write_together("a", "b"):
+        linear[0].policy().save("a")
+        linear.policy().save("b")
+    with experiment.write_together("a", "new/b", "unused"):
+        linear[0].policy().save("a")
+        linear[1].policy().save("new/b")
+        assert not list(tmp_path.iterdir())
+    assert contents(".").keys() == {"a", "new/b"}
+    assert experiment.load_policy("new/b", agent=linear_agent).params["weight"] == 2
+
+
+def test_an_unknown_option_of_an_evaluation_gets_a_suggestion(linear):
+    with pytest.raises(InputError, match=r"no option 'eval_sed'\. Did you mean 'eval_seed'"):
+        linear.evaluate(eval_sed=1)
+    with pytest.raises(InputError, match="save_video has no option 'seeds'"):
+        linear[0].save_video("a.gif", seeds=2)
+
+
 def test_transposed_scalar_and_bfloat16_arrays_are_saved_right(tmp_path):
     tree = {
         "t": np.arange(6).reshape(2, 3).T,
@@ -227,5 +258,6 @@ def test_transposed_scalar_and_bfloat16_arrays_are_saved_right(tmp_path):
         "h": jnp.full(2, 1.5, jnp.bfloat16),
     }
     (tmp_path / "file").write_bytes(policy_files.to_bytes(tree, {}))
-    got = {k: v.tolist() for k, v in policy_files.read_arrays(tmp_path / "file", {}, "")[1].items()}
+    _, arrays = policy_files.read_arrays(tmp_path / "file", dict, "")
+    got = {name: array.tolist() for name, array in arrays.items()}
     assert got == {"t": [[0, 3], [1, 4], [2, 5]], "s": 2, "h": [1.5, 1.5]}

@@ -27,10 +27,11 @@ def test_training_and_reports_rank_alike(seeds, order, iqms):
     rows = [(c, seed, x) for c, scores in enumerate(seeds) for seed, x in enumerate(scores)]
     table = pd.DataFrame(rows, columns=["configuration", "seed", "eval_return"])
     table["status"] = np.where(table["eval_return"].isna(), "diverged", "ok")
-    ranked = ranking.configurations(table, [], "eval_return")
+    scores = ranking.scores(table, "eval_return")
+    ranked = ranking.configurations(table, [], scores, "task", table["eval_return"].min())
     assert (ranked["configuration"].tolist(), ranked["iqm"].tolist()) == (order, iqms)
     columns = {"algorithm": "configuration", "score": "eval_return"}
-    # Like training, a table with curves shows a floor that aggregates can rest on.
+    # Like training, a table with curves shows a lowest return that aggregates can rest on.
     curves = pd.concat([table.assign(task="x", step=step) for step in (1, 2)])
     result = experiment.report(scores=curves, columns=columns, resamples=2)
     assert result.shown == [*map(str, order)]
@@ -55,10 +56,10 @@ def test_the_easiest_task_does_not_win():
 
 def test_a_new_evaluation_counts_a_diverged_run_from_then_on():
     runs = train_linear(configs=[{"weight": 2}, {"growth": 1e15}], eval_every=4)
-    floor = min(32, runs[[0]].training["return"].min())
+    lowest = min(32, runs[[0]].training["return"].min())
     assert (
         runs.evaluate()["return"].tolist()
-        == [32, floor]
+        == [32, lowest]
         == runs.evaluate(step=12)["return"].tolist()
     )
     every = runs.evaluate(step="all").query("run == 1")

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import random
 import resource
 import shutil
 import subprocess
@@ -9,17 +10,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-import hypothesis
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
 from commands import LINEAR, LINEAR_FLAGS, contents, resume_linear, run, stop_at, train_linear
-from hypothesis import strategies as st
 
 from shoal.agents import experiment
 from shoal.agents.experiment import InputError
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Evaluation may take")]
+pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
 
 SNAPSHOT = "policies/group-0/step-16.rows-0-1.safetensors"
 
@@ -58,14 +58,15 @@ def assert_refused(message, capsys, *flags):
     assert contents("out") == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [cut, flip, None])
 def test_damage_to_any_file_of_a_checkpoint_is_found(out, damage, capsys):
     paths = sorted(path for path in out.glob("checkpoint/**/*") if path.is_file())
-    for path in (paths[0], max(paths, key=lambda one: one.stat().st_size), paths[-1]):
-        sound = path.read_bytes()
-        path.write_bytes(damage(sound)) if damage else path.unlink()
+    for path in (paths[0], max(paths, key=lambda path: path.stat().st_size), paths[-1]):
+        intact = path.read_bytes()
+        path.write_bytes(damage(intact)) if damage else path.unlink()
         assert_refused("group-0.step-16.rows-0-1 is damaged", capsys)
-        path.write_bytes(sound)
+        path.write_bytes(intact)
 
 
 def test_another_experiments_checkpoint_and_policies_are_not_taken_for_ours(out, originals, capsys):
@@ -79,7 +80,7 @@ def test_another_experiments_checkpoint_and_policies_are_not_taken_for_ours(out,
     assert_refused("has group-0.step-8.rows-0-1, which belongs to another experiment", capsys)
 
 
-def test_a_manifest_may_be_laid_out_anew_but_with_other_settings_it_gives_only_tables(out, capsys):
+def test_a_manifest_may_be_reformatted_but_with_other_settings_only_its_tables_open(out, capsys):
     path = out / "manifest.json"
     text = json.dumps(json.loads(path.read_text()), sort_keys=True).replace(
         'ight": 2.0', 'ight": 2'
@@ -135,6 +136,7 @@ def test_a_damaged_or_foreign_policy_file_is_named(originals, damage, message):
     assert not Path("ran").exists()
 
 
+@pytest.mark.slow
 def test_a_log_that_was_cut_short_is_said_to_be(out):
     lines = (out / "eval.csv").read_text().splitlines(keepends=True)
     (out / "eval.csv").write_text("".join(lines[:-1]))
@@ -153,20 +155,23 @@ def places(node, path=()):
         yield from places(child, (*path, key))
 
 
-@hypothesis.settings(max_examples=150, suppress_health_check=["function_scoped_fixture"])
-@hypothesis.given(st.data(), st.sampled_from([None, -1, 7, 0.5, True, "x", [], {}, [[]], ...]))
-def test_a_manifest_with_any_part_wrong_opens_or_is_refused(out, originals, data, wrong):
-    node = manifest = json.loads((originals / "ours/manifest.json").read_text())
-    *path, last = data.draw(st.sampled_from(list(places(manifest))))
-    for key in path:
-        node = node[key]
-    if wrong is ...:
-        del node[last]
-    else:
-        node[last] = wrong
-    (out / "manifest.json").write_text(json.dumps(manifest))
-    with contextlib.suppress(InputError):
-        assert experiment.load(out, **LINEAR).policy()([1.0]).shape[0] == 2
+@pytest.mark.slow
+def test_a_manifest_with_any_part_wrong_opens_or_is_refused(out):
+    text, rng, opened = (out / "manifest.json").read_text(), random.Random(0), 0
+    for *path, last in rng.choices(list(places(json.loads(text))), k=150):
+        node = manifest = json.loads(text)
+        for key in path:
+            node = node[key]
+        node[last] = rng.choice([None, -1, 7, 0.5, True, "x", [], {}, [[]], ...])
+        if node[last] is ...:
+            del node[last]
+        (out / "manifest.json").write_text(json.dumps(manifest))
+        with contextlib.suppress(InputError):
+            policy = experiment.load(out, **LINEAR).policy()
+            assert policy.params["weight"].tolist() == [2, 2]
+            assert jax.eval_shape(policy, np.ones(1)).shape == (2, 1)
+            opened += 1
+    assert 20 < opened < 130
 
 
 @contextlib.contextmanager
@@ -179,6 +184,7 @@ def files_of_at_most(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "name"),
     [
@@ -187,7 +193,7 @@ def files_of_at_most(size):
         ({"settings": {"num_envs": 4000, "env.noise": 1}, "steps": 64_000}, "checkpoint"),
     ],
 )
-def test_a_full_disk_is_named_and_the_run_goes_on_when_there_is_room(options, name, caplog):
+def test_a_full_disk_is_named_and_the_run_resumes_when_there_is_room(options, name, caplog):
     options = {"log_every": 4, "checkpoint_every": 4, "sweep": {"counts": [True]}} | options
     options["settings"] = options.get("settings", {}) | {"env.length": 7}
     with pytest.raises(KeyboardInterrupt):
@@ -201,6 +207,7 @@ def test_a_full_disk_is_named_and_the_run_goes_on_when_there_is_room(options, na
         assert contents("out")[table] == contents(whole.path)[table]
 
 
+@pytest.mark.slow
 def test_a_report_that_meets_a_full_disk_leaves_nothing_in_the_way(out):
     report = experiment.report(out, resamples=10)
     with files_of_at_most(60_000) as fill, pytest.raises(OSError, match="too large"):
@@ -209,6 +216,7 @@ def test_a_report_that_meets_a_full_disk_leaves_nothing_in_the_way(out):
     assert not contents("report")
 
 
+@pytest.mark.slow
 def test_a_read_only_directory_is_read_and_is_not_written(originals, monkeypatch):
     # Root may write anywhere. The child keeps its right to read Python's files, and only that.
     program = """if True:
