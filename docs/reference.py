@@ -10,10 +10,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from shoal.agents import experiment
+from shoal.agents.experiment import Option, RunOptions, SearchOptions
 from shoal.agents.experiment.common import parsing
 from shoal.agents.experiment.config import registry
-from shoal.agents.experiment.config.options import Option
-from shoal.agents.experiment.config.run_options import RunOptions
 from shoal.blocks.settings import Setting
 
 _GENERATED = "<!-- Written by `python docs/reference.py`. Edit the declarations, not this page. -->"
@@ -135,13 +134,14 @@ def _option_table(options: Mapping[str, Option]) -> str:
 def options_page() -> list[str]:
     """Returns the paragraphs of options.md."""
     run_options, of_search = RunOptions.describe(), inspect.signature(experiment.search).parameters
-    lacking = ", ".join(f"`--{name}`" for name in run_options if name not in of_search)
+    lacking = " and ".join(f"`--{name}`" for name in run_options if name not in of_search)
     return [
         _OPTIONS,
         "## shoal-train",
         _option_table(run_options),
         "## shoal-search",
         f"A [search](search.md) takes the flags above, except {lacking}, and adds these.",
+        _option_table(SearchOptions.describe()),
     ]
 
 
