@@ -115,12 +115,13 @@ def settings_page() -> list[str]:
 
 
 def _option_row(name: str, option: Option) -> list[str]:
+    flag, note = f"--{option.repeated_flag or name}", " Repeatable." if option.repeated_flag else ""
     if option.metavar is None:
         flag, note = name, " Python only."
-    else:
-        value = option.metavar and "=" + option.metavar.replace("|", r"\|")
-        flag = f"--{option.repeated_flag or name}{value}"
-        note = " Repeatable." if option.repeated_flag else ""
+    elif "|" in option.metavar:  # A bar would end the table's cell.
+        note = f" One of {option.metavar.replace('|', ', ')}."
+    elif option.metavar:
+        flag += f"={option.metavar}"
     default = "" if option.default is None else parsing.text(option.default)
     if option.default is inspect.Parameter.empty:
         default = "required"
