@@ -69,11 +69,11 @@ class Command:
 
     def given(self) -> dict[str, Any]:
         """Returns the declared options whose flags were given, as keyword arguments."""
-        values = {}
+        values: dict[str, Any] = {}
         for name, option in self._options.items():
             flag = self.flags[option.repeated_flag or name]
             if flag.present and option.repeated_flag:
-                values[name] = repeats.assignments(flag.name, flag.value)
+                values[name] = repeats.assignments(flag.name, flag.value or ())
             # An unset variable in a script leaves `--env=`, which counts as no flag.
             elif flag.present and (flag.value or not _is_required(option)):
                 values[name] = flag.value

@@ -83,7 +83,7 @@ def configurations(
         seeds=("_ok", "sum"),
         diverged=("_lost", "sum"),
     )
-    ranks = {}
+    ranks: dict[Any, int] = {}
     for _, task in rows.groupby("_task", sort=False):
         seeds = task.groupby("configuration")["_score"]
         keys = {number: sort_key(x.dropna()) if x.count() else (np.inf,) * 3 for number, x in seeds}
