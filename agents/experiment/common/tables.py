@@ -50,7 +50,8 @@ def read_text(path: PathLike) -> str:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if re.search("[\0\udc80-\udcff]", text):  # A NUL, or a byte that could not be decoded.
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8, or as CSV UTF-8.")
+        advice = "Save it as UTF-8; from a spreadsheet, as CSV UTF-8."
+        raise InputError(f"{path} is not UTF-8 text. {advice}")
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"{path} is longer than the limit of {MAX_CHARACTERS:,} characters.")
     return text

@@ -46,8 +46,8 @@ def _bars(panels: list[pd.DataFrame], texts: list[str], colors: list, across: in
             if not math.isnan(row.low):
                 axes.barh(y, row.high - row.low, 0.6, row.low, color=plots.color(color), alpha=0.7)
             axes.plot([row.estimate] * 2, [y - 0.3, y + 0.3], color="black", linewidth=1.2)
-        axes.set(xmargin=0.08, ylim=(len(rows) - 0.4, -0.6))
         axes.use_sticky_edges = False
+        axes.set(xmargin=0.08, ylim=(len(rows) - 0.4, -0.6))
         axes.grid(axis="y", visible=False)
         axes.tick_params(axis="y", length=0)
         axes.spines["left"].set_visible(False)

@@ -30,8 +30,8 @@ class ReportOptions(Options):
     env_sweeps: str = choice(
         "What the values of a swept env.NAME count as.", Effect.OUTPUT, "tasks", "algorithms")
     diverged: str = choice(
-        "Gives diverged and crashed runs their task's lowest score, or omits them, which flatters "
-        "the rest.", Effect.OUTPUT, "lowest", "omit")
+        "Counts diverged and crashed runs as their task's lowest score, or omits them, which "
+        "flatters the rest.", Effect.OUTPUT, "lowest", "omit")
     resamples: int = count(
         "Bootstrap resamples for each aggregate. Curves get a fifth as many.",
         Effect.OUTPUT, 10_000, 2, 10**7)

@@ -335,7 +335,7 @@ class Reader:
 
     def _read_arrays(self, arrays: Mapping, source: str, tasks: Sequence[str] = ()) -> pd.DataFrame:
         tasks = tasks or self._options.array_tasks
-        records = [
+        records: list[tuple] = [
             (source, str(name), task, str(seed), math.nan, score, score is None, {})
             for name, value in arrays.items()
             for task, runs in _by_task(value, tasks, f"{name} in {source}")

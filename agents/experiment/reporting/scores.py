@@ -79,8 +79,8 @@ def _budget(ends: pd.Series, here: Sequence[float], elsewhere: Sequence[float]) 
 
 def _crashed(scores: pd.DataFrame, early_stops: str) -> Iterator[tuple[str, str, str]]:
     """Yields the outside runs that crashed. Raises `InputError` where the steps do not show it."""
-    runs = scores.assign(ok=scores["status"] == "ok").query("status != 'unfinished'").groupby(RUN)
-    runs = runs[["ok", "outside", "end"]].max().assign(rows=runs.size())
+    by_run = scores[scores["status"] != "unfinished"].sort_values("step").groupby(RUN)
+    runs = by_run.last().assign(rows=by_run.size(), ok=lambda runs: runs["status"] == "ok")
     # Where a run diverged says nothing of its budget, unless it got as far as the others.
     far = runs["end"] >= _REACHED * runs.groupby(RUN[:2])["end"].transform("max")
     telling = runs[runs["end"].notna() & (runs["ok"] | far)].groupby(RUN[:2])
@@ -107,13 +107,10 @@ def _crashed(scores: pd.DataFrame, early_stops: str) -> Iterator[tuple[str, str,
 def _join(ours: list[pd.DataFrame], theirs: list[pd.DataFrame], early_stops: str) -> pd.DataFrame:
     """Joins the scores of run directories and outside ones. No run may come twice."""
     parts = [part.assign(end=part["step"], outside=False) for part in ours]
-    for part in theirs:
-        finite = part.assign(finite=np.isfinite(part["score"])).sort_values("step").groupby(RUN)
-        status = finite["finite"].transform("last").map({True: "ok", False: "diverged"})
-        parts.append(part.assign(status=status, outside=True))
+    parts += [part.assign(status="ok", outside=True) for part in theirs]
     scores = pd.concat([part.assign(part=i) for i, part in enumerate(parts)], ignore_index=True)
-    own, others = scores[~scores["outside"]], scores[scores["outside"]]
-    for row in others[others["algorithm"].isin(own["algorithm"])].itertuples():
+    trained, others = scores[~scores["outside"]], scores[scores["outside"]]
+    for row in others[others["algorithm"].isin(trained["algorithm"])].itertuples():
         raise InputError(
             f"{row.algorithm!r} names both an algorithm in {row.source} and some of your runs, and "
             "the two would be pooled. Name your runs, as in ours=DIR."
@@ -125,7 +122,7 @@ def _join(ours: list[pd.DataFrame], theirs: list[pd.DataFrame], early_stops: str
             "columns, so their tasks cannot be matched. Give each algorithm a dict from tasks to "
             "lists of scores."
         )
-    spellings = unify_tasks(set(own["task"]), others["task"].unique())
+    spellings = unify_tasks(set(trained["task"]), others["task"].unique())
     scores["task"] = scores["task"].mask(scores["outside"], scores["task"].map(spellings))
     runs = scores.drop_duplicates([*RUN, "part"])
     twice = runs[runs.duplicated(RUN, keep=False)], scores[scores.duplicated([*RUN, "step"], False)]
@@ -135,6 +132,8 @@ def _join(ours: list[pd.DataFrame], theirs: list[pd.DataFrame], early_stops: str
             f"and {rows['source'].iloc[1]}. A repeated seed is no new evidence. Leave one out, or "
             "give them names of their own, as NAME=DIR."
         )
+    by_run = scores.assign(finite=np.isfinite(scores["score"])).sort_values("step").groupby(RUN)
+    scores.loc[scores["outside"] & ~by_run["finite"].transform("last"), "status"] = "diverged"
     if theirs and early_stops != "finished":
         crashed = pd.MultiIndex.from_frame(scores[RUN]).isin([*_crashed(scores, early_stops)])
         scores.loc[crashed, "status"] = "crashed"
@@ -149,7 +148,7 @@ def _drop_to(lowest: pd.Series, run: pd.DataFrame, steps: np.ndarray) -> pd.Data
 
 
 def _counted(scores: pd.DataFrame, lowest: pd.DataFrame | None, notes: list[str]) -> pd.DataFrame:
-    """Returns the rows that count. Failed runs get their task's `lowest`; with None, no rows."""
+    """Returns the rows that count. Failed runs get their task's `lowest`, or are left out."""
     finished = scores[scores["status"] == "ok"]
     kept = [finished[np.isfinite(finished["score"])]]
     for (algorithm, task), rows in scores.groupby(RUN[:2], sort=False):

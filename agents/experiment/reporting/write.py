@@ -99,7 +99,7 @@ def marl_eval(history: pd.DataFrame, final: pd.DataFrame) -> dict[str, Any]:
         rows = history[history["algorithm"].isin(algorithms) & history["task"].isin(tasks)]
         # It takes the first run's keys for those of all, and a step's index for its time.
         common = scores.common_steps(rows)
-        grid = np.linspace(*common[[0, -1]], len(common)).round() if len(common) else None
+        grid = np.linspace(common[0], common[-1], len(common)).round() if len(common) else None
         for (algorithm, task, _), run in rows.groupby(RUN, sort=False):
             steps, raw = run.sort_values("step")[["step", "raw"]].fillna(0).to_numpy().T
             entry = {

@@ -116,6 +116,12 @@ def test_json_loses_no_entry_and_its_null_is_a_blank():
     assert finals(path, blank_scores="diverged") == {("a", "x"): [1, 1, 3]}
 
 
+def test_two_spellings_of_a_task_make_one_run_with_one_last_score():
+    assert finals(STEPS.replace("a,x,0,9,1", "a,gymnax:x,0,9,nan") + "4") == {
+        ("a", "gymnax:x"): [2, 4]
+    }
+
+
 def test_a_mapped_title_comes_before_our_own():
     text = "agent,task,run,score,return\na,x,0,9,1\na,x,1,9,2\n"
     columns = {"algorithm": "agent", "seed": "run", "score": "return"}
