@@ -105,8 +105,7 @@ def _facts(runs: Runs, changes: Mapping[str, Any], is_labelled: bool) -> dict[st
 
 def _series(label: str | None, runs: Runs, env: str, env_sweeps: str) -> Series:
     manifest, settings, changes = runs.manifest, runs[0].settings, _evaluation_changes(runs)
-    given, varying = manifest["given"], manifest["varying"]
-    label = label or manifest.get("algorithm")
+    given, varying, label = manifest["given"], manifest["varying"], label or manifest["algorithm"]
     facts = _facts(runs, changes, label is not None)
     # An env or a setting that evaluation replaced now describes the agent's past, and not its task.
     facts |= {"trained env": env} if "env" in changes else {}
@@ -132,7 +131,7 @@ def _series(label: str | None, runs: Runs, env: str, env_sweeps: str) -> Series:
 def _env_names(directories: Sequence[Runs], tasks: Mapping[Any, str], notes: list[str]) -> dict:
     """Returns the name of each directory's env, by its resolved path."""
     by_path = {runs.path.resolve(): runs for runs in directories}
-    labels = {path: runs.manifest.get("task") for path, runs in by_path.items()}
+    labels = {path: runs.manifest["task"] for path, runs in by_path.items()}
     labels |= {Path(getattr(key, "path", key)).resolve(): task for key, task in tasks.items()}
     for stray in labels.keys() - by_path.keys():
         raise InputError(f"tasks names {stray}, which is not among the run directories.")

@@ -4,7 +4,7 @@ from commands import LINEAR_FLAGS, run, train_linear
 
 
 def test_directories_new_evaluations_and_tables_make_one_report(tmp_path, capsys):
-    train_linear(seeds=2, eval_episodes=0, log_every=0, out="lr=1")
+    train_linear(seeds=2, eval_episodes=0, log_every=0, algorithm="a", task="t", out="lr=1")
     assert run("evaluate", "lr=1", *LINEAR_FLAGS, "--eval_max_steps=2", "--out=lr=1/new.csv") == 0
     (tmp_path / "s.csv").write_text("Algorithm;Task;Seed;Score;Notes\nb;x;0;2,5;y\n")
     (tmp_path / "r.csv").write_text("task,low,high\nx,2,3\n")
@@ -14,9 +14,9 @@ def test_directories_new_evaluations_and_tables_make_one_report(tmp_path, capsys
     # Two steps of an episode pay 1 + 3.
     assert means[["algorithm", "estimate"]].to_numpy().tolist() == [["ours", 2], ["b", 0.5]]
     assert "Note: b has a single run" in capsys.readouterr().out
-    # A path that exists is no NAME=DIR.
+    # A path that exists is no NAME=DIR, so these have the manifest's labels.
     assert run("report", "lr=1", "lr=1", "--out=twice") == 2
-    assert "comes twice, from lr=1 and lr=1" in capsys.readouterr().err
+    assert "a on t with seed 0 comes twice, from lr=1 and lr=1" in capsys.readouterr().err
 
 
 def test_titles_are_mapped_and_normalised_scores_are_pooled(tmp_path, capsys):
