@@ -166,9 +166,8 @@ def _notes(searches: Mapping[str, _StoredSearch]) -> Iterator[str]:
     # Repeats differ in their seeds, and agents in their spaces, and can be compared all the same.
     free = ("agent", "first_seed", "eval_seed", "space", "tuned")
     for task, (first, *others) in by_task.items():
-        names = {
-            n: 0 for x in (first, *others) for n in setups.scoring_arguments(x) if n not in free
-        }
+        compared = map(setups.scoring_arguments, (first, *others))
+        names = dict.fromkeys(name for values in compared for name in values if name not in free)
         if differ := [name for name in names if any(x[name] != first[name] for x in others)]:
             yield f"The searches on {task} differ in {', '.join(differ)}. Compare them with care."
 

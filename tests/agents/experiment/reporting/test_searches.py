@@ -1,3 +1,4 @@
+import copy
 import json
 import math
 import shutil
@@ -10,6 +11,7 @@ from commands import LINEAR, contents, run
 
 from shoal.agents import experiment
 from shoal.agents.experiment import InputError, Proposal
+from shoal.agents.experiment.reporting import searches
 from shoal.agents.experiment.results import plots
 
 pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
@@ -101,6 +103,15 @@ def test_an_unfinished_search_is_shown_so_far(found):
     assert report.winners["retest"].isna().all()
     assert not report.schedules["of_winner"].any()
     assert [*dict(report._figures())] == ["progress", "settings_1", "schedules_1"]
+
+
+def test_searches_that_were_scored_differently_are_noted():
+    saved = Path(__file__).parents[3] / "saved/version-2/search"
+    search = searches._StoredSearch(saved)
+    other = copy.copy(search)
+    other.arguments = search.arguments | {"steps": 7, "first_seed": 9}
+    notes = " ".join(searches._notes({"a": search, "b": other}))
+    assert "differ in steps. Compare them with care." in notes
 
 
 def test_repeats_share_a_name_and_keep_apart(found):
