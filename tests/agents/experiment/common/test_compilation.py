@@ -1,24 +1,10 @@
 import os
-import sys
 
 import jax
 import jax.numpy as jnp
 import pytest
 
-from shoal.agents.experiment.common import compilation, system
-
-
-@pytest.mark.parametrize("spare", [0, 1])
-def test_modules_are_imported_meanwhile_only_on_a_spare_core(spare, tmp_path, monkeypatch):
-    name = f"late_{spare}"
-    (tmp_path / f"{name}.py").write_text("")
-    (tmp_path / "faulty.py").write_text("raise ValueError('faulty')")
-    monkeypatch.syspath_prepend(tmp_path)
-    with system.importing(["faulty", name], busy=system.cores() - spare):
-        pass
-    assert (name in sys.modules) == bool(spare)
-    with pytest.raises(ValueError, match="faulty"):
-        __import__("faulty")
+from shoal.agents.experiment.common import compilation
 
 
 @pytest.mark.parametrize(
