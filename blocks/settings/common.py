@@ -10,7 +10,7 @@ from shoal.blocks.settings.fields import Only, setting, when
 
 T = TypeVar("T")
 
-OF_NETWORK = (
+NETWORK_SETTINGS = (
     "network",
     "hidden_sizes",
     "conv_channels",

@@ -40,10 +40,10 @@ def _options() -> dict[str, Any]:
     return options
 
 
-def build(lowered: jax.stages.Lowered, fleeting: bool = False) -> jax.stages.Compiled:
-    """Compiles a program. One that is `fleeting` runs too briefly to be worth optimising."""
+def build(lowered: jax.stages.Lowered, optimize: bool = True) -> jax.stages.Compiled:
+    """Compiles a program. One that runs only briefly is ready sooner without `optimize`."""
     options = dict(_options())
-    if fleeting and _LEVEL in options:
+    if not optimize and _LEVEL in options:
         options[_LEVEL] = 0
     with _LOCK:
         if not _BUILDING and (folder := _cache_folder()):

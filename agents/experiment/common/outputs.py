@@ -151,7 +151,7 @@ def _new_under_runs(agent: str, env: str) -> Path:
 
 
 @contextlib.contextmanager
-def claim(out: Path | None, agent: str, env: str) -> Iterator[Path]:
+def lock_directory(out: Path | None, agent: str, env: str) -> Iterator[Path]:
     """Locks `out`, or else a new directory under `runs/`. One that is left empty is removed."""
     is_new = out is None or not out.exists()
     path = out or _new_under_runs(agent, env)

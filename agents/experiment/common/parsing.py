@@ -1,4 +1,4 @@
-"""From what users type, or pass from Python, to counts and the values of settings, and back."""
+"""Parsing and formatting counts, sizes and the values of settings."""
 
 import decimal
 import numbers
@@ -17,7 +17,7 @@ _SIZE = re.compile(r"(.*?)\s*(?:([kmgt])(ib|b)?|b)?", re.IGNORECASE | re.DOTALL)
 
 
 def _whole(raw: Any) -> int | None:
-    """The integer that `raw` stands for exactly, if there is one."""
+    """Returns the integer that `raw` stands for exactly, if there is one."""
     try:
         number = decimal.Decimal(str(raw))
     except decimal.InvalidOperation:
@@ -29,7 +29,7 @@ def _whole(raw: Any) -> int | None:
 
 
 def count(name: str, raw: Any, at_least: int = 0, at_most: int | None = None) -> int:
-    """A whole number, written as 200000, 200_000 or 2e5."""
+    """Parses a whole number, written as 200000, 200_000 or 2e5."""
     number = _whole(raw)
     if number is None:
         raise InputError(f"{name} = {raw!r} is not a whole number such as 200_000 or 2e5.")
@@ -40,7 +40,7 @@ def count(name: str, raw: Any, at_least: int = 0, at_most: int | None = None) ->
 
 
 def size(name: str, raw: Any) -> int:
-    """A number of bytes, written as 4GiB, 1.5G or 500MB. G alone is GiB, as it is to SLURM."""
+    """Parses a number of bytes, such as 4GiB, 1.5G or 500MB. G alone is GiB, as it is to SLURM."""
     digits, prefix, suffix = _SIZE.fullmatch(str(raw).strip()).groups("")  # type: ignore[union-attr]
     unit = (1000 if suffix.casefold() == "b" else 1024) ** " kmgt".index(prefix.casefold() or " ")
     number = _convert(float, digits)
@@ -55,7 +55,7 @@ def check_choice(name: str, raw: Any, valid: tuple[str, ...]) -> None:
 
 
 def _convert(kind: type, raw: Any) -> Any:
-    """`raw` as a value of that kind, or None if it is not one."""
+    """Returns `raw` as a value of that kind, or None if it is not one."""
     word = raw.strip() if isinstance(raw, str) else raw
     if kind is bool:
         return _FLAGS.get(str(word).casefold())
@@ -80,7 +80,7 @@ def _convert(kind: type, raw: Any) -> Any:
 
 
 def value(setting: Setting, raw: Any) -> Any:
-    """A checked value of a setting, from text or from a Python, NumPy or JAX value."""
+    """Parses and checks a value of a setting, from text or from a Python, NumPy or JAX value."""
     if hasattr(raw, "tolist"):
         raw = raw.tolist()
     if raw is None and setting.default is None:
@@ -93,7 +93,7 @@ def value(setting: Setting, raw: Any) -> Any:
 
 
 def text(value: Any) -> str:
-    """A value as it would be typed. `value` reads it back exactly."""
+    """Formats a value as it would be typed. `value` reads it back exactly."""
     if isinstance(value, bool | np.bool_):
         return str(value).lower()
     if isinstance(value, tuple | list):
@@ -104,12 +104,12 @@ def text(value: Any) -> str:
 
 
 def quoted(word: str) -> str:
-    """Any text as one word of one line, which a flagfile reads back exactly."""
+    """Quotes any text as one word of one line, which a flagfile reads back exactly."""
     if word.isprintable():
         return shlex.quote(word)
     return "$'" + word.encode("unicode_escape").decode().replace("'", r"\'") + "'"
 
 
 def label(values: dict[str, Any]) -> str:
-    """Some settings in one line."""
+    """Formats some settings in one line."""
     return ", ".join(f"{name}={text(value)}" for name, value in values.items())

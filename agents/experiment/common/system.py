@@ -1,4 +1,4 @@
-"""What experiments want of the process and its machine: its devices and its memory."""
+"""The cores, devices and memory that this process can use."""
 
 import contextlib
 import math

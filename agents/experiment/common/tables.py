@@ -86,9 +86,9 @@ def _likeliest_header(text: str, known: Names) -> tuple[str, int]:
         for index, (_, record) in enumerate(first):
             names = _names(record)
             # Among rows with no known name, the widest with no number is the misspelt header.
-            merit = (sum(name in known for name in names), len(names))
-            if merit > best and (merit[0] or not _numbers(record)):
-                best, found = merit, (delimiter, index)
+            quality = (sum(name in known for name in names), len(names))
+            if quality > best and (quality[0] or not _numbers(record)):
+                best, found = quality, (delimiter, index)
     return found
 
 

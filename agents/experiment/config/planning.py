@@ -18,7 +18,7 @@ from shoal.agents.experiment.config.scaling import Scaling
 from shoal.agents.experiment.config.sweeps import ENV, Choices, SettingsSchema
 from shoal.blocks import schedules
 from shoal.blocks.errors import ActionSpaceError, InputError
-from shoal.blocks.settings.common import OF_NETWORK
+from shoal.blocks.settings.common import NETWORK_SETTINGS
 from shoal.blocks.types import Agent, Env, HostEnv
 from shoal.envs import catalog, parameters
 
@@ -145,7 +145,7 @@ class Planner:
         self.preset = {
             name: value
             for name, value in tuned.items()
-            if options.preset == "auto" and not (options.network and name in OF_NETWORK)
+            if options.preset == "auto" and not (options.network and name in NETWORK_SETTINGS)
         }
 
     def with_options(self, **changes: Any) -> "Planner":
@@ -219,7 +219,7 @@ class Planner:
         for name, setting in self.schema.rule.settings.items():
             if name not in (*choices.fixed, *choices.varying):
                 continue
-            if self.options.network and name in OF_NETWORK:
+            if self.options.network and name in NETWORK_SETTINGS:
                 raise InputError(f"{name} shapes the built-in network, and you passed your own.")
             if (only := setting.only) is None or (sampled and {*only.names} & {*choices.varying}):
                 continue

@@ -10,6 +10,7 @@ from shoal.blocks.errors import InputError
 
 MAX_RUNS = 100_000
 MAX_SEED = 2**32 - 1
+LABELS = ("algorithm", "task")
 
 
 def _device_numbers(name: str, raw: Any) -> tuple[int, ...]:

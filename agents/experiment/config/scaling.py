@@ -26,7 +26,7 @@ class Scaling:
         return "replicas" if self.replicas else None
 
     @property
-    def num_shares(self) -> int:
+    def processes_per_wave(self) -> int:
         """Among how many processes a wave's runs are divided."""
         return 1 if self.replicas else jax.process_count()
 

@@ -58,10 +58,10 @@ class Analysis:
             is_exact[name] = np.isclose(ends[name][0], lowered, rtol=1e-9, atol=0)
             # The shortfall below 1 cannot be negative, and means nothing on a task's own scale.
             ends[name][:, -1] = ends[name][:, -1].clip(0) if self._data.normalized else np.nan
-        merit = {name: ends[name][0] * [1, 1, 1, -1] for name in compared}
-        exact = [np.where(is_exact[name], merit[name], np.nan) for name in compared]
+        quality = {name: ends[name][0] * [1, 1, 1, -1] for name in compared}
+        exact = [np.where(is_exact[name], quality[name], np.nan) for name in compared]
         worst = np.fmin.reduce(exact, initial=np.nan)
-        return {n: np.where(is_exact[n] | (merit[n] <= worst), ends[n], np.nan) for n in compared}
+        return {n: np.where(is_exact[n] | (quality[n] <= worst), ends[n], np.nan) for n in compared}
 
     def summary(self) -> pd.DataFrame:
         """Returns `Report.summary`. An algorithm that has no aggregates gets NaN."""

@@ -96,8 +96,11 @@ class Report:
         unit = "Normalised score" if self.normalized else "Score"
         counts = self.summary[self.summary["metric"] == "iqm"].groupby("algorithm")
         texts = {
-            name: f"{name} [{lost} of {runs} diverged]" if lost else name
-            for name, lost, runs in counts[["diverged", "runs"]].sum().loc[self.shown].itertuples()
+            name: f"{name} [{failed} of {runs} diverged]" if failed else name
+            for name, failed, runs in counts[["diverged", "runs"]]
+            .sum()
+            .loc[self.shown]
+            .itertuples()
         }
         if self.shown:
             titles = statistics.metrics(self.normalized)

@@ -182,7 +182,7 @@ def sweep(rows: pd.DataFrame) -> Figure:
     panels[0].set_ylabel("Final return")
     title = Path(rows["source"].iloc[0]).name
     title += f": {rows['task'].iloc[0]}" if rows["task"].nunique() == 1 else ""
-    title += f" [{lost} of {len(runs)} diverged]" if (lost := runs["diverged"].sum()) else ""
+    title += f" [{failed} of {len(runs)} diverged]" if (failed := runs["diverged"].sum()) else ""
     fig.suptitle(plots.wrap(title, 80), fontsize=10)
     return fig
 

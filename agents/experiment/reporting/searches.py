@@ -13,7 +13,7 @@ from shoal.agents.experiment.common import console, files, parsing
 from shoal.agents.experiment.config.sweeps import ENV
 from shoal.agents.experiment.reporting import figures, labels, write
 from shoal.agents.experiment.tuning import records, setups
-from shoal.agents.experiment.tuning.methods import BASELINE, Result, pbt
+from shoal.agents.experiment.tuning.methods import BASELINE, pbt
 from shoal.agents.experiment.tuning.outcomes import Search
 from shoal.blocks.errors import InputError
 
@@ -84,12 +84,6 @@ def is_search(source: Any) -> bool:
     return isinstance(source, Search)
 
 
-def _result(row: Mapping[str, Any]) -> Result:
-    settings = {n: tuple(v) if isinstance(v, list) else v for n, v in row["settings"].items()}
-    score = float(np.mean([*map(float, row.get("scores") or [row["score"]])]))
-    return Result(row["trial"], settings, row["steps"], row["status"], score, row["parent"])
-
-
 class _StoredSearch:
     """A search's directory, as rows of a report's tables."""
 
@@ -100,11 +94,13 @@ class _StoredSearch:
         is_finished = (self.path / records.BEST).exists()
         self.saved = saved = records.read(self.path)
         self.arguments = saved["arguments"]
-        self.batches = [[*map(_result, batch["trials"])] for batch in saved["batches"]]
-        self.winner = _result(saved["finalists"][saved["winner"]]) if is_finished else None
+        self.batches = [[*map(records.result, batch["trials"])] for batch in saved["batches"]]
+        self.winner = records.result(saved["finalists"][saved["winner"]]) if is_finished else None
         # Scores under different env settings cannot be compared.
         of_env = {n: v for n, v in sorted(self.arguments["settings"].items()) if n.startswith(ENV)}
-        self.task = ", ".join(filter(None, (self.arguments["env"], parsing.label(of_env))))
+        env = self.arguments["task"] or self.arguments["env"]
+        self.task = ", ".join(filter(None, (env, parsing.label(of_env))))
+        self.algorithm = self.arguments["algorithm"] or self.arguments["agent"]
 
     def progress(self) -> Iterator[dict[str, Any]]:
         reached: dict[int, int] = {}
@@ -188,8 +184,8 @@ def report_searches(*searches: Any, out: files.PathLike | None = None) -> Search
     ids = [search.saved["id"] for _, search in given]
     for search in (search for _, search in given if ids.count(search.saved["id"]) > 1):
         raise InputError(f"The search in {search.path} comes twice.")
-    form = "{agent}, {method}" if len({s.arguments["agent"] for _, s in given}) > 1 else "{method}"
-    names = [name or form.format(**search.arguments) for name, search in given]
+    form = "{0}, {1}" if len({search.algorithm for _, search in given}) > 1 else "{1}"
+    names = [name or form.format(s.algorithm, s.arguments["method"]) for name, s in given]
     by_label = {
         name if names.count(name) == 1 else f"{name} in {search.path}": search
         for name, (_, search) in zip(names, given, strict=True)

@@ -75,13 +75,13 @@ def configurations(
     """
     finite, diverged = np.isfinite(scores), np.isinf(scores)
     counted = scores.mask(diverged, lowest)
-    rows = table.assign(_task=tasks, _score=scores, _counted=counted, _ok=finite, _lost=diverged)
+    rows = table.assign(_task=tasks, _score=scores, _counted=counted, _ok=finite, _failed=diverged)
     ranked = rows.groupby("configuration").agg(
         **{name: (name, "first") for name in varying},
         iqm=("_counted", lambda x: score(x.dropna()) if x.count() else np.nan),
         **{name: ("_counted", name) for name in ("mean", "std", "min", "max")},
         seeds=("_ok", "sum"),
-        diverged=("_lost", "sum"),
+        diverged=("_failed", "sum"),
     )
     ranks: dict[Any, int] = {}
     for _, task in rows.groupby("_task", sort=False):

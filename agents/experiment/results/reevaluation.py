@@ -90,7 +90,7 @@ class Evaluation:
         return [] if diverged else [reader.find_step(run, step)]
 
     def batches(self, runs: Sequence[int]) -> Iterator[tuple[Agent, int, Iterator[Snapshot]]]:
-        """For each set of snapshots that share a program, yields its agent, its size and itself."""
+        """Groups snapshots by program. Yields each group's agent, count and snapshots."""
         reader, batches = self._reader, dict[Any, list[Snapshot]]()
         for run in sorted(set(runs)):
             env = self._env(run)
@@ -136,13 +136,13 @@ class Evaluation:
                 rows += [(run, step, episode, np.nan, 0, 0) for episode in range(count)]
         table = pd.DataFrame(rows, columns=writer.EVAL_COLUMNS)
         # pandas would skip a NaN, and so take the mean of the survivors.
-        lost = (~np.isfinite(table["return"])).groupby([table.run, table.step]).transform("any")
-        if lost.any():
+        failed = (~np.isfinite(table["return"])).groupby([table.run, table.step]).transform("any")
+        if failed.any():
             settings = {run: reader.settings(run) | conditions[run] for run in set(table["run"])}
             tasks = pd.Series(settings).map(sweeps.env_settings).map(parsing.label)
             lowest = table["run"].map(lowest_on_task(table, reader.lowest_returns, tasks))
-            table["return"] = table["return"].mask(lost, lowest)
-            table["diverged"] = lost.astype(int)
+            table["return"] = table["return"].mask(failed, lowest)
+            table["diverged"] = failed.astype(int)
         table = table.merge(pd.DataFrame({"run": r} | c for r, c in conditions.items()), on="run")
         # The manifest says how long a whole table is. Any other says so itself, so a cut shows.
         whole = len(reader.table), reader.manifest["eval_episodes"]

@@ -47,7 +47,7 @@ class Store(Protocol):
         """Takes each run's policy params."""
 
     def load_snapshots(self, step: int, positions: Sequence[int]) -> Iterable[PyTree]:
-        """Returns those of the runs at some positions in the wave."""
+        """Returns the policy params that the runs at some positions in the wave had at a step."""
 
     def finish(self, eval_returns: Mapping[int, float], log: MetricsLog) -> None:
         """Takes the last evaluation's mean return by run number. A `commit` follows."""
@@ -221,14 +221,16 @@ class Runner:
     def _replace_missing_snapshot(self) -> None:
         """Of snapshots that were lost before they were evaluated, only the latest can be remade."""
         per_iteration, now = self._budget.steps_per_iteration, self._log.iteration
-        due, lost, present = self._evaluated // per_iteration, 0, {*self._unevaluated}
+        due, missing, present = self._evaluated // per_iteration, 0, {*self._unevaluated}
         while due < now and (due := self._next_due(due, self._plan.options.eval_every)) <= now:
             if due * per_iteration not in present and due == now:
                 self._snapshot()
             elif due * per_iteration not in present:
-                lost += 1
-        if lost:
-            warnings.warn(f"Snapshots that are gone cannot be evaluated: {lost:,}.", stacklevel=2)
+                missing += 1
+        if missing:
+            warnings.warn(
+                f"Snapshots that are gone cannot be evaluated: {missing:,}.", stacklevel=2
+            )
 
     def _snapshots(self, steps: Sequence[int]) -> Iterator[Snapshot]:
         runs = [*self._runs.items()]

@@ -139,7 +139,7 @@ def lay_out(program: Program, allowed: int, at_least: int = 1) -> Layout:
     Raises `InputError` if one run does not fit.
     """
     scaling = program.plan.scaling
-    runs = math.ceil(max(len(program.group.runs), at_least) / scaling.num_shares)
+    runs = math.ceil(max(len(program.group.runs), at_least) / scaling.processes_per_wave)
     footprint = _footprint(program, allowed)
     if _peak(footprint, 1, scaling) > allowed:
         raise _too_large(program, footprint, allowed)
@@ -150,4 +150,4 @@ def lay_out(program: Program, allowed: int, at_least: int = 1) -> Layout:
     wave = min(_round_up(pytrees.even_size(runs, most), side_by_side), most)
     batch = wave if program.source.one_batch else _batch_size(footprint, scaling.place(wave))
     peak = _peak(footprint, wave, scaling)
-    return Layout(program, footprint, wave * scaling.num_shares, scaling.place(batch), peak)
+    return Layout(program, footprint, wave * scaling.processes_per_wave, scaling.place(batch), peak)

@@ -185,7 +185,7 @@ class Program:
         return max(map(_largest_array, jax.extend.core.subjaxprs(call.params["jaxpr"].jaxpr)))
 
     def compile(self, placement: Placement, meanwhile: Callable[[], Any] = tuple) -> Compiled:
-        """Compiles for a placement, once. XLA takes one core for each, so `meanwhile` is free."""
+        """Compiles for a placement, once, in other threads. This one calls `meanwhile`."""
         if placement in self._compiled:
             meanwhile()
             return Compiled(self, placement, *self._compiled[placement])
@@ -194,7 +194,7 @@ class Program:
         with concurrent.futures.ThreadPoolExecutor() as pool:
             build: Any = compilation.build
             init = self._init(placement).lower(self.arguments(self.group.runs[:1], placement), ())
-            jobs = [pool.submit(build, init, pytrees.num_bytes(self.state) < _SMALL_STATE)]
+            jobs = [pool.submit(build, init, pytrees.num_bytes(self.state) >= _SMALL_STATE)]
             jobs.append(pool.submit(build, step.lower(init.out_info, *arguments)))
             jobs.append(pool.submit(build, self._policy(placement).lower(init.out_info, clock)))
             extras = self.source.compile_extras(self, placement, init.out_info)

@@ -54,7 +54,7 @@ def train(
 def resume(
     out: files.PathLike, *, callback: Callback | None = None, verbose: bool = True, **options: Any
 ) -> Runs:
-    """Resumes a run directory from its last checkpoints. A finished one is left as it is.
+    """Resumes a run directory from its last checkpoints. A finished one only takes new labels.
 
     No code that the directory names is imported, so pass your own `agent`, `env`, `network` and
     `optimizer` again. A larger `steps` extends the runs, and their schedules with them.
@@ -138,14 +138,16 @@ def execute(
     job = trainer.prepare(given, out, resume, verbose)
     outline.warn_of_costs(job)
     # A job that was killed just before its end lacks only its learning curves.
-    is_done = job.out and not job.layouts and (job.out / writer.CURVES).exists()
-    claim = nullcontext(job.out) if is_done else outputs.claim(job.out, *job.plan.names.values())
-    with claim as path:
+    is_done = job.out and job.manifest == job.saved and (job.out / writer.CURVES).exists()
+    names = job.plan.names.values()
+    with nullcontext(job.out) if is_done else outputs.lock_directory(job.out, *names) as path:
         assert path
         if verbose:
             print(outline.format_plan(job, path), end="\n\n", flush=True)
         if job.layouts:
             trainer.run(job, path, callback, verbose)
+        elif job.manifest != job.saved:
+            trainer.relabel(job, path)
         runs = _load(path, given)
         if not is_done:
             # Imported here so that `--help` and refusals do not wait for matplotlib.

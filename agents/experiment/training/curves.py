@@ -16,10 +16,10 @@ def _with_diverged(rows: pd.DataFrame, runs: Runs) -> pd.DataFrame:
     """Selects some runs' rows. A diverged run's curve continues at its task's lowest return."""
     table = runs.table
     rows = rows.loc[rows["run"].isin(table["run"]), ["run", "step", "return"]]
-    lost = table.loc[table["status"] == "diverged", ["run", "steps"]]
-    if lost.empty:
+    failed = table.loc[table["status"] == "diverged", ["run", "steps"]]
+    if failed.empty:
         return rows
-    later = lost.merge(rows[["step"]].drop_duplicates(), how="cross").query("step >= steps")
+    later = failed.merge(rows[["step"]].drop_duplicates(), how="cross").query("step >= steps")
     later = later.assign(**{"return": later["run"].map(lowest_returns(runs))})
     return pd.concat([rows, later[[*rows]]]).drop_duplicates(["run", "step"], keep="last")
 

@@ -53,7 +53,8 @@ def planner(
     for name in {"network", "optimizer"} & given.keys() - {*saved["own_parts"]}:
         raise _changed(path, name, None, "your own", searched)
     changes = {name: value for name, value in given.items() if name in RunOptions.describe()}
-    if saved["split"] == "data" and not any(given.get(n) for n in ("devices", "learner_devices")):
+    placing = ("devices", "learner_devices", "actor_devices")
+    if saved["split"] == "data" and not any(given.get(name) for name in placing):
         changes["devices"] = max(saved["replicas"] // system.processes(), 1)
     found = Planner(RunOptions.from_manifest(saved, **changes), schema)
     now = vars(found.options) | {"agent": found.schema.rule.name, "env": found.schema.factory.name}
@@ -71,16 +72,16 @@ def planner(
 def _check_choices(path: Path, plan: Plan) -> None:
     """Settings, sweeps and tables may be given again, but must say what they said before."""
     options, stored = plan.options, [chosen.values for chosen in plan.configurations]
-    again = sweeps.choose(plan.schema, options.settings, options.sweep, options.configs, 1)
-    if again.varying:
-        for name in (*again.varying, *plan.choices.varying):
+    given = sweeps.choose(plan.schema, options.settings, options.sweep, options.configs, 1)
+    if given.varying:
+        for name in (*given.varying, *plan.choices.varying):
             before = [*dict.fromkeys(parsing.text(values[name]) for values in stored)]
-            after = [*dict.fromkeys(parsing.text(row[name]) for row in again.rows if name in row)]
-            if name not in again.varying or (name in (options.sweep or ()) and before != after):
+            after = [*dict.fromkeys(parsing.text(row[name]) for row in given.rows if name in row)]
+            if name not in given.varying or (name in (options.sweep or ()) and before != after):
                 raise _changed(path, name, ",".join(before), ",".join(after) or "no sweep of it")
-        check_same(path, {"configurations": len(stored)}, {"configurations": len(again.rows)})
+        check_same(path, {"configurations": len(stored)}, {"configurations": len(given.rows)})
     for index, values in enumerate(stored):
-        check_same(path, values, again.fixed | again.rows[index if again.varying else 0])
+        check_same(path, values, given.fixed | given.rows[index if given.varying else 0])
 
 
 def plan(

@@ -17,7 +17,7 @@ from shoal.agents.experiment.config import planning, user_code
 from shoal.agents.experiment.config.callbacks import Callback
 from shoal.agents.experiment.config.options import missing_flags
 from shoal.agents.experiment.config.planning import Plan
-from shoal.agents.experiment.config.run_options import RunOptions
+from shoal.agents.experiment.config.run_options import LABELS, RunOptions
 from shoal.agents.experiment.runners import advance, memory_plan, metrics_log, sources
 from shoal.agents.experiment.runners.distributed import leader
 from shoal.agents.experiment.runners.metrics_log import MetricsLog
@@ -79,7 +79,7 @@ def _resumed(path: Path, given: Mapping[str, Any], verbose: bool) -> Job:
         plan = resuming.plan(path, saved, given)
         manifest = resuming.manifest(path, saved, plan)
         if manifests.is_finished(manifest):
-            return Job(plan, path, saved, saved, [])
+            return Job(plan, path, saved, saved | {name: manifest[name] for name in LABELS}, [])
         job = _fit(plan, files.check_folder(path), saved, manifest, verbose)
         for group, (program, *_) in zip(plan.groups, job.layouts, strict=True):
             like = program.stored_state | metrics_log.initial_sums(program.metrics)
@@ -138,12 +138,23 @@ def _train_group(layout: memory_plan.Layout, out: Writer, sinks: advance.Sinks) 
         del runner  # The next wave needs its memory.
 
 
-def _open(job: Job, path: Path) -> Writer:
-    """Returns the directory, ready for the next step. Another process may have got there first."""
+def _check_unchanged(job: Job, path: Path) -> None:
+    """Raises `InputError` if another process has written there since the job was prepared."""
     if job.saved is None:
         writer.check_free(path)
     elif manifests.read(path) != job.saved:
         raise InputError(f"Another process has just trained in {path}. Resume again.")
+
+
+def relabel(job: Job, path: Path) -> None:
+    """Stores the new labels of a finished experiment, in a directory that is locked."""
+    _check_unchanged(job, path)
+    files.replace(path / manifests.NAME, files.as_json(job.manifest))
+
+
+def _open(job: Job, path: Path) -> Writer:
+    """Returns the directory, ready for the next step."""
+    _check_unchanged(job, path)
     metrics = (name for lay in job.layouts for name in metrics_log.columns(lay.program.metrics))
     out = Writer(path, job.plan, job.manifest, [*dict.fromkeys(metrics)])
     begun = any(part["step"] for group in job.manifest["groups"] for part in group["progress"])
@@ -168,7 +179,7 @@ def run(job: Job, path: Path, callback: Callback | None, verbose: bool) -> None:
     """Trains every unfinished run, in a directory that this process has locked."""
     plan, manifest = job.plan, job.manifest
     with jax_modes.using(manifest["jax_modes"], all_threads=True):
-        leader.share(plan, manifest)
+        leader.send_plan(plan, manifest)
         out, progress = _open(job, path), console.Progress(plan.total_steps, verbose)
         sinks = advance.Sinks(progress, listeners(plan.options, path, callback), manifest["timing"])
         parts = (part for group in manifest["groups"] for part in group["progress"])

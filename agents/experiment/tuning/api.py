@@ -1,5 +1,6 @@
 """`search`: from options to a finished search."""
 
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from shoal.agents.experiment.common.console import counted
 from shoal.agents.experiment.config import user_code
 from shoal.agents.experiment.config.callbacks import Callback
 from shoal.agents.experiment.config.options import accepts, given_options, missing_flags
-from shoal.agents.experiment.config.run_options import RunOptions
+from shoal.agents.experiment.config.run_options import LABELS, RunOptions
 from shoal.agents.experiment.config.search_options import SearchOptions
 from shoal.agents.experiment.runners.distributed import follower, leader
 from shoal.agents.experiment.storage import checkpoints, tensorboard
@@ -66,8 +67,8 @@ def search(
     else:
         with leader.leading() as result:
             result |= _lead(given, out, resume, callback, verbose)
-    arguments = result["arguments"] | code
-    found = Search(Path(result["path"]), arguments["settings"], arguments, *result["chosen"])
+    arguments, path = result["arguments"] | code, result["absolute" if is_follower else "path"]
+    found = Search(Path(path), arguments["settings"], arguments, *result["chosen"])
     if verbose and not is_follower:
         print(found, flush=True)
     return found
@@ -157,15 +158,19 @@ def _lead(
     if setup.run_options.tensorboard:
         tensorboard.check()
     setup.trainer.verbose, names = verbose, setup.example.names.values()
-    with jax_modes.using(setup.jax_modes, all_threads=True), outputs.claim(out, *names) as path:
+    with (
+        jax_modes.using(setup.jax_modes, all_threads=True),
+        outputs.lock_directory(out, *names) as path,
+    ):
         if saved is None:
             records.check_free(path)
         elif records.read(path) != saved:
             raise InputError(f"Another process has just searched in {path}. Resume again.")
         if verbose:
             print(_format_plan(setup, path, saved), end="\n\n", flush=True)
+        needs_saving = not saved or any(saved["arguments"][n] != setup.arguments[n] for n in LABELS)
         record = SearchRecord(path, setup, saved)
-        if saved is None:
+        if needs_saving:
             record.save()
         try:
             if not (path / records.BEST).exists():
@@ -177,5 +182,8 @@ def _lead(
                 console.say(f"Stopped early. To resume, add --out={path} --resume.")
             raise
         checkpoints.prune(path, ())
+        with contextlib.suppress(OSError):
+            (path / checkpoints.FOLDER).rmdir()
         arguments = setup.train_arguments(record.best.settings)
-    return {"path": str(path), "arguments": arguments, "chosen": [record.winner, record.best.trial]}
+    paths = {"path": str(path), "absolute": str(path.absolute())}
+    return paths | {"arguments": arguments, "chosen": [record.winner, record.best.trial]}

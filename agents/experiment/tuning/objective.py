@@ -1,4 +1,4 @@
-"""A search's objective on the host: any settings, any part of the budget, and on from there."""
+"""`Objective`: training and scoring batches of trials, for a search loop of the user's own."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

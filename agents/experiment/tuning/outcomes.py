@@ -103,12 +103,14 @@ class Search:
                 f"{records.RETEST}/, in {self.path}."
             )
         owner, winner = max(rows, key=lambda row: row["policy"])["trial"], rows[0]["trial"]
-        flags = "the baseline" if winner == BASELINE else "the schedule's last values"
+        flags, schedule = "the schedule's last values", "the winner's schedule"
+        if winner == BASELINE:
+            flags, schedule = "the baseline", "the baseline's constant values"
         if self._trial_of_settings != winner:
             flags = f"the baseline, which {flags} do not beat as fixed settings"
         return (
             f"In {self.path}, {records.POLICY} has the best policy, that of {_name(owner)}, and "
-            f"{records.SCHEDULE} the winner's schedule. {records.BEST} has {flags}."
+            f"{records.SCHEDULE} {schedule}. {records.BEST} has {flags}."
         )
 
     def __str__(self) -> str:

@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from shoal.agents.experiment.common import files, parsing
 from shoal.agents.experiment.storage import checkpoints, manifests, migrations, schema, tensorboard
 from shoal.agents.experiment.storage.csv_logs import CsvLog
@@ -44,6 +46,13 @@ def read(path: Path) -> dict[str, Any]:
     fingerprint = saved.pop("fingerprint")
     schema.check_fingerprint(saved, fingerprint, source)
     return migrations.search(saved)
+
+
+def result(entry: Mapping[str, Any]) -> Result:
+    """Parses a trial of a batch, or a finalist, in search.json."""
+    settings = {name: files.from_plain(value) for name, value in entry["settings"].items()}
+    score = float(np.mean([*map(float, entry.get("scores") or [entry["score"]])]))
+    return Result(entry["trial"], settings, entry["steps"], entry["status"], score, entry["parent"])
 
 
 class SearchRecord:
@@ -86,15 +95,15 @@ class SearchRecord:
             for run in self._runs(trial):
                 self.pending.pop(run, None)
 
+    def _result(self, entry: Mapping[str, Any]) -> Result:
+        return result(entry)._replace(settings=self._setup.example.schema.values(entry["settings"]))
+
     def _load_batch(self, batch: Mapping[str, Any]) -> list[Result]:
-        results = []
-        for entry in batch["trials"]:
-            settings = self._setup.example.schema.values(entry["settings"])
-            paused = entry["paused"] and Paused(self._setup.trainer, settings, entry["paused"])
-            steps, status, scores = entry["steps"], entry["status"], (*map(float, entry["scores"]),)
-            self.trials[entry["trial"]] = trial = Trial(settings, steps, status, scores, paused)
-            number, parent = entry["trial"], entry["parent"]
-            results.append(Result(number, settings, steps, status, trial.score, parent))
+        results = [*map(self._result, batch["trials"])]
+        for entry, r in zip(batch["trials"], results, strict=True):
+            paused = entry["paused"] and Paused(self._setup.trainer, r.settings, entry["paused"])
+            scores = tuple(map(float, entry["scores"]))
+            self.trials[r.trial] = Trial(r.settings, r.steps, r.status, scores, paused)
         self.batches.append(results)
         return results
 
@@ -109,7 +118,9 @@ class SearchRecord:
         self._forget_pending(changed)
         self._proposals |= proposals
         if changed or not self._logs_agree:
-            steps = {run: t.steps for n, t in self.trials.items() for run in self._runs(n)}
+            # A paused trial that is then found invalid has 0 steps, and keeps its rows.
+            results = (r for batch in self.batches for r in batch if r.steps)
+            steps = {run: r.steps for r in results for run in self._runs(r.trial)}
             trained, evaluated = (collections.defaultdict(int, steps) for _ in range(2))
             for run, progress in self.pending.items():
                 trained[run] = progress.step
@@ -194,25 +205,25 @@ class SearchRecord:
 
     def check_states(self) -> None:
         """Raises `InputError` if the checkpoint of a paused trial or a pending run is missing."""
-        if lost := self._checkpoints() - checkpoints.present(self._root):
+        if missing := self._checkpoints() - checkpoints.present(self._root):
             raise InputError(
-                f"{self._root} cannot be resumed: {checkpoints.FOLDER}/{min(lost)} is missing, and "
-                "paused trials need it. Nothing was changed. Put back an intact copy, or search "
-                "again into another directory."
+                f"{self._root} cannot be resumed: {checkpoints.FOLDER}/{min(missing)} is missing, "
+                "and unfinished trials need it. Nothing was changed. Put back an intact copy, or "
+                "search again into another directory."
             )
 
     def _choose_finalists(self, candidates: Sequence[Result]) -> list[Result]:
-        setup, had = self._setup, self._setup.baseline()
+        setup, baseline = self._setup, self._setup.baseline()
         # A schedule that ends on the baseline's values is still another schedule.
         is_schedule = setup.options.method == "pbt"
-        same = None if had is None or is_schedule else parsing.label(setup.in_use(had))
+        same = None if baseline is None or is_schedule else parsing.label(setup.in_use(baseline))
         distinct: dict[str | None, Result] = {}
-        for result in sorted(candidates, key=lambda result: -result.score):
+        for r in sorted(candidates, key=lambda r: -r.score):
             if len(distinct.keys() - {same}) < setup.options.finalists:
-                distinct.setdefault(parsing.label(setup.in_use(result.settings)), result)
+                distinct.setdefault(parsing.label(setup.in_use(r.settings)), r)
         score = distinct.pop(same).score if same in distinct else math.nan
-        baseline = [] if had is None else [Result(BASELINE, had, setup.problem.steps, "ok", score)]
-        return [*distinct.values(), *baseline]
+        last = Result(BASELINE, baseline or {}, setup.problem.steps, "ok", score)
+        return [*distinct.values(), *([] if baseline is None else [last])]
 
     def finalists(self, candidates: Sequence[Result] = ()) -> list[Result]:
         """Returns the best few that differ, and then the baseline.
@@ -221,13 +232,9 @@ class SearchRecord:
         """
         if candidates and not self._saved["finalists"]:
             chosen = self._choose_finalists(candidates)
-            self._saved["finalists"] = files.plain([result._asdict() for result in chosen])
+            self._saved["finalists"] = files.plain([finalist._asdict() for finalist in chosen])
             self.save()
-        parse = self._setup.example.schema.values
-        return [
-            Result(**entry | {"settings": parse(entry["settings"]), "score": float(entry["score"])})
-            for entry in self._saved["finalists"]
-        ]
+        return [*map(self._result, self._saved["finalists"])]
 
     @property
     def winner(self) -> int:
@@ -241,7 +248,7 @@ class SearchRecord:
 
     def finish(self, winner: int, best: int) -> None:
         """Saves `winner` and `best` by trial number. The last file, best.flags, marks the end."""
-        numbers = [result.trial for result in self.finalists()]
+        numbers = [finalist.trial for finalist in self.finalists()]
         self._saved |= {"winner": numbers.index(winner), "best": numbers.index(best)}
         self.save()
         arguments = self._setup.train_arguments(self.best.settings)

@@ -61,9 +61,8 @@ def retest_settings(setup: Setup, record: SearchRecord) -> tuple[list[dict[str, 
     finalists, out = record.finalists(), record.path / records.RETEST
     given = {name: v for name, v in vars(setup.retest_options).items() if v is not None}
     del given["settings"]
-    if not (
-        out / manifests.NAME
-    ).exists():  # Or it has its own, with the defaults that it began with.
+    # One that has begun has its own settings, with the defaults that it began with.
+    if not (out / manifests.NAME).exists():
         given["configs"] = [setup.in_use(finalist.settings) for finalist in finalists]
     runs = training.execute(given, out, True, None, False)
     scores = runs.table["eval_return"].to_numpy(float)
@@ -110,8 +109,8 @@ def _best_policy(setup: Setup, number: int, trial: Trial) -> tuple[float, bytes]
     return float(score), policy_files.encode_policy(description, params)
 
 
-def _test_schedules(setup: Setup, record: SearchRecord, again: TrialTrainer) -> list[_Tested]:
-    """Follows each finalist's schedule from the start, with the seeds of `again`."""
+def _test_schedules(setup: Setup, record: SearchRecord, retester: TrialTrainer) -> list[_Tested]:
+    """Follows each finalist's schedule from the start, with the seeds of `retester`."""
     finalists = {result.trial: result for result in record.finalists()}
     baseline = finalists.pop(BASELINE, None)
     schedules = {number: pbt.schedule(record.batches, number) for number in finalists}
@@ -121,14 +120,14 @@ def _test_schedules(setup: Setup, record: SearchRecord, again: TrialTrainer) -> 
             number: trials[number].with_settings(part.settings) if trials else part.settings
             for number, part in zip(schedules, rounds, strict=True)
         }
-        trials = again.train(changed, rounds[0].stop)
+        trials = retester.train(changed, rounds[0].stop)
         record.delete_unused_states(trials.values())
     tested = [
         _Tested(finalist, schedules[n], trials[n].scores, *_best_policy(setup, n, record.trials[n]))
         for n, finalist in finalists.items()
     ]
     if baseline:  # Its policy comes from the search's seeds, as the others' do.
-        trial, retested = (t.train({0: baseline.settings})[0] for t in (setup.trainer, again))
+        trial, retested = (t.train({0: baseline.settings})[0] for t in (setup.trainer, retester))
         constant = [pbt.Round(0, trial.steps, BASELINE, baseline.settings)]
         policy = _best_policy(setup, BASELINE, trial)
         scored = baseline._replace(score=trial.score)
@@ -144,9 +143,13 @@ def retest_schedules(setup: Setup, record: SearchRecord) -> tuple[list[dict[str,
     """
     trainer = setup.trainer
     planner = trainer.planner.with_options(**vars(setup.retest_options))
-    again = TrialTrainer(planner, trainer.measure)
-    again.store, again.defaults, again.verbose = trainer.store, trainer.defaults, trainer.verbose
-    tested = _test_schedules(setup, record, again)
+    retester = TrialTrainer(planner, trainer.measure)
+    retester.store, retester.defaults, retester.verbose = (
+        trainer.store,
+        trainer.defaults,
+        trainer.verbose,
+    )
+    tested = _test_schedules(setup, record, retester)
     baseline = [rank(BASELINE, t.scores) for t in tested if t.finalist.trial == BASELINE]
 
     def order(candidate: _Tested) -> Any:
@@ -166,6 +169,6 @@ def retest_schedules(setup: Setup, record: SearchRecord) -> tuple[list[dict[str,
     record.write_table(records.LINEAGE, lineage)
     best = winner.finalist.trial
     if baseline and best != BASELINE:
-        fixed = again.train({0: winner.finalist.settings})[0]
+        fixed = retester.train({0: winner.finalist.settings})[0]
         best = BASELINE if rank(best, fixed.scores) > baseline[0] else best
     return [_row(t.finalist, t.scores, policy=t.policy_return) for t in tested], best

@@ -11,7 +11,7 @@ import numpy as np
 from shoal.agents.experiment.common import files, jax_modes, parsing
 from shoal.agents.experiment.config.options import AFFECT_RESULTS
 from shoal.agents.experiment.config.planning import Plan, Planner
-from shoal.agents.experiment.config.run_options import RunOptions
+from shoal.agents.experiment.config.run_options import LABELS, RunOptions
 from shoal.agents.experiment.config.search_options import SearchOptions
 from shoal.agents.experiment.storage import manifests, migrations
 from shoal.agents.experiment.training import resuming
@@ -59,10 +59,10 @@ class Setup:
     def baseline(self) -> dict[str, Any] | None:
         """Returns the searched settings' values with no search, unless they cannot be trained."""
         schema, stored = self.example.schema, self.arguments
-        had = {name: setting.default for name, setting in schema.settings.items()}
-        had |= stored["defaults"] | stored["tuned"] | stored["settings"]
+        baseline = {name: setting.default for name, setting in schema.settings.items()}
+        baseline |= stored["defaults"] | stored["tuned"] | stored["settings"]
         try:
-            settings = schema.values({name: had[name] for name in self.problem.space})
+            settings = schema.values({name: baseline[name] for name in self.problem.space})
             self.trainer.lay_out(self.trainer.plan([settings]))
         except InputError as error:
             warnings.warn(
@@ -75,7 +75,7 @@ class Setup:
 
     @property
     def retest_options(self) -> RunOptions:
-        """Those of the re-test, with seeds and episodes that no trial has had."""
+        """The re-test's options, with seeds and episodes that no trial has used."""
         run = self.run_options
         first_seed, eval_seed = run.first_seed + run.seeds, (run.eval_seed + 1) % 2**32
         seeds = self.options.retest_seeds
@@ -87,7 +87,7 @@ class Setup:
         found = {name: stored[name] for name in ("agent", "env", "steps", "preset")}
         found["first_seed"] = retest.first_seed + retest.seeds
         found["eval_seed"] = (retest.eval_seed + 1) % 2**32
-        for name in RunOptions.names(*AFFECT_RESULTS, stored=True):
+        for name in (*RunOptions.names(*AFFECT_RESULTS, stored=True), *LABELS):
             # How many seeds to train, and whether to evaluate at all, are for the user to say.
             if name not in (*found, "seeds") and stored[name] not in (0, declared[name].default):
                 found[name] = stored[name]
@@ -191,7 +191,7 @@ def _setup(options: SearchOptions, planner: Planner, saved: Mapping[str, Any] | 
     outdated, modes = _outdated(trainer, example), jax_modes.current()
     setup = Setup(options, planner.options, arguments, trainer, problem, example, modes, outdated)
     _check_pauses(setup, method)
-    assert setup.retest_options  # Its seeds may be out of range, which raises `InputError`.
+    _ = setup.retest_options  # Raises `InputError` now if its seeds are out of range.
     return setup
 
 

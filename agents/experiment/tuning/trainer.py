@@ -24,8 +24,9 @@ from shoal.blocks import objectives, pbt, schedules
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import PyTree
 
-# Beside a paused run's state lies its mean return in each iteration so far.
+# A paused run's state is stored with its mean return in each iteration so far, and its log's sums.
 _CURVE = "curve"
+_BESIDE = (_CURVE, "log/")
 
 
 class TrialLogs(Protocol):
@@ -39,7 +40,7 @@ class TrialLogs(Protocol):
 
 
 class _Work(NamedTuple):
-    """A group's `runs`, from number in the logs to number in the plan, to train to step `stop`."""
+    """Runs of one group to train to step `stop`. `runs` maps numbers in the logs to the plan's."""
 
     layout: memory_plan.Layout
     runs: Mapping[int, int]
@@ -49,7 +50,7 @@ class _Work(NamedTuple):
 
 
 class TrialTrainer:
-    """Does the work of an `Objective` and of a search.
+    """Trains and scores trials, for an `Objective` or a search.
 
     Attributes:
       planner: has the runs' options, whose `settings` are for all trials.
@@ -138,7 +139,7 @@ class TrialTrainer:
 
         found = {n: trial for n, trial in trials.items() if isinstance(trial, Trial)}
         total = sum(part.stop - pending[number].step for part in work for number in part.runs)
-        leader.share(plan)
+        leader.send_plan(plan)
         with contextlib.closing(console.Progress(total, self.verbose)) as progress:
             for part in work:
                 self._train(part, advance.Sinks(progress, callbacks, {}))
@@ -153,12 +154,13 @@ class TrialTrainer:
                 by_step[work.pending[number].step].append((number, run))
         at_once = layout.placement.num_runs if self.measure == "final" else 0
         compiled = advance.prepare(layout, at_once, sinks, reused=True)
-        for step, runs in by_step.items():
+        for runs in by_step.values():
             for first in range(0, len(runs), layout.wave):
                 wave = dict(runs[first : first + layout.wave])
                 store = _WaveStore(self, work._replace(runs=wave))
-                start = advance.Start(step, store.restore())
-                advance.Runner(compiled, wave, start, store, sinks).run(store.iterations)
+                runner = advance.Runner(compiled, wave, store.start(), store, sinks)
+                runner.run(store.iterations)
+                del runner  # The next wave needs its memory.
 
     def _trial(self, work: _Work, numbers: range) -> Trial:
         program, runs = work.layout.program, [work.pending[number] for number in numbers]
@@ -171,12 +173,12 @@ class TrialTrainer:
         return Trial(dict(settings), work.stop, status, scores, paused if runs[0].state else None)
 
     def policy_params(self, trial: Trial, seed: int) -> PyTree:
-        """Returns those of a trial's run, by its place among the seeds. It must have a state."""
+        """Returns the policy params of a trial's run with its nth seed. It must have a state."""
         assert trial.paused
         layout = self.lay_out(plan := self.plan([trial.settings]))
         pending = {seed: RunProgress(trial.steps, trial.paused.states[seed])}
         store = _WaveStore(self, _Work(layout, {seed: seed}, trial.steps, pending))
-        leader.share(plan)
+        leader.send_plan(plan)
         sinks = advance.Sinks(console.Progress(0, False), (), {})
         compiled = advance.prepare(layout, 0, sinks, reused=True)
         states = ({name: s[name] for name in layout.program.stored_state} for s in store.restore())
@@ -199,14 +201,17 @@ class _WaveStore:
         self._scores: list[float | None] = [None] * count
         self._memory = program.first_memory
 
+    def start(self) -> advance.Start:
+        return advance.Start(self._pending[next(iter(self._runs))].step, self.restore())
+
     def restore(self) -> Iterator[Arrays]:
         """Yields each run's state, with any parent's agent, and with its trial's settings now."""
         program, starts = self._program, [self._pending[number] for number in self._runs]
         states = self._trainer.store.get(start.state for start in starts)
         parents = self._trainer.store.get(start.parent for start in starts if start.parent)
         for i, (run, state) in enumerate(zip(self._runs.values(), states, strict=True)):
-            saved = {n: x for n, x in state.items() if n != _CURVE and not n.startswith("log/")}
-            pytrees.check_shapes(saved, program.stored_state, (), Path("A paused trial's state"))
+            like = program.stored_state | {n: state[n] for n in state if n.startswith(_BESIDE)}
+            pytrees.check_shapes(state, like, (), Path("A paused trial's state"))
             if starts[i].parent:
                 actor = program.group.agent.actor._replace(init=lambda: self._memory)
                 parent = next(parents)
@@ -245,7 +250,7 @@ class _WaveStore:
 
     def commit(self, step: int, evaluated: int, states: Iterable[Arrays] | None) -> None:
         before = [self._pending[number] for number in self._runs]
-        if not (self._logs or step == self._stop):
+        if not (self._logs or evaluated == self._stop):
             return  # Nothing could resume from here.
         handles: Sequence[Any] = [(None, None)] * len(before)
         if states is not None and step == before[0].step:

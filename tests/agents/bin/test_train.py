@@ -115,7 +115,7 @@ def test_help_lists_agents_and_settings_with_their_meaning(capsys):
     assert "Proximal policy optimisation" in capsys.readouterr().out
     run("train", "--help", "--agent=ppo", "--env=Acrobot-v1")
     text = " ".join(capsys.readouterr().out.split())
-    assert "discount=0.99* Gamma: the worth of a reward one step later." in text
+    assert "discount=0.99* The discount factor, gamma." in text
     assert "Preset: 0.003" in text
     assert "env.max_steps_in_episode=500" in text
 

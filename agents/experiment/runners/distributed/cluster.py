@@ -148,7 +148,7 @@ def use_machines(
     return jax.process_index()
 
 
-def meet(placement: Placement) -> None:
+def connect_replicas(placement: Placement) -> None:
     """Connects the replicas of a placement. All processes must call it at about the same time.
 
     Left to the first update, that would fail if one's first rollout took 30 seconds longer.
@@ -157,7 +157,7 @@ def meet(placement: Placement) -> None:
     jax.block_until_ready(count(placement.split(np.ones(placement.num_runs, np.float32)), ()))
 
 
-def leave_soon() -> None:
+def limit_wait_at_exit() -> None:
     """Makes this process's exit wait only briefly for the others, which may be waiting for it."""
 
     def set_a_timer() -> None:

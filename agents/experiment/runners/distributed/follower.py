@@ -14,7 +14,17 @@ from shoal.agents.experiment.runners.distributed import channels, cluster
 from shoal.agents.experiment.runners.programs import Program, Wave
 from shoal.blocks.errors import InputError
 
-_ORDERS = ("plan", "compile", "meet", "keep", "start", "advance", "policies", "states", "next")
+_ORDERS = (
+    "plan",
+    "compile",
+    "connect_replicas",
+    "keep",
+    "start",
+    "advance",
+    "policies",
+    "states",
+    "next",
+)
 
 
 def is_follower() -> bool:
@@ -40,8 +50,8 @@ class _Follower:
         program = sources.program(self._plan, self._plan.groups[group], cache)
         self._compiled = program.compile(self._plan.scaling.place(batch))
 
-    def meet(self, _: Arrays) -> None:
-        cluster.meet(self._plan.scaling.place(1))
+    def connect_replicas(self, _: Arrays) -> None:
+        cluster.connect_replicas(self._plan.scaling.place(1))
 
     def keep(self, state: Arrays) -> None:
         self._kept.append(state)
@@ -107,6 +117,6 @@ def serve(make_plan: Callable[[dict[str, Any], list[int]], Plan]) -> dict[str, A
             kind = InputError if end["is_input"] else ConnectionAbortedError
             raise kind(f"Process 0 has stopped. {end['error']}")
     except BaseException:
-        cluster.leave_soon()
+        cluster.limit_wait_at_exit()
         raise
     return end

@@ -56,7 +56,7 @@ def together(do: str, **details: Any) -> Iterator[None]:
     _replies(_followers())
 
 
-def share(plan: Plan, manifest: Mapping[str, Any] | None = None) -> None:
+def send_plan(plan: Plan, manifest: Mapping[str, Any] | None = None) -> None:
     """Has any followers make the same plan, from its manifest."""
     if _followers():
         learners = [jax.local_devices().index(device) for device in plan.devices]
@@ -72,7 +72,7 @@ def leading() -> Iterator[dict[str, Any]]:
         yield result
     except BaseException as error:
         if _followers():
-            cluster.leave_soon()
+            cluster.limit_wait_at_exit()
             cause = str(error) if isinstance(error, Exception) else "It was told to stop."
             with contextlib.suppress(jax.errors.JaxRuntimeError):
                 _order(_followers(), "end", error=cause, is_input=isinstance(error, InputError))
@@ -90,29 +90,32 @@ class DistributedWave:
     def __init__(self, compiled: Compiled, runs: Sequence[int], states: States) -> None:
         program = compiled.program
         scaling, self._params = program.plan.scaling, program.params
-        self._has_replicas, size = bool(scaling.replicas), math.ceil(len(runs) / scaling.num_shares)
-        self._shares = [runs[i : i + size] for i in range(0, len(runs), size)]
+        self._has_replicas, size = (
+            bool(scaling.replicas),
+            math.ceil(len(runs) / scaling.processes_per_wave),
+        )
+        self._runs = [runs[i : i + size] for i in range(0, len(runs), size)]
         if self._has_replicas:
-            self._shares *= jax.process_count()
-            with together("meet"):
-                cluster.meet(scaling.place(1))
+            self._runs *= jax.process_count()
+            with together("connect_replicas"):
+                cluster.connect_replicas(scaling.place(1))
             states = states and self._send_replicas(states)
-        self._others = range(1, len(self._shares))
-        self._local = program.source.wave(compiled, self._shares[0], states)
+        self._others = range(1, len(self._runs))
+        self._local = program.source.wave(compiled, self._runs[0], states)
         self.num_batches, self.seconds = self._local.num_batches, self._local.seconds
         for process in self._others:
             if states and not self._has_replicas:
-                for state in itertools.islice(states, len(self._shares[process])):
+                for state in itertools.islice(states, len(self._runs[process])):
                     _ask(process, "keep", state)
-            _order([process], "start", runs=self._shares[process])
+            _order([process], "start", runs=self._runs[process])
         _replies(self._others)
 
     def _send_replicas(self, states: Iterator[Arrays]) -> Iterator[Arrays]:
         for state in states:
-            shares = {name: np.split(x, len(self._shares)) for name, x in state.items()}
+            parts = {name: np.split(x, len(self._runs)) for name, x in state.items()}
             for process in self._others:
-                _ask(process, "keep", {name: x[process] for name, x in shares.items()})
-            yield {name: x[0] for name, x in shares.items()}
+                _ask(process, "keep", {name: x[process] for name, x in parts.items()})
+            yield {name: x[0] for name, x in parts.items()}
 
     def advance(
         self, start: int, stop: int, should_stop: Callable[[], bool] = bool
@@ -124,7 +127,7 @@ class DistributedWave:
 
     def _remote_runs(self) -> Iterator[Arrays]:
         for process in () if self._has_replicas else self._others:
-            yield from (_ask(process, "next") for _ in self._shares[process])
+            yield from (_ask(process, "next") for _ in self._runs[process])
 
     def policies(self, iteration: int) -> Iterator[PyTree]:
         _order(self._others, "policies", iteration=iteration)

@@ -43,12 +43,12 @@ class HostWave:
         slots = np.arange(len(placement.local_devices) * placement.per_device)
         used = slots[(slots % placement.per_device if placement.axis_name else slots) < len(runs)]
         size = actor_programs[0].slots
-        self._shares = [used[i : i + size] for i in range(0, len(used), size)]
+        self._slots = [used[i : i + size] for i in range(0, len(used), size)]
         keys = self._by_slot(pytrees.without_keys(self._learner.batches[0].collector))
-        threads = max(system.cores() // len(self._shares), 1)
+        threads = max(system.cores() // len(self._slots), 1)
         self._actors = [
-            Actor(self._program.group.env, transfers, programs, keys[share], threads)
-            for programs, share in zip(actor_programs, self._shares, strict=False)
+            Actor(self._program.group.env, transfers, programs, keys[slots], threads)
+            for programs, slots in zip(actor_programs, self._slots, strict=False)
         ]
         self._pending: list[concurrent.futures.Future[Collected]] = []
 
@@ -58,8 +58,8 @@ class HostWave:
     def _start_rollout(self, iteration: int, ahead: bool) -> None:
         shared = self._program.group.budget.clock(iteration), np.bool_(ahead)
         inputs = self._by_slot(self._actor_inputs(self._learner.batches[0], shared))
-        pairs = zip(self._actors, self._shares, strict=True)
-        self._pending = [actor.collect(inputs[share]) for actor, share in pairs]
+        pairs = zip(self._actors, self._slots, strict=True)
+        self._pending = [actor.collect(inputs[slots]) for actor, slots in pairs]
 
     def _wait(self, should_stop: Callable[[], bool]) -> list[Collected] | None:
         start, waiting = time.perf_counter(), set(self._pending)
@@ -83,8 +83,8 @@ class HostWave:
 
         def gather(*by_actor: np.ndarray) -> np.ndarray:
             whole = np.zeros((math.prod(shape), *by_actor[0].shape[1:]), by_actor[0].dtype)
-            for share, array in zip(self._shares, by_actor, strict=True):
-                whole[share] = array[: len(share)]
+            for slots, array in zip(self._slots, by_actor, strict=True):
+                whole[slots] = array[: len(slots)]
             return whole.reshape(*shape, *whole.shape[1:])
 
         return placement.put(jax.tree.map(gather, *((part.rows, part.memory) for part in parts)))

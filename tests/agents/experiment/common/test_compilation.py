@@ -21,8 +21,8 @@ def test_xla_takes_our_options_for_a_cpu_unless_the_user_has_set_them(flags, lev
         return compile_(self, options)
 
     monkeypatch.setattr(type(lowered), "compile", noting)
-    for fleeting, level in zip((False, True), levels, strict=True):
-        assert compilation.build(lowered, fleeting)(jnp.arange(4.0)) == 14
+    for optimize, level in zip((True, False), levels, strict=True):
+        assert compilation.build(lowered, optimize)(jnp.arange(4.0)) == 14
         wanted = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": level}
         wanted = {name: value for name, value in wanted.items() if value is not None}
         assert given[-1] == (wanted if jax.default_backend() == "cpu" else {})

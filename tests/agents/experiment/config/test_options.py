@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from commands import LINEAR, run
+from commands import LINEAR, contents, run, train_linear
 
 from shoal.agents import experiment
 from shoal.agents.experiment import Effect, InputError, RunOptions, SearchOptions
@@ -95,3 +95,12 @@ def test_one_declaration_reaches_flags_manifests_resuming_reports_and_searches(m
     assert all(f"{LINEAR['agent']} (action_repeat={n})" in done.stdout for n in (2, 4))
     assert "--action_repeat=2\n" in Path("search/best.flags").read_text()
     assert "stored: 1" in done.stdout
+
+
+def test_a_finished_experiment_takes_new_labels_and_keeps_its_results():
+    path = train_linear(algorithm="first").path
+    before = contents(path)
+    experiment.resume(path, **LINEAR, task="doubling", verbose=False)
+    manifest, after = experiment.load(path).manifest, contents(path)
+    assert (manifest["algorithm"], manifest["task"]) == ("first", "doubling")
+    assert {name for name in before if before[name] != after[name]} == {"manifest.json"}

@@ -59,7 +59,8 @@ def test_a_thousand_buffers_are_counted_and_split_into_waves(capsys):
     assert run("train", *DQN, "--seeds=1000", "--memory_limit=2GiB", "--dry_run") == 0
     # A slot has two observations of 16 bytes, an action, a reward, a discount and a flag: 45 bytes.
     found = re.search(r"; ([\d.]+) MiB a run; 3 waves of up to 334 runs", capsys.readouterr().out)
-    assert 45 * 100_000 < float(found[1]) * 2**20 < 46 * 100_000
+    # That is 4.29 MiB. The networks and Adam's moments add under 0.1 MiB, and it is rounded.
+    assert found[1] in ("4.3", "4.4")
 
 
 @pytest.mark.parametrize(

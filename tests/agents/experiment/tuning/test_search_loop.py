@@ -159,3 +159,12 @@ def test_under_the_scaling_options_a_trials_runs_are_those_of_train(scaling):
     assert (
         experiment.load("out/retest").manifest[name] == found.train_arguments[name] == scaling[name]
     )
+
+
+def test_labels_reach_best_flags_and_reports_and_can_be_given_to_a_finished_search():
+    found = experiment.search(**COMMON, trials=1, finalists=1, algorithm="ours", out="out")
+    assert "--algorithm=ours" in Path("out/best.flags").read_text().splitlines()
+    assert found.train_arguments["algorithm"] == "ours"
+    experiment.search(**COMMON, trials=1, finalists=1, task="doubling", out="out", resume=True)
+    assert experiment.report_searches("out").winners["task"].tolist() == ["doubling"]
+    assert not Path("out/checkpoint").exists()

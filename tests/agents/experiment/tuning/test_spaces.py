@@ -49,7 +49,8 @@ def test_any_text_is_refused_or_has_valid_values_and_reads_back():
 
     @hypothesis.settings(max_examples=300)
     @hypothesis.given(
-        st.sampled_from(SCHEMA.numeric) | st.sampled_from(sorted(SCHEMA.settings)),
+        st.sampled_from(["learning_rate", "max_grad_norm", "num_epochs"])
+        | st.sampled_from(sorted(SCHEMA.settings)),
         st.sampled_from(["log", "uniform", "int", "choice", ""]),
         ends | ends.map(lambda x: [",".join(x)]) | st.lists(PART, min_size=1, max_size=3),
         st.floats(0, 1),
