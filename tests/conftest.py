@@ -4,6 +4,8 @@ import hypothesis
 import jax
 import pytest
 
+from shoal.blocks import platforms
+
 jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
 jax.config.update("jax_num_cpu_devices", 2)
 os.environ["MPLBACKEND"] = "agg"
@@ -22,7 +24,10 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    """The workers of one session share a compilation cache, which is not the user's."""
+    root = tmp_path_factory.getbasetemp()
+    session = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+    os.environ["XDG_CACHE_HOME"] = str(session / "cache")
 
 
 @pytest.fixture(autouse=True)
@@ -35,6 +40,13 @@ def _bounded_memory():
     """Each compiled program holds memory maps, and a process may have only so many."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def each_platform(request):
+    """Runs a test with the forms of each platform, on whichever device there is."""
+    with platforms.assume(request.param):
+        yield request.param
 
 
 @pytest.fixture

@@ -25,6 +25,7 @@ def test_the_loss_is_the_divergence_from_the_search_and_ignores_illegal_actions(
     np.testing.assert_allclose(gradient, [-0.25, 0.25, 0], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_evaluation_searches_then_and_later_and_a_policy_is_the_prior():
     small = {"num_envs": 4, "unroll_length": 4, "num_simulations": 4, "hidden_sizes": 8}
     runs = experiment.train(

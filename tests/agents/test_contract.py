@@ -16,7 +16,7 @@ from jax.flatten_util import ravel_pytree
 from shoal.agents.experiment.config import registry
 from shoal.agents.experiment.runners.device import DeviceWave
 from shoal.agents.experiment.storage import checkpoints
-from shoal.agents.experiment.training import api
+from shoal.agents.experiment.training import trainer
 from shoal.blocks import evaluation, loops, parallel, rollout, schedules, settings, spaces, trees
 from shoal.blocks.types import ActorInput, Env
 from shoal.envs import toy
@@ -263,14 +263,12 @@ def test_it_resumes_from_a_checkpoint_as_if_it_had_never_stopped(subject, tmp_pa
     in_use = {n for n, s in known.items() if not s.only or s.only.test(config, env.spec)}
     chosen = {name: value for name, value in subject.settings.items() if name in in_use}
     request = {"agent": subject.agent, "env": env, "steps": 512, "seeds": 2, "settings": chosen}
-    (layout,) = api.prepare(request, None, resume=False).layouts
+    (layout,) = trainer.prepare(request, None, resume=False).layouts
     compiled = layout.program.compile(layout.placement)
-    unbroken = DeviceWave(layout.program, compiled, (0, 1), None)
+    unbroken = DeviceWave(compiled, (0, 1), None)
     unbroken.advance(0, 2)
     checkpoints.write(tmp_path / "saved", 0, unbroken.states())
-    resumed = DeviceWave(
-        layout.program, compiled, (0, 1), checkpoints.read(tmp_path / "saved", range(2))
-    )
+    resumed = DeviceWave(compiled, (0, 1), checkpoints.read(tmp_path / "saved", range(2)))
     np.testing.assert_equal(resumed.advance(2, 4), unbroken.advance(2, 4))
     np.testing.assert_equal(list(resumed.states()), list(unbroken.states()))
 

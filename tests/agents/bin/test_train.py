@@ -120,6 +120,7 @@ def test_help_lists_agents_and_settings_with_their_meaning(capsys):
     assert "env.max_steps_in_episode=500" in text
 
 
+@pytest.mark.slow
 def test_a_second_command_compiles_nothing_new(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 

@@ -9,6 +9,7 @@ from commands import run, train_linear
 
 from shoal.agents import experiment, presets
 from shoal.agents.experiment.common import parsing
+from shoal.agents.experiment.config import planning
 from shoal.blocks.settings import Setting
 
 EXAMPLES = {
@@ -50,18 +51,12 @@ def test_values_may_come_from_numpy_jax_and_pandas():
 
 @pytest.mark.parametrize(("agent", "env"), TUNED)
 @pytest.mark.slow
-def test_every_preset_is_valid_for_its_env(agent, env, capsys):
-    # Given as flags too, a setting that would have no effect is refused.
+def test_every_preset_is_valid_for_its_env(agent, env):
+    # Given as settings too, one that would have no effect is refused.
     tuned = presets.lookup(agent, env, "atari" * ("Pong" in env))
-    again = [
-        f"--set={name}={parsing.text(tuple(v) if isinstance(v, list) else v)}"
-        for name, v in tuned.items()
-    ]
-    command = ("train", f"--agent={agent}", f"--env={env}", "--steps=1e7", "--dry_run")
-    assert run(*command, *again) == 0
-    capsys.readouterr()
-    assert run(*command) == 0
-    assert "preset" in capsys.readouterr().out
+    plan = planning.plan(experiment.RunOptions(agent=agent, env=env, steps=10**7, settings=tuned))
+    assert plan.preset == tuned
+    assert tuned.keys() == plan.choices.fixed.keys()
 
 
 @pytest.mark.parametrize(
