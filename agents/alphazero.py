@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from shoal.blocks import (
     actions,
     actor_critic,
+    bootstrap,
     gradients,
     losses,
     minibatches,
@@ -61,6 +62,7 @@ class Config(settings.TorsoConfig):
     num_minibatches: int = shared("num_minibatches", 8)
     learning_rate_schedule: str = shared("learning_rate_schedule", "linear")
     shared_torso: bool = shared("shared_torso", False)
+    precision: str = shared("precision", "float32")
     normalize_observations: bool = shared("normalize_observations", True)
     normalize_returns: bool = shared("normalize_returns", True)
 
@@ -145,7 +147,7 @@ def make(
         logits, value = body(obs)
         return Categorical(logits, choices.mask(obs.action_mask)), value
 
-    model = networks.model(spec, prior_and_value)
+    model = networks.model(spec, prior_and_value, config.precision)
 
     def evaluate(params: PolicyParams, obs: Observation) -> tuple[Array, Array]:
         prior, value = model.apply(params.weights, params.obs_stats, obs)
@@ -154,8 +156,8 @@ def make(
     def act(
         key: Key, params: PolicyParams, memory: PyTree, inputs: ActorInput, greedy: bool
     ) -> tuple[PyTree, Array, PyTree]:
+        prior, value = model.apply(params.weights, params.obs_stats, inputs.obs)
         if env_step is None or inputs.env_state is None:
-            prior, _ = model.apply(params.weights, params.obs_stats, inputs.obs)
             return memory, choices.decode(prior.mode() if greedy else prior.sample(key)), None
         plan = tree_search.gumbel(
             key,
@@ -170,7 +172,7 @@ def make(
             value_weight=params.value_weight,
             noise=0.0 if greedy else 1.0,
         )
-        return memory, choices.decode(plan.choice), plan.probs
+        return memory, choices.decode(plan.choice), (plan.probs, value)
 
     @gradients.differentiable
     def step(
@@ -185,7 +187,8 @@ def make(
             state.return_stats, rollout.steps, config, hypers.discount, axis_name
         )
         forward = jax.vmap(model.apply, (None, None, 0))
-        _, v_t = jax.vmap(forward, (None, None, 0))(weights, stats, steps.next_obs)
+        probs, v_tm1 = steps.extras
+        v_t = bootstrap.next_values(lambda obs: model.apply(weights, stats, obs)[1], steps, v_tm1)
         target = jax.vmap(returns.lambda_returns, (1, 1, 1, 1, None), 1)(
             steps.reward, hypers.discount * steps.discount, steps.last, v_t, hypers.td_lambda
         )
@@ -198,8 +201,8 @@ def make(
             return metrics["loss"], metrics
 
         scheduled = optimizers.scheduled(optimizer, config, hypers, clock, axis_name)
-        update = optimizers.gradient_step(scheduled, batch_loss)
-        data = steps.obs, steps.extras, target
+        update = minibatches.gradient_step(scheduled, batch_loss)
+        data = steps.obs, probs, target
         (weights, opt_state), metrics = minibatches.epochs(
             key, update, (weights, state.opt_state), data, (), config, axis_name
         )

@@ -74,6 +74,7 @@ class Config(settings.TorsoConfig):
     replay_capacity: int = shared("replay_capacity", 100_000)
     warmup_steps: int = shared("warmup_steps", 1000)
     learning_rate_schedule: str = shared("learning_rate_schedule", "linear")
+    precision: str = shared("precision", "float32")
     normalize_observations: bool = shared("normalize_observations", False)
 
     def __post_init__(self) -> None:
@@ -179,7 +180,7 @@ def make(
     Returns:
       The agent.
     """
-    model = QNetwork(spec, config, network)
+    model = QNetwork(spec, config, network, precision=config.precision)
     choices, polyak = model.choices, config.target_update == "polyak"
     inner_steps = config.munchausen and config.n_step > 1
     trainer = off_policy.trainer(

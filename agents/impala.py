@@ -15,6 +15,7 @@ from shoal.blocks import (
     actor_critic,
     gradients,
     losses,
+    minibatches,
     normalization,
     optimizers,
     returns,
@@ -23,7 +24,17 @@ from shoal.blocks import (
 from shoal.blocks.actor_critic import Network, PolicyParams, State
 from shoal.blocks.distributions import Distribution
 from shoal.blocks.settings import setting, shared
-from shoal.blocks.types import Agent, Array, Clock, EnvSpec, Key, Metrics, Rollout, Transition
+from shoal.blocks.types import (
+    Agent,
+    Array,
+    Clock,
+    EnvSpec,
+    Key,
+    Metrics,
+    PyTree,
+    Rollout,
+    Transition,
+)
 
 __all__ = ["Config", "Hypers", "Network", "Outputs", "PolicyParams", "State", "loss", "make"]
 
@@ -39,6 +50,7 @@ class Config(settings.TorsoConfig):
     memory_size: int = shared("memory_size", 64)
     activation: str = shared("activation", "tanh")
     shared_torso: bool = shared("shared_torso", False)
+    precision: str = shared("precision", "float32")
     normalize_observations: bool = shared("normalize_observations", True)
     normalize_returns: bool = shared("normalize_returns", True)
     squash_actions: bool = shared("squash_actions", False)
@@ -130,7 +142,7 @@ def make(
     Returns:
       The agent.
     """
-    model = actor_critic.model(spec, config, network)
+    model = actor_critic.model(spec, config, network, precision=config.precision)
 
     @gradients.differentiable
     def step(
@@ -140,23 +152,21 @@ def make(
         return_stats, steps, scale = actor_critic.scale_rewards(
             state.return_stats, rollout.steps, config, hypers.discount, axis_name
         )
-        raw_action, behavior_log_prob = steps.extras
 
-        def batch_loss(weights: hk.Params) -> tuple[Array, Metrics]:
-            memories, (policy, value) = model.unroll(
-                weights, stats, rollout.memory, steps.obs, steps.first
-            )
-            frozen, memories = jax.lax.stop_gradient((weights, memories))
-            _, next_value = model.following(frozen, stats, memories, steps.next_obs)
+        def batch_loss(weights: hk.Params, steps: Transition, memory: PyTree) -> PyTree:
+            raw_action, behavior_log_prob = steps.extras
+            memories, (policy, value) = model.unroll(weights, stats, memory, steps.obs, steps.first)
+            params, *known = jax.lax.stop_gradient((state.params, value, memories))
+            next_value = actor_critic.next_values(model, params, steps, *known)
             log_prob, entropy = jax.vmap(jax.vmap(_log_prob_and_entropy))(policy, raw_action)
             outputs = Outputs(log_prob, entropy, value, next_value)
             metrics = jax.vmap(loss, (1, 1, 1, None))(outputs, steps, behavior_log_prob, hypers)
             metrics = jax.tree.map(jnp.mean, metrics)
             return metrics["loss"], metrics
 
-        grads, metrics = jax.grad(batch_loss, has_aux=True)(weights)
         scheduled = optimizers.scheduled(optimizer, config, hypers, clock, axis_name)
-        weights, opt_state = optimizers.apply_gradients(scheduled, grads, weights, state.opt_state)
+        update = minibatches.gradient_step(scheduled, batch_loss)
+        (weights, opt_state), metrics = update((weights, state.opt_state), steps, rollout.memory)
         stats = normalization.update_observations(stats, steps.obs.features, axis_name)
         metrics["value"] *= scale
         return State(PolicyParams(weights, stats), opt_state, return_stats), metrics

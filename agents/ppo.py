@@ -59,6 +59,7 @@ class Config(settings.TorsoConfig):
     memory_size: int = shared("memory_size", 64)
     activation: str = shared("activation", "tanh")
     shared_torso: bool = shared("shared_torso", False)
+    precision: str = shared("precision", "float32")
     normalize_observations: bool = shared("normalize_observations", True)
     normalize_returns: bool = shared("normalize_returns", True)
     normalize_advantages: bool = setting(True, "Standardise advantages in each minibatch.")
@@ -174,7 +175,7 @@ def make(
     Returns:
       The agent.
     """
-    model = actor_critic.model(spec, config, network)
+    model = actor_critic.model(spec, config, network, precision=config.precision)
 
     @gradients.differentiable
     def step(
@@ -184,8 +185,8 @@ def make(
         return_stats, steps, scale = actor_critic.scale_rewards(
             state.return_stats, rollout.steps, config, hypers.discount, axis_name
         )
-        memories, (_, v_tm1) = model.unroll(weights, stats, rollout.memory, steps.obs, steps.first)
-        _, v_t = model.following(weights, stats, memories, steps.next_obs)
+        raw_action, log_prob, v_tm1, memories = steps.extras
+        v_t = actor_critic.next_values(model, state.params, steps, v_tm1, memories)
         advantage = jax.vmap(returns.advantages, (1, 1, 1, 1, 1, None), 1)(
             steps.reward,
             hypers.discount * steps.discount,
@@ -194,7 +195,6 @@ def make(
             v_t,
             hypers.gae_lambda,
         )
-        raw_action, log_prob = steps.extras
         samples = Sample(raw_action, log_prob, advantage, target=advantage + v_tm1)
         data = steps.obs, steps.first, samples
 
@@ -202,16 +202,18 @@ def make(
 
         def batch_loss(weights: hk.Params, data: PyTree, memory: PyTree) -> tuple[Array, Metrics]:
             obs, first, batch = data
-            if config.normalize_advantages:
-                batch = batch._replace(
-                    advantage=normalization.standardize(batch.advantage, axis_name)
-                )
             _, outputs = model.unroll(weights, stats, memory, obs, first)
             batched = jax.vmap(functools.partial(loss, hypers=hypers, objective=config.objective))
             metrics = jax.tree.map(jnp.mean, batched(*trees.merge_leading((*outputs, batch))))
             return metrics["loss"], metrics
 
-        update = optimizers.gradient_step(scheduled, batch_loss)
+        def update(learner: PyTree, data: PyTree, memory: PyTree) -> tuple[PyTree, Metrics]:
+            *seen, batch = data
+            if config.normalize_advantages:
+                advantage = normalization.standardize(batch.advantage, axis_name)
+                batch = batch._replace(advantage=advantage)
+            return minibatches.gradient_step(scheduled, batch_loss)(learner, (*seen, batch), memory)
+
         (weights, opt_state), metrics = minibatches.epochs(
             key, update, (weights, state.opt_state), data, rollout.memory, config, axis_name
         )
@@ -224,4 +226,5 @@ def make(
         return state.params
 
     init = actor_critic.init(model, spec, config, optimizer, axis_name)
-    return Agent(init, step, policy, *(actor_critic.actor(model, g) for g in (False, True)))
+    actor = actor_critic.actor(model, greedy=False, with_values=True)
+    return Agent(init, step, policy, actor, actor_critic.actor(model, greedy=True))

@@ -5,7 +5,6 @@ many parallel envs keep it stable.
 """
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
 import haiku as hk
@@ -16,13 +15,12 @@ import optax
 from shoal.blocks import (
     action_values,
     actions,
+    bootstrap,
     gradients,
     losses,
     minibatches,
-    networks,
     normalization,
     optimizers,
-    parallel,
     q_policy,
     returns,
     settings,
@@ -58,6 +56,7 @@ class Config(settings.TorsoConfig):
     memory: str = shared("memory", "none")
     memory_size: int = shared("memory_size", 64)
     layer_norm: bool = shared("layer_norm", True)
+    precision: str = shared("precision", "float32")
     normalize_observations: bool = shared("normalize_observations", True)
 
     def __post_init__(self) -> None:
@@ -101,33 +100,9 @@ def loss(q: Array, choice: Array, target: Array) -> Metrics:
     return {"loss": losses.squared_error(value, target), "value": value}
 
 
-def _max_q(choices: actions.Choices, memory: PyTree, obs: Observation, q: Array) -> Array:
-    """Returns the value of the best legal action. The actor records it in `extras`."""
+def _max_q(choices: actions.Choices, obs: Observation, q: Array) -> Array:
+    """Returns the value of the best legal action."""
     return jnp.sum(q * targets.greedy(q, choices.mask(obs.action_mask)))
-
-
-def _next_values(
-    model: networks.Recurrent, choices: actions.Choices, state: State, rollout: Rollout
-) -> Array:
-    """Returns max Q(next_obs), [T, B].
-
-    Reuses the actor's values, except at truncations and on the last step.
-    """
-    steps, weights, stats = rollout.steps, state.weights, state.obs_stats
-    memories, _ = model.unroll(weights, stats, rollout.memory, steps.obs, steps.first)
-    missing = (steps.last & (steps.discount > 0)).at[-1].set(True)
-
-    def compute(memory: PyTree, obs: Observation) -> Array:
-        _, q = model.step(weights, stats, memory, obs, jnp.array(False))
-        return _max_q(choices, memory, obs, q)
-
-    def fill_in(time_step: PyTree) -> Array:
-        missing, recorded, *inputs = time_step
-        computed = jax.lax.cond(missing.any(), jax.vmap(compute), lambda *_: recorded, *inputs)
-        return jnp.where(missing, computed, recorded)
-
-    recorded = jnp.roll(steps.extras, -1, axis=0)
-    return parallel.in_slices(fill_in, (missing, recorded, memories, steps.next_obs))
 
 
 def make(
@@ -150,7 +125,8 @@ def make(
     Returns:
       The agent.
     """
-    choices, model = actions.Choices(spec), q_policy.model(spec, config, network)
+    choices = actions.Choices(spec)
+    model = q_policy.model(spec, config, network, precision=config.precision)
 
     def init(key: Key, hypers: Hypers) -> State:
         stats = normalization.init_observations(spec, config.normalize_observations)
@@ -162,7 +138,14 @@ def make(
         key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
     ) -> tuple[State, Metrics]:
         steps, (weights, stats, opt_state) = rollout.steps, state
-        v_t = _next_values(model, choices, state, rollout)
+        values, memories = steps.extras
+
+        def max_q(next_obs: Observation, memory: PyTree, obs: Observation, first: Array) -> Array:
+            memory, _ = model.step(weights, stats, memory, obs, first)
+            _, q = model.step(weights, stats, memory, next_obs, jnp.array(False))
+            return _max_q(choices, next_obs, q)
+
+        v_t = bootstrap.next_values(max_q, steps, values, memories, steps.obs, steps.first)
         target = jax.vmap(returns.lambda_returns, (1, 1, 1, 1, None), 1)(
             steps.reward, hypers.discount * steps.discount, steps.last, v_t, hypers.q_lambda
         )
@@ -176,7 +159,7 @@ def make(
             return metrics["loss"].mean(), jax.tree.map(jnp.mean, metrics)
 
         scheduled = optimizers.scheduled(optimizer, config, hypers, clock, axis_name)
-        update = optimizers.gradient_step(scheduled, batch_loss)
+        update = minibatches.gradient_step(scheduled, batch_loss)
         (weights, opt_state), metrics = minibatches.epochs(
             key, update, (weights, opt_state), data, rollout.memory, config, axis_name
         )
@@ -186,6 +169,8 @@ def make(
     def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
         return PolicyParams(state.weights, state.obs_stats, q_policy.epsilon(hypers, clock))
 
-    extras = functools.partial(_max_q, choices)
+    def extras(memory: PyTree, obs: Observation, q: Array) -> tuple[Array, PyTree]:
+        return _max_q(choices, obs, q), memory
+
     actors = (q_policy.actor(model, choices, greedy, extras=extras) for greedy in (False, True))
     return Agent(init, step, policy, *actors)

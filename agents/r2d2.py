@@ -70,6 +70,7 @@ class Config(settings.TorsoConfig):
     hidden_sizes: tuple[int, ...] = shared("hidden_sizes", (64,))
     memory: str = shared("memory", "lstm")
     memory_size: int = shared("memory_size", 64)
+    precision: str = shared("precision", "float32")
     normalize_observations: bool = shared("normalize_observations", False)
 
     def __post_init__(self) -> None:
@@ -187,7 +188,9 @@ def make(
       The agent.
     """
     choices = actions.Choices(spec)
-    model = q_policy.model(spec, config, network, dueling=config.dueling)
+    model = q_policy.model(
+        spec, config, network, dueling=config.dueling, precision=config.precision
+    )
     trainer = off_policy.trainer(
         spec,
         config,

@@ -71,6 +71,7 @@ class Config(settings.TorsoConfig):
     warmup_steps: int = shared("warmup_steps", 1000)
     learning_rate_schedule: str = shared("learning_rate_schedule", "linear")
     layer_norm: bool = shared("layer_norm", False)
+    precision: str = shared("precision", "float32")
     normalize_observations: bool = shared("normalize_observations", True)
 
     def __post_init__(self) -> None:
@@ -200,7 +201,8 @@ def make(
       The agent.
     """
     embed = networks.embedder(networks.Torso.of(spec, config), network, "obs", "action")
-    actor, critics = soft_policy.model(spec, embed), Critics(spec, embed, config.num_critics)
+    actor = soft_policy.model(spec, embed, config.precision)
+    critics = Critics(spec, embed, config.num_critics, config.precision)
     trainer = off_policy.trainer(spec, config, axis_name=axis_name, inner_steps=True)
 
     def init(key: Key, hypers: Hypers) -> State:

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 
 from shoal.blocks import (
     actions,
+    control_flow,
     losses,
     networks,
     normalization,
@@ -63,6 +64,7 @@ class Config(settings.TorsoConfig):
     warmup_steps: int = shared("warmup_steps", 1000)
     learning_rate_schedule: str = shared("learning_rate_schedule", "linear")
     layer_norm: bool = shared("layer_norm", False)
+    precision: str = shared("precision", "float32")
     normalize_observations: bool = shared("normalize_observations", True)
 
     def __post_init__(self) -> None:
@@ -166,10 +168,12 @@ def make(
     """
     box = actions.UnitBox(spec)
     embed = networks.embedder(networks.Torso.of(spec, config), network, "obs", "action")
-    actor = networks.model(
-        spec, lambda obs: jnp.tanh(networks.dense(embed(obs, None), box.size, 0.01, "policy"))
-    )
-    critics = Critics(spec, embed, config.num_critics)
+
+    def deterministic(obs: Observation) -> Array:
+        return jnp.tanh(networks.dense(embed(obs, None), box.size, 0.01, "policy"))
+
+    actor = networks.model(spec, deterministic, config.precision)
+    critics = Critics(spec, embed, config.num_critics, config.precision)
     trainer = off_policy.trainer(spec, config, axis_name=axis_name)
 
     def init(key: Key, hypers: Hypers) -> State:
@@ -212,7 +216,7 @@ def make(
 
         due = (context.updates_done + 1) % config.policy_delay == 0
         delayed = Learner(learner.actor, new_critics)
-        return jax.lax.cond(due, update_actor_and_targets, lambda: delayed), metrics, None
+        return control_flow.cond(due, update_actor_and_targets, lambda: delayed), metrics, None
 
     def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
         noise, warming_up = jnp.asarray(hypers.action_noise), off_policy.warming_up(config, clock)

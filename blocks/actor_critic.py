@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from shoal.blocks import networks, normalization, optimizers, replicas, spaces
+from shoal.blocks import bootstrap, networks, normalization, optimizers, replicas, spaces
 from shoal.blocks.distributions import Distribution
 from shoal.blocks.errors import InputError
 from shoal.blocks.networks.custom import check_signature
@@ -34,6 +34,7 @@ __all__ = [
     "actor",
     "init",
     "model",
+    "next_values",
     "scale_rewards",
     "scorer",
 ]
@@ -134,7 +135,11 @@ def scorer(
 
 
 def model(
-    spec: EnvSpec, config: ModelSettings, network: Network | None = None
+    spec: EnvSpec,
+    config: ModelSettings,
+    network: Network | None = None,
+    *,
+    precision: str = "float32",
 ) -> networks.Recurrent:
     """Creates an actor-critic network, with optional memory, for any kind of actions.
 
@@ -143,6 +148,7 @@ def model(
       config: the settings of the torso, the memory and the action distribution.
       network: your own network, which replaces the torsos and heads. The action mask and the
         action noise are applied to its outputs.
+      precision: that of the matrix products, as for `networks.model`.
 
     Returns:
       A network from one observation to (a distribution over actions, a scalar value).
@@ -165,29 +171,58 @@ def model(
         return policy, value
 
     return networks.recurrent(
-        spec, policy_and_value, core, normalized=config.normalize_observations
+        spec, policy_and_value, core, normalized=config.normalize_observations, precision=precision
     )
 
 
-def actor(model: networks.Recurrent, greedy: bool) -> Actor:
+def actor(model: networks.Recurrent, greedy: bool, *, with_values: bool = False) -> Actor:
     """Creates the actor of a `model`, whose params are `PolicyParams`.
 
     Args:
       model: the actor-critic network.
       greedy: whether to take the policy's mode, as in evaluation, instead of sampling from it.
+      with_values: whether to record what `bootstrap.next_values` needs.
 
     Returns:
-      The actor. Its extras are (the policy's raw sample, that sample's log-probability).
+      The actor. Its extras are (the policy's raw sample, that sample's log-probability), and
+      `with_values` also the observation's value and the memory after the step.
     """
 
     def act(
         key: Key, params: PolicyParams, memory: PyTree, inputs: ActorInput
     ) -> tuple[PyTree, Array, PyTree]:
-        memory, (policy, _) = model.step(*params, memory, inputs.obs, inputs.first)
+        memory, (policy, value) = model.step(*params, memory, inputs.obs, inputs.first)
         sample = policy.mode() if greedy else policy.sample(key)
-        return memory, policy.action(sample), (sample, policy.log_prob(sample))
+        extras = sample, policy.log_prob(sample), *((value, memory) if with_values else ())
+        return memory, policy.action(sample), extras
 
     return Actor(model.blank, act)
+
+
+def next_values(
+    model: networks.Recurrent,
+    params: PolicyParams,
+    steps: Transition,
+    values: Array,
+    memories: PyTree,
+) -> Array:
+    """Computes the values of a rollout's next observations, as `bootstrap.next_values` does.
+
+    Args:
+      model: the actor-critic network.
+      params: its weights and observation statistics.
+      steps: the rollout's transitions, [T, B].
+      values: the value of each step's observation, [T, B].
+      memories: the memory after each step, [T, B].
+
+    Returns:
+      The values, [T, B].
+    """
+
+    def value(next_obs: Observation, memory: PyTree) -> Array:
+        return model.step(*params, memory, next_obs, jnp.array(False))[1][1]
+
+    return bootstrap.next_values(value, steps, values, memories)
 
 
 def init(

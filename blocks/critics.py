@@ -43,12 +43,15 @@ class Critics:
       spec: the env's spec.
       embed: the torso. Each critic gets a copy with its own weights.
       size: the number of critics, K.
+      precision: that of the matrix products, as for `networks.model`.
 
     Attributes:
       space: the env's actions, which converts them to and from the form that the critics take.
     """
 
-    def __init__(self, spec: EnvSpec, embed: Network, size: int) -> None:
+    def __init__(
+        self, spec: EnvSpec, embed: Network, size: int, precision: str = "float32"
+    ) -> None:
         self._continuous = spaces.is_continuous(spec)
         self.space = actions.simplified(spec)
 
@@ -57,7 +60,7 @@ class Critics:
                 return networks.dense(embed(obs, action), 1, 0.1, "value")[0]
             return networks.dense(embed(obs, None), self.space.size, 0.1, "value")
 
-        self._single = networks.model(spec, critic)
+        self._single = networks.model(spec, critic, precision)
         self._ensemble = networks.ensemble(self._single, size)
 
     def init(self, key: Key, obs_stats: PyTree) -> hk.Params:

@@ -20,7 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shoal.blocks import gradients, replicas, rollout, schedules, trees
+from shoal.blocks import gradients, platforms, replicas, rollout, schedules, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import (
     Agent,
@@ -39,6 +39,8 @@ __all__ = ["Fed", "RunState", "Trained", "chunk", "fed", "on_device", "whole_run
 
 # Splitting a key, as envs do, is folding in small numbers. A large one cannot collide.
 _RESTARTS = 2**31 + 2
+# On an accelerator, `chunk` runs this many iterations between two waits for the host.
+BLOCK = 16
 
 
 class RunState(NamedTuple):
@@ -243,7 +245,8 @@ def chunk(loop: Loop, state: PyTree, clocks: Clock, count: Array) -> tuple[PyTre
     """Runs a loop for a traced number of iterations.
 
     One compiled program then serves chunks of every length, so a run's results do not depend, by a
-    single bit, on where the host pauses it to log or evaluate.
+    single bit, on where the host pauses it to log or evaluate. An accelerator waits for its host
+    at each turn of such a loop, so there a turn takes 16 iterations while that many are left.
 
     Args:
       loop: the loop.
@@ -265,4 +268,10 @@ def chunk(loop: Loop, state: PyTree, clocks: Clock, count: Array) -> tuple[PyTre
         state, metrics = step(state, trees.take(clocks, i))
         return state, jax.tree.map(lambda column, x: column.at[i].set(x), rows, metrics)
 
-    return jax.lax.fori_loop(0, count, body, (state, zeros))
+    def block(number: Array, carry: PyTree) -> PyTree:
+        return jax.lax.fori_loop(0, BLOCK, lambda i, c: body(number * BLOCK + i, c), carry)
+
+    if not platforms.is_accelerator():
+        return jax.lax.fori_loop(0, count, body, (state, zeros))
+    carry = jax.lax.fori_loop(0, count // BLOCK, block, (state, zeros))
+    return jax.lax.fori_loop(count - count % BLOCK, count, body, carry)

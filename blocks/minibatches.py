@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from shoal.blocks import replicas, trees
+from shoal.blocks import control_flow, optimizers, platforms, replicas, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Array, Key, Metrics, PyTree, RolloutShape
 
-__all__ = ["EpochSettings", "check", "epochs", "indices", "permutation"]
+__all__ = ["EpochSettings", "check", "epochs", "gradient_step", "indices", "permutation"]
 
 _STEPS, _ENVS = "num_envs * unroll_length", "num_envs"
+# The most numbers in the images of one slice of a minibatch: 32 of Atari's observations fit.
+_SLICE_SIZE = 2**20
+_FEW_WEIGHTS, _MANY_SAMPLES = 2**14, 512
 
 
 class EpochSettings(RolloutShape, Protocol):
@@ -53,7 +57,8 @@ def permutation(key: Key, n: int) -> Array:
         partner = jnp.where(x <= offset, offset - x, offset + n - x)
         return jnp.where(_coin(jnp.maximum(x, partner), salt), partner, x), None
 
-    order, _ = jax.lax.scan(swap_or_not, jnp.arange(n, dtype=jnp.uint32), (offsets % n, salts))
+    order, rounds = jnp.arange(n, dtype=jnp.uint32), (offsets % n, salts)
+    order, _ = jax.lax.scan(swap_or_not, order, rounds, unroll=platforms.is_accelerator())
     return order.astype(jnp.int32)
 
 
@@ -117,6 +122,76 @@ def indices(
     return orders.reshape(-1, per_device)
 
 
+def _num_slices(data: PyTree) -> int:
+    """Returns the fewest equal slices of data [L, N] whose images stay in a CPU's cache."""
+    leaves = jax.tree.leaves(data)
+    length, size = leaves[0].shape[1], sum(x.size for x in leaves if x.ndim >= 5)
+    least = max(math.ceil(size / _SLICE_SIZE), 1)
+    return next((n for n in range(least, min(2 * least, length + 1)) if length % n == 0), 1)
+
+
+def _slices(tree: PyTree, axis: int, count: int) -> PyTree:
+    """Splits an axis of each leaf into equal slices, which lie along a new first axis."""
+
+    def split(x: Array) -> Array:
+        shape = (*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :])
+        return jnp.moveaxis(x.reshape(shape), axis, 0)
+
+    return jax.tree.map(split, tree)
+
+
+def _on_a_cpu(gradient: Callable[..., Any], weights: PyTree, data: PyTree, memory: PyTree) -> Any:
+    """Returns `gradient(weights, data, memory)`, as a mean over slices where that is faster."""
+    if (count := _num_slices(data)) > 1:
+
+        def add_slice(total: PyTree, inputs: PyTree) -> tuple[PyTree, Metrics]:
+            grads, metrics = gradient(weights, *inputs)
+            return optax.tree.add_scale(total, 1 / count, grads), metrics
+
+        inputs = _slices(data, 1, count), _slices(memory, 0, count)
+        grads, metrics = jax.lax.scan(add_slice, optax.tree.zeros_like(weights), inputs)
+        return grads, jax.tree.map(jnp.mean, metrics)
+    length, size = jax.tree.leaves(data)[0].shape[:2]
+    is_small = optax.tree.size(weights) <= _FEW_WEIGHTS
+    if is_small and length == 1 and size >= _MANY_SAMPLES and size % 2 == 0:
+        # XLA computes the weights' gradients faster as batched products than as single ones.
+        halves = jax.vmap(gradient, (None, 0, 0))(
+            weights, _slices(data, 1, 2), _slices(memory, 0, 2)
+        )
+        return jax.tree.map(lambda x: x.mean(axis=0), halves)
+    return gradient(weights, data, memory)
+
+
+def gradient_step(
+    optimizer: optax.GradientTransformation,
+    loss: Callable[[PyTree, PyTree, PyTree], tuple[Array, Metrics]],
+) -> Callable[[PyTree, PyTree, PyTree], tuple[PyTree, Metrics]]:
+    """Like `optimizers.gradient_step`, for a loss that is a mean over a minibatch.
+
+    A CPU may take the minibatch in slices, and average their gradients. That is the same gradient,
+    and it is faster: large images, for example, then stay in the cache.
+
+    Args:
+      optimizer: the optimiser.
+      loss: (weights, data [L, N], initial memory [N]) -> (scalar loss, metrics). Each must be a
+        mean over N, so standardise advantages, for example, beforehand.
+
+    Returns:
+      An `update` for `epochs`, whose learner is (weights, opt_state).
+    """
+    gradient = jax.grad(loss, has_aux=True)
+
+    def update(learner: PyTree, data: PyTree, memory: PyTree) -> tuple[PyTree, Metrics]:
+        weights, opt_state = learner
+        if platforms.is_accelerator():
+            grads, metrics = gradient(weights, data, memory)
+        else:
+            grads, metrics = _on_a_cpu(gradient, weights, data, memory)
+        return optimizers.apply_gradients(optimizer, grads, weights, opt_state), metrics
+
+    return update
+
+
 def epochs(
     key: Key,
     update: Callable[[PyTree, PyTree, PyTree], tuple[PyTree, Metrics]],
@@ -157,5 +232,5 @@ def epochs(
         )
         return update(learner, batch, trees.take(memory, rows))
 
-    learner, history = jax.lax.scan(minibatch_step, learner, order)
+    learner, history = control_flow.scan(minibatch_step, learner, order)
     return learner, jax.tree.map(jnp.mean, history)

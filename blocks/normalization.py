@@ -5,7 +5,7 @@ the `replicas` together.
 
 Examples:
   >>> import jax.numpy as jnp
-  >>> from shoal.blocks import normalization
+  >>> from shoal.blocks import control_flow, platforms, normalization
   >>> moments = normalization.update_moments(normalization.init_moments(), jnp.array([1.0, 5.0]))
   >>> print(moments.mean, moments.variance)
   3.0 4.0
@@ -22,7 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 from dm_env import specs
 
-from shoal.blocks import replicas, spaces
+from shoal.blocks import control_flow, platforms, replicas, spaces
 from shoal.blocks.types import Array, EnvSpec, PyTree, Scalar
 
 __all__ = [
@@ -231,7 +231,13 @@ def update_returns(
         running = discount * running + reward
         return jnp.where(last, 0.0, running), running
 
-    running, sums = jax.lax.scan(accumulate, stats.running, (r_t, last_t))
+    if platforms.is_accelerator():
+        factors = jnp.where(jnp.roll(last_t, 1, axis=0), 0.0, discount)
+        terms = jnp.asarray(r_t, float).at[0].add(discount * stats.running)
+        sums = control_flow.linear_recurrence(factors.astype(terms.dtype), terms)
+        running = jnp.where(last_t[-1], 0.0, sums[-1])
+    else:
+        running, sums = jax.lax.scan(accumulate, stats.running, (r_t, last_t))
     return ReturnStats(running, update_moments(stats.moments, sums, axis_name))
 
 

@@ -11,12 +11,14 @@ from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from shoal.blocks import (
     gradients,
     normalization,
     optimizers,
+    platforms,
     replay,
     replicas,
     schedules,
@@ -309,18 +311,26 @@ def trainer(
 
         def body(i: Array, carry: PyTree) -> PyTree:
             stored, learner, sums = carry
-            learner, metrics, slots, priorities = learn(i, stored, learner)
+            updated, metrics, slots, priorities = learn(i, stored, learner)
+            if platforms.is_accelerator():
+                # NaN stands for the highest priority, which every item has until learning starts.
+                unchanged = learner, jax.tree.map(lambda _: jnp.nan, priorities)
+                updated, priorities = trees.select(is_warmup, unchanged, (updated, priorities))
             if priorities is not None:
                 stored = buffer.reprioritize(stored, slots, priorities)
-            return stored, learner, jax.tree.map(jnp.add, sums, metrics)
+            return stored, updated, jax.tree.map(jnp.add, sums, metrics)
 
-        # A loop of zero iterations leaves the buffer in place, where a `lax.cond` would copy it.
-        count = jnp.where(warming_up(config, clock), 0, jnp.int32(config.num_updates))
-        zeros = spaces.zeros(learn.eval_shape(count, stored, learner)[1])
-        stored, learner, sums = jax.lax.fori_loop(
-            jnp.int32(0), count, body, (stored, learner, zeros)
-        )
-        return stored, learner, {name: x / count for name, x in sums.items()} | {"updates": count}
+        is_warmup = warming_up(config, clock)
+        count = jnp.where(is_warmup, 0, jnp.int32(config.num_updates))
+        carry = stored, learner, spaces.zeros(learn.eval_shape(count, stored, learner)[1])
+        # A CPU skips the warm-up by a loop of no turns, since `lax.cond` would copy the buffer. An
+        # accelerator would have to wait for the count, so it updates, and discards the result.
+        turns = np.int32(config.num_updates) if platforms.is_accelerator() else count
+        stored, learner, sums = jax.lax.fori_loop(np.int32(0), turns, body, carry)
+        means = {
+            name: jnp.where(is_warmup, jnp.nan, x / config.num_updates) for name, x in sums.items()
+        }
+        return stored, learner, means | {"updates": count}
 
     return Trainer(lambda: local_buffer().init(), step)
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from shoal.blocks import replicas, schedules
+from shoal.blocks import platforms, replicas, schedules
 from shoal.blocks.types import Array, Clock, Metrics, PyTree, Scalar
 
 __all__ = [
@@ -90,7 +90,10 @@ def clipped(
     """
     # An infinite norm would make a meta-gradient NaN.
     max_grad_norm = jnp.minimum(max_grad_norm, jnp.finfo(jnp.float32).max)
-    chain = optax.chain(optax.clip_by_global_norm(max_grad_norm), optimizer(learning_rate))
+    clip = optax.clip_by_global_norm(max_grad_norm)
+    # The norm of one flat vector takes one kernel, where that of a pytree takes one for each leaf.
+    clip = optax.flatten(clip) if platforms.is_accelerator() else clip
+    chain = optax.chain(clip, optimizer(learning_rate))
 
     def update(grads: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
         return chain.update(replicas.mean(grads, axis_name), state, params)

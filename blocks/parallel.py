@@ -22,7 +22,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shoal.blocks import loops, trees
+from shoal.blocks import loops, platforms, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Loop, PyTree
 
@@ -146,7 +146,7 @@ def place(
     available = tuple(devices or jax.local_devices())
     per_device = num_runs if axis_name else math.ceil(num_runs / len(available))
     used = available if axis_name else available[: math.ceil(num_runs / per_device)]
-    width = min(width or (1 if used[0].platform == "cpu" else per_device), per_device)
+    width = min(width or (per_device if platforms.is_accelerator(used[0]) else 1), per_device)
     return Placement(num_runs, used, math.ceil(per_device / width) * width, width, axis_name)
 
 

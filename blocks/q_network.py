@@ -52,6 +52,7 @@ class QNetwork:
       spec: the env's spec, with discrete actions.
       config: the settings of the torso and of the head.
       network: your own torso, which replaces all the hidden layers that `config` describes.
+      precision: that of the matrix products, as for `networks.model`.
 
     Attributes:
       choices: the env's actions, in the order of the predictions.
@@ -59,7 +60,12 @@ class QNetwork:
     """
 
     def __init__(
-        self, spec: EnvSpec, config: HeadSettings, network: q_policy.Network | None = None
+        self,
+        spec: EnvSpec,
+        config: HeadSettings,
+        network: q_policy.Network | None = None,
+        *,
+        precision: str = "float32",
     ) -> None:
         self.choices, self._config = actions.Choices(spec), config
         unbounded = math.isinf(config.max_value - config.min_value)
@@ -72,7 +78,7 @@ class QNetwork:
             torso_sizes = config.hidden_sizes
         torso = dataclasses.replace(torso, hidden_sizes=torso_sizes)
         self._embed = networks.embedder(torso, network, "obs")
-        self._model = networks.model(spec, self._predict)
+        self._model = networks.model(spec, self._predict, precision)
 
     def _head(self, embedding: Array, num_outputs: int, noise_key: Key | None) -> Array:
         return networks.q_head(

@@ -64,7 +64,12 @@ class EpsilonHypers(Protocol):
 
 
 def model(
-    spec: EnvSpec, config: ModelSettings, network: Network | None = None, *, dueling: bool = False
+    spec: EnvSpec,
+    config: ModelSettings,
+    network: Network | None = None,
+    *,
+    dueling: bool = False,
+    precision: str = "float32",
 ) -> networks.Recurrent:
     """Creates a Q-network, with optional memory, that predicts expected returns.
 
@@ -73,6 +78,7 @@ def model(
       config: the settings of the torso and of the memory.
       network: your own torso. Any memory comes after it.
       dueling: whether to predict a state value and advantages separately.
+      precision: that of the matrix products, as for `networks.model`.
 
     Returns:
       A network from one observation to a value for each of the env's `actions.Choices`, [A].
@@ -91,7 +97,9 @@ def model(
         return networks.dueling_values(value, q, center_first=True)
 
     core = networks.core(config.memory, config.memory_size)
-    return networks.recurrent(spec, values, core, normalized=config.normalize_observations)
+    return networks.recurrent(
+        spec, values, core, normalized=config.normalize_observations, precision=precision
+    )
 
 
 def epsilon(hypers: EpsilonHypers, clock: Clock) -> Array:

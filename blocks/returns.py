@@ -19,6 +19,7 @@ import chex
 import jax.numpy as jnp
 import rlax
 
+from shoal.blocks import control_flow, platforms
 from shoal.blocks.gradients import constant
 from shoal.blocks.types import Array, Scalar
 
@@ -53,6 +54,10 @@ def lambda_returns(
         jnp.asarray(x, float) for x in (r_t, discount_t, v_t, jnp.where(last_t, 0.0, lambda_))
     )
     r_t, v_t = constant((r_t, v_t))
+    if platforms.is_accelerator():
+        trace_t = trace_t.at[-1].set(0)
+        terms = r_t + discount_t * (1 - trace_t) * v_t
+        return control_flow.linear_recurrence(discount_t * trace_t, terms, reverse=True)
     return rlax.lambda_returns(r_t, discount_t, v_t, trace_t)
 
 
@@ -116,9 +121,14 @@ def vtrace(
     )
     r_t, v_tm1, v_t, rho_tm1 = constant((r_t, v_tm1, v_t, rho_tm1))
     rho_tm1 = jnp.minimum(rho_tm1, max_rho)
-    errors = rlax.vtrace(
-        v_tm1, v_t, r_t, discount_t, rho_tm1, trace_t, max_rho, stop_target_gradients=False
-    )
+    if platforms.is_accelerator():
+        factors = discount_t * trace_t * jnp.minimum(rho_tm1, 1)
+        terms = rho_tm1 * (r_t + discount_t * v_t - v_tm1)
+        errors = control_flow.linear_recurrence(factors, terms, reverse=True)
+    else:
+        errors = rlax.vtrace(
+            v_tm1, v_t, r_t, discount_t, rho_tm1, trace_t, max_rho, stop_target_gradients=False
+        )
     v_next = v_t + trace_t * jnp.append(errors[1:], 0.0)
     return v_tm1 + errors, rho_tm1 * (r_t + discount_t * v_next - v_tm1)
 

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from shoal.blocks import replicas, sums, trees
+from shoal.blocks import control_flow, platforms, replicas, sums, trees
 from shoal.blocks.types import (
     Actor,
     ActorInput,
@@ -202,11 +202,14 @@ def collector(
     ) -> tuple[CollectorState, Rollout, Metrics]:
         def step_envs(lanes: Lane, keys: Key) -> tuple[Lane, PyTree]:
             lanes, steps = jax.vmap(advance, (0, 0, None))(keys, lanes, params)
+            if platforms.is_accelerator() and unroll_length == 1:
+                # Outside a loop, a step fused with its reset copies each leaf that it updates.
+                lanes = jax.lax.optimization_barrier(lanes)
             next_lanes = reset(keys[:, 2], lanes, steps.last, state.env_params)
             return next_lanes, (steps, lanes.episode_return, lanes.episode_length)
 
         keys = step_keys(key, unroll_length, len(state.lanes.episode_length))
-        lanes, (steps, returns, lengths) = jax.lax.scan(step_envs, state.lanes, keys)
+        lanes, (steps, returns, lengths) = control_flow.scan(step_envs, state.lanes, keys)
         rollout = Rollout(steps, state.lanes.memory)
         metrics = episode_metrics(steps.last, returns, lengths, axis_name)
         return state._replace(lanes=lanes), rollout, metrics

@@ -25,12 +25,13 @@ class PolicyParams(NamedTuple):
     warming_up: Array
 
 
-def model(spec: EnvSpec, embed: Network) -> networks.Model:
+def model(spec: EnvSpec, embed: Network, precision: str = "float32") -> networks.Model:
     """Creates the policy network.
 
     Args:
       spec: the env's spec.
       embed: the torso. It is called with None as the action.
+      precision: that of the matrix products, as for `networks.model`.
 
     Returns:
       A network from one observation to a distribution over the legal actions.
@@ -43,7 +44,7 @@ def model(spec: EnvSpec, embed: Network) -> networks.Model:
         logits = networks.dense(embed(obs, None), space.size, 0.01, "policy")
         return Categorical(logits, space.mask(obs.action_mask))
 
-    return networks.model(spec, policy)
+    return networks.model(spec, policy, precision)
 
 
 def actors(spec: EnvSpec, model: networks.Model) -> tuple[Actor, Actor]:

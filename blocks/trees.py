@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from shoal.blocks import platforms
 from shoal.blocks.types import Array, PyTree
 
 __all__ = ["all_finite", "merge_leading", "select", "take"]
@@ -74,5 +75,7 @@ def all_finite(tree: PyTree) -> Array:
       A boolean scalar: whether every float is finite.
     """
     floats = [x for x in jax.tree.leaves(as_arrays(tree)) if jnp.issubdtype(x.dtype, jnp.inexact)]
+    if floats and platforms.is_accelerator():  # One kernel for all.
+        return jnp.concatenate([jnp.isfinite(x).ravel() for x in floats]).all()
     checks = (jnp.isfinite(x).all() for x in floats)
     return functools.reduce(jnp.logical_and, checks, jnp.array(True))

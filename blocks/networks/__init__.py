@@ -9,11 +9,11 @@ from shoal.blocks.networks.encoding import encode
 from shoal.blocks.networks.heads import (
     Embedding,
     action_scores,
-    dense,
     policy_head,
     squashed_gaussian_head,
 )
 from shoal.blocks.networks.initializers import orthogonal
+from shoal.blocks.networks.layers import dense
 from shoal.blocks.networks.memory import Recurrent, Remember, core, recurrent
 from shoal.blocks.networks.models import Model, ensemble, model
 from shoal.blocks.networks.protocols import DenseSettings, LayerNormSettings, TorsoSettings

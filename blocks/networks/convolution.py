@@ -8,54 +8,79 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
+from shoal.blocks import platforms
+from shoal.blocks.networks import fusion, products
+from shoal.blocks.networks.chains import ADD, MULTIPLY, Operation
 from shoal.blocks.networks.initializers import orthogonal
 from shoal.blocks.types import Array
 
-# From this many channels on, one matrix product per slice is faster than concatenating the slices.
-_WIDE = 32
-
-
-def _space_to_depth(x: Array, side: int) -> Array:
-    """Folds each whole side x side patch of [H, W, C, ...] into the channels of one cell."""
-    rows, columns, channels, rest = len(x) // side, x.shape[1] // side, x.shape[2], x.shape[3:]
-    x = x[: rows * side, : columns * side].reshape(rows, side, columns, side * channels, *rest)
-    return x.swapaxes(1, 2).reshape(rows, columns, side * side * channels, *rest)
+# With this many channels, one matrix product per slice is faster than concatenating the slices,
+# unless the image has few cells.
+_WIDE, _FEW_CELLS = 32, 81
+# The most numbers in a patch that a GPU treats as a dense layer's input: 3x3, with 16 channels.
+_SMALL_PATCH = 144
 
 
 def _xla_convolution(image: Array, w: Array, b: Array, stride: int) -> Array:
     layout = ("NHWC", "HWIO", "NHWC")
+    if products.precision() == "bfloat16":  # cuDNN still sums in float32.
+        image, w = image.astype(jnp.bfloat16), w.astype(jnp.bfloat16)
     out = jax.lax.conv_general_dilated(
         image[None], w, (stride, stride), "VALID", dimension_numbers=layout
     )
     return out[0] + b[None, None]
 
 
+def _shifted(kernel: int, stride: int, x: Array, axis: int) -> list[Array]:
+    """Returns what each position of a kernel sees of `x`, along one axis."""
+    length = x.shape[axis] - kernel + 1
+    return [jax.lax.slice_in_dim(x, i, i + length, stride, axis) for i in range(kernel)]
+
+
+def _dense_on_patches(image: Array, w: Array, b: Array, stride: int) -> Array:
+    """The same convolution as a dense layer, which can be fused with the layers that follow it."""
+    shifted = functools.partial(_shifted, len(w), stride)
+    patches = jnp.concatenate([x for rows in shifted(image, 0) for x in shifted(rows, 1)], axis=-1)
+    return fusion.apply(patches, [Operation(MULTIPLY, w.reshape(-1, len(b))), Operation(ADD, b)])
+
+
+def _strided_convolution(image: Array, w: Array, b: Array, stride: int) -> Array:
+    """The same convolution, for a stride that divides the kernel, as one wide matrix product.
+
+    Each `stride` columns become one cell, which copies nothing. The product is with every such part
+    of the kernel at once, and the results are then shifted and added.
+    """
+    kernel, parts, cells = len(w), len(w) // stride, image.shape[1] // stride
+    image = image[:, : cells * stride].reshape(len(image), cells, -1)
+    patches = jnp.concatenate(_shifted(kernel, stride, image, 0), axis=-1)
+    by_part = w.reshape(kernel, parts, -1, len(b)).swapaxes(1, 2).reshape(-1, parts * len(b))
+    results = jnp.split(products.dot(patches, by_part), parts, axis=-1)
+    return sum((_shifted(parts, 1, x, 1)[i] for i, x in enumerate(results)), b[None, None])
+
+
 def _matmul_convolution(image: Array, w: Array, b: Array, stride: int) -> Array:
     """The same convolution, as matrix products over shifted slices of the image."""
-    if stride > 1 and len(w) % stride == 0:
-        image, w, stride = _space_to_depth(image, stride), _space_to_depth(w, stride), 1
     kernel, _, depth, channels = w.shape
-
-    def shifted(x: Array, axis: int) -> list[Array]:
-        length = x.shape[axis] - kernel + 1
-        return [jax.lax.slice_in_dim(x, i, i + length, stride, axis) for i in range(kernel)]
-
-    if depth >= _WIDE:
+    if stride > 1 and kernel % stride == 0:
+        return _strided_convolution(image, w, b, stride)
+    shifted = functools.partial(_shifted, kernel, stride)
+    if depth >= _WIDE and len(image) * image.shape[1] > _FEW_CELLS:
         slices = (x for rows in shifted(image, 0) for x in shifted(rows, 1))
         pairs = zip(slices, w.reshape(-1, depth, channels), strict=True)
-        return sum((x @ matrix for x, matrix in pairs), b[None, None])
+        return sum((products.dot(*pair) for pair in pairs), b[None, None])
     # One axis at a time, so that memory is copied in fewer and longer pieces.
     for axis in (1, 0):
         image = jnp.concatenate(shifted(image, axis), axis=-1)
-    return image @ w.reshape(-1, channels) + b[None, None]
+    return products.dot(image, w.reshape(-1, channels)) + b[None, None]
 
 
 class Conv(hk.Module):
     """An unpadded 2-D convolution of one image, with the same parameters as `hk.Conv2D`.
 
     On a CPU, the gradient of XLA's convolution is many times slower inside `lax.scan` than outside
-    it, so there this module uses matrix products instead. Both implementations compute the same
-    function of the same parameters, so a policy trained with one loads with the other.
+    it, so there this module uses matrix products instead. A GPU does so for up to 16 channels in a
+    3x3 patch, since under `vmap` over runs XLA's would be a grouped convolution of tiny groups.
+    All compute one function of the same parameters, so a policy trained with one loads with any.
 
     Args:
       channels: the number of output channels.
@@ -101,6 +126,9 @@ class Conv(hk.Module):
             w, b = (x - x.mean(axis=-1, keepdims=True) for x in (w, b))
         matmul = functools.partial(_matmul_convolution, stride=self._stride)
         xla = functools.partial(_xla_convolution, stride=self._stride)
+        is_small = math.prod(shape[:3]) <= _SMALL_PATCH
+        if self._as_product is None and is_small and platforms.current() == "gpu":
+            return _dense_on_patches(image, w, b, self._stride)
         if self._as_product is None:
             return jax.lax.platform_dependent(image, w, b, cpu=matmul, default=xla)
         return (matmul if self._as_product else xla)(image, w, b)

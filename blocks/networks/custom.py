@@ -42,6 +42,6 @@ def embedder(
         out = network(*args)
         if not isinstance(out, jax.Array):
             raise InputError(f"{expected}, but it returned a {type(out).__name__}.")
-        return out.ravel()
+        return out if out.ndim == 1 else out.ravel()  # A copy could not be fused with its head.
 
     return embed

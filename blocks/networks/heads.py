@@ -10,48 +10,10 @@ import numpy as np
 
 from shoal.blocks import distributions, spaces
 from shoal.blocks.errors import InputError
-from shoal.blocks.networks.initializers import orthogonal
+from shoal.blocks.networks.layers import dense
 from shoal.blocks.types import Array, EnvSpec
 
-_NARROW = 8
 _MIN_LOG_STD, _MAX_LOG_STD = -5.0, 2.0
-
-
-def _transposed_product(x: Array, w: Array) -> Array:
-    """`x @ w`, arranged so that on a CPU the gradient of a narrow `w` is five times as fast."""
-    # The barrier keeps XLA from undoing the transpose.
-    return jnp.inner(x, jax.lax.optimization_barrier(w.T))
-
-
-class _NarrowLinear(hk.Module):
-    """A faster `hk.Linear` for a few outputs, with the same parameters."""
-
-    def __init__(self, size: int, gain: float, name: str) -> None:
-        super().__init__(name=name)
-        self._size, self._gain = size, gain
-
-    def __call__(self, x: Array) -> Array:
-        w = hk.get_parameter("w", (x.shape[-1], self._size), x.dtype, orthogonal(self._gain))
-        b = hk.get_parameter("b", (self._size,), x.dtype, jnp.zeros)
-        out = jax.lax.platform_dependent(x, w, cpu=_transposed_product, default=jnp.dot)
-        return out + jnp.broadcast_to(b, out.shape)
-
-
-def dense(x: Array, size: int, gain: float = math.sqrt(2), name: str | None = None) -> Array:
-    """Applies a linear layer with orthogonal initial weights and zero initial biases.
-
-    Args:
-      x: the input, [..., D].
-      size: the number of outputs.
-      gain: the scale of the initial weights.
-      name: the Haiku module's name.
-
-    Returns:
-      The output, [..., size].
-    """
-    if 1 < size <= _NARROW < x.shape[-1]:
-        return _NarrowLinear(size, gain, name or "linear")(x)
-    return hk.Linear(size, w_init=orthogonal(gain), name=name)(x)
 
 
 class Embedding(NamedTuple):

@@ -109,6 +109,7 @@ def recurrent(
     core: Core | None = None,
     *,
     normalized: bool = False,
+    precision: str = "float32",
 ) -> Recurrent:
     """Transforms a Haiku function into a network with memory.
 
@@ -121,12 +122,13 @@ def recurrent(
       core: creates a recurrent core. With None, `remember` returns its input unchanged.
       normalized: whether the network will be given `obs_stats`, which turn integer features into
         floats.
+      precision: that of the matrix products, as for `model`.
 
     Returns:
       The network's pure functions.
     """
     if core is None:
-        return _feed_forward(model(spec, lambda obs: fn(obs, lambda vectors: vectors)))
+        return _feed_forward(model(spec, lambda obs: fn(obs, lambda vectors: vectors), precision))
 
     def advance(memory: PyTree, vectors: PyTree, first: Array) -> tuple[PyTree, PyTree]:
         """Steps every core once. A memory of None stands for the initial state."""
@@ -156,7 +158,7 @@ def recurrent(
             )
         return *calls[0], outputs
 
-    whole = model(spec, run)
+    whole = model(spec, run, precision)
     cores: Any = hk.without_apply_rng(hk.transform(advance))
 
     def init(key: Key, obs_stats: PyTree) -> hk.Params:

@@ -7,6 +7,7 @@ import haiku as hk
 import jax
 
 from shoal.blocks import normalization, spaces
+from shoal.blocks.networks import products
 from shoal.blocks.types import EnvSpec, Key, Observation, PyTree
 
 
@@ -22,13 +23,15 @@ class Model(NamedTuple):
     apply: Callable[..., Any]
 
 
-def model(spec: EnvSpec, fn: Callable[..., Any]) -> Model:
+def model(spec: EnvSpec, fn: Callable[..., Any], precision: str = "float32") -> Model:
     """Transforms a Haiku function of an observation into a `Model`.
 
     Args:
       spec: the env's spec.
       fn: a Haiku function `fn(observation, *inputs)`. Its features are already normalised, and
         booleans are floats. If it needs a random key, pass that as one of the inputs.
+      precision: "float32", or "bfloat16" to round the operands of the products in its `dense`,
+        `mlp` and `Conv` layers. Weights, sums and outputs stay in float32.
 
     Returns:
       The network's pure functions.
@@ -47,7 +50,8 @@ def model(spec: EnvSpec, fn: Callable[..., Any]) -> Model:
         features = normalization.normalize_observations(obs_stats, obs.features)
         # Haiku's layers refuse bools.
         features = jax.tree.map(lambda x: x.astype(float) if x.dtype == bool else x, features)
-        return fn(obs._replace(features=features), *inputs)
+        with products.with_precision(precision):
+            return fn(obs._replace(features=features), *inputs)
 
     pure: Any = hk.without_apply_rng(hk.transform(normalized))
 

@@ -8,8 +8,7 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from shoal.blocks.networks.heads import dense
-from shoal.blocks.networks.torsos import ACTIVATIONS
+from shoal.blocks.networks.layers import activate, dense, hidden
 from shoal.blocks.types import Array, Key
 
 _COSINES = 64
@@ -130,13 +129,14 @@ def q_head(
     """
 
     def stream(name: str, rows: int) -> Array:
-        x = embedding
-        for i, size in enumerate(hidden_sizes):
-            layer_name = f"{name}_hidden{i}"
-            x = layer(x, size, layer_name) if layer else dense(x, size, name=layer_name)
-            x = ACTIVATIONS[activation](x)
-        size = rows * shape[1]
-        x = layer(x, size, name) if layer else dense(x, size, 0.1, name)
+        x, outputs = embedding, rows * shape[1]
+        if layer:
+            for i, size in enumerate(hidden_sizes):
+                x = activate(layer(x, size, f"{name}_hidden{i}"), activation)
+            x = layer(x, outputs, name)
+        else:
+            x = hidden(x, hidden_sizes, activation, name=name + "_hidden{}")
+            x = dense(x, outputs, 0.1, name)
         return x.reshape(*embedding.shape[:-1], rows, shape[1])
 
     outputs = stream("actions", shape[0])

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import haiku as hk
 import jax.numpy as jnp
 
-from shoal.blocks.networks.heads import dense
 from shoal.blocks.networks.initializers import orthogonal
+from shoal.blocks.networks.layers import dense
 from shoal.blocks.types import Array
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from shoal.blocks import spaces, trees
 from shoal.blocks.networks import sets, vision
 from shoal.blocks.networks.encoding import encode
-from shoal.blocks.networks.heads import dense
+from shoal.blocks.networks.layers import dense
 from shoal.blocks.spaces import GRAPH, GRID, SET
 from shoal.blocks.types import Array, EnvSpec, Observation, PyTree
 

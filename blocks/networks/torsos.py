@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shoal.blocks import spaces
+from shoal.blocks import platforms, spaces
 from shoal.blocks.errors import InputError
-from shoal.blocks.networks import structured, vision
+from shoal.blocks.networks import layers, structured, vision
 from shoal.blocks.networks.convolution import Conv
 from shoal.blocks.networks.encoding import encode
-from shoal.blocks.networks.heads import Embedding, action_scores, dense
+from shoal.blocks.networks.heads import Embedding, action_scores
+from shoal.blocks.networks.layers import dense
 from shoal.blocks.networks.memory import Remember
 from shoal.blocks.networks.protocols import (
     DenseSettings,
@@ -24,22 +25,9 @@ from shoal.blocks.networks.protocols import (
 )
 from shoal.blocks.types import Array, EnvSpec, Observation, PyTree
 
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "tanh": jnp.tanh,
-    "relu": jax.nn.relu,
-    "swish": jax.nn.swish,
-    "elu": jax.nn.elu,
-    "gelu": jax.nn.gelu,
-}
 _FEW_CHANNELS = 16
 # Images with sides this long get strided convolutions.
 _LARGE_SIDE = 64
-
-
-def _activate(x: Array, activation: str, layer_norm: bool) -> Array:
-    if layer_norm:
-        x = hk.LayerNorm(-1, create_scale=True, create_offset=True)(x)
-    return ACTIVATIONS[activation](x)
 
 
 def _divide_by_rms(x: Array) -> Array:
@@ -74,6 +62,8 @@ def mlp(
 ) -> Array:
     """Flattens and concatenates all features, then applies a multi-layer perceptron.
 
+    On a GPU it runs as one kernel, together with any `dense` head, if its sizes suit that.
+
     Args:
       features: any pytree of arrays, for one example.
       hidden_sizes: the widths of the dense layers.
@@ -84,9 +74,7 @@ def mlp(
       The last layer's output, [hidden_sizes[-1]], or the flat features if there is no layer.
     """
     x = jnp.concatenate([jnp.ravel(leaf).astype(float) for leaf in jax.tree.leaves(features)])
-    for size in hidden_sizes:
-        x = _activate(dense(x, size), activation, layer_norm)
-    return x
+    return layers.hidden(x, hidden_sizes, activation, layer_norm)
 
 
 def _channels_last(layout: str, x: Any) -> Any:
@@ -233,7 +221,7 @@ class Torso:
         return len(shape) in (2, 3) and min(shape[:2]) >= self._side
 
     def _activate(self, x: Array) -> Array:
-        return _activate(x, self.activation, self.layer_norm)
+        return layers.activate(x, self.activation, self.layer_norm)
 
     def _convolve(self, layout: str, shape: tuple[int, ...], x: Array) -> Array:
         if not self._is_image(shape):
@@ -244,10 +232,12 @@ class Torso:
             standard = {"nature": vision.nature, "resnet": vision.resnet}
             return standard[self.kind](x, self._activate, self.conv_scale)
         for channels in self.conv_channels:
-            # Centring the weights is cheaper than centring every cell.
-            x = Conv(channels, centered=self.layer_norm)(x)
-            x = _CenteredLayerNorm(name="layer_norm")(x) if self.layer_norm else x
-            x = ACTIVATIONS[self.activation](x)
+            # Outside a GPU's fused kernel, centring the weights is cheaper than centring each cell.
+            if self.layer_norm and platforms.current() != "gpu":
+                x = _CenteredLayerNorm(name="layer_norm")(Conv(channels, centered=True)(x))
+                x = layers.activate(x, self.activation)
+            else:
+                x = self._activate(Conv(channels)(x))
         return x
 
     def _read(self, obs: Observation, by_parts: bool) -> tuple[PyTree, Array | None]:

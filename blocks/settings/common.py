@@ -5,7 +5,7 @@ import math
 from typing import Any, TypeVar
 
 from shoal.blocks import schedules, spaces
-from shoal.blocks.networks import torsos
+from shoal.blocks.networks import chains, products, torsos
 from shoal.blocks.settings.fields import Only, setting, when
 
 T = TypeVar("T")
@@ -139,8 +139,12 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
         "The number of self-attention heads. With 0, each item sees only the mean of all items.",
         {"at_least": 0, "only": _with_torso("set")},
     ),
-    "activation": ("The hidden layers' activation.", {"choices": tuple(torsos.ACTIVATIONS)}),
+    "activation": ("The hidden layers' activation.", {"choices": tuple(chains.ACTIVATIONS)}),
     "layer_norm": ("Apply layer normalisation before each activation.", {}),
+    "precision": (
+        "The operands of dense layers and convolutions. Weights and sums are float32 either way.",
+        {"choices": products.PRECISIONS},
+    ),
     "shared_torso": ("Use one torso for both the policy and the value function.", {}),
     "memory": ("The recurrent core (RNN) after the torso.", {"choices": ("none", "gru", "lstm")}),
     "memory_size": (

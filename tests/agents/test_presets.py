@@ -10,6 +10,7 @@ def test_impalas_atari_clipping_is_the_papers_40_for_the_summed_loss():
 def test_a_search_of_version_1_keeps_the_support_that_it_began_with():
     saved = {"format_version": 1, "arguments": {"agent": "rainbow", "tuned": {"n_step": 10}}}
     assert migrations.search(saved)["arguments"]["defaults"] == {
+        "precision": "float32",
         "min_value": -100,
         "max_value": 100,
     }

@@ -18,6 +18,8 @@ from jax.experimental.compilation_cache import compilation_cache
 # longer, and the benchmarks' programs are no faster.
 _LEVEL = "xla_backend_optimization_level"
 _ON_CPU: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512, _LEVEL: 1}
+# No atomic additions, and no choice of kernels by timing them, so that results repeat exactly.
+ON_GPU: dict[str, Any] = {"xla_gpu_exclude_nondeterministic_ops": True}
 
 MAX_CACHE_BYTES = 2**30
 _WORTH_KEEPING_SECONDS = 0.2
@@ -29,10 +31,8 @@ _LOCK, _BUILDING, _UNDO = threading.Lock(), set[int](), contextlib.ExitStack()
 @functools.cache
 def _options() -> dict[str, Any]:
     """Returns XLA's options for this backend. They are not a stable API, so they are tried out."""
-    if jax.default_backend() != "cpu":
-        return {}
-    flags = os.environ.get("XLA_FLAGS", "")
-    options = {name: value for name, value in _ON_CPU.items() if name not in flags}
+    wanted = {"cpu": _ON_CPU, "gpu": ON_GPU}.get(jax.default_backend(), {})
+    options = {name: v for name, v in wanted.items() if name not in os.environ.get("XLA_FLAGS", "")}
     try:
         jax.jit(lambda: ()).lower().compile(options)
     except jax.errors.JaxRuntimeError:

@@ -52,6 +52,15 @@ def free_memory(devices: Sequence[Any]) -> int:
     return max(int(free * _SHARE_OF_FREE_MEMORY), 1)
 
 
+def has_unused_gpu(cards: Path = Path("/proc/driver/nvidia/gpus")) -> bool:
+    """Whether NVIDIA's driver has a card, and JAX is on the CPU without having been told to be."""
+    is_chosen = jax.config.values["jax_platforms"] or os.environ.get("CUDA_VISIBLE_DEVICES") in (
+        "",
+        "-1",
+    )
+    return jax.default_backend() == "cpu" and not is_chosen and any(cards.glob("*"))
+
+
 def _count_is_set() -> bool:
     in_flags = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     return in_flags or jax.config.values["jax_num_cpu_devices"] > 0

@@ -1,7 +1,8 @@
 """The training loop, for `train`, searches and re-tests alike.
 
 It advances a wave in compiled chunks, and between them logs, takes snapshots, evaluates, and saves
-checkpoints. It writes nothing itself: all of that goes to a `Store`.
+checkpoints. It writes nothing itself: all of that goes to a `Store`. An accelerator trains the next
+chunk while the host logs this one, unless a snapshot or a checkpoint lies between them.
 """
 
 import contextlib
@@ -9,6 +10,7 @@ import itertools
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol
 
 from shoal.agents.experiment.common import interrupts
@@ -20,7 +22,8 @@ from shoal.agents.experiment.runners.distributed import leader
 from shoal.agents.experiment.runners.evaluators import Snapshot
 from shoal.agents.experiment.runners.memory_plan import Layout
 from shoal.agents.experiment.runners.metrics_log import MetricsLog
-from shoal.agents.experiment.runners.programs import MAX_CHUNK, Compiled
+from shoal.agents.experiment.runners.programs import Compiled, longest_chunk
+from shoal.blocks import loops
 from shoal.blocks.types import PyTree
 
 SECONDS_BETWEEN_CHECKPOINTS = 300
@@ -28,8 +31,6 @@ SECONDS_BETWEEN_CHECKPOINTS = 300
 # Chunks are sized to take about this long, which keeps progress and signals prompt; or, in a wave
 # of many batches, long enough that calling each costs little.
 _CHUNK_SECONDS, _SECONDS_PER_BATCH = 0.5, 0.025
-# The most runs times iterations in a chunk, which bounds the memory that logging takes.
-_MAX_METRICS = 2**16
 
 
 class Store(Protocol):
@@ -123,6 +124,8 @@ class Runner:
         with sinks.timed("checkpoint_seconds" if iteration else "train_seconds"):
             self._wave = leader.start_wave(compiled, [*runs.values()], states)
         self._chunk, self._saved_at = 1, time.monotonic()
+        self._thread = ThreadPoolExecutor(1)
+        self._next_chunk: Future[Arrays] | None = None
 
     @property
     def _step(self) -> int:
@@ -135,7 +138,7 @@ class Runner:
         """
         options, log, self._stop = self._plan.options, self._log, stop
         self._replace_missing_snapshot()
-        with contextlib.closing(self._wave), interrupts.deferred() as self._signals:
+        with contextlib.closing(self._wave), interrupts.deferred() as self._signals, self._thread:
             while log.iteration < stop:
                 if options.eval_when == "during":
                     self._evaluate()
@@ -158,27 +161,37 @@ class Runner:
     def _next_due(self, iteration: int, period: int) -> int:
         return min(self._budget.next_due(iteration, period), self._stop)
 
+    def _advance(self, start: int, due: int) -> Arrays:
+        stop = min(start + self._chunk, due)
+        return self._wave.advance(start, stop, lambda: bool(self._signals.caught))
+
     def _train(self, due: int) -> list[dict[str, Any]]:
         """Runs a chunk that ends by iteration `due`, and returns its rows of train.csv."""
         log, sinks, start = self._log, self._sinks, time.perf_counter()
         steps_per_iteration = self._budget.steps_per_iteration * len(self._runs)
-        if log.diverged_at.all():
+        if self._next_chunk:
+            metrics, self._next_chunk = self._next_chunk.result(), None
+        elif log.diverged_at.all():
             sinks.progress.skip((due - log.iteration) * steps_per_iteration)
             log.iteration = due
             return []
-        stop = min(log.iteration + self._chunk, due)
-        metrics = self._wave.advance(log.iteration, stop, lambda: bool(self._signals.caught))
+        else:
+            metrics = self._advance(log.iteration, due)
         while self._wave.seconds:
             sinks.add_seconds(*self._wave.seconds.popitem())
         if not metrics:
             return []
+        count = metrics["finite"].shape[1]
+        is_needed = log.iteration + count < due and not log.diverged_at.all()
+        if self._wave.can_overlap and is_needed and not (self._signals.caught or self._is_late()):
+            self._next_chunk = self._thread.submit(self._advance, log.iteration + count, due)
         with sinks.timed("log_seconds"):
             rows = log.add(metrics)
             self._store.add_training(rows, metrics, log)
-        count, seconds = metrics["finite"].shape[1], time.perf_counter() - start
+        seconds = time.perf_counter() - start
         wanted = max(_CHUNK_SECONDS, _SECONDS_PER_BATCH * self._wave.num_batches)
-        longest = min(MAX_CHUNK, _MAX_METRICS // len(self._runs))
-        self._chunk = max(min(int(count * wanted / seconds), longest), 1)
+        size = max(min(int(count * wanted / seconds), longest_chunk(len(self._runs))), 1)
+        self._chunk = size - size % loops.BLOCK or size
         sinks.progress.advance(count * steps_per_iteration, seconds, log.mean_latest_return)
         return rows
 
@@ -192,18 +205,27 @@ class Runner:
             for callback in self._sinks.callbacks if rows else ():
                 callback([*map(record, rows)])
         except BaseException:
+            # The checkpoint includes a chunk that has begun, so its records cannot wait.
+            rows = self._train(due=0) if self._next_chunk else []
+            for callback in self._sinks.callbacks if rows else ():
+                with contextlib.suppress(BaseException):
+                    callback([*map(record, rows)])
             self._commit()
             raise
 
-    def _pause(self, checkpoint_is_due: bool = False) -> None:
-        """A point at which training can stop, and be resumed from."""
+    def _is_late(self) -> bool:
         by_clock = self._plan.options.checkpoint_every is None
-        is_late = by_clock and time.monotonic() - self._saved_at > SECONDS_BETWEEN_CHECKPOINTS
+        return by_clock and time.monotonic() - self._saved_at > SECONDS_BETWEEN_CHECKPOINTS
+
+    def _pause(self, checkpoint_is_due: bool = False) -> None:
+        """A point at which training can stop, and be resumed from, unless a chunk has begun."""
+        if self._next_chunk:
+            return
         if self._signals.caught:
             self._sinks.progress.say("Saving a checkpoint. Ctrl-C now stops without it.")
             self._commit()
             self._signals.deliver()
-        elif checkpoint_is_due or is_late:
+        elif checkpoint_is_due or self._is_late():
             self._commit()
 
     def _commit(self) -> None:

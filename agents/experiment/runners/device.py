@@ -11,8 +11,8 @@ import numpy as np
 from shoal.agents.experiment.common import pytrees
 from shoal.agents.experiment.common.pytrees import Arrays
 from shoal.agents.experiment.config.planning import Group, Plan
-from shoal.agents.experiment.runners.programs import MAX_CHUNK, Compiled, Program, States
-from shoal.blocks import evaluation, loops, parallel, trees
+from shoal.agents.experiment.runners.programs import Compiled, Program, States, longest_chunk
+from shoal.blocks import evaluation, loops, parallel, platforms, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.parallel import Placement
 from shoal.blocks.types import Clock, Env, PyTree
@@ -56,10 +56,10 @@ def _to_devices(runs: list[Arrays], placement: Placement, name: str, like: Any) 
     return jax.random.wrap_key_data(leaf, dtype=like.dtype) if trees.is_key(like) else leaf
 
 
-def _chunk(group: Group, start: int, stop: int) -> tuple[Clock, np.int32]:
-    """Returns what the step takes for at most `MAX_CHUNK` iterations."""
-    iterations = np.minimum(start + np.arange(MAX_CHUNK), stop - 1)
-    return group.budget.clock(iterations), np.int32(stop - start)
+def _chunk(group: Group, placement: Placement, start: int, stop: int) -> tuple[Clock, np.int32]:
+    """Returns what the step takes for as many of some iterations as fit in a chunk."""
+    iterations = np.minimum(start + np.arange(longest_chunk(placement.num_runs)), stop - 1)
+    return group.budget.clock(iterations), np.int32(min(stop - start, len(iterations)))
 
 
 class DeviceWave:
@@ -71,6 +71,7 @@ class DeviceWave:
         self._runs = [runs[i : i + size] for i in range(0, len(runs), size)]
         self.batches = [self._start(batch, states) for batch in self._runs]
         self.num_batches, self.seconds = len(self.batches), collections.Counter[str]()
+        self.can_overlap = platforms.is_accelerator()
 
     def _start(self, runs: Sequence[int], states: States) -> PyTree:
         init, placement = self._compiled.init, self._compiled.placement
@@ -83,12 +84,12 @@ class DeviceWave:
     def advance(
         self, start: int, stop: int, should_stop: Callable[[], bool] = bool
     ) -> dict[str, np.ndarray]:
-        chunk, results = _chunk(self._program.group, start, stop), []
+        chunk, results = _chunk(self._program.group, self._compiled.placement, start, stop), []
         for i, state in enumerate(self.batches):
             self.batches[i], metrics = self._compiled.step(state, chunk)
             results.append(metrics)
         merged = map(self._compiled.placement.merge, results)
-        parts = [trees.take(metrics, np.s_[:, : stop - start]) for metrics in merged]
+        parts = [trees.take(metrics, np.s_[:, : chunk[1]]) for metrics in merged]
         return jax.tree.map(lambda *columns: np.concatenate(columns)[: self.num_runs], *parts)
 
     def policies(self, iteration: int) -> Iterator[PyTree]:
@@ -122,7 +123,8 @@ class DeviceSource:
         self.init = self._loop.init
 
     def step(self, program: Program, placement: Placement) -> tuple[parallel.Mapped, Any]:
-        return parallel.population(self._loop, placement).step, (_chunk(program.group, 0, 1),)
+        example = _chunk(program.group, placement, 0, 1)
+        return parallel.population(self._loop, placement).step, (example,)
 
     def compile_extras(self, program: Program, placement: Placement, states: PyTree) -> None:
         return None

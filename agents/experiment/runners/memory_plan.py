@@ -17,6 +17,7 @@ from shoal.agents.experiment.config.planning import Plan
 from shoal.agents.experiment.config.scaling import Scaling
 from shoal.agents.experiment.runners import sources
 from shoal.agents.experiment.runners.programs import Program
+from shoal.blocks import platforms
 from shoal.blocks.errors import InputError
 from shoal.blocks.parallel import Placement
 
@@ -62,13 +63,24 @@ def _peak(footprint: Footprint, runs: int, scaling: Scaling) -> int:
     placement = scaling.place(runs)
     used = len(placement.local_devices)
     held = used * placement.per_device * footprint.state
-    saving = _COPIES_WHILE_SAVING * min(held, pytrees.PIECE_BYTES)
-    return held + used * placement.width * footprint.work + saving
+    # Saving takes the host's memory, which an accelerator's limit does not cover.
+    saving = 0 if platforms.is_accelerator() else min(held, pytrees.PIECE_BYTES)
+    return held + used * placement.width * footprint.work + _COPIES_WHILE_SAVING * saving
+
+
+def _wave_size(program: Program, footprint: Footprint, allowed: int, runs: int) -> int:
+    """Returns the size of the fewest even waves that fit, in one process. It is at least 1."""
+    scaling = program.plan.scaling
+    # Room is left for resuming, which holds one of a run's arrays twice for a moment.
+    room = allowed - max(map(pytrees.num_bytes, jax.tree.leaves(program.state)))
+    most = bisect.bisect(range(2, runs + 1), room, key=lambda n: _peak(footprint, n, scaling)) + 1
+    side_by_side = 1 if scaling.replicas else len(scaling.learners)
+    return min(_round_up(pytrees.even_size(runs, most), side_by_side), most)
 
 
 def _batch_size(footprint: Footprint, wave: Placement) -> int:
     """On an accelerator, the whole wave. On a CPU, the most runs that stay small and pad little."""
-    if wave.devices[0].platform != "cpu":
+    if platforms.is_accelerator():
         return wave.num_runs
     most, needed = max(_SHARED_BATCH_BYTES // footprint.state, 1), wave.per_device
     sizes = range(min(most, needed), 0, -1)
@@ -85,7 +97,7 @@ def _guess(program: Program, allowed: float) -> Footprint:
     return Footprint(state, _ARRAYS_AT_ONCE * program.largest_array)
 
 
-def _footprint(program: Program, allowed: int) -> Footprint:
+def _footprint(program: Program, allowed: int, runs: int) -> Footprint:
     guess, scaling = _guess(program, allowed), program.plan.scaling
     placement = program.one_per_device
     work = guess.work * scaling.place(len(program.group.runs)).width
@@ -94,9 +106,11 @@ def _footprint(program: Program, allowed: int) -> Footprint:
     # On GPUs, a program that spans processes must be compiled by all of them at once.
     if surely_fits or cannot_fit or placement.devices != placement.local_devices:
         return guess
+    if platforms.is_accelerator():  # One run says little of a batch, which shares its workspaces.
+        placement = scaling.place(_wave_size(program, guess, allowed, runs))
     compiled = program.compile(placement)
     needs = (part.memory_analysis().temp_size_in_bytes for part in (compiled.init, compiled.step))
-    return guess._replace(work=max(needs))
+    return guess._replace(work=math.ceil(max(needs) / placement.width))
 
 
 def _savings(program: Program, allowed: float) -> dict[str, float]:
@@ -140,14 +154,10 @@ def lay_out(program: Program, allowed: int, at_least: int = 1) -> Layout:
     """
     scaling = program.plan.scaling
     runs = math.ceil(max(len(program.group.runs), at_least) / scaling.processes_per_wave)
-    footprint = _footprint(program, allowed)
+    footprint = _footprint(program, allowed, runs)
     if _peak(footprint, 1, scaling) > allowed:
         raise _too_large(program, footprint, allowed)
-    # Room is left for resuming, which holds one of a run's arrays twice for a moment.
-    room = allowed - max(map(pytrees.num_bytes, jax.tree.leaves(program.state)))
-    most = bisect.bisect(range(2, runs + 1), room, key=lambda n: _peak(footprint, n, scaling)) + 1
-    side_by_side = 1 if scaling.replicas else len(scaling.learners)
-    wave = min(_round_up(pytrees.even_size(runs, most), side_by_side), most)
+    wave = _wave_size(program, footprint, allowed, runs)
     batch = wave if program.source.one_batch else _batch_size(footprint, scaling.place(wave))
     peak = _peak(footprint, wave, scaling)
     return Layout(program, footprint, wave * scaling.processes_per_wave, scaling.place(batch), peak)

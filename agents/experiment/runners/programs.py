@@ -19,13 +19,18 @@ from shoal.blocks.loops import RunState
 from shoal.blocks.parallel import Placement
 from shoal.blocks.types import Key, PyTree
 
-# A chunk's metrics wait on the device in a buffer of this many iterations.
-MAX_CHUNK = 256
+# The most iterations in a chunk, and the most runs times iterations, whose metrics it holds.
+_MAX_CHUNK, _MAX_METRICS = 256, 2**16
 # A run whose state has fewer bytes is initialised in a moment, even by code that is not optimised.
 _SMALL_STATE = 2**20
 
 # Each run's state, as `Wave.states` yields it; or None, for runs that have not begun.
 States: TypeAlias = Iterator[Arrays] | None
+
+
+def longest_chunk(num_runs: int) -> int:
+    """Returns the most iterations that some runs take in one call."""
+    return max(min(_MAX_CHUNK, _MAX_METRICS // num_runs), 1)
 
 
 class Compiled(NamedTuple):
@@ -44,6 +49,7 @@ class Wave(Protocol):
     """Some of a group's runs, in memory and all at the same iteration."""
 
     num_batches: int  # How many calls of the compiled program an iteration takes.
+    can_overlap: bool  # Whether `advance` leaves the host idle, and may run in another thread.
     seconds: collections.Counter[str]  # Any finer timers than the manifest always has.
 
     def advance(
@@ -51,7 +57,7 @@ class Wave(Protocol):
     ) -> dict[str, np.ndarray]:
         """Trains through these iterations, and returns their metrics, each [run, iteration].
 
-        It may end early once `should_stop` is true, and returns no metrics if it did nothing.
+        It may end early, as when `should_stop` is true, and returns no metrics if it did nothing.
         """
 
     def policies(self, iteration: int) -> Iterator[PyTree]:

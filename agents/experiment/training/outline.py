@@ -142,6 +142,8 @@ def format_listing(
             f" for {system.cores()} cores, because JAX had already started. To use them all, call "
             "experiment.use_devices() at the top of your script"
         )
+    if system.has_unused_gpu():
+        devices += '. This machine has an NVIDIA card. To use it: pip install "shoal-rl[cuda]"'
     if system.processes() > 1:
         devices += f" in each of {system.processes()} processes"
     if plan.scaling.replicas:

@@ -20,7 +20,7 @@ from shoal.agents.experiment.runners.metrics_log import MetricsLog
 from shoal.agents.experiment.runners.programs import Program
 from shoal.agents.experiment.storage.csv_logs import CsvLog
 from shoal.agents.experiment.tuning.trials import DiskStore, MemoryStore, Paused, RunProgress, Trial
-from shoal.blocks import objectives, pbt, schedules
+from shoal.blocks import objectives, pbt, platforms, schedules
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import PyTree
 
@@ -85,7 +85,7 @@ class TrialTrainer:
         """Fits a group into memory. Raises `InputError` if one run does not fit."""
         program, devices = sources.program(plan, plan.groups[group], self._programs), plan.devices
         layout = memory_plan.lay_out(program, memory_plan.limit(plan), len(devices))
-        if devices[0].platform != "cpu" or program.source.one_batch:
+        if platforms.is_accelerator() or program.source.one_batch:
             return layout
         # One run on each device serves batches of every size, and a call costs little here.
         runs = 1 if plan.scaling.replicas else min(len(devices), layout.wave)

@@ -87,6 +87,8 @@ def _concatenate(parts: Sequence[Arrays]) -> Arrays:
 class DistributedWave:
     """A `Wave` of which each process has some runs, or else its replicas of all of them."""
 
+    can_overlap = False
+
     def __init__(self, compiled: Compiled, runs: Sequence[int], states: States) -> None:
         program = compiled.program
         scaling, self._params = program.plan.scaling, program.params

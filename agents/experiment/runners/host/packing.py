@@ -52,7 +52,10 @@ class Packer:
         leaves = []
         for given, leaf, part in zip(self._given, self._leaves, self._slices, strict=True):
             shape, width = rows.shape[:-1] + leaf.shape, leaf.dtype.itemsize
-            data = rows[..., part].reshape(shape + (width,) * (width > 1))
+            # Fused with its reshape, the slice of an image would be copied a few bytes at a time.
+            data = rows[..., part]
+            data = jax.lax.optimization_barrier(data) if len(leaf.shape) > 2 else data
+            data = data.reshape(shape + (width,) * (width > 1))
             x = data != 0 if leaf.dtype == bool else jax.lax.bitcast_convert_type(data, leaf.dtype)
             is_key = trees.is_key(given)
             leaves.append(jax.random.wrap_key_data(x, dtype=given.dtype) if is_key else x)

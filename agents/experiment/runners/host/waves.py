@@ -32,7 +32,7 @@ class HostWave:
     except the first has the weights of exactly one update ago, however fast either side is.
     """
 
-    num_batches = 1
+    num_batches, can_overlap = 1, False
 
     def __init__(self, compiled: Compiled, runs: Sequence[int], states: States) -> None:
         self._program, self._compiled, placement = compiled.program, compiled, compiled.placement
@@ -82,6 +82,8 @@ class HostWave:
         shape = len(placement.local_devices), placement.per_device
 
         def gather(*by_actor: np.ndarray) -> np.ndarray:
+            if len(self._slots[0]) == math.prod(shape):  # One actor has every slot, in order.
+                return by_actor[0].reshape(*shape, *by_actor[0].shape[1:])
             whole = np.zeros((math.prod(shape), *by_actor[0].shape[1:]), by_actor[0].dtype)
             for slots, array in zip(self._slots, by_actor, strict=True):
                 whole[slots] = array[: len(slots)]
