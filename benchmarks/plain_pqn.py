@@ -11,6 +11,7 @@ import jax
 import peer
 
 from shoal import envs
+from shoal.agents.experiment.common import files
 from shoal.agents.experiment.config import registry
 from shoal.blocks import evaluation, loops, networks
 from shoal.blocks.types import Array, Observation
@@ -24,7 +25,7 @@ def network(obs: Observation) -> Array:
 
 def measure(runs: int, steps: int, settings: dict[str, object]) -> dict[str, float]:
     env, rule = envs.make("gymnax:Breakout-MinAtar"), registry.rule("pqn")
-    config, hypers = rule.split(settings)
+    config, hypers = rule.split({name: files.from_plain(v) for name, v in settings.items()})
     agent = rule.make(env.spec, config, network=network)
     train, keys = loops.whole_run(agent, env, config, steps), peer.keys(runs)
     policies, seconds = peer.timed(lambda key: train(key, hypers).policy, 1, keys)

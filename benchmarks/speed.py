@@ -17,37 +17,14 @@ import launch
 import numpy as np
 import products
 import safetensors.numpy
+from workloads import WORKLOADS
 
 from shoal.agents import experiment
 from shoal.agents.experiment.common import system
 
 Result = dict[str, float]
 
-CARTPOLE = (
-    *("--agent=ppo", "--env=gymnax:CartPole-v1", "--preset=none"),
-    *("--set=num_envs=32", "--set=unroll_length=64", "--set=num_epochs=4"),
-    *("--set=num_minibatches=4", "--set=activation=tanh", "--set=hidden_sizes=64x64"),
-    *("--set=learning_rate=1e-3", "--set=learning_rate_schedule=constant"),
-    *("--set=normalize_observations=false", "--set=normalize_returns=false"),
-    "--eval_actions=sampled",
-)
-REPLAY = (
-    *("--preset=none", "--set=unroll_length=1", "--set=num_updates=1"),
-    *("--set=batch_size=128", "--set=replay_capacity=50_000", "--set=warmup_steps=128"),
-    *("--set=learning_rate=1e-3", "--set=learning_rate_schedule=constant", "--set=n_step=1"),
-    *("--set=hidden_sizes=64x64", "--set=polyak_rate=0.01", "--set=normalize_observations=false"),
-    "--set=max_grad_norm=inf",
-)
-DQN = (
-    *("--agent=dqn", "--env=gymnax:CartPole-v1", "--set=num_envs=16", "--set=activation=swish"),
-    *("--set=double_q=true", "--set=target_update=polyak", "--set=epsilon_fraction=0.1"),
-)
-SAC = (
-    *("--agent=sac", "--env=gymnax:Pendulum-v1", "--set=num_envs=8", "--set=activation=relu"),
-    *("--set=num_critics=2", "--set=temperature=1", "--eval_actions=sampled"),
-)
-PQN = {"num_envs": 128, "unroll_length": 32, "num_epochs": 2, "num_minibatches": 32}
-PQN |= {"layer_norm": True, "normalize_observations": False}
+CARTPOLE = (*WORKLOADS["ppo-cartpole"].flags, "--eval_actions=sampled")
 STEPS = 65_536
 
 
@@ -123,24 +100,25 @@ def ppo_cartpole(sizes: Sizes) -> None:
 
 
 def dqn_cartpole(sizes: Sizes) -> None:
-    ours = {"Shoal": lambda: shoal(sizes.runs, "--steps=32_768", work=REPLAY + DQN)}
+    ours = {
+        "Shoal": lambda: shoal(sizes.runs, "--steps=32_768", work=WORKLOADS["dqn-cartpole"].flags)
+    }
     compare(
         peers("train", sizes.runs, steps=32_768, agent="dqn") | ours, sizes.repeats, products.DQN
     )
 
 
 def sac_pendulum(sizes: Sizes) -> None:
-    ours = {"Shoal": lambda: shoal(sizes.runs, "--steps=4096", work=REPLAY + SAC)}
+    work = (*WORKLOADS["sac-pendulum"].flags, "--eval_actions=sampled")
+    ours = {"Shoal": lambda: shoal(sizes.runs, "--steps=4096", work=work)}
     compare(peers("train", sizes.runs, steps=4096, agent="sac") | ours, sizes.repeats, products.SAC)
 
 
 def pqn_minatar(sizes: Sizes) -> None:
-    runs, settings = math.ceil(sizes.runs / 2), PQN | {"conv_channels": 16, "hidden_sizes": 128}
-    work = ("--agent=pqn", "--env=gymnax:Breakout-MinAtar", "--preset=none", "--steps=32_768")
-    work += tuple(f"--set={name}={value}" for name, value in settings.items())
+    runs, pqn = math.ceil(sizes.runs / 2), WORKLOADS["pqn-minatar"]
     sides = {
-        "`hk.Conv2D` under `jit(vmap)`": lambda: launch.plain_pqn(runs, 32_768, PQN),
-        "Shoal": lambda: shoal(runs, work=work),
+        "`hk.Conv2D` under `jit(vmap)`": lambda: launch.plain_pqn(runs, 32_768, pqn.settings),
+        "Shoal": lambda: shoal(runs, "--steps=32_768", work=pqn.flags),
     }
     compare(sides, sizes.repeats, products.PQN)
 
@@ -217,7 +195,7 @@ def demo(sizes: Sizes) -> None:
             print(f"{time.perf_counter() - start:.1f} s from start to exit, with no cache")
 
 
-WORKLOADS = {
+PARTS = {
     workload.__name__.replace("_", "-"): workload
     for workload in (
         ppo_cartpole,
@@ -234,12 +212,12 @@ WORKLOADS = {
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; default all")
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(PARTS)}; default all")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--runs", type=int, default=16)
     options = parser.parse_args()
-    for unknown in set(options.workloads) - WORKLOADS.keys():
-        parser.error(f"unknown workload {unknown!r}; choose from {', '.join(WORKLOADS)}")
-    for chosen in options.workloads or WORKLOADS:
+    for unknown in set(options.workloads) - PARTS.keys():
+        parser.error(f"unknown workload {unknown!r}; choose from {', '.join(PARTS)}")
+    for chosen in options.workloads or PARTS:
         print(f"\n{chosen}\n", flush=True)
-        WORKLOADS[chosen](Sizes(options.repeats, options.runs))
+        PARTS[chosen](Sizes(options.repeats, options.runs))
