@@ -43,6 +43,7 @@ nav:
       - training.md
       - long-runs.md
       - scaling.md
+      - gpu.md
       - policies.md
       - search.md
       - reports.md
