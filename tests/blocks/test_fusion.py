@@ -78,7 +78,8 @@ def random_case(seed):
     ]
     runs, rows = int(rng.integers(1, 4)), int(rng.integers(1, 150))
     case = sizes, [*ACTIVATIONS][seed % 5], bool(seed % 2), runs, rows
-    return pytest.param(*case, marks=[pytest.mark.slow] * (seed > 1), id=str(seed))
+    marks = pytest.mark.exhaustive if seed > 4 else [pytest.mark.slow] * (seed > 1)
+    return pytest.param(*case, marks=marks, id=str(seed))
 
 
 @pytest.mark.parametrize(

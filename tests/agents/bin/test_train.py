@@ -137,6 +137,7 @@ def test_a_second_command_compiles_nothing_new(tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("support_on_path")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda one: one.name)
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_others_are_kept_out_and_a_signal_saves(number, capsys):
     reader, writer = pty.openpty()
     command = [SCRIPT, *LINEAR_FLAGS, "--steps=4e9", "--eval_episodes=1", "--out=out"]

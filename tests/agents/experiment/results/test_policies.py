@@ -126,6 +126,7 @@ def test_a_saved_policy_describes_its_own_run_however_it_was_reached(linear):
     assert (described["run"], described["step"], described["settings"]["weight"]) == (2, 4, 0.75)
 
 
+@pytest.mark.slow
 def test_raw_gymnax_in_a_while_loop_and_a_new_process_with_no_config():
     """The saved directory has two groups of DQN runs, whose networks differ."""
     path = SAVED / "version-2/run"

@@ -105,7 +105,9 @@ def test_raw_gradients_on_four_devices_are_those_of_one_and_replicas_stay_identi
         np.testing.assert_allclose(replicas[0], found[0]["expected"], rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize(("split", "devices"), [("runs", 1), ("data", 2)])
+@pytest.mark.parametrize(
+    ("split", "devices"), [("runs", 1), pytest.param("data", 2, marks=pytest.mark.exhaustive)]
+)
 def test_two_processes_train_and_resume_as_one_process_does(split, devices):
     flags = (*PPO, "--env=toy:counter", "--seeds=3", f"--split={split}", "--eval_every=64")
     with pair(*flags, "--steps=64", "--devices=1", "--out=two") as processes:

@@ -71,6 +71,7 @@ def test_a_thousand_buffers_are_counted_and_split_into_waves(capsys):
         ("--set=batch_size=5e6 --set=n_step=1", "Lower batch_size (now 5000000)"),
     ],
 )
+@pytest.mark.slow
 def test_a_run_that_cannot_fit_is_refused_with_the_setting_to_lower(
     flags, remedy, capsys, tmp_path
 ):

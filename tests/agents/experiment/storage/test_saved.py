@@ -73,6 +73,7 @@ def test_a_migration_adds_settings_and_still_notices_an_edit(monkeypatch):
         experiment.resume(path)
 
 
+@pytest.mark.slow
 def test_a_search_of_version_1_is_reported_and_resumed_with_its_own_preset(monkeypatch):
     """Successive halving of three PPO trials, stopped after its first rung."""
     path = shutil.copytree(SAVED / "version-1/search", Path("search"))

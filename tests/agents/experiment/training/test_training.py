@@ -53,6 +53,7 @@ def test_a_run_directory_holds_what_happened(tmp_path):
     assert Image.open(runs.path / "curves.png").width > 500
 
 
+@pytest.mark.slow
 def test_logging_and_evaluation_change_no_bit_of_training():
     plain = train_ppo(log_every=0)
     during = train_ppo(log_every=1, eval_every=50, eval_actions="sampled")
@@ -69,6 +70,7 @@ def test_logging_and_evaluation_change_no_bit_of_training():
     assert plain.evaluate().equals(plain.evaluations)
 
 
+@pytest.mark.slow
 def test_a_run_depends_on_its_seed_alone():
     many = train_ppo(sweep={"learning_rate": [1e-3, 1e30]})
     alone = train_ppo(seeds=1, first_seed=2, devices=1)

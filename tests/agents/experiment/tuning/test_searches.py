@@ -185,7 +185,7 @@ def test_halving_goes_on_from_where_survivors_stopped(trained):
     assert ranked["status"].tolist() == ["pruned"] * 8 + ["ok"]
     expected = 16 * ranked["weight"] * 2 ** (ranked["steps"] / 4)
     np.testing.assert_allclose(ranked["score"], expected, rtol=1e-6)
-    assert not list(Path("out/checkpoint").iterdir())
+    assert not Path("out/checkpoint").exists()
 
 
 @pytest.mark.parametrize("method", ["halving", "tpe", "pbt"])
@@ -262,7 +262,7 @@ def test_pbt_gives_a_policy_and_the_schedule_that_made_it(capsys):
     winner = found.finalists.loc[0, ["score", "policy", "retest"]]
     assert winner.tolist() == pytest.approx([16 * weight] * 3, rel=1e-5)
     assert found.settings == {"growth": pytest.approx(schedule["growth"].iloc[-1])}
-    assert not list(Path("out/checkpoint").iterdir())
+    assert not Path("out/checkpoint").exists()
 
 
 def test_pbt_replaces_trials_that_diverge():
