@@ -63,7 +63,7 @@ def test_an_agents_step_is_differentiable_in_a_users_own_loop():
         def step(state, _):
             return agent.step(KEY, state, steps, hypers, clock)
 
-        return jax.lax.scan(step, start, length=6)[1]["value"][-1]
+        return jax.lax.scan(step, start, length=6)[1]["value_loss"][-1]
 
     check(score, hypers, ["discount", "gae_lambda"], jax.grad)
 

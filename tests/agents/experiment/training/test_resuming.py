@@ -124,7 +124,7 @@ def test_whatever_a_kill_leaves_goes_on_to_the_same_files(when, tmp_path):
 
 @pytest.mark.exhaustive
 def test_real_kills_lose_nothing():
-    script = Path(__file__).parents[3] / "benchmarks" / "kills.py"
+    script = Path(__file__).parents[4] / "benchmarks" / "kills.py"
     done = subprocess.run([sys.executable, script, "--kills=4"], capture_output=True, text=True)
     assert (done.returncode, done.stdout.count("| equal |")) == (0, 3), done.stdout + done.stderr
 
