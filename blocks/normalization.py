@@ -5,7 +5,7 @@ the `replicas` together.
 
 Examples:
   >>> import jax.numpy as jnp
-  >>> from shoal.blocks import control_flow, platforms, normalization
+  >>> from shoal.blocks import normalization
   >>> moments = normalization.update_moments(normalization.init_moments(), jnp.array([1.0, 5.0]))
   >>> print(moments.mean, moments.variance)
   3.0 4.0

@@ -1,7 +1,7 @@
 """The platform that training code is written for, where the fastest form differs by platform.
 
-Every form computes the same function and runs anywhere. Networks, which are exported, choose with
-`lax.platform_dependent` instead. That would trace each training loop once for each platform.
+Every form computes the same function and runs anywhere. `lax.platform_dependent` would choose as
+a program is compiled, but it would trace each training loop once for each platform.
 
 Examples:
   >>> from shoal.blocks import platforms

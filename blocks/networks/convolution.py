@@ -37,10 +37,15 @@ def _shifted(kernel: int, stride: int, x: Array, axis: int) -> list[Array]:
     return [jax.lax.slice_in_dim(x, i, i + length, stride, axis) for i in range(kernel)]
 
 
+def _views(kernel: int, stride: int, image: Array) -> list[Array]:
+    """Returns what each position of a kernel sees of an image, row by row."""
+    rows = _shifted(kernel, stride, image, 0)
+    return [view for row in rows for view in _shifted(kernel, stride, row, 1)]
+
+
 def _dense_on_patches(image: Array, w: Array, b: Array, stride: int) -> Array:
     """The same convolution as a dense layer, which can be fused with the layers that follow it."""
-    shifted = functools.partial(_shifted, len(w), stride)
-    patches = jnp.concatenate([x for rows in shifted(image, 0) for x in shifted(rows, 1)], axis=-1)
+    patches = jnp.concatenate(_views(len(w), stride, image), axis=-1)
     return fusion.apply(patches, [Operation(MULTIPLY, w.reshape(-1, len(b))), Operation(ADD, b)])
 
 
@@ -63,14 +68,12 @@ def _matmul_convolution(image: Array, w: Array, b: Array, stride: int) -> Array:
     kernel, _, depth, channels = w.shape
     if stride > 1 and kernel % stride == 0:
         return _strided_convolution(image, w, b, stride)
-    shifted = functools.partial(_shifted, kernel, stride)
     if depth >= _WIDE and len(image) * image.shape[1] > _FEW_CELLS:
-        slices = (x for rows in shifted(image, 0) for x in shifted(rows, 1))
-        pairs = zip(slices, w.reshape(-1, depth, channels), strict=True)
+        pairs = zip(_views(kernel, stride, image), w.reshape(-1, depth, channels), strict=True)
         return sum((products.dot(*pair) for pair in pairs), b[None, None])
     # One axis at a time, so that memory is copied in fewer and longer pieces.
     for axis in (1, 0):
-        image = jnp.concatenate(shifted(image, axis), axis=-1)
+        image = jnp.concatenate(_shifted(kernel, stride, image, axis), axis=-1)
     return products.dot(image, w.reshape(-1, channels)) + b[None, None]
 
 

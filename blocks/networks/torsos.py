@@ -12,6 +12,7 @@ import numpy as np
 from shoal.blocks import platforms, spaces
 from shoal.blocks.errors import InputError
 from shoal.blocks.networks import layers, structured, vision
+from shoal.blocks.networks.chains import LAYER_NORM_EPSILON
 from shoal.blocks.networks.convolution import Conv
 from shoal.blocks.networks.encoding import encode
 from shoal.blocks.networks.heads import Embedding, action_scores
@@ -31,13 +32,13 @@ _LARGE_SIDE = 64
 
 
 def _divide_by_rms(x: Array) -> Array:
-    return x * jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + 1e-5)
+    return x * jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + LAYER_NORM_EPSILON)
 
 
 def _divide_by_rms_unrolled(x: Array) -> Array:
     """`_divide_by_rms` with no reduction or broadcast, which are slow on a CPU for a short axis."""
     size = x.shape[-1]
-    factor = jax.lax.rsqrt(sum(jnp.split(x * x, size, axis=-1)) / size + 1e-5)
+    factor = jax.lax.rsqrt(sum(jnp.split(x * x, size, axis=-1)) / size + LAYER_NORM_EPSILON)
     return x * jax.lax.concatenate([factor] * size, x.ndim - 1)
 
 

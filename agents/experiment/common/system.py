@@ -54,10 +54,8 @@ def free_memory(devices: Sequence[Any]) -> int:
 
 def has_unused_gpu(cards: Path = Path("/proc/driver/nvidia/gpus")) -> bool:
     """Whether NVIDIA's driver has a card, and JAX is on the CPU without having been told to be."""
-    is_chosen = jax.config.values["jax_platforms"] or os.environ.get("CUDA_VISIBLE_DEVICES") in (
-        "",
-        "-1",
-    )
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    is_chosen = jax.config.values["jax_platforms"] or is_hidden
     return jax.default_backend() == "cpu" and not is_chosen and any(cards.glob("*"))
 
 

@@ -10,8 +10,8 @@ from shoal.agents.experiment.config.options import UNSET
 from shoal.agents.experiment.config.run_options import RunOptions
 from shoal.agents.experiment.storage import schema
 
-# By agent: version 1's value of each setting that is new, or has another default, in version 2.
 _FLOAT32, _SUPPORT = {"precision": "float32"}, {"min_value": -100.0, "max_value": 100.0}
+# By agent: version 1's value of each setting that is new, or has another default, in version 2.
 _VERSION_1_DEFAULTS: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("ppo", "a2c", "impala", "pqn", "r2d2", "alphazero"), _FLOAT32),
     **dict.fromkeys(("sac", "td3", "ddpg"), _FLOAT32),
