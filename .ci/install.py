@@ -25,9 +25,11 @@ MAIN_JOB = (
 EXTRAS = {
     "brax": "shoal-train --agent=a2c --env=brax:inverted_pendulum --steps=512 --eval_episodes=0",
     "envpool": "shoal-train --agent=a2c --env=envpool:CartPole-v1 --steps=512 --eval_episodes=2",
+    "onnx": "shoal-evaluate first --eval_episodes=0 --export=best.onnx",
     "optuna": "shoal-search --agent=a2c --env=toy:match --steps=512 --method=tpe --trials=2 "
     "--finalists=1 --retest_seeds=2",
     "tensorboard": "shoal-train --agent=a2c --env=toy:match --steps=512 --tensorboard",
+    "video": "shoal-evaluate first --eval_episodes=0 --video=best.mp4",
 }
 # Python puts the current directory first, so this sees the user's own agents/ and envs/.
 PROGRAM = """

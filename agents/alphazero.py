@@ -17,6 +17,7 @@ from shoal.blocks import (
     actions,
     actor_critic,
     bootstrap,
+    diagnostics,
     gradients,
     losses,
     minibatches,
@@ -207,6 +208,8 @@ def make(
             key, update, (weights, state.opt_state), data, (), config, axis_name
         )
         stats = normalization.update_observations(stats, steps.obs.features, axis_name)
+        metrics["explained_variance"] = diagnostics.explained_variance(v_tm1, target, axis_name)
+        metrics["learning_rate"] = optimizers.learning_rate(config, hypers, clock)
         return State(actor_critic.PolicyParams(weights, stats), opt_state, return_stats), metrics
 
     def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
@@ -214,6 +217,12 @@ def make(
         numbers = map(jnp.float32, (scale, hypers.discount, hypers.value_weight))
         return PolicyParams(state.params.weights, state.params.obs_stats, *numbers)
 
+    def predict(params: PolicyParams, memory: PyTree, inputs: ActorInput) -> dict[str, Array]:
+        prior, value = model.apply(params.weights, params.obs_stats, inputs.obs)
+        return {"probabilities": prior.probs(), "value": params.value_scale * value}
+
     init = actor_critic.init(model, spec, config, optimizer, axis_name)
-    actors = (Actor(tuple, functools.partial(act, greedy=greedy)) for greedy in (False, True))
-    return Agent(init, step, policy, *actors)
+    actor, greedy_actor = (
+        Actor(tuple, functools.partial(act, greedy=greedy)) for greedy in (False, True)
+    )
+    return Agent(init, step, policy, actor, greedy_actor, predict)

@@ -28,7 +28,7 @@ from shoal.blocks import (
 from shoal.blocks.action_values import Atoms, Backup, chosen
 from shoal.blocks.errors import InputError
 from shoal.blocks.off_policy import Context, Learner
-from shoal.blocks.q_network import Predict, QNetwork
+from shoal.blocks.q_network import Predict, QNetwork, ScaledParams
 from shoal.blocks.q_policy import Network, PolicyParams
 from shoal.blocks.settings import shared, when
 from shoal.blocks.types import Agent, Clock, EnvSpec, Key, Metrics, PyTree, Rollout, Scalar
@@ -58,6 +58,7 @@ class Config(settings.TorsoConfig):
     double_q: bool = shared("double_q", True, when("munchausen", False))
     dueling: bool = shared("dueling", False)
     noisy: bool = shared("noisy", False)
+    noise_scale: float = shared("noise_scale", 0.5)
     prioritized: bool = shared("prioritized", False)
     munchausen: bool = shared("munchausen", False)
     n_step: int = shared("n_step", 1)
@@ -74,6 +75,8 @@ class Config(settings.TorsoConfig):
     replay_capacity: int = shared("replay_capacity", 100_000)
     warmup_steps: int = shared("warmup_steps", 1000)
     learning_rate_schedule: str = shared("learning_rate_schedule", "linear")
+    optimizer_name: str = shared("optimizer_name", "adam")
+    optimizer_epsilon: float = shared("optimizer_epsilon", 1e-5)
     precision: str = shared("precision", "float32")
     normalize_observations: bool = shared("normalize_observations", False)
 
@@ -181,6 +184,7 @@ def make(
       The agent.
     """
     model = QNetwork(spec, config, network, precision=config.precision)
+    optimizer = optimizers.configured(optimizer, config)
     choices, polyak = model.choices, config.target_update == "polyak"
     inner_steps = config.munchausen and config.n_step > 1
     trainer = off_policy.trainer(
@@ -229,9 +233,11 @@ def make(
             bounds = bounds and bounds._replace(target=jnp.where(due, bounds.online, bounds.target))
         return state._replace(return_stats=bounds), metrics
 
-    def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
+    def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams | ScaledParams:
         epsilon = 0.0 if config.noisy else q_policy.epsilon(hypers, clock)
-        epsilon = off_policy.epsilon(config, clock, epsilon)
-        return PolicyParams(state.learner.weights, state.obs_stats, epsilon)
+        params = state.learner.weights, state.obs_stats, off_policy.epsilon(config, clock, epsilon)
+        bounds = state.return_stats
+        return ScaledParams(*params, bounds.online) if bounds else PolicyParams(*params)
 
-    return Agent(init, step, policy, model.actor(greedy=False), model.actor(greedy=True))
+    actors = model.actor(greedy=False), model.actor(greedy=True)
+    return Agent(init, step, policy, *actors, model.predict, trainer.prefetcher)

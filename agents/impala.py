@@ -169,10 +169,12 @@ def make(
         (weights, opt_state), metrics = update((weights, state.opt_state), steps, rollout.memory)
         stats = normalization.update_observations(stats, steps.obs.features, axis_name)
         metrics["value"] *= scale
+        metrics["learning_rate"] = optimizers.learning_rate(config, hypers, clock)
         return State(PolicyParams(weights, stats), opt_state, return_stats), metrics
 
-    def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
-        return state.params
+    def policy(state: State, hypers: Hypers, clock: Clock) -> PyTree:
+        return actor_critic.policy(state, config)
 
     init = actor_critic.init(model, spec, config, optimizer, axis_name)
-    return Agent(init, step, policy, *(actor_critic.actor(model, g) for g in (False, True)))
+    actors = actor_critic.actor(model, greedy=False), actor_critic.actor(model, greedy=True)
+    return Agent(init, step, policy, *actors, actor_critic.predictor(model))

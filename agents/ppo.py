@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from shoal.blocks import (
     actor_critic,
+    diagnostics,
     gradients,
     losses,
     minibatches,
@@ -145,13 +146,18 @@ def loss(
         "plain": lambda: losses.policy_gradient(log_prob, sample.advantage),
     }[objective]()
     value_loss = losses.squared_error(value, sample.target)
-    return {
+    metrics = {
         "loss": policy_loss + hypers.value_cost * value_loss - hypers.entropy_cost * entropy,
         "policy_loss": policy_loss,
         "value_loss": value_loss,
         "entropy": entropy,
         "approx_kl": losses.approximate_kl(log_prob, sample.log_prob),
     }
+    if objective == "clip":
+        metrics["clip_fraction"] = diagnostics.is_clipped(
+            log_prob, sample.log_prob, hypers.clip_epsilon
+        )
+    return metrics
 
 
 def make(
@@ -220,11 +226,16 @@ def make(
         # Updated last, so that the ratios above see observations normalised as the actor did.
         stats = normalization.update_observations(stats, steps.obs.features, axis_name)
         metrics["value"] = scale * v_tm1.mean()
+        metrics["explained_variance"] = diagnostics.explained_variance(
+            v_tm1, samples.target, axis_name
+        )
+        metrics["learning_rate"] = optimizers.learning_rate(config, hypers, clock)
         return State(PolicyParams(weights, stats), opt_state, return_stats), metrics
 
-    def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
-        return state.params
+    def policy(state: State, hypers: Hypers, clock: Clock) -> PyTree:
+        return actor_critic.policy(state, config)
 
     init = actor_critic.init(model, spec, config, optimizer, axis_name)
     actor = actor_critic.actor(model, greedy=False, with_values=True)
-    return Agent(init, step, policy, actor, actor_critic.actor(model, greedy=True))
+    greedy = actor_critic.actor(model, greedy=True)
+    return Agent(init, step, policy, actor, greedy, actor_critic.predictor(model))

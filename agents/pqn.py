@@ -5,6 +5,7 @@ many parallel envs keep it stable.
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import haiku as hk
@@ -164,6 +165,7 @@ def make(
             key, update, (weights, opt_state), data, rollout.memory, config, axis_name
         )
         stats = normalization.update_observations(stats, steps.obs.features, axis_name)
+        metrics["learning_rate"] = optimizers.learning_rate(config, hypers, clock)
         return State(weights, stats, opt_state), metrics
 
     def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
@@ -172,5 +174,5 @@ def make(
     def extras(memory: PyTree, obs: Observation, q: Array) -> tuple[Array, PyTree]:
         return _max_q(choices, obs, q), memory
 
-    actors = (q_policy.actor(model, choices, greedy, extras=extras) for greedy in (False, True))
-    return Agent(init, step, policy, *actors)
+    actor = functools.partial(q_policy.actor, model, choices, extras=extras)
+    return Agent(init, step, policy, actor(False), actor(True), q_policy.predictor(model, choices))

@@ -70,6 +70,8 @@ class Config(settings.TorsoConfig):
     hidden_sizes: tuple[int, ...] = shared("hidden_sizes", (64,))
     memory: str = shared("memory", "lstm")
     memory_size: int = shared("memory_size", 64)
+    optimizer_name: str = shared("optimizer_name", "adam")
+    optimizer_epsilon: float = shared("optimizer_epsilon", 1e-5)
     precision: str = shared("precision", "float32")
     normalize_observations: bool = shared("normalize_observations", False)
 
@@ -111,6 +113,10 @@ class Values(NamedTuple):
     following: Array
 
 
+def _rescaling(config: Config) -> rlax.TxPair:
+    return rlax.SIGNED_HYPERBOLIC_PAIR if config.rescale_values else rlax.IDENTITY_PAIR
+
+
 def loss(
     online: Values,
     target: Values,
@@ -133,7 +139,7 @@ def loss(
       Scalars: the mean `loss`, the sequence's `error` for priorities, and the mean `value` of the
       actions taken.
     """
-    rescale, invert = rlax.SIGNED_HYPERBOLIC_PAIR if config.rescale_values else rlax.IDENTITY_PAIR
+    rescale, invert = _rescaling(config)
     selector = online if config.double_q else target
     masks = jax.vmap(choices.mask, axis_size=len(steps.reward))(steps.next_obs.action_mask)
     v_t = jnp.sum(jax.vmap(targets.greedy)(selector.following, masks) * target.following, axis=1)
@@ -187,7 +193,7 @@ def make(
     Returns:
       The agent.
     """
-    choices = actions.Choices(spec)
+    choices, optimizer = actions.Choices(spec), optimizers.configured(optimizer, config)
     model = q_policy.model(
         spec, config, network, dueling=config.dueling, precision=config.precision
     )
@@ -234,4 +240,5 @@ def make(
         return PolicyParams(state.learner.weights, state.obs_stats, epsilon)
 
     actor = functools.partial(q_policy.actor, model, choices, extras=lambda memory, *_: memory)
-    return Agent(init, step, policy, actor(greedy=False), actor(greedy=True))
+    predict = q_policy.predictor(model, choices, _rescaling(config).apply_inv)
+    return Agent(init, step, policy, actor(False), actor(True), predict, trainer.prefetcher)

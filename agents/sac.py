@@ -243,7 +243,7 @@ def make(
             metrics = batched(keys, weights, learner.target, sample.items, context)
             return metrics.pop("loss").mean(), jax.tree.map(jnp.mean, metrics)
 
-        descend = optimizers.gradient_step(context.optimizer, batch_loss)
+        descend = optimizers.gradient_step(context.optimizer, batch_loss, with_norm=True)
         (weights, opt_state), metrics = descend((learner.weights, learner.opt_state))
         rate = context.hypers.polyak_rate
         target = optax.incremental_update(weights.critics, learner.target, rate)
@@ -254,4 +254,5 @@ def make(
         return PolicyParams(state.learner.weights.actor, state.obs_stats, warming_up)
 
     step = off_policy.agent_step(trainer, update, config, optimizer, axis_name)
-    return Agent(init, step, policy, *soft_policy.actors(spec, actor))
+    actors = soft_policy.actors(spec, actor)
+    return Agent(init, step, policy, *actors, soft_policy.predictor(actor), trainer.prefetcher)

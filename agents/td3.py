@@ -230,4 +230,4 @@ def make(
 
     step = off_policy.agent_step(trainer, update, config, optimizer, axis_name)
     actors = off_policy.actors(select_action, lambda key, obs: box.sample(key))
-    return Agent(init, step, policy, *actors)
+    return Agent(init, step, policy, *actors, prefetcher=trainer.prefetcher)

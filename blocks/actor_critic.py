@@ -8,7 +8,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from shoal.blocks import bootstrap, networks, normalization, optimizers, replicas, spaces
+from shoal.blocks import (
+    bootstrap,
+    distributions,
+    networks,
+    normalization,
+    optimizers,
+    replicas,
+    spaces,
+)
 from shoal.blocks.distributions import Distribution
 from shoal.blocks.errors import InputError
 from shoal.blocks.networks.custom import check_signature
@@ -19,6 +27,7 @@ from shoal.blocks.types import (
     EnvSpec,
     Key,
     Observation,
+    Predictor,
     PyTree,
     Scalar,
     Transition,
@@ -29,12 +38,15 @@ __all__ = [
     "Network",
     "NormalizationSettings",
     "PolicyParams",
+    "ScaledParams",
     "ScorerSettings",
     "State",
     "actor",
     "init",
     "model",
     "next_values",
+    "policy",
+    "predictor",
     "scale_rewards",
     "scorer",
 ]
@@ -51,6 +63,14 @@ class PolicyParams(NamedTuple):
 
     weights: hk.Params
     obs_stats: PyTree
+
+
+class ScaledParams(NamedTuple):
+    """`PolicyParams`, with the factor that turns the network's values back into returns."""
+
+    weights: hk.Params
+    obs_stats: PyTree
+    value_scale: Array
 
 
 class State(NamedTuple):
@@ -176,7 +196,7 @@ def model(
 
 
 def actor(model: networks.Recurrent, greedy: bool, *, with_values: bool = False) -> Actor:
-    """Creates the actor of a `model`, whose params are `PolicyParams`.
+    """Creates the actor of a `model`, whose params are `PolicyParams` or `ScaledParams`.
 
     Args:
       model: the actor-critic network.
@@ -191,12 +211,50 @@ def actor(model: networks.Recurrent, greedy: bool, *, with_values: bool = False)
     def act(
         key: Key, params: PolicyParams, memory: PyTree, inputs: ActorInput
     ) -> tuple[PyTree, Array, PyTree]:
-        memory, (policy, value) = model.step(*params, memory, inputs.obs, inputs.first)
+        memory, (policy, value) = model.step(
+            params.weights, params.obs_stats, memory, inputs.obs, inputs.first
+        )
         sample = policy.mode() if greedy else policy.sample(key)
         extras = sample, policy.log_prob(sample), *((value, memory) if with_values else ())
         return memory, policy.action(sample), extras
 
     return Actor(model.blank, act)
+
+
+def policy(state: State, config: NormalizationSettings) -> PolicyParams | ScaledParams:
+    """Selects what `Agent.policy` returns.
+
+    Args:
+      state: the agent's state.
+      config: whether returns are normalised.
+
+    Returns:
+      The state's params, with the scale of returns if they are normalised.
+    """
+    if not config.normalize_returns:
+        return state.params
+    return ScaledParams(*state.params, normalization.return_scale(state.return_stats))
+
+
+def predictor(model: networks.Recurrent) -> Predictor:
+    """Creates the `Agent.predict` of a `model`, whose params are the result of `policy`.
+
+    Args:
+      model: the actor-critic network.
+
+    Returns:
+      A function (params, memory, input) -> `distributions.predictions`, and the `value` in the
+      units of the env's rewards.
+    """
+
+    def predict(params: PyTree, memory: PyTree, inputs: ActorInput) -> dict[str, Array]:
+        _, (choice, value) = model.step(
+            params.weights, params.obs_stats, memory, inputs.obs, inputs.first
+        )
+        scale = params.value_scale if isinstance(params, ScaledParams) else 1.0
+        return distributions.predictions(choice) | {"value": scale * value}
+
+    return predict
 
 
 def next_values(

@@ -38,6 +38,7 @@ __all__ = [
     "SquashedGaussian",
     "epsilon_greedy",
     "over_choices",
+    "predictions",
     "uniform_action",
 ]
 
@@ -462,6 +463,26 @@ class SquashedGaussian(NamedTuple):
         """
         scaled = self.low + (self.high - self.low) * (jnp.tanh(sample) + 1) / 2
         return jnp.clip(scaled, self.low, self.high)
+
+
+def predictions(policy: Distribution) -> dict[str, Array]:
+    """Names a policy's outputs for `Agent.predict`.
+
+    Args:
+      policy: one of this module's distributions.
+
+    Returns:
+      For discrete actions their `probabilities`, in the shape of the logits. For continuous ones
+      the Gaussian's `mean` and `std`, from before any clipping or tanh.
+    """
+    if isinstance(policy, Gaussian | SquashedGaussian):
+        return {"mean": policy.mean, "std": policy.std}
+    if isinstance(policy, MultiCategorical):
+        return {"probabilities": jax.vmap(Categorical.probs)(policy._rows())}
+    if isinstance(policy, JointCategorical):
+        return {"probabilities": policy._flat().probs().reshape(policy.logits.shape)}
+    assert isinstance(policy, Categorical)
+    return {"probabilities": policy.probs()}
 
 
 def over_choices(spec: EnvSpec, logits: Array, mask: Array | None) -> Distribution:

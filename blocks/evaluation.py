@@ -19,10 +19,21 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from shoal.blocks import sums, trees
-from shoal.blocks.types import Actor, ActorInput, Array, Env, Key, Observation, PyTree
+from shoal.blocks import distributions, spaces, sums, trees
+from shoal.blocks.errors import InputError
+from shoal.blocks.types import (
+    Actor,
+    ActorInput,
+    Array,
+    Env,
+    EnvSpec,
+    Key,
+    Observation,
+    PyTree,
+    Transition,
+)
 
-__all__ = ["Episodes", "episode_keys", "evaluate"]
+__all__ = ["Episodes", "episode_keys", "evaluate", "with_epsilon"]
 
 # The longest episode in an env that states no time limit, so that evaluation always ends.
 FALLBACK_MAX_STEPS = 100_000
@@ -72,6 +83,32 @@ def episode_keys(seed: int | Array, episodes: Array) -> Key:
     return jax.vmap(lambda number: jax.random.fold_in(root, number))(episodes)
 
 
+def with_epsilon(actor: Actor, spec: EnvSpec, epsilon: float) -> Actor:
+    """Makes an actor take a uniformly random legal action some of the time.
+
+    Args:
+      actor: chooses the other actions. Its memory sees every observation.
+      spec: the env's spec. Continuous actions need finite bounds.
+      epsilon: the probability of a random action. With 0, the actor is returned as it is.
+
+    Returns:
+      The actor.
+    """
+    if not epsilon:
+        return actor
+    if spaces.is_continuous(spec) and not spaces.bounds(spec)[2].all():
+        raise InputError("Random actions need finite bounds, which this env's actions lack.")
+
+    def step(key: Key, params: PyTree, memory: PyTree, inputs: ActorInput) -> PyTree:
+        key, coin, choice = jax.random.split(key, 3)
+        memory, action, extras = actor.step(key, params, memory, inputs)
+        random = distributions.uniform_action(choice, spec, inputs.obs.action_mask)
+        is_random = jax.random.uniform(coin) < epsilon
+        return memory, jnp.where(is_random, random.astype(jnp.result_type(action)), action), extras
+
+    return actor._replace(step=step)
+
+
 def step_keys(key: Key, length: Array) -> tuple[Key, Key]:
     """Returns the actor's and the env's key for a step. With no chain, an unused key is free."""
     return jax.random.fold_in(key, 2 * length), jax.random.fold_in(key, 2 * length + 1)
@@ -79,8 +116,8 @@ def step_keys(key: Key, length: Array) -> tuple[Key, Key]:
 
 def episode(
     env: Env, actor: Actor
-) -> tuple[Callable[[Key, PyTree], Play], Callable[[Play, PyTree], Play]]:
-    """Returns two functions, `start(key, env_params)` and `advance(play, policy_params)`."""
+) -> tuple[Callable[[Key, PyTree], Play], Callable[[Play, PyTree], tuple[Play, Transition]]]:
+    """Returns `start(key, env_params)`, and `advance(play, policy_params)` with its transition."""
 
     def start(key: Key, env_params: PyTree) -> Play:
         key, start_key = jax.random.split(key)
@@ -89,14 +126,18 @@ def episode(
             Play(key, env_state, timestep.observation, actor.init(), 0.0, 0, False, 0.0)
         )
 
-    def advance(play: Play, params: PyTree) -> Play:
+    def advance(play: Play, params: PyTree) -> tuple[Play, Transition]:
         act_key, step_key = step_keys(play.key, play.length)
         inputs = ActorInput(play.obs, play.length == 0, play.env_state)
         memory, action, _ = actor.step(act_key, params, play.memory, inputs)
         env_state, timestep = env.step(step_key, play.env_state, action)
         total, remainder = sums.add(play.total, play.remainder, timestep.reward)
         obs, length = timestep.observation, play.length + 1
-        return Play(play.key, env_state, obs, memory, total, length, timestep.last(), remainder)
+        last = timestep.last()
+        step = Transition(
+            play.obs, inputs.first, action, timestep.reward, timestep.discount, last, obs, ()
+        )
+        return Play(play.key, env_state, obs, memory, total, length, last, remainder), step
 
     return start, advance
 
@@ -124,7 +165,7 @@ def evaluate(
     def play_episode(key: Key) -> Episodes:
         end = jax.lax.while_loop(
             lambda play: ~play.ended & (play.length < max_steps),
-            lambda play: advance(play, params),
+            lambda play: advance(play, params)[0],
             start(key, env_params),
         )
         return Episodes(end.total, end.length, ~end.ended)

@@ -177,7 +177,8 @@ def gradient_step(
         mean over N, so standardise advantages, for example, beforehand.
 
     Returns:
-      An `update` for `epochs`, whose learner is (weights, opt_state).
+      An `update` for `epochs`, whose learner is (weights, opt_state). It adds `grad_norm` to the
+      metrics.
     """
     gradient = jax.grad(loss, has_aux=True)
 
@@ -187,6 +188,7 @@ def gradient_step(
             grads, metrics = gradient(weights, data, memory)
         else:
             grads, metrics = _on_a_cpu(gradient, weights, data, memory)
+        metrics = metrics | {"grad_norm": optimizers.gradient_norm(optimizer, grads)}
         return optimizers.apply_gradients(optimizer, grads, weights, opt_state), metrics
 
     return update

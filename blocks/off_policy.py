@@ -6,7 +6,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import haiku as hk
 import jax
@@ -26,6 +26,7 @@ from shoal.blocks import (
     trees,
 )
 from shoal.blocks.errors import InputError
+from shoal.blocks.replay import prefetch
 from shoal.blocks.types import (
     Actor,
     ActorInput,
@@ -124,9 +125,9 @@ class Learner(NamedTuple):
           loss: a function from the online weights to (a scalar loss, metrics).
 
         Returns:
-          The updated learner, whose target is unchanged, and the loss's metrics.
+          The updated learner, whose target is unchanged, and the loss's metrics with `grad_norm`.
         """
-        update = optimizers.gradient_step(optimizer, loss)
+        update = optimizers.gradient_step(optimizer, loss, with_norm=True)
         (weights, opt_state), metrics = update((self.weights, self.opt_state))
         return Learner(weights, self.target, opt_state), metrics
 
@@ -202,6 +203,7 @@ class Trainer(NamedTuple):
       step: (key, buffer, learner, `Update`, rollout, gamma, clock) -> (buffer, learner, metrics).
         The metrics are the number of `updates`, and the mean of each of the `Update`'s metrics,
         which is NaN during the warm-up.
+      prefetcher: for `Agent.prefetcher`. With it, training can keep the buffer on the host.
     """
 
     init: Callable[[], replay.State]
@@ -209,6 +211,7 @@ class Trainer(NamedTuple):
         [Key, replay.State, PyTree, Update, Rollout, Scalar, Clock],
         tuple[replay.State, PyTree, Metrics],
     ]
+    prefetcher: prefetch.Prefetcher | None = None
 
 
 def check(config: ReplayShape, length: int | None = None) -> None:
@@ -258,7 +261,8 @@ def trainer(
     """Creates a replay buffer and its update loop.
 
     Each step stores its rollout before it samples, so it never samples from an empty buffer. The
-    sampled items are `replay.NStep`s, unless `length` or `inner_steps` is given.
+    sampled items are `replay.NStep`s, unless `length` or `inner_steps` is given. With the
+    spec's `frame_stack`, each frame is stored once.
 
     Args:
       spec: the env's spec.
@@ -279,35 +283,46 @@ def trainer(
     def local_buffer() -> replay.Replay:
         num_envs = replicas.share("num_envs", config.num_envs, axis_name)
         sizes = example, config.replay_capacity // config.num_envs * num_envs, num_envs
+        options: dict[str, Any] = {"prioritized": prioritized, "frame_stack": spec.frame_stack}
         if length:
-            return replay.sequence(*sizes, length=length, prioritized=prioritized)
-        return replay.n_step(
-            *sizes, n=config.n_step, prioritized=prioritized, inner_steps=inner_steps
-        )
+            return replay.sequence(*sizes, length=length, **options)
+        return replay.n_step(*sizes, n=config.n_step, inner_steps=inner_steps, **options)
+
+    def sample(key: Key, stored: replay.State, gamma: Scalar) -> replay.Sample:
+        size = replicas.share("batch_size", config.batch_size, axis_name)
+        return local_buffer().sample(key, stored, size, *(() if length else (gamma,)))
 
     def step(
         key: Key,
-        stored: replay.State,
+        stored: Any,
         learner: PyTree,
         update: Update,
         rollout: Rollout,
         gamma: Scalar,
         clock: Clock,
     ) -> tuple[replay.State, PyTree, Metrics]:
-        buffer, size = local_buffer(), replicas.share("batch_size", config.batch_size, axis_name)
-        stored = buffer.add(stored, rollout.steps)
-        keys = jax.random.split(key, (config.num_updates, 2))
-        before = (clock.iteration - schedules.warmup_iterations(config)) * config.num_updates
+        buffer, keys = local_buffer(), jax.random.split(key, (config.num_updates, 2))
+        start, is_prefetched = (
+            schedules.warmup_iterations(config),
+            isinstance(stored, prefetch.Mailbox),
+        )
+        if is_prefetched:
+            start, batches = max(start, prefetch.FIRST_ITERATION), stored.batches
+            unknown = jnp.full_like(stored.request.priorities, jnp.nan)
+            stored = prefetch.Request(keys[0, 0], jnp.float32(gamma), batches.slots, unknown)
+        else:
+            stored = buffer.add(stored, rollout.steps)
+        before, is_warmup = (clock.iteration - start) * config.num_updates, clock.iteration < start
 
         @jax.jit  # So that finding the metrics' shapes and building the loop share one trace.
-        def learn(i: Array, stored: replay.State, learner: PyTree) -> tuple[PyTree, ...]:
+        def learn(i: Array, stored: PyTree, learner: PyTree) -> tuple[PyTree, ...]:
             sample_key, update_key = keys[i]
-            sample = buffer.sample(sample_key, stored, size, *(() if length else (gamma,)))
-            learner, metrics, priorities = update(update_key, learner, sample, before + i)
+            batch = trees.take(batches, i) if is_prefetched else sample(sample_key, stored, gamma)
+            learner, metrics, priorities = update(update_key, learner, batch, before + i)
             if prioritized and priorities is None:
                 raise InputError("With prioritized replay, an update must return new priorities.")
             metrics = jax.tree.map(lambda x: jnp.asarray(x, float), metrics)
-            return learner, metrics, sample.slots, priorities
+            return learner, metrics, batch.slots, priorities
 
         def body(i: Array, carry: PyTree) -> PyTree:
             stored, learner, sums = carry
@@ -316,11 +331,12 @@ def trainer(
                 # NaN stands for the highest priority, which every item has until learning starts.
                 unchanged = learner, jax.tree.map(lambda _: jnp.nan, priorities)
                 updated, priorities = trees.select(is_warmup, unchanged, (updated, priorities))
-            if priorities is not None:
+            if priorities is not None and is_prefetched:
+                stored = stored._replace(priorities=stored.priorities.at[i].set(priorities))
+            elif priorities is not None:
                 stored = buffer.reprioritize(stored, slots, priorities)
             return stored, updated, jax.tree.map(jnp.add, sums, metrics)
 
-        is_warmup = warming_up(config, clock)
         count = jnp.where(is_warmup, 0, jnp.int32(config.num_updates))
         carry = stored, learner, spaces.zeros(learn.eval_shape(count, stored, learner)[1])
         # A CPU skips the warm-up by a loop of no turns, since `lax.cond` would copy the buffer. An
@@ -330,9 +346,11 @@ def trainer(
         means = {
             name: jnp.where(is_warmup, jnp.nan, x / config.num_updates) for name, x in sums.items()
         }
+        stored = prefetch.Mailbox(batches, stored) if is_prefetched else stored
         return stored, learner, means | {"updates": count}
 
-    return Trainer(lambda: local_buffer().init(), step)
+    prefetcher = prefetch.prefetcher(local_buffer, sample, config.num_updates)
+    return Trainer(prefetcher.init, step, prefetcher)
 
 
 class Context(NamedTuple, Generic[HypersT]):
@@ -402,6 +420,7 @@ def agent_step(
         buffer, learner, metrics = trainer.step(
             key, state.buffer, state.learner, learn, rollout, hypers.discount, clock
         )
+        metrics["learning_rate"] = optimizers.learning_rate(config, hypers, clock)
         return state._replace(learner=learner, obs_stats=obs_stats, buffer=buffer), metrics
 
     return step

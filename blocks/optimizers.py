@@ -17,12 +17,16 @@ from shoal.blocks.types import Array, Clock, Metrics, PyTree, Scalar
 __all__ = [
     "OptimizerFn",
     "OptimizerHypers",
+    "OptimizerSettings",
     "ScheduleSettings",
     "adam",
     "apply_gradients",
     "clipped",
+    "configured",
+    "gradient_norm",
     "gradient_step",
     "init",
+    "learning_rate",
     "scheduled",
 ]
 
@@ -38,6 +42,15 @@ class ScheduleSettings(Protocol):
 
     @property
     def learning_rate_schedule(self) -> str: ...
+
+
+class OptimizerSettings(Protocol):
+    """What `configured` reads from an agent's `Config`."""
+
+    @property
+    def optimizer_name(self) -> str: ...
+    @property
+    def optimizer_epsilon(self) -> float: ...
 
 
 class OptimizerHypers(Protocol):
@@ -62,6 +75,30 @@ def adam(learning_rate: Scalar) -> optax.GradientTransformation:
       The optimiser.
     """
     return optax.flatten(optax.adam(learning_rate, eps=1e-5, eps_root=_EPS_ROOT))
+
+
+def configured(optimizer: OptimizerFn, config: OptimizerSettings) -> OptimizerFn:
+    """Chooses between a user's optimiser and the one that an agent's settings describe.
+
+    Args:
+      optimizer: what was passed to the agent's `make`. Anything but `adam` is returned as it is.
+      config: names Adam, or DQN's centred RMSProp with a decay of 0.95, and gives its epsilon.
+
+    Returns:
+      A function from the learning rate to an optimiser.
+    """
+    if optimizer is not adam:
+        return optimizer
+    epsilon = config.optimizer_epsilon
+    if config.optimizer_name == "rmsprop":
+        return lambda rate: optax.flatten(optax.rmsprop(rate, 0.95, epsilon, centered=True))
+    return lambda rate: optax.flatten(optax.adam(rate, eps=epsilon, eps_root=_EPS_ROOT))
+
+
+class _Clipped(optax.GradientTransformation):
+    """An optimiser that first averages gradients over replicas, which their norm must do too."""
+
+    axis_name: str | None
 
 
 def clipped(
@@ -98,7 +135,40 @@ def clipped(
     def update(grads: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
         return chain.update(replicas.mean(grads, axis_name), state, params)
 
-    return optax.GradientTransformation(chain.init, update)
+    result = _Clipped(chain.init, update)
+    result.axis_name = axis_name
+    return result
+
+
+def gradient_norm(optimizer: optax.GradientTransformation, grads: PyTree) -> Array:
+    """Computes the global norm that a `clipped` optimiser compares with `max_grad_norm`.
+
+    Args:
+      optimizer: the optimiser. If it averages gradients over replicas, this is that mean's norm.
+      grads: the gradients.
+
+    Returns:
+      The norm before any clipping, a scalar.
+    """
+    grads = replicas.mean(grads, optimizer.axis_name if isinstance(optimizer, _Clipped) else None)
+    # These are the clipping's own operations, so the compiler does them once.
+    if platforms.is_accelerator():
+        grads = jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(grads)])
+    return optax.tree.norm(grads)
+
+
+def learning_rate(config: ScheduleSettings, hypers: OptimizerHypers, clock: Clock) -> Array:
+    """Computes the decayed learning rate of one iteration.
+
+    Args:
+      config: names the learning rate's schedule.
+      hypers: the initial learning rate.
+      clock: the progress of training.
+
+    Returns:
+      The learning rate, a scalar.
+    """
+    return schedules.DECAYS[config.learning_rate_schedule](clock.progress, hypers.learning_rate)
 
 
 def scheduled(
@@ -120,8 +190,7 @@ def scheduled(
     Returns:
       The optimiser.
     """
-    rate = schedules.DECAYS[config.learning_rate_schedule](clock.progress, hypers.learning_rate)
-    return clipped(optimizer, rate, hypers.max_grad_norm, axis_name)
+    return clipped(optimizer, learning_rate(config, hypers, clock), hypers.max_grad_norm, axis_name)
 
 
 def init(optimizer: OptimizerFn, hypers: OptimizerHypers, weights: PyTree) -> optax.OptState:
@@ -157,13 +226,17 @@ def apply_gradients(
 
 
 def gradient_step(
-    optimizer: optax.GradientTransformation, loss: Callable[..., tuple[Array, Metrics]]
+    optimizer: optax.GradientTransformation,
+    loss: Callable[..., tuple[Array, Metrics]],
+    *,
+    with_norm: bool = False,
 ) -> Callable[..., tuple[PyTree, Metrics]]:
     """Turns a loss into a function that takes one step of gradient descent on it.
 
     Args:
       optimizer: the optimiser.
       loss: a function (weights, *data) -> (scalar loss, metrics).
+      with_norm: whether to add the `gradient_norm` to the metrics, as `grad_norm`.
 
     Returns:
       A function ((weights, opt_state), *data) -> ((new weights, new opt_state), metrics).
@@ -172,6 +245,8 @@ def gradient_step(
     def update(learner: tuple[PyTree, PyTree], *data: PyTree) -> tuple[PyTree, Metrics]:
         weights, opt_state = learner
         grads, metrics = jax.grad(loss, has_aux=True)(weights, *data)
+        if with_norm:
+            metrics = metrics | {"grad_norm": gradient_norm(optimizer, grads)}
         return apply_gradients(optimizer, grads, weights, opt_state), metrics
 
     return update

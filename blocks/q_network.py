@@ -7,7 +7,7 @@ only expected returns. The two lay out their weights differently.
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import haiku as hk
 import jax
@@ -17,7 +17,7 @@ from shoal.blocks import actions, networks, q_policy, supports
 from shoal.blocks.action_values import ActionValues, Atoms, Means, Quantiles
 from shoal.blocks.types import Actor, ActorInput, Array, EnvSpec, Key, Observation, PyTree, Scalar
 
-__all__ = ["HeadSettings", "Predict", "QNetwork"]
+__all__ = ["HeadSettings", "Predict", "QNetwork", "ScaledParams"]
 
 Predict: TypeAlias = Callable[[Observation, Key | None], ActionValues]
 """A Q-network bound to its weights: (observation, key) -> predicted returns.
@@ -36,6 +36,8 @@ class HeadSettings(networks.TorsoSettings, Protocol):
     @property
     def noisy(self) -> bool: ...
     @property
+    def noise_scale(self) -> float: ...
+    @property
     def num_atoms(self) -> int: ...
     @property
     def min_value(self) -> float: ...
@@ -43,6 +45,15 @@ class HeadSettings(networks.TorsoSettings, Protocol):
     def max_value(self) -> float: ...
     @property
     def num_quantiles(self) -> int: ...
+
+
+class ScaledParams(NamedTuple):
+    """`q_policy.PolicyParams`, with the `bound` that scales an adaptive support."""
+
+    weights: hk.Params
+    obs_stats: PyTree
+    epsilon: Array
+    value_scale: Array
 
 
 class QNetwork:
@@ -81,13 +92,14 @@ class QNetwork:
         self._model = networks.model(spec, self._predict, precision)
 
     def _head(self, embedding: Array, num_outputs: int, noise_key: Key | None) -> Array:
+        noisy = networks.noisy_layers(noise_key, self._config.noise_scale)
         return networks.q_head(
             embedding,
             (self.choices.size, num_outputs),
             self._head_sizes,
             self._config.activation,
             dueling=self._config.dueling,
-            layer=networks.noisy_layers(noise_key) if self._config.noisy else None,
+            layer=noisy if self._config.noisy else None,
         )
 
     def _predict(
@@ -156,3 +168,18 @@ class QNetwork:
             return memory, q_policy.choose(key, self.choices, q, inputs.obs, epsilon), ()
 
         return Actor(tuple, act)
+
+    def predict(self, params: PyTree, memory: PyTree, inputs: ActorInput) -> dict[str, Array]:
+        """Computes the expected returns, with no noise. It is an `Agent.predict`.
+
+        Args:
+          params: `q_policy.PolicyParams`, or with an adaptive support `ScaledParams`.
+          memory: is not used.
+          inputs: the observation.
+
+        Returns:
+          The result of `q_policy.predictions`.
+        """
+        bound = params.value_scale if self.adaptive_support else 1.0
+        q = self.bind(params.weights, params.obs_stats, None, bound)(inputs.obs, None).means()
+        return q_policy.predictions(self.choices, q, inputs.obs)

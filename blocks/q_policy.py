@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol, TypeAlias
 
 import haiku as hk
+import jax.numpy as jnp
 
 from shoal.blocks import actions, distributions, networks, schedules
 from shoal.blocks.types import (
@@ -14,6 +15,7 @@ from shoal.blocks.types import (
     EnvSpec,
     Key,
     Observation,
+    Predictor,
     PyTree,
     Scalar,
 )
@@ -27,6 +29,8 @@ __all__ = [
     "choose",
     "epsilon",
     "model",
+    "predictions",
+    "predictor",
 ]
 
 Network: TypeAlias = Callable[[Observation], Array]
@@ -167,3 +171,42 @@ def actor(
         return new_memory, action, extras(memory, inputs.obs, q)
 
     return Actor(model.blank, act)
+
+
+def predictions(choices: actions.Choices, q: Array, obs: Observation) -> dict[str, Array]:
+    """Names a Q-network's outputs for `Agent.predict`.
+
+    Args:
+      choices: the env's actions.
+      q: the action values, [A].
+      obs: the observation, for its action mask.
+
+    Returns:
+      `q_values`, [A], which are -inf for illegal actions, and their maximum as `value`.
+    """
+    if (mask := choices.mask(obs.action_mask)) is not None:
+        q = jnp.where(mask, q, -jnp.inf)
+    return {"q_values": q, "value": q.max()}
+
+
+def predictor(
+    model: networks.Recurrent,
+    choices: actions.Choices,
+    to_returns: Callable[[Array], Array] = lambda q: q,
+) -> Predictor:
+    """Creates the `Agent.predict` of a `model`, whose params are `PolicyParams`.
+
+    Args:
+      model: the Q-network.
+      choices: the env's actions.
+      to_returns: undoes any rescaling of the network's outputs.
+
+    Returns:
+      A function (params, memory, input) -> `predictions`.
+    """
+
+    def predict(params: PolicyParams, memory: PyTree, inputs: ActorInput) -> dict[str, Array]:
+        _, q = model.step(params.weights, params.obs_stats, memory, inputs.obs, inputs.first)
+        return predictions(choices, to_returns(q), inputs.obs)
+
+    return predict

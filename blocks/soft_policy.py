@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from shoal.blocks import actions, distributions, networks, off_policy
 from shoal.blocks.critics import Network
 from shoal.blocks.distributions import Categorical, Distribution
-from shoal.blocks.types import Actor, Array, EnvSpec, Key, Observation, PyTree, Scalar
+from shoal.blocks.types import Actor, Array, EnvSpec, Key, Observation, Predictor, PyTree, Scalar
 
-__all__ = ["PolicyParams", "actors", "model", "target_entropy"]
+__all__ = ["PolicyParams", "actors", "model", "predictor", "target_entropy"]
 
 
 class PolicyParams(NamedTuple):
@@ -65,6 +65,20 @@ def actors(spec: EnvSpec, model: networks.Model) -> tuple[Actor, Actor]:
 
     return off_policy.actors(
         select_action, lambda key, obs: distributions.uniform_action(key, spec, obs.action_mask)
+    )
+
+
+def predictor(model: networks.Model) -> Predictor:
+    """Creates the `Agent.predict` of a policy network, whose params are `PolicyParams`.
+
+    Args:
+      model: the policy network.
+
+    Returns:
+      A function (params, memory, input) -> `distributions.predictions`.
+    """
+    return lambda params, memory, inputs: distributions.predictions(
+        model.apply(params.weights, params.obs_stats, inputs.obs)
     )
 
 

@@ -67,6 +67,8 @@ class EnvSpec(NamedTuple):
       native_observation: the specs of what an adapted env itself returns, if that may differ from
         `observation`, as with pixels that have their channels first.
       native_action: the spec of what a simulator itself takes, whose choices need not count from 0.
+      frame_stack: if each image is a stack of the latest frames, oldest first, how many there are;
+        or 0. Replay then stores each frame once. See `replay.n_step` for the shapes.
     """
 
     observation: Observation
@@ -77,6 +79,7 @@ class EnvSpec(NamedTuple):
     image_layouts: tuple[str, ...] | None = None
     native_observation: Observation | None = None
     native_action: specs.BoundedArray | None = None
+    frame_stack: int = 0
 
 
 class Video(NamedTuple):
@@ -108,6 +111,7 @@ class Env(NamedTuple):
       render: an episode's states -> `Video`, if it can be rendered. It is called on the host.
       costly_reset: whether `init` is so slow that a collector should reset only the envs whose
         episodes ended, rather than compute a reset for every env and discard most of them.
+      render_html: an episode's states -> a page with a viewer, if it has one.
     """
 
     spec: EnvSpec
@@ -117,6 +121,7 @@ class Env(NamedTuple):
     spec_for: Callable[[PyTree], EnvSpec] | None = None
     render: Callable[[Sequence[PyTree]], Video] | None = None
     costly_reset: bool = False
+    render_html: Callable[[Sequence[PyTree]], str] | None = None
 
 
 class PoolStep(NamedTuple):
@@ -166,11 +171,14 @@ class HostEnv(NamedTuple):
         use that many threads.
       running_statistics: whether each copy normalises by running statistics of its own. A new copy
         lacks those, so a policy cannot be evaluated in one.
+      open_recording: if it can be rendered, (keys [1, 2]) -> a `Pool` of one env, and a `Video`
+        that gains a frame before each of that pool's steps.
     """
 
     spec: EnvSpec
     open: Callable[[Any, int], Pool]
     running_statistics: bool = False
+    open_recording: Callable[[Any], tuple[Pool, Video]] | None = None
 
     @property
     def params(self) -> tuple[()]:
@@ -203,6 +211,9 @@ class Actor(NamedTuple):
 
     init: Callable[[], PyTree]
     step: Callable[[Key, PyTree, PyTree, ActorInput], tuple[PyTree, Array, PyTree]]
+
+
+Predictor: TypeAlias = Callable[[PyTree, PyTree, ActorInput], dict[str, Array]]
 
 
 class Transition(NamedTuple):
@@ -274,6 +285,9 @@ class Agent(NamedTuple):
       policy: (state, hypers, clock) -> policy params, which are all that an actor needs.
       actor: the behaviour policy, which collects the training data.
       eval_actor: the greedy policy, for evaluation.
+      predict: optionally, (policy params, memory, `ActorInput`) -> the network's predictions by
+        name, such as `probabilities`, `value` and `q_values`, for `Policy.predict`.
+      prefetcher: optionally, its `off_policy.Trainer`'s, so that replay can be on the host.
     """
 
     init: Callable[[Key, Any], PyTree]
@@ -281,6 +295,8 @@ class Agent(NamedTuple):
     policy: Callable[[PyTree, Any, Clock], PyTree]
     actor: Actor
     eval_actor: Actor
+    predict: Predictor | None = None
+    prefetcher: Any = None
 
 
 class Loop(NamedTuple):

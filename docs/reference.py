@@ -135,7 +135,8 @@ def _option_table(options: Mapping[str, Option]) -> str:
 def options_page() -> list[str]:
     """Returns the paragraphs of options.md."""
     run_options, of_search = RunOptions.describe(), inspect.signature(experiment.search).parameters
-    lacking = " and ".join(f"`--{name}`" for name in run_options if name not in of_search)
+    *others, last = (f"`--{name}`" for name in run_options if name not in of_search)
+    lacking = f"{', '.join(others)} and {last}"
     return [
         _OPTIONS,
         "## shoal-train",

@@ -24,11 +24,16 @@ SUITES = {
     "gymnasium": "suites.gymnasium.adapter",
 }
 # An id with no suite is looked up in these only, since the simulators reuse the same ids.
-_JAX_SUITES = ("gymnax", "jumanji", "brax", "toy")
+JAX_SUITES = ("gymnax", "jumanji", "brax", "toy")
 
 
 def _suite(name: str) -> ModuleType:
     return importlib.import_module(f"shoal.envs.{SUITES[name]}")
+
+
+def ids(suite: str) -> list[str]:
+    """Returns the ids of one of `SUITES`."""
+    return list(_suite(suite).ids())
 
 
 def is_from_package(package: str, value: Any) -> bool:
@@ -142,12 +147,13 @@ def is_anonymous(name: str) -> bool:
 
 def _unknown_env(suite: str, env_id: str, name: str) -> InputError:
     """Returns the error for an id that was not found, with the nearest name as a suggestion."""
-    is_simulator = bool(suite) and suite not in _JAX_SUITES
-    candidates = [suite] if is_simulator else _JAX_SUITES
-    full_names = {known: f"{s}:{known}" for s in candidates for known in _suite(s).ids()}
-    listed = ", ".join(_suite(suite).ids() if suite else full_names.values())
-    otherwise = f"See {suite}'s own list." if is_simulator else f"Choose from: {listed}."
-    hint = did_you_mean(env_id, full_names, otherwise)
+    if env_id.startswith("ALE/") and suite in ("", "gymnasium", "envpool"):
+        # Gymnasium's raw games lack the usual preprocessing, which EnvPool's have.
+        game = f"envpool:{env_id.removeprefix('ALE/').rpartition('-')[0] or env_id[4:]}-v5"
+        return InputError(f"Unknown env {name!r}. Did you mean {game!r}?")
+    candidates = [suite] if suite and suite not in JAX_SUITES else JAX_SUITES
+    full_names = {known: f"{s}:{known}" for s in candidates for known in ids(s)}
+    hint = did_you_mean(env_id, full_names, f"See shoal-train --list={suite or 'envs'}.")
     for known, full_name in full_names.items():
         hint = hint.replace(repr(known), repr(full_name))
     if not suite:
@@ -171,7 +177,7 @@ def factory(env: Any) -> EnvFactory:
     if suite and suite not in SUITES:
         hint = did_you_mean(suite, [*SUITES, "import"])
         raise InputError(f"Unknown env suite {suite!r} in {env!r}. {hint}")
-    searched = [suite] if suite else _JAX_SUITES
+    searched = [suite] if suite else JAX_SUITES
     matches = [name for name in searched if env_id in _suite(name).ids()]
     if not matches:
         raise _unknown_env(suite, env_id, env)
@@ -187,8 +193,8 @@ def make(name: str, **settings: Any) -> Any:
     Args:
       name: `gymnax:ID`, `jumanji:ID`, `brax:ID`, `toy:ID`, a bare id that only one of those has,
         `envpool:ID`, `gymnasium:ID`, or `import:MODULE.FACTORY` for a function that `adapt` takes.
-      **settings: the env's parameters, and those of its constructor's arguments that are numbers,
-        bools or strings.
+      **settings: the env's parameters, and those of its constructor's arguments whose defaults are
+        numbers, bools, strings, None, or tuples of numbers.
 
     Returns:
       An `Env` if the env is written in JAX, and a `HostEnv` if it is a simulator on the host.

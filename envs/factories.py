@@ -3,7 +3,7 @@
 import inspect
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from shoal.blocks.errors import InputError
@@ -27,22 +27,28 @@ def _resolve(annotation: Any) -> Any:
 def settable_arguments(constructor: Callable[..., Any]) -> dict[str, Any]:
     """Returns the arguments of a function or class that a flag can set, with their defaults.
 
-    Those are the ones whose default is a bool, a number or a string, or is None with an annotation
-    such as `int | None`.
+    Those are the ones whose default is a bool, a number, a string or a tuple of numbers, or is None
+    with no annotation that asks for another kind of object.
     """
-    optional_scalars = [scalar | None for scalar in SCALAR_TYPES]
     defaults: dict[str, Any] = {}
     for name, argument in inspect.signature(constructor).parameters.items():
         default, annotation = argument.default, argument.annotation
         if isinstance(default, SCALAR_TYPES):
             is_float = type(default) is int and _resolve(annotation) is float
             defaults[name] = float(default) if is_float else default
-        elif default is None:
-            hint = _resolve(annotation)
-            # Modules that postpone their annotations may also write `size: int = None`.
-            if hint in optional_scalars or (isinstance(annotation, str) and hint in SCALAR_TYPES):
-                defaults[name] = None
+        elif type(default) is tuple and all(type(item) in (int, float) for item in default):
+            has_floats = float in typing.get_args(_resolve(annotation))
+            defaults[name] = tuple(map(float, default)) if has_floats else default
+        elif default is None and (annotation is argument.empty or _is_plain(_resolve(annotation))):
+            defaults[name] = None
     return defaults
+
+
+def _is_plain(hint: Any) -> bool:
+    """Whether an annotation allows a bool, a number, a string or a tuple."""
+    if typing.get_origin(hint) in (typing.Union, types.UnionType):
+        return any(map(_is_plain, typing.get_args(hint)))
+    return (typing.get_origin(hint) or hint) in (*SCALAR_TYPES, tuple, Sequence, Any)
 
 
 class EnvFactory:

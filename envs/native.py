@@ -106,6 +106,19 @@ def make_spec(
     return spec
 
 
+def with_frame_stack(spec: EnvSpec, size: int) -> EnvSpec:
+    """Declares that a simulator stacks frames on a first axis, if replay can share them."""
+    assert spec.native_observation
+    native_leaves = jax.tree.leaves(spec.native_observation.features)
+    pairs = zip(native_leaves, jax.tree.leaves(spec.observation.features), strict=True)
+    fits = [
+        leaf.shape[0] == size if len(leaf.shape) > 3 else leaf.shape != raw.shape
+        for raw, leaf in pairs
+        if len(leaf.shape) >= 3
+    ]
+    return spec._replace(frame_stack=size if fits and all(fits) else 0)
+
+
 def mask_to_arrays(raw: Any, xp: Any = np) -> Any:
     """Returns a native mask as an array, or as a tuple of arrays if it is a sequence of masks."""
     is_nested = isinstance(raw, tuple | list) and all(
@@ -180,3 +193,32 @@ def to_env_action(spec: EnvSpec, action: Any) -> Any:
         # A bound that was rounded to float32 may lie outside the real one.
         return action.astype(dtype).clip(native_spec.minimum, native_spec.maximum)
     return (action + native_spec.minimum).astype(dtype)
+
+
+def to_agent_action(spec: EnvSpec, raw: Any) -> np.ndarray:
+    """The inverse of `to_env_action`, for one action. Raises `InputError` if the env lacks it."""
+    wanted = spec.native_action or spec.action
+    try:
+        action = np.asarray(raw, float).reshape(wanted.shape)
+    except (TypeError, ValueError):
+        raise InputError(
+            f"The policy returned {raw!r}, for an action of shape {wanted.shape}."
+        ) from None
+    if spaces.is_continuous(spec):
+        return action.clip(wanted.minimum, wanted.maximum).reshape(spec.action.shape)
+    if not np.all((action % 1 == 0) & (wanted.minimum <= action) & (action <= wanted.maximum)):
+        raise InputError(
+            f"The policy returned {raw!r}, and actions are whole numbers from {wanted.minimum} to "
+            f"{wanted.maximum}."
+        )
+    return (action - wanted.minimum).reshape(spec.action.shape)
+
+
+def to_env_observation(spec: EnvSpec, obs: Observation) -> Observation:
+    """Returns an observation, or a batch, with its pixels' channels where the env has them."""
+    if spec.native_observation is None:
+        return obs
+    leaves, structure = jax.tree.flatten(obs.features)
+    pairs = zip(leaves, jax.tree.leaves(spec.native_observation.features), strict=True)
+    moved = (np.moveaxis(x, -1, -3) if _has_channels_at(0, leaf) else x for x, leaf in pairs)
+    return obs._replace(features=jax.tree.unflatten(structure, moved))

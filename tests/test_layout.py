@@ -21,7 +21,7 @@ MAY_IMPORT = {
         for i, layer in enumerate(LAYERS)
     },
     EXPERIMENT: BELOW,
-    "shoal.agents.presets": (),
+    "shoal.agents.presets": ("shoal.blocks.errors",),
     "shoal.agents.": ("shoal.blocks",),
     "shoal.envs": ("shoal.blocks",),
     "shoal.blocks": (),

@@ -1,6 +1,7 @@
 """What the binaries share: parsing flags, help, and showing mistakes with no traceback."""
 
 import atexit
+import functools
 import gc
 import inspect
 import io
@@ -117,12 +118,20 @@ class Command:
         otherwise = f"See {self.name} --help."
         if "set" in self.flags:
             otherwise = f"For a setting, say --set={unknown}=VALUE. {otherwise}"
-        return did_you_mean(f"--{unknown}", [f"--{name}" for name in self.flags], otherwise)
+        # Without their dashes, which would make any two names seem nearer.
+        return did_you_mean(unknown, self.flags, otherwise).replace("mean '", "mean '--")
+
+    def _with_underscores(self, argument: flagfiles.Argument) -> flagfiles.Argument:
+        """Reads --dry-run as --dry_run, and so for every flag."""
+        name, equals, value = argument.text.partition("=")
+        spelt = name[2:].replace("-", "_")
+        is_flag = name.startswith("--") and spelt in self.flags
+        return argument._replace(text=f"--{spelt}{equals}{value}") if is_flag else argument
 
     def _parse(self, arguments: Sequence[str]) -> list[str]:
         typed = [*map(flagfiles.Argument, arguments)]
         expanded = flagfiles.expand(typed, self.name, takes_others=not self._only_flags)
-        given = list(repeats.with_values(expanded, self.flags))
+        given = list(repeats.with_values(map(self._with_underscores, expanded), self.flags))
         try:
             others = self.flags([self.name, *repeats.resolve(given, self.flags)])[1:]
         except flags.UnrecognizedFlagError as error:
@@ -159,7 +168,8 @@ class Command:
             # A label that the terminal cannot encode must not end a command whose work is done.
             sys.stdout.reconfigure(errors="backslashreplace")
         with warnings.catch_warnings():
-            warnings.showwarning = lambda text, *_: print(f"Warning: {text}", file=sys.stderr)
+            say_once = functools.cache(lambda text: print(f"Warning: {text}", file=sys.stderr))
+            warnings.showwarning = lambda text, *_: say_once(str(text))
             try:
                 others = self._parse(sys.argv[1:] if arguments is None else arguments)
                 if self.flags.version:

@@ -31,6 +31,11 @@ def _command() -> Command:
     )
     command.repeated("columns", "NAME=TITLE,...", "Your tables' titles, as in score=return.")
     command.repeated("task", "NAME=DIR", "Your own name for a directory's env.")
+    command.repeated(
+        "show", "NAME", "An algorithm for the figures, in order. It may have wildcards."
+    )
+    command.repeated("label", "NAME=TEXT", "What the figures call an algorithm or a task.")
+    command.repeated("color", "NAME=COLOR", "An algorithm's colour, such as red or #0072B2.")
     command.options(experiment.ReportOptions.describe())
     return command
 
@@ -61,12 +66,13 @@ def _report(flags: Any, arguments: list[str], options: dict[str, Any]) -> int:
     named = [*map(_name_and_path, arguments)]
     sources = [{name: path} if name else path for name, path in named]
     if named and all(experiment.is_search(path) for _, path in named):
-        for name in ("scores", "columns", "task", *options):
-            if name != "out" and flags[name].present:
+        for name in ("scores", "columns", "task", "show", "label", "color", *options):
+            if name not in ("out", "width", "formats") and flags[name].present:
                 raise InputError(f"--{name} is for run directories, and these are searches.")
-        print(experiment.report_searches(*sources, out=flags.out))
+        print(experiment.report_searches(*sources, **options))
     else:
         options |= {"columns": _columns(flags.columns), "tasks": _tasks(flags.task)}
+        options |= {"show": flags.show, "labels": flags.label, "colors": flags.color}
         print(experiment.report(*sources, scores=flags.scores, **options))
     print(f"Wrote {Path(flags.out, 'report.html')}, with its figures and tables beside it.")
     return 0

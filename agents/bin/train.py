@@ -44,13 +44,20 @@ def start_process(flags: Any, given: dict[str, Any]) -> int:
 
 def settings_help(flags: Any) -> str:
     """Lists the agents, and the settings of any that --agent and --env name."""
+    return _listing(experiment.describe_settings(flags.agent, flags.env))
+
+
+def _listing(sections: dict[str, dict[str, str]]) -> str:
     lines = []
-    for heading, entries in experiment.describe_settings(flags.agent, flags.env).items():
+    for heading, entries in sections.items():
         lines += ["", f"{heading}:", *(entry(name, text) for name, text in entries.items())]
     return "\n".join(lines)
 
 
 def _train(flags: Any, given: dict[str, Any]) -> int:
+    if flags.list is not None:
+        print(_listing(experiment.describe_catalog(flags.list, flags.agent)).lstrip())
+        return 0
     if start_process(flags, given):
         experiment.follow(**given)
         return 0
@@ -71,6 +78,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command.options(experiment.RunOptions.describe())
     resume = "Resumes DIR from its last checkpoint. A larger --steps extends it."
     add_common_flags(command, "The run directory.", resume)
+    command.text("list", "agents|presets|envs|SUITE", "Lists those, and stops.")
     return command.run(arguments, lambda flags, _: _train(flags, command.given()), settings_help)
 
 

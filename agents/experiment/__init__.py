@@ -10,15 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 from shoal.agents.experiment.common.outputs import write_together
 from shoal.agents.experiment.common.system import use_devices
-from shoal.agents.experiment.config.callbacks import Record
-from shoal.agents.experiment.config.help_text import describe_settings
+from shoal.agents.experiment.config.callbacks import Record, Stop
+from shoal.agents.experiment.config.help_text import describe_catalog, describe_settings
 from shoal.agents.experiment.config.options import Effect, Option
 from shoal.agents.experiment.config.run_options import RunOptions
 from shoal.agents.experiment.config.search_options import SearchOptions
+from shoal.agents.experiment.results.episodes.standalone import evaluate
 from shoal.agents.experiment.results.policies import Policy, load_policy
 from shoal.agents.experiment.results.runs import Run, Runs, load
 from shoal.agents.experiment.runners.distributed.cluster import use_machines
 from shoal.agents.experiment.training.api import describe_training, follow, resume, train
+from shoal.agents.experiment.training.curves import plot_curves
 from shoal.agents.experiment.tuning.api import describe_search, search
 from shoal.agents.experiment.tuning.methods import Method, Problem, Proposal, Result
 from shoal.agents.experiment.tuning.objective import Objective
@@ -50,14 +52,18 @@ __all__ = [
     "Search",
     "SearchOptions",
     "SearchReport",
+    "Stop",
     "Trial",
+    "describe_catalog",
     "describe_search",
     "describe_settings",
     "describe_training",
+    "evaluate",
     "follow",
     "is_search",
     "load",
     "load_policy",
+    "plot_curves",
     "report",
     "report_searches",
     "resume",

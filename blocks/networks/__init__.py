@@ -26,7 +26,7 @@ from shoal.blocks.networks.q_heads import (
 )
 from shoal.blocks.networks.sets import item_blocks
 from shoal.blocks.networks.torsos import Torso, actor_critic, mlp
-from shoal.blocks.networks.vision import cell_blocks, nature, resnet
+from shoal.blocks.networks.vision import cell_blocks, data_efficient, nature, resnet
 
 __all__ = [
     "Conv",
@@ -42,6 +42,7 @@ __all__ = [
     "actor_critic",
     "cell_blocks",
     "core",
+    "data_efficient",
     "dense",
     "dueling_values",
     "embedder",

@@ -43,11 +43,12 @@ def noisy_dense(key: Key | None, x: Array, size: int, name: str, sigma: float = 
     return out + noise(x * jnp.broadcast_to(before, x.shape)) * jnp.broadcast_to(after, out.shape)
 
 
-def noisy_layers(key: Key | None) -> Callable[[Array, int, str], Array]:
+def noisy_layers(key: Key | None, sigma: float = 0.5) -> Callable[[Array, int, str], Array]:
     """Adapts `noisy_dense` to the `layer` argument of `q_head`.
 
     Args:
       key: the random key for the noise, or None for none. Each layer folds its name into it.
+      sigma: the initial scale of the noise.
 
     Returns:
       A Haiku function (input [..., D], size, name) -> output [..., size].
@@ -55,7 +56,7 @@ def noisy_layers(key: Key | None) -> Callable[[Array, int, str], Array]:
 
     def layer(x: Array, size: int, name: str) -> Array:
         layer_key = None if key is None else jax.random.fold_in(key, zlib.crc32(name.encode()) >> 1)
-        return noisy_dense(layer_key, x, size, name)
+        return noisy_dense(layer_key, x, size, name, sigma)
 
     return layer
 

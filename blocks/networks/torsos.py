@@ -115,12 +115,13 @@ class Torso:
 
     Attributes:
       spec: the env's spec.
-      network: the encoder: "auto", "mlp", "cnn", "nature", "resnet", "grid" or "set".
+      network: the encoder: "auto", "mlp", "cnn", "nature", "data_efficient", "resnet", "grid" or
+        "set".
       hidden_sizes: the widths of the dense layers.
       conv_channels: the channels of each convolution of "cnn".
       activation: the activation function: "tanh", "relu", "swish", "elu" or "gelu".
       layer_norm: whether to apply layer normalisation before each activation.
-      conv_scale: multiplies the channels of "nature" and "resnet".
+      conv_scale: multiplies the channels of "nature", "data_efficient" and "resnet".
       embedding_size: the width of each cell's or item's embedding, for "grid" and "set".
       num_blocks: the number of residual blocks of "grid" and "set".
       num_heads: the number of self-attention heads of "set".
@@ -215,7 +216,7 @@ class Torso:
 
     @property
     def _side(self) -> int:
-        sides = {"nature": vision.NATURE_SIDE, "resnet": 3}
+        sides = {"nature": vision.NATURE_SIDE, "data_efficient": 25, "resnet": 3}
         return sides.get(self.kind, 2 * len(self.conv_channels) + 1)
 
     def _is_image(self, shape: tuple[int, ...]) -> bool:
@@ -230,7 +231,11 @@ class Torso:
         x = _channels_last(layout, x)
         x = x.reshape(*x.shape[:2], -1)
         if self.kind != "cnn":
-            standard = {"nature": vision.nature, "resnet": vision.resnet}
+            standard = {
+                "nature": vision.nature,
+                "data_efficient": vision.data_efficient,
+                "resnet": vision.resnet,
+            }
             return standard[self.kind](x, self._activate, self.conv_scale)
         for channels in self.conv_channels:
             # Outside a GPU's fused kernel, centring the weights is cheaper than centring each cell.

@@ -1,4 +1,4 @@
-"""Convolutional encoders of one image: residual blocks, and the two standard Atari torsos."""
+"""Convolutional encoders of one image: residual blocks, and the standard Atari torsos."""
 
 import functools
 from collections.abc import Callable
@@ -31,6 +31,26 @@ def nature(image: Array, activate: Callable[[Array], Array], scale: float = 1.0)
     """
     for channels, kernel, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
         image = activate(Conv(_scaled(channels, scale), kernel, stride)(image))
+    return image
+
+
+def data_efficient(image: Array, activate: Callable[[Array], Array], scale: float = 1.0) -> Array:
+    """Applies data-efficient Rainbow's two 5x5 convolutions of stride 5, with 32 and 64 channels.
+
+    See "When to Use Parametric Models in Reinforcement Learning?" (van Hasselt et al., 2019).
+
+    Args:
+      image: the input, [H, W, C], at least 25x25.
+      activate: the activation function.
+      scale: multiplies the number of channels.
+
+    Returns:
+      The last feature map, [H // 25, W // 25, 64 * scale].
+    """
+    # The second convolution never reads what the first makes of the remaining rows and columns.
+    image = image[: len(image) // 25 * 25, : image.shape[1] // 25 * 25]
+    for channels in (32, 64):
+        image = activate(Conv(_scaled(channels, scale), 5, 5)(image))
     return image
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from shoal.blocks import replicas, returns, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.replay import sum_tree
+from shoal.blocks.replay.frames import FrameRing
 from shoal.blocks.replay.ring import Contents, Ring
 from shoal.blocks.types import Array, Key, PyTree, Scalar, Transition
 
@@ -110,7 +111,7 @@ class Replay(NamedTuple):
     reprioritize: Callable[[State, Array, Array], State]
 
 
-def _ring(example: PyTree, capacity: int, num_envs: int, window: int) -> Ring:
+def _ring(example: PyTree, capacity: int, num_envs: int, window: int, frame_stack: int = 0) -> Ring:
     if min(num_envs, window) < 1:
         raise InputError(f"num_envs ({num_envs}) and the window ({window}) must be at least 1.")
     if capacity < num_envs * window:
@@ -118,6 +119,8 @@ def _ring(example: PyTree, capacity: int, num_envs: int, window: int) -> Ring:
             f"A replay capacity of {capacity:,} cannot hold {window} steps of {num_envs} envs. "
             f"Raise it to {num_envs * window:,} or more."
         )
+    if frame_stack:
+        return FrameRing(example, capacity // num_envs, num_envs, frame_stack, window)
     return Ring(example, capacity // num_envs, num_envs)
 
 
@@ -132,17 +135,27 @@ def _buffer(ring: Ring, read: Callable[..., PyTree], span: int, by_priority: boo
         tree = sum_tree.update(state.priorities, slots, priorities)
         return State(state.contents, tree, jnp.maximum(priorities.max(), state.highest))
 
+    def slots_from(first_row: Array, rows: int) -> Array:
+        return (first_row * ring.num_envs + jnp.arange(rows * ring.num_envs)) % size
+
     def init() -> State:
         if by_priority:
             return State(ring.init(), sum_tree.init(size), jnp.ones(()))
         return State(ring.init(), None, None)
 
     def add(state: State, items: PyTree) -> State:
+        steps = ring.steps_in(items)
         # These rows are the new ones, and those before them whose windows they complete.
-        first, rows = state.contents.head - (span - 1), ring.steps_in(items) + span - 1
-        slots = (first * ring.num_envs + jnp.arange(rows * ring.num_envs)) % size
-        state = state._replace(contents=ring.write(state.contents, items))
-        return state if state.highest is None else prioritize(state, slots, state.highest)
+        slots = slots_from(state.contents.head - (span - 1), steps + span - 1)
+        contents = ring.write(state.contents, items)
+        state = state._replace(contents=contents)
+        if state.priorities is None or state.highest is None:
+            return state
+        highest = state.highest
+        if rows := ring.most_dropped(steps):
+            older = slots_from(contents.head - contents.filled - rows, rows)
+            state = prioritize(state, older, sum_tree.read(state.priorities, older))
+        return prioritize(state, slots, highest)
 
     def sample(key: Key, state: State, batch_size: int, *arguments: Scalar) -> Sample:
         contents, tree = state.contents, state.priorities
@@ -208,7 +221,13 @@ def prioritized(example: PyTree, capacity: int, num_envs: int = 1) -> Replay:
 
 
 def sequence(
-    example: PyTree, capacity: int, num_envs: int = 1, *, length: int, prioritized: bool = False
+    example: PyTree,
+    capacity: int,
+    num_envs: int = 1,
+    *,
+    length: int,
+    prioritized: bool = False,
+    frame_stack: int = 0,
 ) -> Replay:
     """Builds a buffer that samples sequences of consecutive steps of one env.
 
@@ -222,11 +241,12 @@ def sequence(
       num_envs: how many items are added for each time step.
       length: the steps in a sequence.
       prioritized: whether to sample in proportion to priorities, rather than uniformly.
+      frame_stack: as for `n_step`, if the items are `Transition`s.
 
     Returns:
       A buffer whose sampled items have leaves [batch, length, ...].
     """
-    ring = _ring(example, capacity, num_envs, length)
+    ring = _ring(example, capacity, num_envs, length, frame_stack)
     return _buffer(ring, functools.partial(ring.window, length=length), length, prioritized)
 
 
@@ -238,6 +258,7 @@ def n_step(
     n: int,
     prioritized: bool = False,
     inner_steps: bool = False,
+    frame_stack: int = 0,
 ) -> Replay:
     """Builds a buffer that stores `Transition`s, and samples n-step transitions.
 
@@ -253,6 +274,10 @@ def n_step(
       n: the most steps in a window.
       prioritized: whether to sample in proportion to priorities, rather than uniformly.
       inner_steps: whether to sample `Window`s in place of `NStep`s.
+      frame_stack: if not 0, each image in an observation is a stack of this many frames, oldest
+        first, [H, W, stack * C] or [stack, H, W, C], and each frame is stored only once. Samples
+        are the same. There is room for one extra frame in every 32 steps, for episodes' starts.
+        If those need more, the buffer holds fewer transitions than `capacity`.
 
     Returns:
       A buffer whose sampled items are `NStep`s or `Window`s, with leaves [batch, ...].
@@ -261,7 +286,7 @@ def n_step(
     def stored(steps: Transition) -> Transition:
         return Transition(*steps)._replace(first=None, extras=None)  # type: ignore[arg-type]
 
-    ring = _ring(stored(example), capacity, num_envs, n)
+    ring = _ring(stored(example), capacity, num_envs, n, frame_stack)
 
     def read(contents: Contents, slot: Array, gamma: Scalar) -> NStep | Window:
         window = ring.window(contents, slot, n)

@@ -12,11 +12,12 @@ from shoal.blocks.types import Array, PyTree
 
 
 class Contents(NamedTuple):
-    """Arrays [rows, envs, ...], the row to be written next, and how many rows hold data."""
+    """Arrays [rows, envs, ...], the next row to write, how many hold data, and any frames."""
 
     arrays: PyTree
     head: Array
     filled: Array
+    frames: PyTree = None
 
 
 def _is_packed(like: Any) -> bool:
@@ -27,6 +28,7 @@ class Ring:
     """Reads and writes `Contents`. Leaves keep their dtypes, but booleans are packed into bits.
 
     Attributes:
+      item: the shapes and dtypes of what is stored for one step of one env.
       rows: the number of time steps that it keeps.
       num_envs: the number of items in each.
     """
@@ -37,7 +39,7 @@ class Ring:
             dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
             return jax.ShapeDtypeStruct(leaf.shape, dtype)
 
-        self._item, self.rows, self.num_envs = jax.tree.map(describe, example), rows, num_envs
+        self.item, self.rows, self.num_envs = jax.tree.map(describe, example), rows, num_envs
 
     def init(self) -> Contents:
         """Returns an empty ring."""
@@ -47,16 +49,16 @@ class Ring:
                 return jnp.zeros((self.rows, self.num_envs, math.ceil(like.size / 8)), jnp.uint8)
             return jnp.zeros((self.rows, self.num_envs, *like.shape), like.dtype)
 
-        return Contents(jax.tree.map(zeros, self._item), jnp.int32(0), jnp.int32(0))
+        return Contents(jax.tree.map(zeros, self.item), jnp.int32(0), jnp.int32(0))
 
     def steps_in(self, items: PyTree) -> int:
         """Returns T, for items [T, envs, ...]. Raises `InputError` unless they fit without loss."""
         given, structure = jax.tree.flatten_with_path(items)
-        wanted: Any = jax.tree.structure(self._item)
+        wanted: Any = jax.tree.structure(self.item)
         if wanted != structure:
             raise InputError(f"The buffer holds items like {wanted}, not {structure}.")
         steps = next(iter(jnp.shape(given[0][1])), 1)
-        for (path, x), like in zip(given, jax.tree.leaves(self._item), strict=True):
+        for (path, x), like in zip(given, jax.tree.leaves(self.item), strict=True):
             dtype, shape = jnp.result_type(x), (steps, self.num_envs, *like.shape)
             if jnp.shape(x) != shape or (
                 dtype != like.dtype and not np.can_cast(dtype, like.dtype)
@@ -74,7 +76,13 @@ class Ring:
 
     def write(self, contents: Contents, items: PyTree) -> Contents:
         """Overwrites the oldest rows with items [T, envs, ...]."""
-        steps = self.steps_in(items)
+        return self._put(contents, items, self.steps_in(items))
+
+    def most_dropped(self, steps: int) -> int:
+        """Returns how many rows a write of that many steps may drop without overwriting them."""
+        return 0
+
+    def _put(self, contents: Contents, items: PyTree, steps: int) -> Contents:
         rows = (contents.head + jnp.arange(steps)) % self.rows
 
         def put(like: Any, stored: Array, x: Array) -> Array:
@@ -86,7 +94,7 @@ class Ring:
             return stored.at[rows].set(x, unique_indices=True, mode="promise_in_bounds")
 
         return Contents(
-            jax.tree.map(put, self._item, contents.arrays, items),
+            jax.tree.map(put, self.item, contents.arrays, items),
             (contents.head + steps) % self.rows,
             jnp.minimum(contents.filled + steps, self.rows),
         )
@@ -102,7 +110,7 @@ class Ring:
                 return jnp.unpackbits(x, count=like.size).reshape(like.shape).astype(bool)
             return x
 
-        return jax.tree.map(get, self._item, contents.arrays)
+        return jax.tree.map(get, self.item, contents.arrays)
 
     def window(self, contents: Contents, slot: Array, length: int) -> PyTree:
         """Returns a slot's item and the next ones from the same env, [length, ...]."""

@@ -29,6 +29,11 @@ def total(tree: Tree) -> Array:
     return tree[-1].sum()
 
 
+def read(tree: Tree, slots: Array) -> Array:
+    """Returns the priorities of slots [N]."""
+    return tree[0][jnp.divmod(slots, FANOUT)]
+
+
 def update(tree: Tree, slots: Array, priorities: Array) -> Tree:
     """Sets the priorities [N] of slots [N]. A slot that appears twice gets the larger one."""
     nodes, children = jnp.divmod(slots, FANOUT)

@@ -24,6 +24,9 @@ NETWORK_SETTINGS = (
 )
 """The settings of the built-in network, which have no effect when a user passes their own."""
 
+OPTIMIZER_SETTINGS = ("optimizer_name", "optimizer_epsilon")
+"""The same for the built-in optimiser."""
+
 _CONTINUOUS = Only("continuous actions", lambda _, spec: spaces.is_continuous(spec))
 
 
@@ -50,6 +53,11 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
         "Gradients are clipped to this global norm; inf turns clipping off.",
         {"above": 0, "at_most": math.inf},
     ),
+    "optimizer_name": (
+        "The optimiser: Adam, or DQN's centred RMSProp.",
+        {"choices": ("adam", "rmsprop")},
+    ),
+    "optimizer_epsilon": ("The epsilon in the optimiser's denominator.", {"above": 0}),
     "discount": ("The discount factor, gamma.", _FRACTION),
     "entropy_cost": ("The coefficient of the entropy bonus.", {"at_least": 0}),
     "value_cost": ("The coefficient of the value loss.", {"at_least": 0}),
@@ -107,6 +115,10 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
     "epsilon_end": ("The final epsilon of epsilon-greedy exploration.", _FRACTION),
     "epsilon_fraction": ("The fraction of training over which epsilon decays.", {"above": 0}),
     "noisy": ("Explore with noisy networks instead of epsilon-greedy actions.", {}),
+    "noise_scale": (
+        "Sigma_0, the initial scale of noisy layers' noise.",
+        {"above": 0, "only": when("noisy", True)},
+    ),
     "squash_actions": ("Bound actions with tanh instead of clipping them.", {"only": _CONTINUOUS}),
     "initial_std": (
         "The policy's initial standard deviation, as a fraction of half the action range.",
@@ -116,7 +128,7 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
     "network": (
         "The torso. auto picks set or grid if the env declares one, nature for pixels of 64x64 or "
         "more, cnn for other images of 8x8 or more, and mlp otherwise.",
-        {"choices": ("auto", "mlp", "cnn", "nature", "resnet", "grid", "set")},
+        {"choices": ("auto", "mlp", "cnn", "nature", "data_efficient", "resnet", "grid", "set")},
     ),
     "hidden_sizes": ("The widths of the dense hidden layers.", {"at_least": 1}),
     "conv_channels": (
@@ -125,7 +137,7 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "conv_scale": (
         "Multiplies the number of channels of every convolution.",
-        {"above": 0, "only": _with_torso("nature", "resnet")},
+        {"above": 0, "only": _with_torso("nature", "data_efficient", "resnet")},
     ),
     "embedding_size": (
         "The width of each cell's or item's embedding.",

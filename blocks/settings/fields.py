@@ -69,6 +69,11 @@ class Setting:
         return type(self.default)
 
     @property
+    def item_kind(self) -> type:
+        """For a tuple, the type of its entries: float if its default has one, and otherwise int."""
+        return float if float in map(type, self.default) else int
+
+    @property
     def valid(self) -> str:
         """The valid values, in words."""
         if self.choices:
@@ -81,6 +86,7 @@ class Setting:
             float: "a number",
             tuple: "sizes such as 64x64",
         }.get(self.kind, "text")
+        noun = "numbers such as 0.5x2" if self.kind is tuple and self.item_kind is float else noun
         return f"{noun}, {limits}" if limits else noun
 
     @property
@@ -99,7 +105,7 @@ class Setting:
             hint = did_you_mean(str(value), self.choices)
             raise InputError(f"{self.name} cannot be {value!r}. {hint}")
         if self.kind is tuple:
-            fits = isinstance(value, tuple) and all(self._fits(size, int) for size in value)
+            fits = isinstance(value, tuple) and all(self._fits(x, self.item_kind) for x in value)
         elif self.kind in (int, float):
             fits = self._fits(value, self.kind)
         else:

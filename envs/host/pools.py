@@ -1,13 +1,15 @@
 """Helpers for building a `Pool`: seeds, and operations on batches of NumPy arrays."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from shoal.blocks import trees
-from shoal.blocks.types import Pool, PoolStep, PyTree
+from shoal.blocks.errors import InputError
+from shoal.blocks.types import Pool, PoolStep, PyTree, Video
 
 
 def seeds(keys: np.ndarray) -> list[int]:
@@ -65,3 +67,32 @@ def concatenate(open_pool: Callable[[np.ndarray], Pool], size: int, keys: np.nda
             pool.close()
 
     return Pool(join([pool.obs for pool in pools]), step, close)
+
+
+def recording(pool: Pool, render: Callable[[], Any], seconds: float) -> tuple[Pool, Video]:
+    """Returns what `HostEnv.open_recording` does, given a function that renders the pool's env."""
+    frames: list[np.ndarray] = []
+
+    def step(*arguments: Any) -> PoolStep:
+        with drawing():
+            frame = np.array(render())
+        if frame.ndim != 3:
+            raise InputError(
+                "The env's `render` returned no image. Make it with render_mode=rgb_array."
+            )
+        frames.append(frame[..., :3].astype(np.uint8))
+        return pool.step(*arguments)
+
+    return pool._replace(step=step), Video(frames, seconds)
+
+
+@contextlib.contextmanager
+def drawing() -> Iterator[None]:
+    """Explains a renderer's failure. Libraries raise all kinds of error when they lack OpenGL."""
+    try:
+        yield
+    except Exception as error:
+        raise InputError(
+            f"The env cannot be rendered: {error}. Without a screen, MuJoCo needs MUJOCO_GL=egl, "
+            "or MUJOCO_GL=osmesa and the OSMesa library."
+        ) from error

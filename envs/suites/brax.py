@@ -5,7 +5,7 @@ import functools
 import io
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import dm_env
@@ -15,8 +15,9 @@ import numpy as np
 from dm_env import specs
 
 from shoal.blocks.errors import InputError, did_you_mean
-from shoal.blocks.types import Array, Env, EnvSpec, Key, PyTree
+from shoal.blocks.types import Array, Env, EnvSpec, Key, PyTree, Video
 from shoal.envs import contract, factories, native, parameters, timesteps
+from shoal.envs.host import pools
 from shoal.envs.suites import wrappers
 
 _BACKENDS = ("spring", "positional", "generalized", "mjx")
@@ -170,4 +171,24 @@ def adapt(env: Any) -> Env:
             )
         return EnvSpec(observation_spec, action_spec, time_limit=int(params.episode_length))
 
-    return contract.conform(Env(spec_for(params), params, init, step, spec_for, costly_reset=True))
+    def render(states: Sequence[State]) -> Video:
+        physics = jax.device_get([state.inner.pipeline_state for state in states])
+        with pools.drawing():
+            from brax.io import image
+
+            model = env.sys.mj_model
+            camera = (
+                "track" if any(model.cam(i).name == "track" for i in range(model.ncam)) else None
+            )
+            return Video(image.render_array(env.sys, physics, 360, 480, camera), float(env.dt))
+
+    def render_html(states: Sequence[State]) -> str:
+        from brax.io import html
+
+        system = env.sys.tree_replace({"opt.timestep": env.dt})
+        return html.render(system, [s.inner.pipeline_state for s in states], "100vh", colab=False)
+
+    adapted = Env(spec_for(params), params, init, step, spec_for, costly_reset=True)
+    if hasattr(env, "sys"):  # Only an env with Brax's physics can be drawn.
+        adapted = adapted._replace(render=render, render_html=render_html)
+    return contract.conform(adapted)

@@ -69,7 +69,7 @@ LONG = {"steps": 4000, "seeds": 3, "log_every": 4, "settings": {"growth": 1.001}
 
 
 def logs(runs):
-    return {name: data for name, data in contents(runs.path).items() if name.endswith(".csv")}
+    return [contents(runs.path)[name] for name in ("runs.csv", "train.csv", "eval.csv")]
 
 
 @pytest.mark.filterwarnings("ignore:Evaluation may take")

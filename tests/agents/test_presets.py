@@ -1,4 +1,6 @@
-from shoal.agents import presets
+import pytest
+
+from shoal.agents import experiment, presets
 from shoal.agents.experiment.storage import migrations
 
 
@@ -13,4 +15,25 @@ def test_a_search_of_version_1_keeps_the_support_that_it_began_with():
         "precision": "float32",
         "min_value": -100,
         "max_value": 100,
+        "optimizer_name": "adam",
+        "optimizer_epsilon": 1e-5,
+        "noise_scale": 0.5,
     }
+
+
+def test_a_named_preset_builds_on_its_familys_and_is_refused_elsewhere():
+    preset = presets.lookup("rainbow", "envpool:Pong-v5", "atari", "100k")
+    assert (preset["n_step"], preset["max_value"]) == (20, 10)
+    assert "n_step" not in presets.lookup("rainbow", "envpool:Pong-v5", "atari")
+    with pytest.raises(experiment.InputError, match="dqn has no preset '100k'"):
+        presets.lookup("dqn", "envpool:Pong-v5", "atari", "100k")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("agent", ["dqn", "c51", "qrdqn", "iqn", "rainbow", "r2d2"])
+def test_atari_presets_fit_a_machine_of_ordinary_size(agent):
+    limit = "16GiB" if agent == "r2d2" else "8GiB"
+    plan = experiment.describe_training(
+        agent=agent, env="envpool:Breakout-v5", steps=5e7, memory_limit=limit
+    )
+    assert "replay_capacity=1000000" in plan

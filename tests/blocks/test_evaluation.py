@@ -53,6 +53,6 @@ def test_the_actor_and_the_env_get_new_keys_at_every_step():
     start, advance = map(jax.jit, evaluation.episode(base._replace(step=step), noisy))
     play, numbers = start(KEYS[0], base.params), []
     for _ in range(4):
-        before, play = play, advance(play, ())
+        before, play = play, advance(play, ())[0]
         numbers += [play.memory, play.total - before.total]
     assert len(np.unique(np.round(numbers, 4))) == 8

@@ -29,7 +29,7 @@ def test_the_target_changes_only_by_its_own_updates():
     sgd = optax.sgd(0.25)
     learner = off_policy.Learner(4.0, 1.0, sgd.init(4.0))
     learner, metrics = learner.gradient_step(sgd, lambda w: (w**2, {"before": w}))
-    assert (learner.weights, learner.target, metrics) == (2, 1, {"before": 4})
+    assert (learner.weights, learner.target, metrics) == (2, 1, {"before": 4, "grad_norm": 8})
     assert learner.polyak_update(0.25).target == 1.25
     assert [learner.hard_update(due).target for due in (False, True)] == [1, 2]
 
@@ -48,7 +48,7 @@ def test_a_td_step_weights_the_losses_and_turns_errors_into_priorities(prioritiz
         lambda learner: off_policy.td_step(learner, losses, sample, context, prioritized)
     )(off_policy.Learner(1.0, 1.0, sgd.init(1.0)))
     assert learner.weights == pytest.approx(1 - slope)
-    assert metrics == pytest.approx({"loss": slope, "value": 1.5})
+    assert metrics == pytest.approx({"loss": slope, "value": 1.5, "grad_norm": slope})
     np.testing.assert_allclose(priorities, [2, 4], rtol=1e-5)
 
 

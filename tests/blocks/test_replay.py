@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from shoal import envs
 from shoal.blocks import replay, rollout, spaces
 from shoal.blocks.errors import InputError
-from shoal.blocks.replay import sum_tree
+from shoal.blocks.replay import prefetch, sum_tree
 from shoal.blocks.types import Actor, Transition
 from shoal.envs import toy
 
@@ -332,3 +332,31 @@ def test_an_n_step_window_stops_where_a_simulator_was_restarted():
     items = sample(state, 0.5).items
     found = set(zip(*(x.tolist() for x in (items.obs, items.reward, items.next_obs)), strict=True))
     assert found == {(1, 2, 102), (2, 2, 102), (4, 8, 108), (8, 8, 108)}
+
+
+def test_prefetched_batches_lag_by_a_rollout_and_a_replaced_item_keeps_the_highest_priority():
+    buffer = replay.n_step(STEP, capacity=3, n=1, prioritized=True)
+    host = prefetch.prefetcher(
+        lambda: buffer, lambda key, *rest: buffer.sample(key, rest[0], 64, rest[1]), 2
+    )
+    state, request, step = host.init(), host.mailbox().request, jax.jit(host.step)
+
+    def add(state, request, reward):
+        steps = jax.tree.map(lambda x: jnp.asarray(x)[None, None], STEP._replace(reward=reward))
+        return step(state, request, steps)
+
+    for reward in (0.0, 1.0, 2.0, 3.0):  # The last replaces the first, in slot 0.
+        state, batches = add(state, request, reward)
+    assert batches.items.reward.shape == (2, 64)
+    # These are the priorities of a batch from before that. Slot 1 is replaced now.
+    slots = jnp.resize(jnp.arange(3), (2, 64))
+    state, batches = add(
+        state, request._replace(slots=slots, priorities=jnp.full((2, 64), 0.5)), 4.0
+    )
+    found = dict(
+        zip(
+            *(x.ravel().tolist() for x in (batches.items.reward, batches.probabilities)),
+            strict=True,
+        )
+    )
+    assert found == pytest.approx({2: 0.2, 3: 0.4, 4: 0.4})

@@ -69,5 +69,14 @@ def test_a_constructors_scalar_arguments_are_settings():
         pass
 
     found = factories.settable_arguments(make)
-    assert found == dict(size=3, speed=1, quoted_speed=2, limit=None, old_style=None, quoted=None)  # noqa: C408
+    assert found == {"size": 3, "speed": 1, "quoted_speed": 2, "shape": (2, 2)} | dict.fromkeys(
+        ("limit", "old_style", "quoted", "untyped")
+    )
     assert [type(found[name]) for name in ("size", "speed", "quoted_speed")] == [int, float, float]
+
+
+@pytest.mark.parametrize("name", ["ALE/Breakout-v5", "envpool:ALE/Breakout-v5"])
+def test_an_id_of_ale_gets_one_suggestion(name):
+    with pytest.raises(InputError) as error:
+        envs.make(name)
+    assert str(error.value) == f"Unknown env {name!r}. Did you mean 'envpool:Breakout-v5'?"

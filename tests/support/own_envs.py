@@ -75,3 +75,11 @@ def short_cartpole():
 
 def small_snake(side: int = 5):
     return jumanji.make("Snake-v1", num_rows=side, num_cols=side, time_limit=20)
+
+
+MADE_WITH = []
+
+
+def with_options(goal=None, bounds=(-1.0, np.inf), size=(2, 2)):
+    MADE_WITH.append((goal, bounds, size))
+    return odd()

@@ -29,20 +29,26 @@ _LOCK, _BUILDING, _UNDO = threading.Lock(), set[int](), contextlib.ExitStack()
 
 
 @functools.cache
-def _options() -> dict[str, Any]:
-    """Returns XLA's options for this backend. They are not a stable API, so they are tried out."""
-    wanted = {"cpu": _ON_CPU, "gpu": ON_GPU}.get(jax.default_backend(), {})
+def _options(platform: str) -> dict[str, Any]:
+    """Returns XLA's options for a platform. They are not a stable API, so they are tried out."""
+    wanted = {"cpu": _ON_CPU, "gpu": ON_GPU}.get(platform, {})
     options = {name: v for name, v in wanted.items() if name not in os.environ.get("XLA_FLAGS", "")}
     try:
-        jax.jit(lambda: ()).lower().compile(options)
+        with jax.default_device(jax.local_devices(backend=platform)[0]):
+            jax.jit(lambda: ()).lower().compile(options)
     except jax.errors.JaxRuntimeError:
         return {}
     return options
 
 
-def build(lowered: jax.stages.Lowered, optimize: bool = True) -> jax.stages.Compiled:
-    """Compiles a program. One that runs only briefly is ready sooner without `optimize`."""
-    options = dict(_options())
+def build(
+    lowered: jax.stages.Lowered, optimize: bool = True, on: str | None = None
+) -> jax.stages.Compiled:
+    """Compiles a program. One that runs only briefly is ready sooner without `optimize`.
+
+    `on` names its platform, if that is not the default one.
+    """
+    options = dict(_options(on or jax.default_backend()))
     if not optimize and _LEVEL in options:
         options[_LEVEL] = 0
     with _LOCK:

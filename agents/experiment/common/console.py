@@ -57,6 +57,7 @@ class Progress:
     def __init__(self, total_steps: int, verbose: bool) -> None:
         self._total, self._verbose = total_steps, verbose
         self._done, self._trained, self._seconds, self._last_line = 0, 0, 0.0, -math.inf
+        self.eval_return: float | None = None  # The mean of the latest evaluation.
         size = shutil.get_terminal_size()
         self._bar = tqdm.tqdm(
             total=total_steps,
@@ -84,6 +85,7 @@ class Progress:
         left = tqdm.tqdm.format_interval((self._total - self._done) / rate)
         current = "none yet" if math.isnan(mean_return) else f"{mean_return:.4g}"
         text = f"{self._done:,} steps, {rate:,.0f} steps/s, {left} left, return {current}"
+        text += "" if self.eval_return is None else f", evaluation {self.eval_return:.4g}"
         now = time.monotonic()
         if not self._bar.disable:
             self._bar.set_description_str(text, refresh=False)

@@ -53,7 +53,7 @@ def plain(value: Any) -> Any:
 def from_plain(value: Any) -> Any:
     """The inverse of `plain`, for the value of a setting."""
     if isinstance(value, list):
-        return tuple(value)
+        return tuple(map(from_plain, value))
     return float(value) if value in ("inf", "-inf", "nan") else value
 
 

@@ -1,6 +1,7 @@
 """Parsing and formatting counts, sizes and the values of settings."""
 
 import decimal
+import math
 import numbers
 import re
 import shlex
@@ -13,6 +14,8 @@ from shoal.blocks.errors import InputError
 from shoal.blocks.settings import Setting
 
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_FRACTION = re.compile(r"(?:^|(?<==)|(?<==-)|(?<=^-))(\d+)\.\d{3,}(e-?\d+)?(?![\w.])")
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _SIZE = re.compile(r"(.*?)\s*(?:([kmgt])(ib|b)?|b)?", re.IGNORECASE | re.DOTALL)
 
 
@@ -49,6 +52,25 @@ def size(name: str, raw: Any) -> int:
     return int(number * unit)
 
 
+def number(name: str, raw: Any, at_least: float = -math.inf, at_most: float = math.inf) -> float:
+    """Parses a finite number within bounds."""
+    found = _convert(float, raw)
+    if found is None or not (math.isfinite(found) and at_least <= found <= at_most):
+        bounds = f" from {at_least:g} to {at_most:g}" if math.isfinite(at_most) else ""
+        raise InputError(f"{name} = {raw!r} must be a finite number{bounds}.")
+    return found
+
+
+def seconds(name: str, raw: Any) -> float:
+    """Parses a time, such as 90s, 30m, 1.5h or 2d. A plain number is seconds."""
+    word = str(raw).strip().casefold()
+    unit = _SECONDS.get(word[-1:])
+    found = _convert(float, word[:-1] if unit else word)
+    if found is None or not 0 < found < math.inf:
+        raise InputError(f"{name} = {raw!r} is not a time such as 90s, 30m, 1.5h or 2d.")
+    return found * (unit or 1)
+
+
 def check_choice(name: str, raw: Any, valid: tuple[str, ...]) -> None:
     """Raises `InputError` unless `raw` is one of the valid words."""
     Setting(name, valid[0], choices=valid).check(raw)
@@ -66,11 +88,6 @@ def _convert(kind: type, raw: Any) -> Any:
             return None if isinstance(word, bool) else float(word)
         except (TypeError, ValueError):
             return None
-    if kind is tuple:
-        if isinstance(word, str):
-            word = [] if word.casefold() == "none" else word.casefold().split("x")
-        sizes = tuple(map(_whole, word if isinstance(word, Iterable) else [word]))
-        return None if None in sizes else sizes
     if kind is type(None) and isinstance(word, str):
         if word.casefold() in ("true", "false"):
             return _convert(bool, word)
@@ -79,13 +96,30 @@ def _convert(kind: type, raw: Any) -> Any:
     return word
 
 
+def _tuple(kind: type, raw: Any) -> tuple[Any, ...] | None:
+    """Parses numbers, written 64x64, (64, 64) or none."""
+    if isinstance(raw, str):
+        word = raw.strip().casefold()
+        is_bracketed = word[:1] + word[-1:] in ("()", "[]")
+        raw = [*filter(str.strip, word[1:-1].split(","))] if is_bracketed else word.split("x")
+        raw = [] if word == "none" else raw
+    items = tuple(_convert(kind, item) for item in (raw if isinstance(raw, Iterable) else [raw]))
+    return None if None in items else items
+
+
 def value(setting: Setting, raw: Any) -> Any:
     """Parses and checks a value of a setting, from text or from a Python, NumPy or JAX value."""
     if hasattr(raw, "tolist"):
         raw = raw.tolist()
-    if raw is None and setting.default is None:
+    if setting.default is None and (raw is None or str(raw).strip().casefold() == "none"):
         return None
-    converted = _convert(setting.kind, raw)
+    is_bracketed = isinstance(raw, list) or str(raw).strip().startswith(("(", "["))
+    if setting.kind is tuple:
+        converted = _tuple(setting.item_kind, raw)
+    elif setting.default is None and is_bracketed:
+        converted = _tuple(type(None), raw)
+    else:
+        converted = _convert(setting.kind, raw)
     if converted is None:
         raise InputError(f"{setting.name} cannot be {raw!r}. It must be {setting.valid}.")
     setting.check(converted)
@@ -97,7 +131,7 @@ def text(value: Any) -> str:
     if isinstance(value, bool | np.bool_):
         return str(value).lower()
     if isinstance(value, tuple | list):
-        return "x".join(map(str, value)) or "none"
+        return "x".join(map(text, value)) or "none"
     if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
         return repr(float(value)).removesuffix(".0")
     return str(value)
@@ -113,3 +147,16 @@ def quoted(word: str) -> str:
 def label(values: dict[str, Any]) -> str:
     """Formats some settings in one line."""
     return ", ".join(f"{name}={text(value)}" for name, value in values.items())
+
+
+def shortened(texts: Iterable[str]) -> dict[str, str]:
+    """Rounds the fractions in some labels to three digits, or as many more as tell them apart."""
+    texts = [*dict.fromkeys(texts)]
+    for digits in range(3, 17):
+
+        def rounded(match: re.Match[str], digits: int = digits) -> str:
+            return text(float(f"{float(match[0]):.{max(digits, len(match[1]))}g}"))
+
+        if len({*(short := [_FRACTION.sub(rounded, x) for x in texts])}) == len(texts):
+            return dict(zip(texts, short, strict=True))
+    return dict(zip(texts, texts, strict=True))

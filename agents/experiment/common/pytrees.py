@@ -61,7 +61,7 @@ def stack_in_pieces(start: int, runs: Iterable[Arrays]) -> Iterator[tuple[range,
     for first in remaining:
         more = list(itertools.islice(remaining, max(PIECE_BYTES // (num_bytes(first) or 1) - 1, 0)))
         stacked = {
-            name: np.stack([x, *(run[name] for run in more)]) if more else x[None]
+            name: np.stack([x, *(run[name] for run in more)]) if more else np.asarray(x)[None]
             for name, x in first.items()
         }
         yield range(start, start + 1 + len(more)), stacked

@@ -40,9 +40,13 @@ def memory_quotas(membership: str, root: Path = Path("/sys/fs/cgroup")) -> Itera
 
 
 def free_memory(devices: Sequence[Any]) -> int:
-    """Returns the bytes that runs may take on these devices, if the user sets no limit."""
+    """Returns the bytes that runs may take on these devices, or with none on the host."""
     reports = [device.memory_stats() or {} for device in devices]
-    if devices[0].platform != "cpu" and all("bytes_limit" in stats for stats in reports):
+    if (
+        devices
+        and devices[0].platform != "cpu"
+        and all("bytes_limit" in stats for stats in reports)
+    ):
         free = len(devices) * min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in reports)
     else:
         free, used = psutil.virtual_memory().available, psutil.Process().memory_info().rss

@@ -1,4 +1,4 @@
-"""Live logs: what a callback receives."""
+"""Live logs: what a callback receives, and how it stops training."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -12,8 +12,8 @@ class Record(NamedTuple):
       seed: its seed.
       step: the environment steps that it had taken.
       settings: all of its settings, by name.
-      metrics: a row of train.csv without `run` and `step`; or `eval_return` and `eval_length`, the
-        means of an evaluation. Missing values are left out.
+      metrics: a row of train.csv and of time.csv, without `run` and `step`; or `eval_return` and
+        `eval_length`, the means of an evaluation. Missing values are left out.
     """
 
     run: int
@@ -21,6 +21,10 @@ class Record(NamedTuple):
     step: int
     settings: dict[str, Any]
     metrics: dict[str, float]
+
+
+class Stop(Exception):
+    """Raise it in a callback to stop all runs. `train` then saves them, and returns them."""
 
 
 Callback: TypeAlias = Callable[[list[Record]], object]

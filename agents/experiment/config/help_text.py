@@ -1,4 +1,4 @@
-"""The agents, and the settings of an agent and of an env, in words for `--help`."""
+"""The agents, presets, envs and settings, in words for `--help` and `--list`."""
 
 from typing import Any
 
@@ -36,3 +36,30 @@ def describe_settings(agent: Any = None, env: Any = None) -> dict[str, dict[str,
         ]
         sections[f"Settings of {factory.name}"] = dict.fromkeys(names or ["none"], "")
     return sections
+
+
+def describe_catalog(what: str, agent: str | None = None) -> dict[str, dict[str, str]]:
+    """Lists the agents, the presets or the envs, as `--list` does.
+
+    Args:
+      what: "agents", "presets", "envs" for the suites that are written in JAX, or one suite's name,
+        such as "envpool".
+      agent: the agent whose presets to list, with their settings. By default, all agents' names.
+
+    Returns:
+      Under each heading, a line about each entry.
+    """
+    parsing.check_choice("list", what, ("agents", "presets", "envs", *catalog.SUITES))
+    if what == "agents":
+        return describe_settings()
+    if what == "presets" and agent:
+        tables = presets.tables(registry.rule(agent).name)
+        lines = {name: parsing.label(table) for name, table in tables.items()}
+        return {f"Presets of {agent}": lines or {"none": ""}}
+    if what == "presets":
+        names = {name: ", ".join(presets.tables(name)) or "none" for name in registry.AGENTS}
+        return {"Presets (add --agent for their settings; FAMILY:NAME needs --preset=NAME)": names}
+    suites = catalog.JAX_SUITES if what == "envs" else [what]
+    sections = {f"Envs of {s}": {f"{s}:{name}": "" for name in catalog.ids(s)} for s in suites}
+    others = {f"--list={suite}": "" for suite in catalog.SUITES if suite not in suites}
+    return sections | ({"For simulators": others} if what == "envs" else {})

@@ -18,13 +18,14 @@ from shoal.agents.experiment.config.scaling import Scaling
 from shoal.agents.experiment.config.sweeps import ENV, Choices, SettingsSchema
 from shoal.blocks import schedules
 from shoal.blocks.errors import ActionSpaceError, InputError
-from shoal.blocks.settings.common import NETWORK_SETTINGS
+from shoal.blocks.settings.common import NETWORK_SETTINGS, OPTIMIZER_SETTINGS
 from shoal.blocks.types import Agent, Env, HostEnv
 from shoal.envs import catalog, parameters
 
 MAX_GROUPS = 1000
 
 _DEFAULT_LOG_ROWS = 100
+_DIAGNOSTICS = ("grad_norm", "learning_rate", "clip_fraction", "explained_variance")
 
 
 class Configuration(NamedTuple):
@@ -97,21 +98,29 @@ class Plan:
         return not only or only.test(chosen.config, chosen.env.spec)
 
     def num_snapshots(self, group: Group) -> int:
-        """How often a group's policies are saved and evaluated, the end included."""
+        """How often a group's policies are saved and evaluated, the start and end included."""
         budget, period = group.budget, self.options.eval_every
         crossings = (budget.steps - budget.steps_per_iteration) // period if period else 0
-        return min(crossings + 1, budget.iterations)
+        return min(crossings + 1, budget.iterations) + bool(period)
 
     def build_agent(self, config: Any, env: Env | HostEnv) -> Agent:
         rule, axis_name = self.schema.rule, self.scaling.axis_name
         try:
-            return rule.build(env.spec, config, env, **self.own_parts, axis_name=axis_name)
+            agent = rule.build(env.spec, config, env, **self.own_parts, axis_name=axis_name)
         except ActionSpaceError as error:
             *others, last = registry.able_to_act(env)
             raise InputError(
                 f"{rule.name} needs {error.needs}, but {self.names['env']} has {error.has}. "
                 f"Try {', '.join(others)} or {last}."
             ) from None
+        if self.options.metrics != "basic" or rule.name not in registry.AGENTS:
+            return agent
+
+        def step(*arguments: Any) -> Any:
+            state, metrics = agent.step(*arguments)
+            return state, {name: x for name, x in metrics.items() if name not in _DIAGNOSTICS}
+
+        return agent._replace(step=step)
 
 
 def env_key(env: Env | HostEnv) -> Any:
@@ -141,12 +150,14 @@ class Planner:
             registry.rule(options.agent), catalog.factory(options.env)
         )
         rule, factory = self.schema.rule, self.schema.factory
-        tuned = presets.lookup(rule.name, factory.name, factory.family)
-        self.preset = {
-            name: value
-            for name, value in tuned.items()
-            if options.preset == "auto" and not (options.network and name in NETWORK_SETTINGS)
-        }
+        self._replaced = dict.fromkeys(NETWORK_SETTINGS if options.network else (), "network")
+        self._replaced |= dict.fromkeys(
+            OPTIMIZER_SETTINGS if options.optimizer else (), "optimizer"
+        )
+        tuned = {}
+        if options.preset != "none":
+            tuned = presets.lookup(rule.name, factory.name, factory.family, options.preset)
+        self.preset = {name: value for name, value in tuned.items() if name not in self._replaced}
 
     def with_options(self, **changes: Any) -> "Planner":
         """Returns a copy with other options, which leave the devices, agent and env as they are."""
@@ -219,8 +230,8 @@ class Planner:
         for name, setting in self.schema.rule.settings.items():
             if name not in (*choices.fixed, *choices.varying):
                 continue
-            if self.options.network and name in NETWORK_SETTINGS:
-                raise InputError(f"{name} shapes the built-in network, and you passed your own.")
+            if part := self._replaced.get(name):
+                raise InputError(f"{name} shapes the built-in {part}, and you passed your own.")
             if (only := setting.only) is None or (sampled and {*only.names} & {*choices.varying}):
                 continue
             if not any(only.test(c.config, c.env.spec) for c in configurations):

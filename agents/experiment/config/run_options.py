@@ -1,6 +1,7 @@
 """The options of training. To add one, declare it here and read it from `plan.options`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
@@ -25,6 +26,11 @@ def _label(name: str, raw: Any) -> str:
     if not (isinstance(raw, str) and raw.strip()):
         raise InputError(f"{name} must be a name for reports to show, not {raw!r}.")
     return raw
+
+
+def _metrics(name: str, raw: Any) -> str | None:
+    parsing.check_choice(name, raw, ("all", "basic"))
+    return None if raw == "all" else raw
 
 
 _UNSTORED: dict[str, Any] = {"default": None, "stored": False}
@@ -62,19 +68,32 @@ class RunOptions(Options):
         "A CSV file with a configuration in each row, and settings as columns. From Python, also "
         "a DataFrame or a list of dicts.", "TABLE", Effect.LEARNING, **_UNSTORED)
     preset: str = choice(
-        "auto starts from the tuned settings for this agent and env, if there are any.",
-        Effect.LEARNING, "auto", "none")
+        "auto starts from the tuned settings for this agent and env, if there are any. 100k "
+        "makes rainbow on Atari data-efficient Rainbow.", Effect.LEARNING, "auto", "none", "100k")
     network: Callable[..., Any] | None = option(
         "Your own Haiku network, for the agent's make.", None, Effect.LEARNING, **_UNSTORED)
     optimizer: Callable[..., Any] | None = option(
         "Your own function from a learning rate to an optax optimiser, for the agent's make.",
         None, Effect.LEARNING, **_UNSTORED)
+    stop_return: float | None = option(
+        "Ends each run at its first evaluation with at least this mean return. Needs eval_every.",
+        "X", Effect.LEARNING, None, parse=parsing.number, former=None)
+    patience: int | None = count(
+        "Ends each run after this many evaluations in a row that do not beat its best. Needs "
+        "eval_every.", Effect.LEARNING, None, low=1, former=None)
+    max_time: float | None = option(
+        "Stops with a checkpoint after this long, such as 30m or 2h. It can be resumed.",
+        "TIME", Effect.RESOURCES, parse=parsing.seconds, resumable=True, **_UNSTORED)
+    metrics: str | None = option(
+        "basic leaves the built-in agents' grad_norm, learning_rate, clip_fraction and "
+        "explained_variance out of train.csv. By default, all.", "all|basic", Effect.OUTPUT, None,
+        parse=_metrics, former="basic")
     log_every: int | None = count(
         "Steps between rows of train.csv. By default a run has about 100 rows, and with 0 it has "
         "one.", Effect.OUTPUT, None)
     eval_every: int = count(
-        "Steps between snapshots of the policies, each of which is evaluated. There is always one "
-        "at the end.", Effect.OUTPUT, 0)
+        "Steps between snapshots of the policies, from step 0 on, each of which is evaluated. "
+        "There is always one at the end.", Effect.OUTPUT, 0)
     eval_when: str = choice(
         "Whether snapshots are evaluated during training or after it.",
         Effect.OUTPUT, "during", "after")
@@ -87,6 +106,10 @@ class RunOptions(Options):
     eval_actions: str = choice(
         "Whether evaluated policies act greedily, or sample as in training.",
         Effect.SCORING, "greedy", "sampled", evaluation=True)
+    eval_epsilon: float = option(
+        "The chance that an evaluated policy takes a random action, as in the Atari papers.",
+        "X", Effect.SCORING, 0.0, parse=functools.partial(parsing.number, at_least=0, at_most=1),
+        evaluation=True, former=0.0)
     eval_max_steps: int = count(
         "Cuts evaluation episodes short. 0 leaves them the task's own length.",
         Effect.SCORING, 0, high=2**31 - 1, evaluation=True)
@@ -115,6 +138,12 @@ class RunOptions(Options):
     loop: str = choice(
         "For a simulator, pipelined collects a rollout while it learns from the one before, and "
         "so acts with the weights of one update ago.", Effect.LEARNING, "synchronous", "pipelined")
+    replay: str = choice(
+        "For a simulator, host keeps replay in the host's memory, and samples each iteration's "
+        "batches during the one before.", Effect.LEARNING, "device", "host", former="device")
+    env_workers: int = count(
+        "For a simulator that is slow to step, how many worker processes share its copies.",
+        Effect.RESOURCES, 0, high=1024, stored=False, resumable=True, evaluation=True)
     learner_devices: tuple[int, ...] | None = option(
         "The numbers of the devices that learn, in place of devices.",
         "I,J", parse=_device_numbers, **_DEVICES)
@@ -128,6 +157,13 @@ class RunOptions(Options):
         parsing.count("first_seed", self.first_seed, 0, MAX_SEED + 1 - self.seeds)
         if self.devices and self.learner_devices:
             raise InputError("devices and learner_devices both say which devices learn. Give one.")
+        evaluates = self.eval_every and self.eval_episodes and self.eval_when == "during"
+        for name in ("stop_return", "patience"):
+            if getattr(self, name) is not None and not evaluates:
+                raise InputError(
+                    f"{name} needs evaluations during training. Give eval_every, with "
+                    "eval_episodes above 0 and eval_when=during."
+                )
 
     @classmethod
     def from_manifest(cls, manifest: Mapping[str, Any], **changes: Any) -> Self:

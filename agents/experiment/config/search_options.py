@@ -22,8 +22,14 @@ class SearchOptions(Options):
         "Optuna sampler or study, or a class that is made from a Problem and is a Method.",
         "NAME", Effect.SAMPLING, "sobol")
     trials: int = count(
-        "How many configurations are tried, each with all of the seeds.",
-        Effect.SAMPLING, 64, 1, MAX_RUNS)
+        "How many configurations are tried, each with all of the seeds. A larger number on "
+        "resuming extends the search.", Effect.SAMPLING, 64, 1, MAX_RUNS, resumable=True)
+    pruner: Any = option(
+        "For tpe or an Optuna sampler: none, median or hyperband. From Python, also an Optuna "
+        "pruner. A study has its own.", "NAME", Effect.SAMPLING, "none")
+    pruner_checks: int | None = count(
+        "How often a trial is paused and scored for the pruner, evenly over its budget. By "
+        "default 8.", Effect.SAMPLING, None, 0, 1000)
     trials_at_once: int = count(
         "The most trials that the method is asked for, and that train, together.",
         Effect.RESOURCES, 16, 1, MAX_RUNS, resumable=True)

@@ -15,6 +15,7 @@ from shoal.blocks.settings import Setting
 from shoal.envs.factories import EnvFactory
 
 ENV = "env."
+_UNBOUNDED: dict[str, Any] = {"at_least": -math.inf, "at_most": math.inf}
 # What other libraries call some settings.
 _ELSEWHERE = {
     "clip_range": "clip_epsilon",
@@ -45,7 +46,10 @@ class SettingsSchema:
         """With no `registry.Rule`, it has the env's settings only."""
         self.rule, self.factory = rule, factory
         self.settings: dict[str, Setting] = (rule.settings if rule else {}) | {
-            ENV + name: Setting(ENV + name, default) for name, default in factory.defaults().items()
+            ENV + name: Setting(
+                ENV + name, default, **(_UNBOUNDED if type(default) is tuple else {})
+            )
+            for name, default in factory.defaults().items()
         }
         self.numeric = [name for name, s in self.settings.items() if s.kind in (int, float)]
 
@@ -109,7 +113,7 @@ def axis(schema: SettingsSchema, name: str, raw: Any) -> list[Any]:
             f"The sweep {name}={raw} seems to have decimal commas, thousands separators or "
             "semicolons. Write numbers as 0.01 and 1000, with commas between them."
         )
-    items = raw.split(",") if isinstance(raw, str) else raw
+    items = re.split(r",(?![^(]*\))", raw) if isinstance(raw, str) else raw
     if not isinstance(items, Iterable):
         raise InputError(f"The sweep of {name} needs a list of values, not {raw!r}.")
     values = [schema.value(name, item) for item in itertools.islice(items, MAX_RUNS + 1)]

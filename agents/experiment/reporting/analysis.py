@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,16 @@ from shoal.agents.experiment.results import ranking
 
 _ENDS = ["estimate", "low", "high"]
 _FEW_RUNS = 10
+
+
+def smoothed(curves: np.ndarray, window: int) -> np.ndarray:
+    """Returns the centred moving average of curves [steps, runs].
+
+    The window narrows towards both ends, so a curve does not lag, and its ends stay where they are.
+    """
+    steps = np.arange(len(curves))
+    reach = np.minimum(window // 2, np.minimum(steps, steps[::-1]))
+    return np.stack([curves[i - n : i + n + 1].mean(axis=0) for i, n in enumerate(reach)])
 
 
 class Analysis:
@@ -81,7 +91,15 @@ class Analysis:
         columns = ["algorithm", "metric", *_ENDS, "task", "rank", "runs", "diverged"]
         return pd.DataFrame(rows, columns=columns)
 
-    def profiles(self, algorithms: Sequence[str]) -> pd.DataFrame:
+    def _estimate(
+        self, statistic: Statistic, tasks: list, with_interval: bool, trials: int = 0
+    ) -> np.ndarray:
+        if with_interval:
+            return self._interval(statistic, tasks, trials)
+        estimate = statistic(tasks)
+        return np.array([estimate, *np.full((2, *estimate.shape), np.nan)])
+
+    def profiles(self, algorithms: Sequence[str], with_intervals: Collection[str]) -> pd.DataFrame:
         """Returns the share of runs above each of a range of scores, if the tasks are pooled."""
         rows, tasks = [], self._data.tasks
         if algorithms and self._data.pooled:
@@ -94,7 +112,12 @@ class Analysis:
             grid = np.linspace(low - margin, high + margin, 101)
             for name in algorithms:
                 x = self._arrays(name, tasks[name], "ordinal")
-                ends = self._interval(lambda x: statistics.profile(x, grid), x, sum(map(len, x)))
+                ends = self._estimate(
+                    lambda x: statistics.profile(x, grid),
+                    x,
+                    name in with_intervals,
+                    sum(map(len, x)),
+                )
                 rows += [(name, *row) for row in zip(grid, *ends, strict=True)]
         return pd.DataFrame(rows, columns=["algorithm", "threshold", *_ENDS])
 
@@ -110,7 +133,9 @@ class Analysis:
         columns = ["algorithm", "other", *_ENDS, "diverged", "other_diverged"]
         return pd.DataFrame(rows, columns=columns)
 
-    def curves(self, history: pd.DataFrame, algorithms: Sequence[str]) -> pd.DataFrame:
+    def curves(
+        self, history: pd.DataFrame, algorithms: Sequence[str], with_intervals: Collection[str]
+    ) -> pd.DataFrame:
         """Returns the IQM against steps on each task, and over all, where `task` is empty."""
         rows = []
         for name in algorithms:
@@ -119,9 +144,18 @@ class Analysis:
                 scopes[""] = self._data.tasks[name]
             for task, tasks in scopes.items():
                 steps, arrays = scores.frames(history, name, tasks)
-                ends = self._interval(statistics.iqm, arrays) if arrays else ()
+                arrays = [smoothed(x, self._options.smooth) for x in arrays]
+                ends = (
+                    self._estimate(statistics.iqm, arrays, name in with_intervals) if arrays else ()
+                )
                 rows += [(name, task, *row) for row in zip(steps, *ends, strict=True)]
         return pd.DataFrame(rows, columns=["algorithm", "task", "step", *_ENDS])
+
+    def raw_iqms(self) -> pd.DataFrame:
+        """Returns the IQM of each algorithm's raw final scores on each task, with its interval."""
+        by_task = self._final.groupby(["algorithm", "task"], sort=False)["raw"]
+        rows = [(*key, *self._interval(statistics.iqm, [x.to_numpy(float)])) for key, x in by_task]
+        return pd.DataFrame(rows, columns=["algorithm", "task", *_ENDS])
 
     def caveats(self, summary: pd.DataFrame) -> Iterator[str]:
         """Yields a note for each way in which the summary tells less than it seems to."""

@@ -8,17 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from matplotlib.figure import Figure
 
 from shoal.agents.experiment.common import console, files
 from shoal.agents.experiment.config.options import accepts, given_options
-from shoal.agents.experiment.reporting import analysis, figures, labels, scores, statistics, write
+from shoal.agents.experiment.reporting import analysis, labels, scores, statistics, write
+from shoal.agents.experiment.reporting.figures import runs as figures
+from shoal.agents.experiment.reporting.figures import style, sweeps
 from shoal.agents.experiment.reporting.options import ReportOptions
 from shoal.agents.experiment.reporting.searches import is_search
-from shoal.agents.experiment.results import ranking
-from shoal.agents.experiment.results.runs import Runs, load
+from shoal.agents.experiment.results import plots, provenance, ranking
+from shoal.agents.experiment.results.runs import Runs, as_they_stand, load, unfinished_steps
 from shoal.blocks.errors import InputError
 
-MAX_SHOWN = 12
 _SWEPT = ["source", "task", "algorithm", "setting", "value", "seed", "raw", "diverged"]
 
 
@@ -42,7 +44,9 @@ class Report:
       sweeps: `source`, `task`, `algorithm`, `setting`, `value`, `seed`, `raw`, `diverged`: each
         swept value of each run.
       tasks: the tasks that each algorithm is compared on.
-      shown: the algorithms in the figures, and so in the four tables behind them, best first.
+      shown: the algorithms that have colours in the figures, in order. With over 12, those are the
+        best 6 and the worst 2. Only they are in `improvement`, and have intervals in curves.
+      sources: for each run directory, what was run there, in words.
       normalized: whether the scores of all tasks are on one scale.
       notes: everything irregular about the data, and what was done about it.
       intervals: the method of the intervals.
@@ -60,20 +64,25 @@ class Report:
     shown: list[str] = dataclasses.field(repr=False)
     normalized: bool
     notes: list[str]
-    intervals: str = "expanded"
+    intervals: str
+    sources: dict[str, dict[str, str]] = dataclasses.field(repr=False)
+    _style: style.Style = dataclasses.field(repr=False)
+    _options: ReportOptions = dataclasses.field(repr=False)
+    _raw_iqms: pd.DataFrame = dataclasses.field(repr=False)
 
     def __str__(self) -> str:
         rows = self._summary_cells()
         cells = [[text.replace("\n[", " [") for text in row.values()] for row in rows]
-        return write.with_notes(console.format_table([*rows[0]], cells), self.notes)
+        notes = map(self._style.with_labels, self.notes)
+        return write.with_notes(console.format_table([*rows[0]], cells), notes)
 
     def _summary_cells(self) -> list[dict[str, str]]:
         """Formats a row for each algorithm, best first. An interval is a cell's second line."""
-        titles, rows = statistics.metrics(self.normalized), []
+        titles, rows, label = statistics.metrics(self.normalized), [], self._style.label
         for task, table in self.summary.groupby("task", sort=False):
             table = table[table["metric"].isin(titles)].sort_values("rank", kind="stable")
             for name, metrics in table.groupby("algorithm", sort=False):
-                cells = ({"Task": task} if task else {}) | {"Algorithm": name}
+                cells = ({"Task": label(task)} if task else {}) | {"Algorithm": label(name)}
                 for row in metrics.itertuples():
                     cells[titles[row.metric]] = write.interval(row.estimate, row.low, row.high)
                 rows.append(cells | {"Diverged": f"{row.diverged} of {row.runs}"})
@@ -91,31 +100,50 @@ class Report:
             table.loc[blank & ((table["task"] == row.task) | (not row.task)), row.metric] = math.nan
         return table
 
-    def _figures(self) -> write.Figures:
+    def _draw(self) -> write.Figures:
         """Draws every figure that there is data for."""
-        unit = "Normalised score" if self.normalized else "Score"
-        counts = self.summary[self.summary["metric"] == "iqm"].groupby("algorithm")
+        unit, summary = "Normalised score" if self.normalized else "Score", self.summary
+        counts = (
+            summary[summary["metric"] == "iqm"].groupby("algorithm")[["diverged", "runs"]].sum()
+        )
         texts = {
-            name: f"{name} [{failed} of {runs} diverged]" if failed else name
-            for name, failed, runs in counts[["diverged", "runs"]]
-            .sum()
-            .loc[self.shown]
-            .itertuples()
+            name: f"{self._style.label(name)} [{failed} of {runs} diverged]"
+            for name, failed, runs in counts[counts["diverged"] > 0].itertuples()
         }
-        if self.shown:
+        chosen = dataclasses.replace(self._style, labels={**self._style.labels, **texts})
+        if chosen.drawn:
             titles = statistics.metrics(self.normalized)
-            yield "aggregates", figures.aggregates(self.summary, titles, texts, unit)
-        if len(self.profiles):
-            yield "performance_profiles", figures.profiles(self.profiles, texts, unit)
-        if len(self.improvement):
-            yield "improvement", figures.improvement(self.improvement, texts)
+            metrics = ["iqm"] if (summary["task"] != "").any() else titles
+            rows = summary[
+                summary["algorithm"].isin(chosen.drawn) & summary["metric"].isin(metrics)
+            ]
+            yield "aggregates", figures.aggregates(rows, titles, chosen, unit), rows
+        if len(rows := self.profiles):
+            yield "performance_profiles", figures.profiles(rows, chosen, unit), rows
+        if len(rows := self.improvement):
+            yield "improvement", figures.improvement(rows, chosen), rows
         for name, rows in (("sample_efficiency", self.curves), ("training", self.training_curves)):
             axis = f"{unit} in training" if name == "training" else unit
             for i, (_, part) in enumerate(rows.groupby(rows["task"] != "")):
                 if part.duplicated(["algorithm", "task"]).any():
-                    yield f"{name}_by_task" if i else name, figures.curves(part, texts, axis)
+                    yield f"{name}_by_task" if i else name, figures.curves(part, chosen, axis), part
         for i, (_, rows) in enumerate(self.sweeps.groupby("source", sort=False), start=1):
-            yield f"sweep_{i}", figures.sweep(rows)
+            figure = sweeps.by_setting(rows, self._raw_iqms, chosen)
+            yield f"sweep_{i}", figure, rows.merge(self._raw_iqms, on=["algorithm", "task"])
+            if len(cells := sweeps.cells(rows)):
+                yield f"heat_map_{i}", sweeps.heat_maps(cells, rows, chosen), cells
+
+    def _figures(self) -> list[Any]:
+        with plots.context(self._style.width):
+            return list(self._draw())
+
+    def figures(self) -> dict[str, Figure]:
+        """Draws the figures, for you to change or to save.
+
+        Returns:
+          Each matplotlib figure, under the name that its files have, such as "aggregates".
+        """
+        return {name: figure for name, figure, _ in self._figures()}
 
     def write(self, out: files.PathLike) -> Path:
         """Writes the page, the figures and the tables.
@@ -134,7 +162,24 @@ class Report:
             "marl_eval.json": files.as_json(write.marl_eval(self.history, self.scores)),
         }
         values = {"report": self, "summary": self._summary_cells(), "by_task": self._by_task()}
-        return write.publish(out, self._figures(), tables, "runs.html", values)
+        values |= {"label": self._style.label, "smooth": self._options.smooth // 2 * 2 + 1}
+        values["notes"] = [*map(self._style.with_labels, self.notes)]
+        return write.publish(
+            out, self._figures(), tables, "runs.html", values, self._options.formats
+        )
+
+
+def _with_unfinished(runs: Runs, notes: list[str]) -> Runs:
+    try:
+        runs = as_they_stand(runs)
+    except InputError as error:
+        notes.append(f"The unfinished runs in {runs.path} could not be evaluated. {error}")
+    if steps := unfinished_steps(runs):
+        notes.append(
+            f"{console.counted(len(steps), 'run')} in {runs.path} did not finish. Each is scored "
+            f"at the step in its name, of the {runs.manifest['steps']:,} that its schedules span."
+        )
+    return runs
 
 
 def _open(source: Any, evaluations: files.PathLike | None, notes: list[str]) -> Runs:
@@ -148,7 +193,7 @@ def _open(source: Any, evaluations: files.PathLike | None, notes: list[str]) -> 
     if not isinstance(source, Runs | str | os.PathLike):
         raise InputError(f"A report takes Runs and paths, not {source!r}. Tables go in scores=.")
     if evaluations is None:
-        return source if isinstance(source, Runs) else load(source)
+        return _with_unfinished(source if isinstance(source, Runs) else load(source), notes)
     runs = load(source.path if isinstance(source, Runs) else source, evaluations=evaluations)
     runs = runs[source.table["run"]] if isinstance(source, Runs) else runs
     table, by = runs.table, runs.table["configuration"]
@@ -194,8 +239,19 @@ def report(*runs: Any, **options: Any) -> Report:
     data = scores.collect(all_series, chosen, notes)
     tables = analysis.Analysis(data, chosen)
     ranked = analysis.best_first(summary := tables.summary())
-    if len(shown := ranked[:MAX_SHOWN]) < len(ranked):
-        notes.append(f"The figures show the best {MAX_SHOWN} of {len(ranked)} algorithms.")
+    given, tasks = ([*data.runs[name].unique()] for name in ("algorithm", "task"))
+    looks = style.choose(ranked, given, tasks, chosen)
+    drawn, shown, swept = looks.drawn, [*looks.looks], _sweeps(all_series, data.final)
+    if len(shown) < len(drawn):
+        some = "" if len(drawn) == len(ranked) else f" {len(drawn)} of all {len(ranked)} are drawn."
+        notes.append(
+            f"The figures give colours to {len(shown)} algorithms, the best and the worst, and "
+            f"draw the others in grey.{some} To choose, give --show."
+        )
+    elif len(drawn) < len(ranked):
+        notes.append(
+            f"The figures show the {len(drawn)} of {len(ranked)} algorithms that were chosen."
+        )
     notes += tables.caveats(summary)
     if len(parts := write.marl_environments(data.final)) > 1:
         notes.append(
@@ -206,16 +262,20 @@ def report(*runs: Any, **options: Any) -> Report:
         summary=summary,
         scores=data.final,
         history=data.history,
-        curves=tables.curves(data.history, shown),
-        training_curves=tables.curves(data.training, shown),
-        profiles=tables.profiles(shown),
+        curves=tables.curves(data.history, drawn, shown),
+        training_curves=tables.curves(data.training, drawn, shown),
+        profiles=tables.profiles(drawn, shown),
         improvement=tables.improvement(shown),
-        sweeps=_sweeps(all_series, data.final),
+        sweeps=swept,
         tasks=data.tasks,
         shown=shown,
         normalized=data.normalized,
         notes=notes,
         intervals=chosen.intervals,
+        sources={str(runs.path): provenance.describe(runs.manifest) for _, runs in directories},
+        _style=looks,
+        _options=chosen,
+        _raw_iqms=tables.raw_iqms() if len(swept) else pd.DataFrame(),
     )
     if chosen.out is not None:
         result.write(chosen.out)

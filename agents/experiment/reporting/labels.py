@@ -14,12 +14,13 @@ from shoal.agents.experiment.config.options import Effect
 from shoal.agents.experiment.config.run_options import RunOptions
 from shoal.agents.experiment.config.sweeps import ENV
 from shoal.agents.experiment.reporting.options import ReportOptions
-from shoal.agents.experiment.results.runs import Runs
+from shoal.agents.experiment.results.runs import Runs, unfinished_steps
 from shoal.blocks.errors import InputError
 from shoal.envs.catalog import SUITES, is_anonymous
 
 # The columns that identify a run in a report's tables.
 RUN = ["algorithm", "task", "seed"]
+_UNFINISHED = "unfinished_at"
 
 
 @dataclasses.dataclass
@@ -65,7 +66,7 @@ def _describe(name: str, values: Mapping[str, Any]) -> str:
 
 def _evaluation_changes(runs: Runs) -> dict[str, Any]:
     """Returns what was changed when a configuration was evaluated again."""
-    episodes, changeable = runs.evaluations, ("env", *RunOptions.names(Effect.SCORING))
+    episodes, changeable = runs.evaluations, ("env", "snapshot", *RunOptions.names(Effect.SCORING))
     rows = episodes[[n for n in episodes if n in changeable or n.startswith(ENV)]]
     for name in (name for name in rows if rows[name].nunique(dropna=False) > 1):
         raise InputError(
@@ -91,6 +92,8 @@ def _facts(runs: Runs, changes: Mapping[str, Any], is_labelled: bool) -> dict[st
     budgets = dict.fromkeys(start["steps"] for start in manifest["earlier"])
     more = {
         "measure": runs.measure,
+        "snapshot": changes.get("snapshot"),
+        _UNFINISHED: "+".join(map(str, sorted({*unfinished_steps(runs).values()}))),
         "x64": manifest["jax_modes"].get("jax_enable_x64"),
         "extended_from": "+".join(str(steps) for steps in budgets if steps != manifest["steps"]),
     }
@@ -122,7 +125,7 @@ def _series(label: str | None, runs: Runs, env: str, env_sweeps: str) -> Series:
         env=_describe(changes.get("env", env), shared | in_task),
         facts={renamed[name]: value for name, value in settings.items()} | facts,
         chosen={renamed[name] for name in given + varying} | facts.keys(),
-        shown={renamed[name] for name in varying} - in_task.keys(),
+        shown={renamed[name] for name in varying} - in_task.keys() | {_UNFINISHED},
         swept={renamed[name]: settings[name] for name in varying},
         trained_on_task=not past and "env" not in changes,
     )

@@ -4,9 +4,30 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from shoal.agents.experiment.common import parsing
 from shoal.agents.experiment.common.files import PathLike
 from shoal.agents.experiment.config.options import Effect, Options, choice, count, option
+from shoal.agents.experiment.reporting import atari
 from shoal.blocks.errors import InputError
+
+PAGE_WIDTH, _COLUMN_WIDTH = 7.2, 3.4
+
+
+def _several(name: str, raw: Any) -> Any:
+    return [raw] if isinstance(raw, str) else raw
+
+
+def _width(name: str, raw: Any) -> float:
+    return parsing.number(name, {"column": _COLUMN_WIDTH, "page": PAGE_WIDTH}.get(raw, raw), 2, 30)
+
+
+def _formats(name: str, raw: Any) -> tuple[str, ...]:
+    kinds = tuple(
+        kind.strip().casefold() for kind in (raw.split(",") if isinstance(raw, str) else raw)
+    )
+    for kind in kinds:
+        parsing.check_choice(name, kind, ("png", "pdf", "svg"))
+    return kinds
 
 
 # fmt: off
@@ -20,8 +41,9 @@ class ReportOptions(Options):
         "algorithms to normalised scores [runs, tasks].", None, Effect.OUTPUT, (),
         parse=lambda name, raw: raw if isinstance(raw, list | tuple) else [raw])
     reference: Any = option(
-        "A table with the columns task, low and high, which normalise to 0 and 1. Without one, "
-        "each task has aggregates of its own.", "TABLE", Effect.OUTPUT, None)
+        "A table with the columns task, low and high, which normalise to 0 and 1; or atari, for "
+        "the published random and human scores. Without one, each task has aggregates of its own.",
+        "TABLE|atari", Effect.OUTPUT, None)
     evaluations: PathLike | None = option(
         "A file of shoal-evaluate's in each directory, to use in place of eval.csv.",
         "FILE.csv", Effect.OUTPUT, None)
@@ -52,7 +74,34 @@ class ReportOptions(Options):
     array_tasks: Sequence[str] = option(
         "The task of each column of the arrays in scores, which then hold raw scores.",
         None, Effect.OUTPUT, (), parse=lambda name, raw: tuple(raw))
+    show: Sequence[str] = option(
+        "The algorithms in the figures, in this order. A name may have wildcards. By default, all.",
+        None, Effect.OUTPUT, (), parse=_several)
+    order: str = choice(
+        "The order of the algorithms in the figures: best first, by name, or as they were given.",
+        Effect.OUTPUT, "score", "name", "given")
+    labels: Any = option(
+        "What the figures and the page call some algorithms or tasks, by their names.",
+        None, Effect.OUTPUT, (), parse=_several)
+    colors: Any = option(
+        "The colours of some algorithms, by their names. By default a name has the same colour in "
+        "every report, unless another there has it.", None, Effect.OUTPUT, (), parse=_several)
+    width: float = option(
+        "The figures' width in inches, or column for 3.4 or page for 7.2.",
+        "INCHES", Effect.OUTPUT, PAGE_WIDTH, parse=_width)
+    smooth: int = count(
+        "Curves show each run's mean over this many points around each, rounded up to an odd "
+        "number. Final scores are never smoothed.",
+        Effect.OUTPUT, 1, low=1)
+    formats: Sequence[str] = option(
+        "The kinds of file that each figure is written as: png, pdf or svg. By default png,pdf.",
+        "KIND,...", Effect.OUTPUT, None, parse=_formats)
     # fmt: on
+
+    @property
+    def is_atari(self) -> bool:
+        """Whether `reference` names the published scores of Atari."""
+        return isinstance(self.reference, str) and self.reference == atari.NAME
 
     def __post_init__(self) -> None:
         super().__post_init__()

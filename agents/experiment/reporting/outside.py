@@ -15,6 +15,7 @@ import pandas as pd
 
 from shoal.agents.experiment.common import parsing, tables
 from shoal.agents.experiment.common.tables import Part, Row, fold
+from shoal.agents.experiment.reporting import atari
 from shoal.agents.experiment.reporting.labels import RUN, find_task, listed
 from shoal.agents.experiment.reporting.options import ReportOptions
 from shoal.blocks.errors import InputError, did_you_mean
@@ -387,6 +388,9 @@ class Reader:
         """Reads the `low` and `high` of some tasks, which normalise to 0 and 1, if given."""
         if self._options.reference is None:
             return pd.DataFrame(columns=["low", "high"], dtype=float)
+        if self._options.is_atari:
+            games = {task: atari.bounds(task) for task in tasks}
+            return pd.DataFrame.from_dict(games, orient="index", columns=["low", "high"])
         rows, bounds = collections.defaultdict(list), {}
         for part, header in self._parts(self._options.reference, "reference"):
             _require(part, header, ["task", "low", "high"])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from shoal.agents.experiment.reporting import outside
+from shoal.agents.experiment.reporting import atari, outside
 from shoal.agents.experiment.reporting.labels import RUN, Series, listed, unify_tasks
 from shoal.agents.experiment.reporting.options import ReportOptions
 from shoal.agents.experiment.results.runs import final_scores
@@ -231,6 +231,15 @@ def collect(all_series: Sequence[Series], options: ReportOptions, notes: list[st
     tables = outside.Reader(options, notes)
     if not ((theirs := tables.scores()) or all_series):
         raise InputError("There is nothing to report. Give run directories, or a table of scores.")
+    if options.is_atari:  # Papers name games, such as Pong, where runs name envs.
+        notes.append(atari.CREDIT)
+        ours = {series.task: atari.game(series.task) for series in all_series}
+        names = {game: task for task, game in ours.items() if [*ours.values()].count(game) == 1}
+        for table in theirs:
+            games = table["task"].map(atari.game)
+            table["task"] = (
+                games.dropna().map(lambda game: names.get(game, game)).combine_first(table["task"])
+            )
     scores = _join([_evaluations(s, notes) for s in all_series], theirs, options.early_stops)
     bounds = tables.reference(scores["task"].unique())
     tables.check_columns()
@@ -251,7 +260,7 @@ def collect(all_series: Sequence[Series], options: ReportOptions, notes: list[st
     history, runs = _counted(scores, lowest, notes), scores.drop_duplicates(RUN)
     if "unfinished" in (statuses := set(runs["status"])) and "ok" not in statuses:
         raise InputError(
-            "No run has finished with a score, so there is nothing to report. To resume one: "
+            "No run has a snapshot with a score yet, so there is nothing to report. To resume one: "
             "shoal-train --out=DIR --resume"
         )
     if history.empty:

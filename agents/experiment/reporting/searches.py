@@ -8,11 +8,17 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 
 from shoal.agents.experiment.common import console, files, parsing
 from shoal.agents.experiment.config.sweeps import ENV
-from shoal.agents.experiment.reporting import figures, labels, write
+from shoal.agents.experiment.reporting import labels, write
+from shoal.agents.experiment.reporting.figures import searches as figures
+from shoal.agents.experiment.reporting.figures import style
+from shoal.agents.experiment.reporting.options import ReportOptions
+from shoal.agents.experiment.results import plots
 from shoal.agents.experiment.tuning import records, setups
+from shoal.agents.experiment.tuning.analysis import importances, learning_curves
 from shoal.agents.experiment.tuning.methods import BASELINE, pbt
 from shoal.agents.experiment.tuning.outcomes import Search
 from shoal.blocks.errors import InputError
@@ -24,11 +30,14 @@ class SearchReport:
 
     Attributes:
       winners: `name`, `task`, the `steps` and `seconds` of all its trials, and its winner's
-        `score`, `retest`, `low`, `high` and `settings`. Repeats of one search share a `name`.
+        `trial`, `score`, `retest`, `low`, `high` and `settings`. Repeats of one search share a
+        `name`.
       progress: after each batch, the `steps` and `seconds` so far, and the `best` score so far.
       trials: `trial`, `status`, `steps`, `score` and the searched settings, as in trials.csv.
       schedules: for `pbt`, each `trial`'s `score` and settings from each `start` step to each
         `stop`, and whether that round was part `of_winner`'s schedule.
+      importances: each `setting`'s `importance`, for searches of at least 8 trials.
+      curves: each `trial`'s training `return` at each `step`, as a mean over its seeds.
       spaces: each search's space.
       notes: everything irregular about the searches.
     """
@@ -39,23 +48,46 @@ class SearchReport:
     schedules: pd.DataFrame = dataclasses.field(repr=False)
     spaces: dict[str, dict[str, Any]] = dataclasses.field(repr=False)
     notes: list[str]
+    importances: pd.DataFrame = dataclasses.field(repr=False)
+    curves: pd.DataFrame = dataclasses.field(repr=False)
+    _options: ReportOptions = dataclasses.field(repr=False)
 
     def __str__(self) -> str:
-        shown = self.winners.drop(columns=["name", "settings"]).to_dict("split")
+        shown = self.winners.drop(columns=["name", "settings", "trial"]).to_dict("split")
         return write.with_notes(console.format_table(shown["columns"], shown["data"]), self.notes)
 
-    def _figures(self) -> write.Figures:
+    def _draw(self) -> write.Figures:
         names = list(self.winners["name"].unique())
+        chosen = style.Style(names, style.looks(names), {}, self._options.width)
         if len(self.progress):
-            yield "progress", figures.progress(self.progress, self.winners, names)
+            yield "progress", figures.progress(self.progress, self.winners, chosen), self.progress
         retested = self.winners.query("-inf < retest < inf").groupby("task", sort=False)
         for i, (_, winners) in enumerate(retested, start=1):
-            yield f"retests_{i}", figures.retests(winners, names)
+            yield f"retests_{i}", figures.retests(winners, chosen), winners
         for i, (search, space) in enumerate(self.spaces.items(), start=1):
-            if len(trials := self.trials[self.trials["search"] == search]):
-                yield f"settings_{i}", figures.settings(trials, space)
-            if len(rounds := self.schedules[self.schedules["search"] == search]):
-                yield f"schedules_{i}", figures.schedules(rounds, space)
+            tables = self.trials, self.schedules, self.importances, self.curves
+            trials, rounds, shares, curves = (table[table["search"] == search] for table in tables)
+            if len(trials):
+                yield f"settings_{i}", figures.settings(trials, space, chosen), trials
+            if len(curves):
+                winner = self.winners["trial"][i - 1]
+                yield f"curves_{i}", figures.curves(curves, trials, winner, chosen), curves
+            if len(shares):
+                yield f"importances_{i}", figures.importances(shares, chosen), shares
+            if len(rounds):
+                yield f"schedules_{i}", figures.schedules(rounds, space, chosen), rounds
+
+    def _figures(self) -> list[Any]:
+        with plots.context(self._options.width):
+            return list(self._draw())
+
+    def figures(self) -> dict[str, Figure]:
+        """Draws the figures, for you to change or to save.
+
+        Returns:
+          Each matplotlib figure, under the name that its files have, such as "progress".
+        """
+        return {name: figure for name, figure, _ in self._figures()}
 
     def write(self, out: files.PathLike) -> Path:
         """Writes the page, the figures and the tables.
@@ -67,7 +99,9 @@ class SearchReport:
           The page's path.
         """
         tables = {f"{n}.csv": files.table_as_csv(getattr(self, n)) for n in ("winners", "progress")}
-        return write.publish(out, self._figures(), tables, "searches.html", {"report": self})
+        return write.publish(
+            out, self._figures(), tables, "searches.html", {"report": self}, self._options.formats
+        )
 
 
 def is_search(source: Any) -> bool:
@@ -142,7 +176,14 @@ class _StoredSearch:
             except (OSError, LookupError, ValueError):
                 raise InputError(f"{source} is missing or damaged.") from None
         row = {"task": self.task, "steps": spent["steps"], "seconds": spent["seconds"]}
-        yield row | scores | {"settings": parsing.label(getattr(self.winner, "settings", {}))}
+        settings = parsing.label(getattr(self.winner, "settings", {}))
+        yield row | scores | {"settings": settings, "trial": getattr(self.winner, "trial", None)}
+
+    def importances(self) -> list[dict[str, Any]]:
+        return importances.of_search(self.saved).to_dict("records")
+
+    def curves(self) -> list[dict[str, Any]]:
+        return learning_curves.of_search(self.path, self.saved).to_dict("records")
 
 
 def _notes(searches: Mapping[str, _StoredSearch]) -> Iterator[str]:
@@ -168,16 +209,21 @@ def _notes(searches: Mapping[str, _StoredSearch]) -> Iterator[str]:
             yield f"The searches on {task} differ in {', '.join(differ)}. Compare them with care."
 
 
-def report_searches(*searches: Any, out: files.PathLike | None = None) -> SearchReport:
+def report_searches(
+    *searches: Any, out: files.PathLike | None = None, width: Any = None, formats: Any = None
+) -> SearchReport:
     """Shows how searches went, beside one another. An unfinished one is shown so far.
 
     Args:
       *searches: `Search`es, their paths, lists of those, or dicts from your own names to them.
       out: a directory to write the report into, as `SearchReport.write` does.
+      width: as in `report`.
+      formats: as in `report`.
 
     Returns:
       The tables.
     """
+    options = ReportOptions(width=width, formats=formats)
     write.check_free(out)
     if not (given := [(name, _StoredSearch(item)) for name, item in labels.flatten(searches)]):
         raise InputError("There is nothing to report. Give the directories of searches.")
@@ -202,6 +248,9 @@ def report_searches(*searches: Any, out: files.PathLike | None = None) -> Search
         schedules=table(_StoredSearch.schedules, "trial", "start", "stop", "score", "of_winner"),
         spaces={label: search.arguments["space"] for label, search in by_label.items()},
         notes=list(_notes(by_label)),
+        importances=table(_StoredSearch.importances, "setting", "importance"),
+        curves=table(_StoredSearch.curves, "trial", "step", "return"),
+        _options=options,
     )
     result.winners.insert(1, "name", names)
     if out is not None:

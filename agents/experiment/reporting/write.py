@@ -3,7 +3,7 @@
 import base64
 import io
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,15 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from shoal.agents.experiment.common import outputs
-from shoal.agents.experiment.common.files import PathLike, check_folder
+from shoal.agents.experiment.common import outputs, parsing
+from shoal.agents.experiment.common.files import PathLike, check_folder, table_as_csv
 from shoal.agents.experiment.reporting import scores
 from shoal.agents.experiment.reporting.labels import RUN
 from shoal.agents.experiment.results import plots
 
 PAGE = "report.html"
-Figures = Iterable[tuple[str, Figure]]  # Each with the stem of its files' names.
+# Each figure, with the stem of its files' names and the numbers that it shows.
+Figures = Iterable[tuple[str, Figure, pd.DataFrame]]
 
 
 def check_free(out: PathLike | None) -> None:
@@ -42,6 +43,10 @@ def interval(estimate: float, low: float, high: float) -> str:
     """Formats an estimate, with its interval on a second line if it has one."""
     texts = [number(value, high - low) for value in (estimate, low, high)]
     return texts[0] if math.isnan(low) else "{}\n[{}, {}]".format(*texts)
+
+
+def _short(label: str) -> str:
+    return parsing.shortened([label])[label]
 
 
 def with_notes(table: str, notes: Iterable[str]) -> str:
@@ -112,16 +117,25 @@ def marl_eval(history: pd.DataFrame, final: pd.DataFrame) -> dict[str, Any]:
     return nested
 
 
-def publish(out: PathLike, figures: Figures, tables: dict, template: str, values: dict) -> Path:
+def publish(
+    out: PathLike,
+    figures: Figures,
+    tables: dict,
+    template: str,
+    values: dict,
+    formats: Sequence[str] | None = None,
+) -> Path:
     """Writes figures, tables and the page, all or none, and returns the page's path."""
     check_free(out)
     folder, contents, images = Path(out).expanduser(), dict(tables), {}
-    with plots.context():
-        for name, figure in figures:
-            contents |= {f"{name}.{kind}": plots.encode(figure, kind) for kind in ("png", "pdf")}
-            images[name] = base64.b64encode(contents[f"{name}.png"]).decode()
+    for name, figure, numbers in figures:
+        png = plots.encode(figure, "png")
+        images[name] = base64.b64encode(png).decode(), figure.get_figwidth()
+        contents[f"{name}.csv"] = table_as_csv(numbers)
+        for kind in formats or ("png", "pdf"):
+            contents[f"{name}.{kind}"] = png if kind == "png" else plots.encode(figure, kind)
     loader = jinja2.PackageLoader("shoal.agents.experiment.reporting")
     pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
-    page = pages.get_template(template).render(images=images, number=number, **values)
+    page = pages.get_template(template).render(images=images, number=number, short=_short, **values)
     outputs.create_folder(folder, contents | {PAGE: page.encode()})
     return folder / PAGE

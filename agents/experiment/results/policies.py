@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import operator
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,13 +14,16 @@ import numpy as np
 
 from shoal.agents.experiment.common import files, jax_modes, outputs, pytrees
 from shoal.agents.experiment.results import observations, policy_specs
+from shoal.agents.experiment.results.exports import artifacts
 from shoal.agents.experiment.results.policy_specs import PolicySpec
-from shoal.agents.experiment.storage import env_specs, policy_files
+from shoal.agents.experiment.storage import env_specs, migrations, policy_files
 from shoal.agents.experiment.storage.reader import Reader
-from shoal.blocks import spaces, trees
+from shoal.blocks import trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import ActorInput, Array, EnvSpec, Key, Observation, PyTree
 from shoal.envs import native
+
+_MIXED = "These runs have different networks. Take a subset that shares one."
 
 
 def select(index: Any, length: int) -> Any:
@@ -37,12 +41,13 @@ def select(index: Any, length: int) -> Any:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Part:
-    """The runs of a batch that share a network. Its arrays have a first axis over them."""
+    """The runs that share a network. In a batch, its arrays have a first axis over them."""
 
     params: PyTree
     origins: Any  # Each one's (run, snapshot index). Were it static, each run would compile anew.
     spec: PolicySpec = dataclasses.field(metadata={"static": True})
-    positions: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    # Where they are in a batch that has other networks too; or None.
+    positions: tuple[int, ...] | None = dataclasses.field(default=None, metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass
@@ -53,10 +58,25 @@ class Policy:
     It takes the env's own observations and returns the env's own actions. It is a pytree, so a
     jitted function can close over it or take it as an argument. Index a batch by a position for
     one run's policy, or by a slice, a list or a mask for a smaller batch.
+
+    If a batch's runs share a network, each leaf has a first axis over them. `jax.vmap`,
+    `jax.tree.map` and a traced index then work as on any stacked pytree.
     """
 
     _parts: tuple[_Part, ...]
-    _num_runs: int | None = dataclasses.field(metadata={"static": True})
+
+    @property
+    def _num_runs(self) -> int | None:
+        shapes = [np.shape(part.origins)[:-1] for part in self._parts]
+        if len(self._parts) > 1:
+            if shapes != [(len(part.positions or ()),) for part in self._parts]:
+                raise InputError(_MIXED)
+            return sum(size for (size,) in shapes)
+        if len(shapes[0]) > 1:
+            raise InputError(
+                f"These policies are stacked as {shapes[0]}. Use jax.vmap for each axis but one."
+            )
+        return next(iter(shapes[0]), None)
 
     @property
     def spec(self) -> EnvSpec:
@@ -67,10 +87,8 @@ class Policy:
     def params(self) -> PyTree:
         """The agent's policy params. Those of a batch have a first axis over its runs, [R, ...]."""
         if len(self._parts) > 1:
-            raise InputError("These runs have different networks. Take a subset that shares one.")
-        params = self._parts[0].params
-        with self._modes():
-            return trees.take(params, 0) if self._num_runs is None else params
+            raise InputError(_MIXED)
+        return self._parts[0].params
 
     def __call__(self, obs: Any, *, key: Key | None = None, action_mask: Any = None) -> Any:
         """Chooses an action. A policy with memory needs `step` instead.
@@ -92,8 +110,10 @@ class Policy:
           The initial memory, for `step`. That of a feed-forward policy holds no arrays.
         """
         with self._modes():
+            if self._num_runs is None:
+                return trees.as_arrays((self._parts[0].spec.agent.actor.init(),))
             inits = (
-                jax.vmap(p.spec.agent.actor.init, axis_size=len(p.positions)) for p in self._parts
+                jax.vmap(p.spec.agent.actor.init, axis_size=len(p.origins)) for p in self._parts
             )
             return trees.as_arrays(tuple(init() for init in inits))
 
@@ -118,14 +138,39 @@ class Policy:
         Returns:
           The new memory, and the action; for a batch, one for each run, [R, ...].
         """
-        if action_mask is not None:
-            features, _ = obs if isinstance(obs, Observation) else native.to_observation(obs)
-            obs = Observation(features, action_mask)
         # Plain integers are a key of the caller's generator, which may not be the policy's.
         key = None if key is None else trees.as_key(key)
         with self._modes():
-            memory, action = _step(self, memory, obs, first, key)
+            memory, action = _step(self, memory, _with_mask(obs, action_mask), first, key)
             return memory, self._to_env_action(action)
+
+    def predict(
+        self,
+        obs: Any,
+        *,
+        memory: PyTree = None,
+        first: Array | bool = False,
+        action_mask: Any = None,
+    ) -> dict[str, Array]:
+        """Computes what the network predicts at an observation.
+
+        Args:
+          obs: the env's observation. A batch takes one for all runs, or one for each, [R, ...].
+          memory: for a policy that has one, what `step` would be given with this observation.
+          first: as for `step`.
+          action_mask: the legal actions, if the env keeps them outside its observations.
+
+        Returns:
+          Those of these that the agent has, for a batch with a first axis [R]: `probabilities` of
+          discrete actions, the `mean` and `std` of continuous ones before any tanh or clipping,
+          `q_values`, which are -inf for illegal actions, and the `value`.
+        """
+        if not all(part.spec.agent.predict for part in self._parts):
+            raise InputError(
+                f"{self._parts[0].spec.name} gives only actions: it has no Agent.predict."
+            )
+        with self._modes():
+            return _step(self, memory, _with_mask(obs, action_mask), first, None, predicts=True)[1]
 
     def save(self, path: files.PathLike) -> None:
         """Writes one run's policy as a safetensors file, which `load_policy` reads.
@@ -133,23 +178,28 @@ class Policy:
         Args:
           path: a file that does not exist yet.
         """
-        part, params = self._single()
-        description = part.spec.describe(*map(int, part.origins[0]))
+        description, _, params = unwrap(self)
         outputs.create(path, policy_files.encode_policy(description, params))
 
     def export(self, path: files.PathLike, *, sampled: bool = False) -> None:
-        """Writes one run's policy as a `jax.export` artifact, which runs without Shoal.
+        """Writes one run's policy as a file that runs without Shoal.
 
-        It maps the env's observation to its action, in plain arrays and dicts. With memory, it
-        also takes `memory=` and `first=`, and returns (memory, action).
+        It maps a batch of the env's observations, of any size, to their actions. A `jax.export`
+        artifact takes plain arrays and dicts. With memory, it also takes `memory=` and `first=`,
+        and returns (memory, actions). An ONNX model has named inputs, and its outputs include
+        those of `predict`.
 
         Args:
-          path: a file that does not exist yet.
-          sampled: whether it samples its actions, and so also takes `key=`, a uint32[2].
+          path: a file that does not exist yet. If it ends in .onnx, it gets an ONNX model.
+          sampled: whether a `jax.export` artifact samples its actions, and so also takes `key=`, a
+            uint32[2].
         """
-        part, params = self._single()
+        description, spec, params = unwrap(self)
         with self._modes():
-            outputs.create(path, _export(part.spec, params, sampled))
+            if outputs.check_new(path).suffix.casefold() != ".onnx":
+                return outputs.create(path, artifacts.to_jax(spec, params, sampled))
+            artifacts.check_onnx(sampled)
+            outputs.create(path, artifacts.to_onnx(spec, params, description))
 
     def __len__(self) -> int:
         if self._num_runs is None:
@@ -163,14 +213,21 @@ class Policy:
         return (self[position] for position in range(len(self)))
 
     def __getitem__(self, index: Any) -> "Policy":
-        chosen, parts = select(index, len(self)), []
-        for part in self._parts:
-            rows = {position: row for row, position in enumerate(part.positions)}
-            if kept := {new: rows[old] for new, old in enumerate(np.ravel(chosen)) if old in rows}:
-                with self._modes():
+        size, parts = len(self), []
+        chosen = index if isinstance(index, jax.core.Tracer) else select(index, size)
+        with self._modes():
+            if len(self._parts) == 1:
+                return jax.tree.map(lambda leaf: jnp.asarray(leaf)[chosen], self)
+            if isinstance(chosen, jax.core.Tracer):
+                raise InputError(_MIXED)
+            for part in self._parts:
+                rows = {position: row for row, position in enumerate(part.positions or ())}
+                if kept := {
+                    new: rows[old] for new, old in enumerate(np.ravel(chosen)) if old in rows
+                }:
                     taken = trees.take(part, np.array([*kept.values()]))
-                parts.append(dataclasses.replace(taken, positions=tuple(kept)))
-        return Policy(tuple(parts), len(chosen) if np.ndim(chosen) else None)
+                    parts.append(dataclasses.replace(taken, positions=tuple(kept)))
+            return _joined(parts) if np.ndim(chosen) else _joined(parts)[0]
 
     def __repr__(self) -> str:
         size = "" if self._num_runs is None else f", {self._num_runs} runs"
@@ -179,18 +236,9 @@ class Policy:
     def _modes(self) -> contextlib.AbstractContextManager[None]:
         return jax_modes.using(self._parts[0].spec.jax_modes)
 
-    def _single(self) -> tuple[_Part, PyTree]:
-        if self._num_runs not in (None, 1):
-            raise InputError(
-                f"A file holds one policy, and this is a batch of {self._num_runs}. Choose one, as "
-                "in runs.best().policy() or policy[0]."
-            )
-        with self._modes():
-            return self._parts[0], trees.take(self._parts[0].params, 0)
-
     def _order(self) -> np.ndarray:
         """Returns where each run is in the concatenation of the parts."""
-        return np.argsort(np.concatenate([part.positions for part in self._parts]))
+        return np.argsort(np.concatenate([part.positions or () for part in self._parts]))
 
     def _to_env_action(self, action: Array) -> Any:
         if self.spec.native_action is None:
@@ -207,10 +255,39 @@ class Policy:
         return xp.concatenate(actions)[self._order()]
 
 
-@jax.jit
+def _joined(parts: Sequence[_Part]) -> Policy:
+    only = len(parts) == 1
+    return Policy(tuple(dataclasses.replace(p, positions=None) if only else p for p in parts))
+
+
+def _with_mask(obs: Any, action_mask: Any) -> Any:
+    if action_mask is None:
+        return obs
+    features, _ = obs if isinstance(obs, Observation) else native.to_observation(obs)
+    return Observation(features, action_mask)
+
+
+def unwrap(policy: Policy) -> tuple[Mapping[str, Any], PolicySpec, PyTree]:
+    """Returns the description, the spec and the params of one run's policy."""
+    if policy._num_runs not in (None, 1):
+        raise InputError(
+            f"That takes one policy, and this is a batch of {policy._num_runs}. Choose one, as in "
+            "runs.best_configuration().best().policy() or policy[0]."
+        )
+    (part,) = (policy[0] if policy._num_runs else policy)._parts
+    return part.spec.describe(*(round(float(x)) for x in part.origins)), part.spec, part.params
+
+
+@functools.partial(jax.jit, static_argnames="predicts")
 def _step(
-    policy: Policy, memory: PyTree, obs: Any, first: Array | bool, key: Key | None
-) -> tuple[PyTree, Array]:
+    policy: Policy,
+    memory: PyTree,
+    obs: Any,
+    first: Array | bool,
+    key: Key | None,
+    predicts: bool = False,
+) -> tuple[PyTree, Any]:
+    """Returns the new memory and the actions; or with `predicts`, the old and the predictions."""
     if memory is None and jax.tree.leaves(memory := policy.init()):
         raise InputError(
             "This policy has memory. Start with memory = policy.init(), and then call "
@@ -219,72 +296,70 @@ def _step(
     num_runs, keys = policy._num_runs, jax.random.key(0) if key is None else key
     if jnp.shape(first) not in ((), (num_runs,)):
         raise InputError(f"first must be one flag or one for each run, not {jnp.shape(first)}.")
-    if keys.shape == ():
-        keys = keys[None] if num_runs is None else jax.random.split(keys, num_runs)
-    elif keys.shape != (num_runs,):
+    if keys.shape not in ((), (num_runs,)):
         raise InputError(f"key must be one key, or one for each run, but has shape {keys.shape}.")
-    firsts, memories, actions = jnp.broadcast_to(first, keys.shape).astype(bool), [], []
+    keys = jax.random.split(keys, num_runs) if num_runs and not keys.shape else keys
+    firsts, results = jnp.broadcast_to(first, keys.shape).astype(bool), []
     for part, state in zip(policy._parts, memory, strict=True):
-        agent, rows = part.spec.agent, np.array(part.positions)
-        seen, per_run = observations.conform(obs, part.spec.env_spec, num_runs)
+        agent, (seen, per_run) = (
+            part.spec.agent,
+            observations.conform(obs, part.spec.env_spec, num_runs),
+        )
+
+        def act(run_key: Key, *given: Any, agent: Any = agent) -> tuple[PyTree, Any]:
+            if predicts:
+                return given[1], agent.predict(*given)
+            return (agent.eval_actor if key is None else agent.actor).step(run_key, *given)[:2]
+
+        if num_runs is None:
+            state, result = act(keys, part.params, state, ActorInput(seen, firsts))
+            return (state,), result
+        rows = np.array(part.positions) if part.positions else slice(None)
         inputs = ActorInput(trees.take(seen, rows) if per_run else seen, firsts[rows])
         axes = ActorInput(0 if per_run else None, 0, None)  # type: ignore[arg-type]
-        act = jax.vmap((agent.eval_actor if key is None else agent.actor).step, (0, 0, 0, axes))
-        state, action, _ = act(keys[rows], part.params, state, inputs)
-        memories.append(state)
-        actions.append(action)
-    return tuple(memories), jnp.concatenate(actions)[0 if num_runs is None else policy._order()]
+        results.append(jax.vmap(act, (0, 0, 0, axes))(keys[rows], part.params, state, inputs))
+    memories, by_part = zip(*results, strict=True)
+    if len(by_part) == 1:
+        return memories, by_part[0]
+    return memories, jax.tree.map(lambda *xs: jnp.concatenate(xs)[policy._order()], *by_part)
 
 
-def _export(policy_spec: PolicySpec, params: PyTree, sampled: bool) -> bytes:
-    spec, agent = policy_spec.env_spec, policy_spec.agent
-    actor = agent.actor if sampled else agent.eval_actor
-    initial, structure = jax.tree.flatten(trees.as_arrays(actor.init()))
-    example = spaces.zeros(spec.native_observation or spec.observation)
-    features, mask = native.to_dicts(example).values()
-
-    def act(obs: Any, key: Any = None, memory: Any = (), first: Any = False) -> Any:
-        obs = Observation(obs) if mask is None else native.to_observation(obs)
-        inputs = ActorInput(observations.conform(obs, spec, None)[0], first)
-        # The key is two integers, whichever generator JAX uses by default.
-        key = jnp.zeros(2, np.uint32) if key is None else key
-        key = jax.random.wrap_key_data(key, impl="threefry2x32")
-        memory, action, _ = actor.step(key, params, jax.tree.unflatten(structure, memory), inputs)
-        action = native.to_env_action(spec, action)
-        return (jax.tree.leaves(memory), action) if initial else action
-
-    keywords: dict[str, Any] = {"key": np.zeros(2, np.uint32)} if sampled else {}
-    keywords |= {"memory": initial, "first": np.False_} if initial else {}
-    fields = features if isinstance(features, dict) else {"features": features}
-    obs = features if mask is None else fields | {"action_mask": mask}
-    exporter = jax.export.export(jax.jit(act), platforms=("cpu", "cuda", "rocm", "tpu"))
-    return bytes(exporter(obs, **keywords).serialize())
-
-
-def restore(reader: Reader, specs: dict[int, PolicySpec], runs: Sequence[int], step: Any) -> Policy:
-    """Reads some runs' snapshots as one batch. `specs` caches each group's rebuilt agent."""
+def restore(
+    reader: Reader, specs: dict[int, PolicySpec], runs: Sequence[int], steps: Mapping[int, Any]
+) -> Policy:
+    """Reads each run's snapshot at its step, or None, as one batch. `specs` caches the agents."""
 
     def describe(run: int, index: int) -> dict[str, Any]:
         return reader.describe(run, reader.snapshot_steps(run)[index])
 
-    # Only in an experiment that was stopped do a group's runs end at different steps.
-    batches: dict[tuple[int, int], dict[int, int]] = {}
+    by_group, parts = dict[int, dict[int, int]](), []
     for position, run in enumerate(runs):
-        batches.setdefault((reader.group(run), reader.find_step(run, step)), {})[position] = run
-    parts = []
-    for (group, at), batch in batches.items():
-        distinct = sorted(set(batch.values()))
+        by_group.setdefault(reader.group(run), {})[position] = run
+    for group, batch in by_group.items():
+        by_step, saved = dict[int, list[int]](), {}
+        for run in sorted(set(batch.values())):
+            by_step.setdefault(reader.find_step(run, steps[run]), []).append(run)
         if group not in specs:
-            spec = policy_specs.rebuild(reader.describe(distinct[0]), reader.agent, reader.network)
+            spec = policy_specs.rebuild(
+                reader.describe(min(batch.values())), reader.agent, reader.network
+            )
             specs[group] = dataclasses.replace(spec, describe=describe)
-        if step is None:
-            reader.warn_if_unfinished(distinct, at)
-        if diverged := [run for run in distinct if reader.diverged_by(run, at)]:
-            warnings.warn(f"Runs {diverged} diverged, so their actions mean nothing.", stacklevel=3)
-        saved = dict(zip(distinct, reader.params(distinct, at, specs[group].template), strict=True))
-        params = jax.tree.map(jnp.asarray, pytrees.stack([saved[run] for run in batch.values()]))
-        origins = [(run, reader.snapshot_steps(run).index(at)) for run in batch.values()]
-        parts.append(_Part(params, np.array(origins, np.int32), specs[group], tuple(batch)))
+        for at, some in by_step.items():
+            reader.warn_if_unfinished([run for run in some if steps[run] is None], at)
+            if diverged := [run for run in some if reader.diverged_by(run, at)]:
+                warnings.warn(
+                    f"Runs {diverged} diverged, so their actions mean nothing.", stacklevel=3
+                )
+            for run, params in zip(
+                some, reader.params(some, at, specs[group].template), strict=True
+            ):
+                # As floats, they let a policy be differentiated like any other pytree.
+                saved[run] = (
+                    params,
+                    np.array([run, reader.snapshot_steps(run).index(at)], np.float32),
+                )
+        stacked = jax.tree.map(jnp.asarray, pytrees.stack([saved[run] for run in batch.values()]))
+        parts.append(_Part(stacked[0], stacked[1], specs[group], tuple(batch)))
     used = (part.spec.env_spec for part in parts)
     layouts = [env_specs.layout((spec.observation, spec.action)) for spec in used]
     if any(layout != layouts[0] for layout in layouts):
@@ -292,7 +367,7 @@ def restore(reader: Reader, specs: dict[int, PolicySpec], runs: Sequence[int], s
             "These runs have observations or actions of different shapes, so no one policy "
             "serves them all. Take a subset first, such as runs.best_configuration()."
         )
-    return Policy(tuple(parts), len(runs))
+    return _joined(parts)
 
 
 def load_policy(path: files.PathLike, *, agent: Any = None, network: Any = None) -> Policy:
@@ -308,7 +383,7 @@ def load_policy(path: files.PathLike, *, agent: Any = None, network: Any = None)
     """
     source, description, arrays = policy_files.read_policy(path)
     spec = policy_specs.rebuild(description, agent, network)
+    arrays = migrations.policy_arrays(arrays, pytrees.by_name(spec.template), ())
     params = pytrees.fill(spec.template, arrays, (), source)
     with jax_modes.using(spec.jax_modes):
-        batch_of_one = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], params)
-    return Policy((_Part(batch_of_one, np.zeros((1, 2), np.int32), spec, (0,)),), None)
+        return Policy((_Part(jax.tree.map(jnp.asarray, params), np.zeros(2, np.float32), spec),))

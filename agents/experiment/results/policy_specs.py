@@ -24,6 +24,7 @@ class PolicySpec:
     template: PyTree  # The shapes and dtypes of one run's policy params.
     jax_modes: Mapping[str, Any]
     describe: Callable[[int, int], Mapping[str, Any]]  # (run, snapshot index) -> its description.
+    own_code: tuple[Any, Any]  # The user's own agent and network, or None for each.
 
 
 def rebuild(
@@ -55,4 +56,4 @@ def rebuild(
         built = rule.build(spec, config, env, network=network)
         template = jax.eval_shape(policy_params, jax.tree.map(np.float32, hypers))
     title = f"{name} on {description['env']}"
-    return PolicySpec(title, spec, built, template, modes, lambda *_: description)
+    return PolicySpec(title, spec, built, template, modes, lambda *_: description, (agent, network))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shoal.agents.experiment.common import compilation, console, parsing, pytrees
+from shoal.agents.experiment.common import compilation, console, parsing, pytrees, system
 from shoal.agents.experiment.config import planning, sweeps, user_code
 from shoal.agents.experiment.config.options import Effect
 from shoal.agents.experiment.config.run_options import RunOptions
@@ -14,7 +14,12 @@ from shoal.agents.experiment.results import policy_specs
 from shoal.agents.experiment.runners import evaluators, sources
 from shoal.agents.experiment.runners.evaluators import Snapshot
 from shoal.agents.experiment.storage import env_specs, writer
-from shoal.agents.experiment.storage.reader import Reader, describe_cuts, lowest_on_task
+from shoal.agents.experiment.storage.reader import (
+    Reader,
+    describe_cuts,
+    lowest_on_task,
+    mean_returns,
+)
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Agent, Env, EnvSpec, HostEnv, PyTree
@@ -31,17 +36,78 @@ def _shapes(spec: EnvSpec) -> dict[str, Any]:
     return shapes | {"choices": spaces.num_values(spec)}
 
 
+def fitted(env: Env | HostEnv, saved: Mapping[str, Any], subject: str) -> Env | HostEnv:
+    """Returns an env as a policy with a saved spec reads it, or raises `InputError`."""
+    env = env_specs.as_trained(env, saved)
+    trained, shapes = _shapes(env_specs.spec_from_json(saved)), _shapes(env.spec)
+    if env_specs.missed_mask(env, saved):  # Its policy can obey the mask all the same.
+        trained["action_mask"] = shapes["action_mask"]
+    if shapes != trained:
+        raise InputError(f"{subject} was trained on {trained}; this env has {shapes}.")
+    return env
+
+
+def shown_options(options: RunOptions) -> dict[str, Any]:
+    """Returns the options that say what an evaluation measured."""
+    names = RunOptions.names(Effect.SAMPLING, Effect.SCORING, evaluation=True)
+    return {n: getattr(options, n) for n in names if n != "eval_epsilon" or options.eval_epsilon}
+
+
+def best_steps(reader: Reader, runs: Sequence[int]) -> dict[int, int]:
+    """Returns the step of each run's best snapshot, on the episodes of training's evaluations.
+
+    Snapshots that eval.csv lacks are evaluated now. Of equal ones, the latest is best.
+    """
+    import pandas as pd
+
+    if reader.other_evaluations:
+        reader = Reader(reader.path, reader.agent, reader.env, reader.network)
+    finite = {
+        run: [s for s in reader.snapshot_steps(run) if not reader.diverged_by(run, s)]
+        for run in runs
+    }
+    means = reader.complete_means()
+    missing = {
+        run: [s for s in steps if (run, s) not in means]
+        for run, steps in finite.items()
+        if len(steps) > 1
+    }
+    if any(missing.values()):
+        episodes = Evaluation(reader, missing, {}, {}).run([*missing], system.use_devices())
+        means = pd.concat([x for x in (means, mean_returns(episodes)) if len(x)])
+    scores = means.dropna().to_dict()
+    return {
+        run: max(steps, key=lambda s: (scores.get((run, s), -np.inf), s))
+        for run, steps in finite.items()
+        if steps
+    }
+
+
 class Evaluation:
-    """One evaluation of a run directory's policies. The arguments are `Runs.evaluate`'s."""
+    """One evaluation of a run directory's policies.
+
+    The arguments are `Runs.evaluate`'s, but `step` may also map each run to a list of steps.
+    """
 
     def __init__(
         self, reader: Reader, step: Any, settings: Mapping[str, Any], options: Mapping[str, Any]
     ) -> None:
         self._reader, manifest = reader, reader.manifest
-        self._step = step if step in (None, "all") else parsing.count("step", step)
+        is_named = isinstance(step, Mapping) or step in (None, "all", "best")
+        self._step = step if is_named else parsing.count("step", step)
         # If evaluation was off in training, None stands for the default number of episodes.
         trained = manifest | {"eval_episodes": manifest["eval_episodes"] or None}
+        trained |= {"stop_return": None, "patience": None}
+        if step == "best":
+            trained["eval_seed"] = (manifest["eval_seed"] + 1) % 2**32
         self.options = RunOptions.from_manifest(trained, **options)
+        if step == "best" and self.options.eval_seed == manifest["eval_seed"]:
+            raise InputError(
+                "The best snapshot is chosen on the episodes of eval_seed = "
+                f"{manifest['eval_seed']}, so its score on them would be optimistic. Leave "
+                "eval_seed out, or give another."
+            )
+        self._best: dict[int, int] = {}
         code = {"agent": reader.agent, "env": reader.env, "network": reader.network}
         user_code.require(reader.path, manifest, code)
         self._factory = env_catalog.factory(manifest["env"] if reader.env is None else reader.env)
@@ -63,25 +129,23 @@ class Evaluation:
         """Returns the changes that make a run's returns measure something else than eval.csv's."""
         scoring = {name: getattr(self.options, name) for name in RunOptions.names(Effect.SCORING)}
         changed = {name: v for name, v in scoring.items() if v != self._reader.manifest[name]}
+        changed |= {"snapshot": "best"} if self._step == "best" else {}
         if self._is_same_env:
             return self._changes | changed
         return {"env": self._factory.name} | self._settings(run) | changed
 
     def _env(self, run: int) -> Env | HostEnv:
         """Makes a run's env. Raises `InputError` unless its policy fits that env."""
-        saved = self._reader.describe(run)["spec"]
         env = self._factory.make(**sweeps.env_settings(self._settings(run)))
-        env = env_specs.as_trained(env, saved)
-        trained, shapes = _shapes(env_specs.spec_from_json(saved)), _shapes(env.spec)
-        if env_specs.missed_mask(env, saved):  # Its policy can obey the mask all the same.
-            trained["action_mask"] = shapes["action_mask"]
-        if shapes != trained:
-            raise InputError(f"Run {run} was trained on {trained}; this env has {shapes}.")
-        return env
+        return fitted(env, self._reader.describe(run)["spec"], f"Run {run}")
 
     def _steps(self, run: int) -> list[int]:
         """Returns the steps of a run's snapshots that are to be evaluated."""
         reader, step = self._reader, self._step
+        if isinstance(step, Mapping):
+            return step[run]
+        if step == "best":
+            return [self._best[run]] if run in self._best else []
         saved = reader.snapshot_steps(run)
         if step == "all" or (not saved and reader.statuses[run] != "ok"):
             return [at for at in saved if not reader.diverged_by(run, at)]
@@ -92,6 +156,8 @@ class Evaluation:
     def batches(self, runs: Sequence[int]) -> Iterator[tuple[Agent, int, Iterator[Snapshot]]]:
         """Groups snapshots by program. Yields each group's agent, count and snapshots."""
         reader, batches = self._reader, dict[Any, list[Snapshot]]()
+        if self._step == "best" and not self._best:
+            self._best = best_steps(reader, runs)
         for run in sorted(set(runs)):
             env = self._env(run)
             batch = batches.setdefault((reader.group(run), planning.env_key(env)), [])
@@ -111,8 +177,14 @@ class Evaluation:
 
     def _diverged_steps(self, run: int, evaluated: set[int]) -> list[int]:
         """Returns the steps at which a run would have been evaluated, had it not diverged."""
+        if isinstance(self._step, Mapping) or run in self._best:
+            return []
         end = self._reader.manifest["groups"][self._reader.group(run)]["steps"]
-        steps = {end, *evaluated} if self._step == "all" else {self._step or end}
+        steps = (
+            {end, *evaluated}
+            if self._step == "all"
+            else {end if self._step in (None, "best") else self._step}
+        )
         return [step for step in steps if step <= end and self._reader.diverged_by(run, step)]
 
     def run(self, runs: Sequence[int], devices: Sequence[Any]) -> "pd.DataFrame":
@@ -150,10 +222,13 @@ class Evaluation:
             table["rows"] = len(table)
         return table.sort_values(["run", "step", "episode"], ignore_index=True)
 
+    def played(self, runs: Sequence[int]) -> Iterator[tuple[Agent, Snapshot]]:
+        """Yields each snapshot that `run` evaluates, with its agent."""
+        return ((agent, one) for agent, _, snapshots in self.batches(runs) for one in snapshots)
+
     def format(self, runs: Sequence[int], episodes: "pd.DataFrame") -> str:
         """Tabulates each run's mean return, with its standard error over episodes."""
-        used = {name: getattr(self.options, name) for name in RunOptions.names(evaluation=True)}
-        used |= self._changes
+        used = shown_options(self.options) | self._changes
         about = self._reader.table.loc[runs, ["run", "seed", *self._reader.manifest["varying"]]]
         about = about.rename(columns={name: f"trained {name}" for name in used})
         groups = episodes.groupby(["run", "step"])
@@ -161,6 +236,11 @@ class Evaluation:
         means["return"] = groups["return"].agg(lambda returns: returns.mean(skipna=False))
         means["std error"], means["length"] = groups["return"].sem(), groups["length"].mean()
         notes = []
+        if self._step == "best":
+            seed = self._reader.manifest["eval_seed"]
+            notes.append(
+                f"Each run's best snapshot was chosen on other episodes, those of eval_seed={seed}."
+            )
         if "diverged" in episodes:
             means["diverged"] = groups["diverged"].max().map({0: "no", 1: "yes"})
             means.loc[means["diverged"] == "yes", ["std error", "length"]] = np.nan

@@ -10,7 +10,9 @@ import numpy as np
 from shoal.agents.experiment.common import files, jax_modes, outputs, system
 from shoal.agents.experiment.config.options import accepts, given_options
 from shoal.agents.experiment.config.run_options import RunOptions
-from shoal.agents.experiment.results import policies, ranking, reevaluation, video
+from shoal.agents.experiment.results import policies, ranking, reevaluation
+from shoal.agents.experiment.results.episodes import trajectories as recording
+from shoal.agents.experiment.results.episodes import video
 from shoal.agents.experiment.results.policies import Policy
 from shoal.agents.experiment.storage.reader import Reader
 from shoal.blocks.errors import InputError
@@ -18,7 +20,9 @@ from shoal.blocks.errors import InputError
 if TYPE_CHECKING:
     import pandas as pd
 
-_EVALUATION = {name: RunOptions.describe()[name] for name in RunOptions.names(evaluation=True)}
+EVALUATION_OPTIONS = {
+    name: RunOptions.describe()[name] for name in RunOptions.names(evaluation=True)
+}
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -54,6 +58,11 @@ class Runs:
         return self._rows(self._reader.training)
 
     @property
+    def times(self) -> "pd.DataFrame":
+        """These runs' rows of time.csv: the wall time and the speed at each row of train.csv."""
+        return self._rows(self._reader.times)
+
+    @property
     def evaluations(self) -> "pd.DataFrame":
         """These runs' rows of eval.csv: one for each evaluation episode."""
         return self._rows(self._reader.evaluations)
@@ -83,6 +92,48 @@ class Runs:
         steps = {tuple(self._reader.snapshot_steps(run)) for run in self._numbers}
         return sorted(set.intersection(*map(set, steps)))
 
+    def so_far(self, latest: bool = True) -> "Runs":
+        """Treats each unfinished run as if it had ended at its latest snapshot.
+
+        That snapshot is evaluated now, unless eval.csv has it or evaluation was off. No file is
+        changed. The result can be ranked and reported, and its `table` has each run's `steps`.
+
+        Args:
+          latest: if False, a run that eval.csv has after step 0 ends at its last evaluation there.
+
+        Returns:
+          The same runs. Only those that have no snapshot are still unfinished.
+        """
+        reader, ends = self._reader, {}
+        running = [run for run in self._numbers if reader.statuses[run] == "running"]
+        if not running or reader.other_evaluations:
+            return self
+        evaluated = set(reader.complete_means().index)
+        for run in running:
+            steps = [step for step in reader.snapshot_steps(run) if step]
+            known = [] if latest else [step for step in steps if (run, step) in evaluated]
+            if stop := reader.stopped_at(run):
+                ends[run] = stop
+            elif steps:
+                ends[run] = (known or steps)[-1]
+        missing = {run: [step] for run, step in ends.items() if (run, step) not in evaluated}
+        more = None
+        if missing and self.manifest["eval_episodes"]:
+            with jax_modes.using(self.manifest["jax_modes"], all_threads=True):
+                devices = system.use_devices()
+                more = reevaluation.Evaluation(reader, missing, {}, {}).run([*missing], devices)
+        return Runs(reader.ended_at(ends, more), self._numbers, self._specs)
+
+    def best_steps(self) -> dict[int, int]:
+        """Finds the snapshots that `step="best"` stands for.
+
+        Returns:
+          For each run that has a snapshot, by its number, the step with the highest mean return on
+          the episodes of eval.csv. Snapshots that it lacks are evaluated on those now.
+        """
+        with jax_modes.using(self.manifest["jax_modes"], all_threads=True):
+            return reevaluation.best_steps(self._reader, self._numbers)
+
     def by_task(self) -> dict[str, "Runs"]:
         """Splits these runs by task.
 
@@ -99,7 +150,12 @@ class Runs:
           The run with the highest `measure`. Having been chosen by it, its score is optimistic.
         """
         if not np.isfinite(scores := self._scores()).any():
-            raise InputError(f"No run here finished with a finite {self.measure}, so none is best.")
+            hint = " To rank them as they stand, use runs.so_far()." * (
+                "running" in {*self.table["status"]}
+            )
+            raise InputError(
+                f"No run here finished with a finite {self.measure}, so none is best.{hint}"
+            )
         if len(tasks := [*self.by_task()]) > 1:
             raise InputError(
                 f"These runs are of {len(tasks)} different tasks, such as {tasks[0]} and "
@@ -117,19 +173,21 @@ class Runs:
         self.best()
         return self[self.table["configuration"] == self.ranking["configuration"][0]]
 
-    def policy(self, step: int | None = None) -> Policy:
+    def policy(self, step: int | str | None = None) -> Policy:
         """Loads these runs' policies.
 
         Args:
-          step: the step of a snapshot. By default, the last.
+          step: the step of a snapshot, or "best". By default, the last.
 
         Returns:
           A batch of policies, in the order of these runs.
         """
+        steps: dict[int, Any] = dict.fromkeys(self._numbers, None if step == "best" else step)
+        steps |= self.best_steps() if step == "best" else {}
         with jax_modes.using(self.manifest["jax_modes"]):
-            return policies.restore(self._reader, self._specs, self._numbers, step)
+            return policies.restore(self._reader, self._specs, self._numbers, steps)
 
-    @accepts(_EVALUATION, defaults=False)
+    @accepts(EVALUATION_OPTIONS, defaults=False)
     def evaluate(
         self,
         *,
@@ -137,6 +195,7 @@ class Runs:
         settings: Mapping[str, Any] | None = None,
         devices: int | str | None = None,
         out: files.PathLike | None = None,
+        trajectories: files.PathLike | None = None,
         verbose: bool = False,
         **options: Any,
     ) -> "pd.DataFrame":
@@ -146,10 +205,12 @@ class Runs:
         the lowest mean return seen on its task, so that it counts in any mean that you take.
 
         Args:
-          step: the step of a snapshot, or "all". By default, the last.
+          step: the step of a snapshot, "all", or "best": see `best_steps`. By default, the last.
+            The best is scored on fresh episodes, by default those of the next `eval_seed`.
           settings: `env.NAME` values to use in place of those of training.
           devices: how many devices to use. By default, all.
           out: a new CSV file to write the table to.
+          trajectories: a new .npz file to write every step of the episodes to.
           verbose: whether to print each run's mean return.
           **options: `train`'s options for evaluation. They default to what training used.
 
@@ -160,15 +221,22 @@ class Runs:
           or of another number of episodes has its length in the column `rows`.
         """
         options, target = given_options(self.evaluate, options), out and outputs.check_new(out)
+        steps = trajectories and recording.check_path(trajectories)
         # An env's suite may start JAX, so the devices come first.
-        used = system.use_devices(devices)
+        used, contents = system.use_devices(devices), {}
         with jax_modes.using(self.manifest["jax_modes"], all_threads=True):
             evaluation = reevaluation.Evaluation(self._reader, step, settings or {}, options)
             episodes = evaluation.run(self._numbers, used)
+            if steps:
+                contents[steps] = recording.record(
+                    evaluation.played(self._numbers), evaluation.options
+                )
         if verbose:
             print(evaluation.format(self._numbers, episodes))
-        if target:
-            outputs.create(target, files.table_as_csv(episodes))
+        for path, data in (
+            contents | ({target: files.table_as_csv(episodes)} if target else {})
+        ).items():
+            outputs.create(path, data)
         return episodes
 
     def __len__(self) -> int:
@@ -207,7 +275,7 @@ class Runs:
             for run in table[table["status"] == "ok"].itertuples():
                 if run.run not in steps:
                     table.loc[run.Index, "status"] = "running"
-                elif run.steps not in steps[run.run]:
+                elif run.steps not in steps[run.run] and "snapshot" not in self.evaluations:
                     raise InputError(
                         f"{name} in {self.path} has run {run.run} only before its last step, "
                         f"{run.steps:,}, and runs are compared by their final scores. Run "
@@ -219,6 +287,28 @@ class Runs:
 def lowest_returns(runs: Runs) -> "pd.Series":
     """Returns what each run counts as if it diverges, by its number."""
     return runs._reader.lowest_returns
+
+
+def as_they_stand(runs: Runs) -> Runs:
+    """As `so_far` for a report, only for the configurations of which no run has finished.
+
+    Seeds with different budgets are not pooled, so the others' unfinished runs stay unfinished.
+    """
+    table = runs.table
+    has_finished = (table["status"] == "ok").groupby(table["configuration"]).transform("any")
+    if has_finished.all():
+        return runs
+    return Runs(runs[~has_finished].so_far(latest=False)._reader, runs._numbers, runs._specs)
+
+
+def unfinished_steps(runs: Runs) -> dict[int, int]:
+    """Returns the step of each of these runs that `so_far` took as its end, by its number."""
+    reader = runs._reader
+    return {
+        r: s
+        for r, s in reader.unfinished.items()
+        if r in runs._numbers and not reader.stopped_at(r)
+    }
 
 
 def final_scores(runs: Runs) -> "pd.Series":
@@ -234,7 +324,8 @@ class Run:
     Attributes:
       number: its number in the run directory's files.
       seed: its seed.
-      status: "ok", "diverged", or "running" if it has not finished.
+      status: "ok", "diverged", or "running" if it has not finished. One that `stop_return` or
+        `patience` ended early is "ok".
       steps: how many env steps it has taken.
       eval_return: the mean return of its final evaluation, or NaN.
       settings: all of its settings, by name.
@@ -253,11 +344,11 @@ class Run:
         """The steps at which its policy was saved."""
         return self._runs.snapshots
 
-    def policy(self, step: int | None = None) -> Policy:
+    def policy(self, step: int | str | None = None) -> Policy:
         """Loads this run's policy.
 
         Args:
-          step: the step of a snapshot. By default, the last.
+          step: the step of a snapshot, or "best". By default, the last.
 
         Returns:
           A single policy.
@@ -275,28 +366,30 @@ class Run:
         """
         return self._runs.evaluate(**options)
 
-    @accepts(_EVALUATION, defaults=False)
+    @accepts(EVALUATION_OPTIONS, defaults=False)
     def save_video(
         self,
         path: files.PathLike,
         *,
-        step: int | None = None,
+        step: int | str | None = None,
         settings: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        """Renders the first episode of `evaluate`, up to 500 steps of it.
+        """Renders the first episode of `evaluate`, up to 500 steps in a GIF and else 3,000.
 
         Args:
-          path: a GIF file that does not exist yet.
-          step: the step of a snapshot. By default, the last.
+          path: a new file: .gif, .mp4, which needs the video extra, or for Brax's viewer .html.
+          step: the step of a snapshot, or "best". By default, the last.
           settings: `env.NAME` values to use in place of those of training.
           **options: `train`'s options for evaluation. They default to what training used.
         """
         options, target = given_options(self.save_video, options), video.check_path(path)
         with jax_modes.using(self._runs.manifest["jax_modes"], all_threads=True):
             evaluation = reevaluation.Evaluation(self._runs._reader, step, settings or {}, options)
-            for agent, _, snapshots in evaluation.batches([self.number]):
-                return outputs.create(target, video.gif(agent, next(snapshots), evaluation.options))
+            for agent, snapshot in evaluation.played([self.number]):
+                return outputs.create(
+                    target, video.render(agent, snapshot, evaluation.options, target)
+                )
         raise InputError(f"Run {self.number} diverged, or saved no policy: there is no video.")
 
 

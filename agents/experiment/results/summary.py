@@ -2,7 +2,7 @@
 
 from shoal.agents.experiment.common import parsing
 from shoal.agents.experiment.common.console import counted, format_table
-from shoal.agents.experiment.results.runs import Runs
+from shoal.agents.experiment.results.runs import Runs, unfinished_steps
 from shoal.agents.experiment.storage import reader, writer
 
 _MAX_ROWS = 20
@@ -10,12 +10,15 @@ _MAX_ROWS = 20
 
 def format_results(runs: Runs) -> str:
     """Ranks the configurations, and says what went wrong, how long it took and where it is."""
+    unfinished = (runs.table["status"] == "running").sum()
+    trained, runs = runs.table["steps"].sum(), runs.so_far()
     ranked, table, manifest = runs.ranking, runs.table, runs.manifest
     varying, statistics = manifest["varying"], ["iqm", "mean", "std", "min", "max"]
     shown = ranked.nsmallest(_MAX_ROWS, "rank").sort_index()
+    texts = {name: parsing.shortened(map(parsing.text, ranked[name])) for name in varying}
     rows = [
         [row["rank"] if row["seeds"] else "-"]
-        + [parsing.text(row[name]) for name in varying]
+        + [texts[name][parsing.text(row[name])] for name in varying]
         + [row[name] if row["seeds"] else "-" for name in statistics]
         + [f"{row['seeds']} of {manifest['seeds']}"]
         for row in shown.to_dict("records")
@@ -29,6 +32,26 @@ def format_results(runs: Runs) -> str:
         lines.append(f"and {len(ranked) - _MAX_ROWS:,} more in {writer.RUNS}.")
     lines.append("")
 
+    if ends := sorted({*unfinished_steps(runs).values()}):
+        steps = " to ".join(f"{step:,}" for step in dict.fromkeys((ends[0], ends[-1])))
+        lines.append(
+            f"{unfinished:,} of {counted(len(table), 'run')} did not finish. Those that had begun "
+            f"are scored at step {steps} of {manifest['steps']:,}."
+        )
+    budgets = table["configuration"].map(
+        lambda n: manifest["groups"][manifest["configurations"][n]["group"]]["steps"]
+    )
+    early = table[
+        (table["status"] == "ok")
+        & (table["steps"] < budgets)
+        & ~table["run"].isin(unfinished_steps(runs))
+    ]
+    if len(early):
+        lines.append(
+            f"{len(early):,} of {counted(len(table), 'run')} stopped early, after a median of "
+            f"{early['steps'].median():,.0f} steps. The episodes that stopped a run bias its "
+            "score, so evaluate again with another eval_seed."
+        )
     if len(tasks := runs.by_task()) > 1:
         lines.append(f"The env's settings make {len(tasks):,} tasks, and each is ranked alone.")
     diverged = table[table["status"] == "diverged"]
@@ -53,7 +76,7 @@ def format_results(runs: Runs) -> str:
     in_all = ", before and after resuming" if manifest["earlier"] else ""
     lines += [
         f"Compiled in {timing['compile_seconds']:.1f} s, trained in {seconds:.1f} s "
-        f"({table['steps'].sum() / seconds:,.0f} steps/s) and evaluated in "
+        f"({trained / max(seconds, 1e-9):,.0f} steps/s) and evaluated in "
         f"{timing['eval_seconds']:.1f} s{in_all}.",
         f"The runs are in {runs.path}, and their learning curves in {writer.CURVES} there.",
     ]

@@ -1,11 +1,13 @@
 """Runs on the devices: rollouts from an env in JAX, and states going to and from the host."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from shoal.agents.experiment.common import pytrees
@@ -39,6 +41,27 @@ def _unbatch(batch: PyTree, placement: Placement, count: int, replicas: bool) ->
     return (jax.tree.map(lambda *copies: np.stack(copies), *run) for run in runs)
 
 
+@functools.partial(jax.jit, donate_argnums=0)
+def _with_rows(block: jax.Array, rows: jax.Array, start: tuple[int, ...]) -> jax.Array:
+    rows = jnp.expand_dims(rows, range(block.ndim - rows.ndim))
+    return jax.lax.dynamic_update_slice(block, rows, start + (0,) * (block.ndim - len(start)))
+
+
+def put(arrays: Sequence[Any], device: Any, leading: tuple[int, ...]) -> jax.Array:
+    """Stacks arrays of a checkpoint on a device, [*leading, ...]. Large ones go in pieces."""
+    first, size = arrays[0], pytrees.num_bytes(arrays[0])
+    if size <= pytrees.PIECE_BYTES:
+        block = np.stack(arrays).reshape(leading + first.shape)
+        return jax.device_put(block, device, may_alias=False).block_until_ready()
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    whole = jax.jit(lambda: jnp.zeros(leading + first.shape, first.dtype), out_shardings=sharding)()
+    rows = max(pytrees.PIECE_BYTES * first.shape[0] // size, 1)
+    for place, array in zip(np.ndindex(leading), arrays, strict=True):
+        for row in range(0, first.shape[0], rows):
+            whole = _with_rows(whole, array[row : row + rows], (*place, row)).block_until_ready()
+    return whole
+
+
 def _to_devices(runs: list[Arrays], placement: Placement, name: str, like: Any) -> jax.Array:
     """Builds one leaf of a batch. It is taken out of `runs`, which frees the host's copy."""
     per_device, arrays = placement.per_device, [run.pop(name) for run in runs]
@@ -49,8 +72,7 @@ def _to_devices(runs: list[Arrays], placement: Placement, name: str, like: Any) 
             share = [replicas[i] for replicas in arrays]
         else:
             share, arrays = arrays[:per_device], arrays[per_device:]
-        block = np.stack(share) if per_device > 1 else np.asarray(share[0])[None]
-        shards.append(jax.device_put(block[None], device, may_alias=False).block_until_ready())
+        shards.append(put(share, device, (1, per_device)))
     shape = (like.shape[0], *shards[0].shape[1:])
     leaf = jax.make_array_from_single_device_arrays(shape, like.sharding, shards)
     return jax.random.wrap_key_data(leaf, dtype=like.dtype) if trees.is_key(like) else leaf
@@ -114,10 +136,15 @@ class DeviceSource:
     wave = DeviceWave
 
     def __init__(self, plan: Plan, group: Group) -> None:
-        if plan.options.loop == "pipelined" or plan.scaling.actors:
-            name = "loop=pipelined" if plan.options.loop == "pipelined" else "actor_devices"
-            env = plan.names["env"]
-            raise InputError(f"{name} is for a simulator on the host, and {env} is in JAX.")
+        options, env = plan.options, plan.names["env"]
+        for name, is_used in {
+            "loop=pipelined": options.loop == "pipelined",
+            "actor_devices": plan.scaling.actors,
+            "replay=host": options.replay == "host",
+            "env_workers": options.env_workers,
+        }.items():
+            if is_used:
+                raise InputError(f"{name} is for a simulator on the host, and {env} is in JAX.")
         assert isinstance(group.env, Env)
         self._loop = loops.on_device(group.agent, group.env, group.config, plan.scaling.axis_name)
         self.init = self._loop.init
@@ -128,6 +155,9 @@ class DeviceSource:
 
     def compile_extras(self, program: Program, placement: Placement, states: PyTree) -> None:
         return None
+
+    def host_state(self, program: Program) -> dict[str, Any]:
+        return {}
 
     def rollout_bytes(self, program: Program) -> int:
         return 0

@@ -12,7 +12,7 @@ from shoal.agents.experiment.common import compilation, pytrees
 from shoal.agents.experiment.config.run_options import RunOptions
 from shoal.blocks import evaluation, parallel, trees
 from shoal.blocks.evaluation import Episodes
-from shoal.blocks.types import Actor, Agent, Env, HostEnv, PyTree
+from shoal.blocks.types import Actor, Agent, Env, EnvSpec, HostEnv, PyTree
 
 # One call of the program takes at most this much: weights, episodes of a policy, episodes in all.
 _BATCH_BYTES, _EPISODES_PER_POLICY, _BATCH_EPISODES = 32 * 2**20, 1024, 2**16
@@ -51,9 +51,10 @@ def mean(values: Any) -> float:
     return float(np.mean(values, dtype=np.float64))
 
 
-def choose_actor(agent: Agent, options: RunOptions) -> Actor:
-    """Returns the actor that `eval_actions` names."""
-    return agent.eval_actor if options.eval_actions == "greedy" else agent.actor
+def choose_actor(agent: Agent, spec: EnvSpec, options: RunOptions) -> Actor:
+    """Returns the actor that `eval_actions` names, with `eval_epsilon` of random actions."""
+    actor = agent.eval_actor if options.eval_actions == "greedy" else agent.actor
+    return evaluation.with_epsilon(actor, spec, options.eval_epsilon)
 
 
 def max_steps(
@@ -75,7 +76,11 @@ class DeviceEvaluator:
         devices: Sequence[Any],
         say: Callable[[str], None] | None = None,
     ) -> None:
-        self._options, actor, env = options, choose_actor(agent, options), example.env
+        self._options, actor, env = (
+            options,
+            choose_actor(agent, example.env.spec, options),
+            example.env,
+        )
         assert isinstance(env, Env)
         self._episodes = size = pytrees.even_size(options.eval_episodes, _EPISODES_PER_POLICY)
         weights = max(pytrees.num_bytes(example.params), 1)

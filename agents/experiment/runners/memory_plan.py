@@ -17,6 +17,7 @@ from shoal.agents.experiment.config.planning import Plan
 from shoal.agents.experiment.config.scaling import Scaling
 from shoal.agents.experiment.runners import sources
 from shoal.agents.experiment.runners.programs import Program
+from shoal.agents.experiment.storage.checkpoints import segments
 from shoal.blocks import platforms
 from shoal.blocks.errors import InputError
 from shoal.blocks.parallel import Placement
@@ -30,6 +31,8 @@ _COPIES_WHILE_SAVING = 4
 # On a CPU, runs that share a device's batch are copied out of it and back for each chunk. So only
 # small ones do, for which a call of their own would cost more.
 _SHARED_BATCH_BYTES = 2 * 2**20
+# In a simulator that copy is for each iteration. Runs that are this large take turns instead.
+_ALONE_BYTES = 256 * 2**20
 _MOST_PADDING = 1.02
 
 
@@ -38,6 +41,7 @@ class Footprint(NamedTuple):
 
     state: int
     work: int
+    host: int = 0  # Any part of its state that stays on the host.
 
 
 class Layout(NamedTuple):
@@ -59,11 +63,16 @@ def _round_up(number: int, multiple: int) -> int:
     return math.ceil(number / multiple) * multiple
 
 
+def _on_host(footprint: Footprint, runs: int, scaling: Scaling) -> int:
+    return footprint.host * runs * (len(scaling.learners) if scaling.replicas else 1)
+
+
 def _peak(footprint: Footprint, runs: int, scaling: Scaling) -> int:
     placement = scaling.place(runs)
     used = len(placement.local_devices)
     held = used * placement.per_device * footprint.state
-    # Saving takes the host's memory, which an accelerator's limit does not cover.
+    # The host's memory, which saving takes too, is not in an accelerator's limit.
+    held += 0 if platforms.is_accelerator() else _on_host(footprint, runs, scaling)
     saving = 0 if platforms.is_accelerator() else min(held, pytrees.PIECE_BYTES)
     return held + used * placement.width * footprint.work + _COPIES_WHILE_SAVING * saving
 
@@ -71,10 +80,15 @@ def _peak(footprint: Footprint, runs: int, scaling: Scaling) -> int:
 def _wave_size(program: Program, footprint: Footprint, allowed: int, runs: int) -> int:
     """Returns the size of the fewest even waves that fit, in one process. It is at least 1."""
     scaling = program.plan.scaling
-    # Room is left for resuming, which holds one of a run's arrays twice for a moment.
-    room = allowed - max(map(pytrees.num_bytes, jax.tree.leaves(program.state)))
+    # Room is left for resuming, which holds a piece of one of a run's arrays twice for a moment.
+    largest = max(map(pytrees.num_bytes, jax.tree.leaves(program.state)))
+    room = allowed - min(largest, segments.MIN_BYTES)
     most = bisect.bisect(range(2, runs + 1), room, key=lambda n: _peak(footprint, n, scaling)) + 1
     side_by_side = 1 if scaling.replicas else len(scaling.learners)
+    if platforms.is_accelerator() and footprint.host:
+        most = min(most, max(system.free_memory(()) // _on_host(footprint, 1, scaling), 1))
+    elif not platforms.is_accelerator() and program.source.one_batch and largest > _ALONE_BYTES:
+        most = min(most, side_by_side)
     return min(_round_up(pytrees.even_size(runs, most), side_by_side), most)
 
 
@@ -94,7 +108,8 @@ def _guess(program: Program, allowed: float) -> Footprint:
     if state > allowed:
         return Footprint(state, 0)
     state += pytrees.num_bytes(program.metrics) + program.source.rollout_bytes(program)
-    return Footprint(state, _ARRAYS_AT_ONCE * program.largest_array)
+    host = pytrees.num_bytes(program.source.host_state(program))
+    return Footprint(state, _ARRAYS_AT_ONCE * program.largest_array, host)
 
 
 def _footprint(program: Program, allowed: int, runs: int) -> Footprint:
@@ -134,12 +149,14 @@ def _savings(program: Program, allowed: float) -> dict[str, float]:
 def _too_large(program: Program, footprint: Footprint, allowed: int) -> InputError:
     plan, config = program.plan, program.group.config
     # With nothing allowed, only the state is measured, which is quick.
-    savings = _savings(program, 0 if footprint.state > footprint.work else math.inf)
+    savings = _savings(program, 0 if footprint.state > max(footprint[1:]) else math.inf)
     enough = max(max(savings.values(), default=0) / 2, 0.05)
     names = [name for name, saved in savings.items() if saved > enough]
     names = [n for n in names if n in (*plan.choices.fixed, *plan.choices.varying)] or names
     values = (f"{name} (now {parsing.text(getattr(config, name))})" for name in names)
     remedy = f"Lower {' or '.join(values)}" if names else "Use a smaller network or env"
+    if platforms.is_accelerator() and program.group.agent.prefetcher and not footprint.host:
+        remedy += "" if program.source.saves_envs else ", or use replay=host"
     source = "memory_limit is" if plan.options.memory_limit else "the memory that is free allows"
     return InputError(
         f"One run needs about {console.format_size(_peak(footprint, 1, plan.scaling))}, and "
@@ -157,6 +174,15 @@ def lay_out(program: Program, allowed: int, at_least: int = 1) -> Layout:
     footprint = _footprint(program, allowed, runs)
     if _peak(footprint, 1, scaling) > allowed:
         raise _too_large(program, footprint, allowed)
+    if (
+        (host := _on_host(footprint, 1, scaling))
+        and platforms.is_accelerator()
+        and host > (free := system.free_memory(()))
+    ):
+        raise InputError(
+            f"One run's replay needs {console.format_size(host)} of the host's memory, and "
+            f"{console.format_size(free)} can be used. Lower replay_capacity."
+        )
     wave = _wave_size(program, footprint, allowed, runs)
     batch = wave if program.source.one_batch else _batch_size(footprint, scaling.place(wave))
     peak = _peak(footprint, wave, scaling)

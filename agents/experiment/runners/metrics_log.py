@@ -49,6 +49,7 @@ class MetricsLog:
       runs: their numbers in the rows.
       iteration: how many iterations they have done.
       diverged_at: for each, the number of iterations that left it non-finite, or 0.
+      stopped_at: for each, the step at which it ended early, or 0. Nothing later counts.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class MetricsLog:
         self._sums = {name: np.stack([x] * len(runs)) for name, x in initial_sums(metrics).items()}
         # These are the arrays of `_sums`, and are only changed in place.
         self.diverged_at, self._latest, self._pending, self._tail, starts = self._sums.values()
+        self.stopped_at = np.zeros(len(runs), np.int64)
         starts[:] = self._tail_starts = budget.iterations * 9 // 10
 
     def restore(self, iteration: int, states: Iterable[Arrays]) -> Iterator[Arrays]:
@@ -79,27 +81,38 @@ class MetricsLog:
         for position, state in enumerate(states()):
             yield state | {name: x[position, ...] for name, x in self._sums.items()}
 
-    def finite_at(self, step: int) -> list[int]:
-        """Returns the positions of the runs that had not diverged by a step."""
+    def active_at(self, step: int, with_failure: bool = False) -> list[int]:
+        """Returns the positions of the runs that had not diverged by a step, or stopped before it.
+
+        `with_failure` keeps those that diverged at that very step.
+        """
         diverged = self.diverged_at * self._budget.steps_per_iteration
-        return np.flatnonzero((diverged == 0) | (diverged > step)).tolist()
+        is_finite = (diverged == 0) | (diverged + with_failure > step)
+        return np.flatnonzero(
+            is_finite & ((self.stopped_at == 0) | (self.stopped_at >= step))
+        ).tolist()
+
+    @property
+    def has_ended(self) -> np.ndarray:
+        """Whether each run has diverged or stopped."""
+        return (self.diverged_at > 0) | (self.stopped_at > 0)
 
     @property
     def mean_latest_return(self) -> float:
-        returns = self._latest[(self.diverged_at == 0) & ~np.isnan(self._latest)]
+        returns = self._latest[~self.has_ended & ~np.isnan(self._latest)]
         return float(returns.mean()) if returns.size else np.nan
 
     @property
     def final_returns(self) -> np.ndarray:
         """Each run's mean return over the episodes that ended in the last tenth of the budget."""
         with np.errstate(invalid="ignore"):
-            return self._tail[:, 1] / self._tail[:, 0]
+            return np.where(self.stopped_at, np.nan, self._tail[:, 1] / self._tail[:, 0])
 
     def add(self, metrics: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:
         """Takes the next iterations' metrics, each [run, iteration]. Returns the rows now due."""
         names = [*_EPISODE_METRICS, *columns(metrics)]
         failed = ~metrics["finite"]
-        fresh = failed.any(axis=1) & (self.diverged_at == 0)
+        fresh = failed.any(axis=1) & ~self.has_ended
         self.diverged_at[fresh] = self.iteration + failed.argmax(axis=1)[fresh] + 1
 
         with np.errstate(invalid="ignore", divide="ignore"):
@@ -130,7 +143,7 @@ class MetricsLog:
             rows += [
                 {"run": self.runs[i], "step": step, "episodes": int(sums[i, 0])}
                 | dict(zip(names[1:], means[i].tolist(), strict=True))
-                for i in self.finite_at(step - 1)
+                for i in self.active_at(step, with_failure=True)
             ]
             self._pending[:] = 0
         return rows

@@ -87,6 +87,9 @@ class Source(Protocol):
     def compile_extras(self, program: "Program", placement: Placement, states: PyTree) -> Any:
         """Compiles what else its waves need, given the shapes of a batch's states."""
 
+    def host_state(self, program: "Program") -> dict[str, Any]:
+        """Returns the shapes, by name, of any part of a run's state that stays on the host."""
+
     def rollout_bytes(self, program: "Program") -> int:
         """Returns the memory that one run's rollouts take outside the step."""
 
@@ -162,11 +165,12 @@ class Program:
 
     @functools.cached_property
     def stored_state(self) -> dict[str, Any]:
-        """`state` by name, with keys as integers, and a first axis over any replicas."""
-        state = jax.eval_shape(pytrees.without_keys, self.state)
+        """A run's state by name, with keys as integers, and a first axis over any replicas."""
+        state = pytrees.by_name(jax.eval_shape(pytrees.without_keys, self.state))
+        state |= self.source.host_state(self)
         if count := len(self.plan.scaling.replicas):
             state = jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape), x.dtype), state)
-        return pytrees.by_name(state)
+        return state
 
     @functools.cached_property
     def metrics(self) -> dict[str, Any]:

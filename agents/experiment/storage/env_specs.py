@@ -66,6 +66,7 @@ def spec_to_json(spec: EnvSpec) -> dict[str, Any]:
         "image_layouts": [] if spec.image_layouts == () else list(spaces.image_layouts(spec)),
         "native_observation": _describe({n: x for n, x in native.items() if x is not None} or None),
         "native_action": _describe(spec.native_action),
+        "frame_stack": spec.frame_stack,
     }
     return {
         "features": _describe(spec.observation.features),
@@ -86,6 +87,7 @@ def spec_from_json(data: Mapping[str, Any]) -> EnvSpec:
         image_layouts=tuple(data.get("image_layouts", ())),
         native_observation=native and Observation(**native),
         native_action=_rebuild(data.get("native_action")),
+        frame_stack=data.get("frame_stack", 0),
     )
 
 
@@ -132,8 +134,10 @@ def missed_mask(env: Env | HostEnv, saved: Mapping[str, Any]) -> bool:
 
 
 def to_resume(env: Env | HostEnv, saved: Mapping[str, Any]) -> Env | HostEnv:
-    """As `as_trained`, and without a mask that the checkpoints have no place for."""
+    """As `as_trained`, and without a mask or shared frames that the checkpoints lack."""
     env = as_trained(env, saved)
+    if "frame_stack" not in saved:
+        env = env._replace(spec=env.spec._replace(frame_stack=0))
     if not missed_mask(env, saved):
         return env
     assert isinstance(env, HostEnv)

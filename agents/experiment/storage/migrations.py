@@ -6,16 +6,23 @@ Reading only changes the copy in memory. An experiment that is resumed is writte
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from shoal.agents.experiment.config.options import UNSET
 from shoal.agents.experiment.config.run_options import RunOptions
 from shoal.agents.experiment.storage import schema
 
 _FLOAT32, _SUPPORT = {"precision": "float32"}, {"min_value": -100.0, "max_value": 100.0}
+_ADAM = {"optimizer_name": "adam", "optimizer_epsilon": 1e-5}
 # By agent: version 1's value of each setting that is new, or has another default, in version 2.
 _VERSION_1_DEFAULTS: dict[str, dict[str, Any]] = {
-    **dict.fromkeys(("ppo", "a2c", "impala", "pqn", "r2d2", "alphazero"), _FLOAT32),
+    **dict.fromkeys(("ppo", "a2c", "impala", "pqn", "alphazero"), _FLOAT32),
     **dict.fromkeys(("sac", "td3", "ddpg"), _FLOAT32),
-    **dict.fromkeys(("dqn", "c51", "qrdqn", "iqn", "rainbow"), _FLOAT32 | _SUPPORT),
+    **dict.fromkeys(
+        ("dqn", "c51", "qrdqn", "iqn", "rainbow"),
+        _FLOAT32 | _SUPPORT | _ADAM | {"noise_scale": 0.5},
+    ),
+    "r2d2": _FLOAT32 | _ADAM,
 }
 
 
@@ -25,7 +32,8 @@ def _former_options() -> dict[str, Any]:
 
 def former_search_options() -> dict[str, Any]:
     """Returns the options that a stored search may lack, with the values that it then had."""
-    return _former_options() | {"split": "runs", "loop": "synchronous", "replicas": 1}
+    scaling = {"split": "runs", "loop": "synchronous", "replicas": 1}
+    return _former_options() | scaling | {"pruner": "none", "pruner_checks": 0, "extended_from": []}
 
 
 def add_options(saved: dict[str, Any]) -> dict[str, Any]:
@@ -74,6 +82,15 @@ def policy(saved: dict[str, Any]) -> dict[str, Any]:
         return saved
     settings = saved["settings"] | _missing_settings(saved["agent"], saved["settings"])
     return saved | _new_keys() | {"settings": settings}
+
+
+def policy_arrays(
+    saved: dict[str, Any], like: Mapping[str, Any], leading: tuple[int, ...]
+) -> dict[str, Any]:
+    """Version 1 did not save the scale of a policy's values. Acting needs none; values are NaN."""
+    if "value_scale" in like and "value_scale" not in saved:
+        return saved | {"value_scale": np.full(leading, np.nan, like["value_scale"].dtype)}
+    return saved
 
 
 def search(saved: dict[str, Any]) -> dict[str, Any]:

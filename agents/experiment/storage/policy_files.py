@@ -22,23 +22,29 @@ from shoal.blocks.types import PyTree
 FOLDER = "policies"
 
 _METADATA_KEY = "shoal"
-_NAME = re.compile(r"step-([0-9]+)\.rows-([0-9]+)-([0-9]+)\.safetensors")
+_NAME = re.compile(r"(step|latest)-([0-9]+)\.rows-([0-9]+)-([0-9]+)\.safetensors")
 
 
 class SnapshotFiles:
-    """One group's snapshots: a file for each step and range of rows. The folder is listed once."""
+    """One group's snapshots: a file for each step and range of rows. The folder is listed once.
 
-    def __init__(self, root: Path, group: int, fingerprint: str) -> None:
-        self._folder = root / FOLDER / f"group-{group}"
+    The `latest` ones are those that unfinished runs save by the clock, and when they stop.
+    """
+
+    def __init__(self, root: Path, group: int, fingerprint: str, latest: bool = False) -> None:
+        self._folder, self._prefix = (
+            root / FOLDER / f"group-{group}",
+            "latest" if latest else "step",
+        )
         self._owner = {"fingerprint": fingerprint, "group": group}
         self._steps: dict[range, list[int]] = {}
-        for path in self._folder.glob("*.safetensors"):
+        for path in self._folder.glob(f"{self._prefix}-*.safetensors"):
             if match := _NAME.fullmatch(path.name):
-                step, first, last = map(int, match.groups())
+                step, first, last = map(int, match.groups()[1:])
                 bisect.insort(self._steps.setdefault(range(first, last + 1), []), step)
 
     def path(self, step: int, rows: range) -> Path:
-        return self._folder / f"step-{step}.rows-{rows[0]}-{rows[-1]}.safetensors"
+        return self._folder / f"{self._prefix}-{step}.rows-{rows[0]}-{rows[-1]}.safetensors"
 
     def _identity(self, step: int, rows: range) -> dict[str, Any]:
         return self._owner | {"step": step, "start": rows.start, "stop": rows.stop}
@@ -76,6 +82,7 @@ class SnapshotFiles:
         description, arrays = read_arrays(path, _ArrayFile, "a snapshot")
         if not self._identity(step, rows).items() <= description.items():
             raise InputError(f"{path} belongs to another experiment, or it has been renamed.")
+        arrays = migrations.policy_arrays(arrays, pytrees.by_name(template), (len(rows),))
         return pytrees.fill(template, arrays, (len(rows),), path)
 
     def roll_back(self, last_steps: Sequence[int]) -> None:
@@ -86,6 +93,12 @@ class SnapshotFiles:
                 step = steps.pop()
                 self._delete(step, rows, {row for row, end in ends.items() if end >= step})
         files.remove_partial(self._folder)
+
+    def delete_before(self, step: float, rows: range) -> None:
+        """Deletes some rows' snapshots from before a step."""
+        for held, steps in list(self._steps.items()):
+            while held.start < rows.stop and rows.start < held.stop and steps and steps[0] < step:
+                self._delete(steps.pop(0), held, {*held} - {*rows})
 
     def _delete(self, step: int, rows: range, kept: set[int]) -> None:
         """Deletes a file, after writing its rows that are kept to files of their own."""

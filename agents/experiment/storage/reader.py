@@ -1,10 +1,12 @@
 """Reading a run directory: its tables and its snapshots, checked for damage."""
 
+import copy
 import functools
 import io
+import itertools
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,13 +16,14 @@ from shoal.agents.experiment.common import files, parsing
 from shoal.agents.experiment.config.sweeps import ENV
 from shoal.agents.experiment.storage import csv_logs, manifests, writer
 from shoal.agents.experiment.storage.policy_files import SnapshotFiles
+from shoal.blocks import stopping
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import PyTree
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_MEANS = ("return", "length", "eval_return", "train_return")
+_MEANS = ("return", "length", "eval_return", "train_return", "wall_time", "steps_per_second")
 
 
 def mean_returns(episodes: "pd.DataFrame") -> "pd.Series":
@@ -69,6 +72,38 @@ class Reader:
         self.agent, self.env, self.network = agent, env, network
         self._root = self.path.absolute()  # The user may change directory later.
         self.manifest = manifests.read(self.path)
+        self.unfinished: dict[int, int] = {}  # See `ended_at`.
+
+    def ended_at(self, steps: Mapping[int, int], more: "pd.DataFrame | None") -> "Reader":
+        """Returns a reader for which unfinished runs ended at some steps, with more evaluations."""
+        import pandas as pd
+
+        other, episodes = copy.copy(self), self.evaluations
+        table = self.table.astype({"eval_return": float, "train_return": float})
+        if more is not None:
+            # A step whose rows were still being written is replaced.
+            replaced = pd.MultiIndex.from_frame(more[["run", "step"]])
+            kept = episodes[~pd.MultiIndex.from_frame(episodes[["run", "step"]]).isin(replaced)]
+            episodes = pd.concat([x for x in (kept, more[[*writer.EVAL_COLUMNS]]) if len(x)])
+        ends = pd.Series(steps, dtype=float)
+        episodes, training = (
+            x[~(x["step"] > x["run"].map(ends))] for x in (episodes, self.training)
+        )
+        means = mean_returns(episodes)
+        for run, step in steps.items():
+            tail = training[(training["run"] == run) & (training["step"] > 0.9 * step)]
+            total, count = (tail["return"] * tail["episodes"]).sum(), tail["episodes"].sum()
+            returns = means.get((run, step), math.nan), total / count if count else math.nan
+            table.loc[run, [*writer.UNFINISHED]] = "ok", step, *returns
+        for name in ("statuses", "_steps", "lowest_returns"):
+            vars(other).pop(name, None)
+        other.table, other.training, other.unfinished = (
+            table,
+            training,
+            self.unfinished | dict(steps),
+        )
+        other.evaluations = episodes.sort_values(["run", "step", "episode"])
+        return other
 
     def _damaged(self, name: files.PathLike, why: str) -> InputError:
         return InputError(f"{self.path / name} is damaged: {why}.")
@@ -81,7 +116,9 @@ class Reader:
         exact = {"float_precision": "round_trip"} if old else {}
         try:
             data = (self._root / name).read_bytes()
-            if name in self.manifest["rows"] and not manifests.is_finished(self.manifest):
+            if name in (writer.TRAIN, writer.EVAL, writer.TIME) and not manifests.is_finished(
+                self.manifest
+            ):
                 data = data[: data.rfind(b"\n") + 1]  # Its last row may be half written.
             table = pd.read_csv(io.BytesIO(data), **exact)
         except (OSError, ValueError) as error:
@@ -114,6 +151,8 @@ class Reader:
             self._check_other_evaluations(table)
             means = mean_returns(self.evaluations)
             ends = zip(table["run"], table["steps"], strict=True)
+            if "snapshot" in self.evaluations:  # Each run has one evaluation: its best snapshot's.
+                ends = zip(table["run"], table["run"].map(dict(means.index)), strict=True)
             table["eval_return"] = [means.get(end, math.nan) for end in ends]
         return table
 
@@ -132,7 +171,7 @@ class Reader:
                 why = f"it has {len(episodes):,} rows, and its column rows says more"
                 raise self._cut_short(name, why)
         # Format version 1 had no such column, whichever runs and episodes were evaluated.
-        elif "migrated" not in self.manifest:
+        elif "migrated" not in self.manifest and "snapshot" not in episodes:
             expected = max(self.manifest["eval_episodes"], 1)
             for run in table[table["status"] == "ok"].itertuples():
                 if (found := counts.get((run.run, run.steps), 0)) < expected:
@@ -142,10 +181,31 @@ class Reader:
             why = f"its evaluations have {counts.min():,} to {counts.max():,} episodes"
             raise self._cut_short(name, why)
 
+    def complete_means(self) -> "pd.Series":
+        """As `mean_returns`, without an evaluation whose rows are still being written."""
+        counts = self.evaluations.groupby(["run", "step"]).size()
+        return mean_returns(self.evaluations)[counts >= self.manifest["eval_episodes"]]
+
+    @functools.cached_property
+    def _means_by_run(self) -> dict[int, dict[int, float]]:
+        # As float32, the returns are the very numbers that training saw.
+        episodes = self.evaluations.astype({"return": "float32"})
+        means = mean_returns(episodes)[self.complete_means().index]
+        return {run: x.droplevel("run").to_dict() for run, x in means.groupby("run")}
+
+    def returns(self, run: int) -> dict[int, float]:
+        """Returns a run's mean evaluation return by step."""
+        return self._means_by_run.get(run, {})
+
+    def stopped_at(self, run: int) -> int | None:
+        """Returns the step at which `stop_return` or `patience` has ended a run, if one has."""
+        rule = self.manifest["stop_return"], self.manifest["patience"]
+        return None if rule == (None, None) else stopping.last_step(self.returns(run), *rule)
+
     def check_evaluations(self) -> None:
         """Raises `InputError` if eval.csv is in use, and has lost rows."""
         found, written = len(self.evaluations), self.manifest["rows"][writer.EVAL]
-        if not self.other_evaluations and found < written:
+        if not (self.other_evaluations or self.unfinished) and found < written:
             why = f"it has {found:,} of the {written:,} rows that were written to it"
             raise self._cut_short(writer.EVAL, why)
 
@@ -181,6 +241,15 @@ class Reader:
         return self._read(writer.TRAIN, writer.TRAIN_COLUMNS).sort_values(["run", "step"])
 
     @functools.cached_property
+    def times(self) -> "pd.DataFrame":
+        """time.csv, which is empty for format version 1."""
+        import pandas as pd
+
+        if not (self._root / writer.TIME).exists():
+            return pd.DataFrame(columns=writer.TIME_COLUMNS)
+        return self._read(writer.TIME, writer.TIME_COLUMNS).sort_values(["run", "step"])
+
+    @functools.cached_property
     def evaluations(self) -> "pd.DataFrame":
         """eval.csv, or the file that was given in its place."""
         if self.other_evaluations and not (self._root / self.other_evaluations).exists():
@@ -207,9 +276,15 @@ class Reader:
         return self.table.groupby(self.group).cumcount().tolist()
 
     @functools.cached_property
-    def _files(self) -> list[SnapshotFiles]:
-        groups = range(len(self.manifest["groups"]))
-        return [SnapshotFiles(self._root, group, self.manifest["fingerprint"]) for group in groups]
+    def _files(self) -> list[list[SnapshotFiles]]:
+        """For each group, its snapshots, and then its latest ones."""
+        return [
+            [
+                SnapshotFiles(self._root, group, self.manifest["fingerprint"], x)
+                for x in (False, True)
+            ]
+            for group in range(len(self.manifest["groups"]))
+        ]
 
     @functools.cached_property
     def _shared_description(self) -> dict[str, Any]:
@@ -223,7 +298,9 @@ class Reader:
         return shared | origin | {"settings": self.settings(run), "spec": spec}
 
     def snapshot_steps(self, run: int) -> list[int]:
-        return self._files[self.group(run)].steps(self._rows[run])
+        saved = {s for files in self._files[self.group(run)] for s in files.steps(self._rows[run])}
+        # A run that ended early is still in its wave's later files.
+        return sorted(s for s in saved if self.statuses[run] != "ok" or s <= self._steps[run])
 
     def find_step(self, run: int, step: Any) -> int:
         """Returns `step` if a run has a snapshot there, or its last snapshot's step for None."""
@@ -251,4 +328,7 @@ class Reader:
 
     def params(self, runs: Sequence[int], step: int, template: PyTree) -> Iterator[PyTree]:
         """Yields the policy params of some runs of one group."""
-        return self._files[self.group(runs[0])].read(step, (self._rows[r] for r in runs), template)
+        regular, latest = self._files[self.group(runs[0])]
+        rows = (self._rows[run] for run in runs)
+        for is_regular, some in itertools.groupby(rows, lambda row: step in regular.steps(row)):
+            yield from (regular if is_regular else latest).read(step, some, template)

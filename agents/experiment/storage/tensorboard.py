@@ -8,11 +8,12 @@ import collections
 import importlib.util
 import io
 import math
+import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from shoal.agents.experiment.common import files
+from shoal.agents.experiment.common import files, parsing
 from shoal.agents.experiment.config.callbacks import Record
 from shoal.blocks.errors import InputError
 
@@ -35,20 +36,49 @@ def _encode(events: Iterable[bytes]) -> bytes:
     return buffer.getvalue()
 
 
-def append(root: Path, records: Sequence[Record]) -> None:
-    """Adds records to the files of their runs."""
-    from tensorboard.compat.proto.event_pb2 import Event
+def _folders(root: Path) -> dict[int, Path]:
+    """Returns each run's folder, whose name is run-N and then any settings."""
+    numbers = ((re.match(r"run-(\d+)(,|$)", p.name), p) for p in (root / FOLDER).glob("run-*"))
+    return {int(match[1]): path for match, path in numbers if match}
 
-    events = collections.defaultdict(list)
-    for run, _, step, _, metrics in records:
-        values = [{"tag": n, "simple_value": x} for n, x in metrics.items() if not math.isnan(x)]
-        event = Event(wall_time=time.time(), step=step, summary={"value": values})
-        events[run].append(event.SerializeToString())
-    for run, serialized in events.items():
-        path = root / FOLDER / f"run-{run}" / _NAME
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with files.naming(path), path.open("ab") as file:
-            file.write(_encode(serialized))
+
+class Board:
+    """A callback that adds records to their runs' files, which are named by `varying` settings."""
+
+    def __init__(self, root: Path, varying: Sequence[str]) -> None:
+        self._root, self._varying, self._folders = root, varying, _folders(root)
+
+    def _start(self, record: Record) -> bytes:
+        """Makes a run's folder, and returns the event that has its hyperparameters."""
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.plugins.hparams import summary_v2
+
+        shown = {name: record.settings[name] for name in self._varying} | {"seed": record.seed}
+        name = re.sub(r"[^\w=,.+-]", "_", parsing.label(shown).replace(", ", ","), flags=re.ASCII)
+        folder = self._folders[record.run] = self._root / FOLDER / f"run-{record.run},{name:.200}"
+        folder.mkdir(parents=True, exist_ok=True)
+        values = {
+            name: value if isinstance(value, bool | int | float) else parsing.text(value)
+            for name, value in (record.settings | {"seed": record.seed}).items()
+        }
+        summary = summary_v2.hparams_pb(values, trial_id=f"run-{record.run}")
+        return Event(wall_time=time.time(), summary=summary).SerializeToString()
+
+    def __call__(self, records: Sequence[Record]) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        events = collections.defaultdict(list)
+        for record in records:
+            if record.run not in self._folders:
+                events[record.run].append(self._start(record))
+            metrics = record.metrics.items()
+            values = [{"tag": n, "simple_value": x} for n, x in metrics if not math.isnan(x)]
+            event = Event(wall_time=time.time(), step=record.step, summary={"value": values})
+            events[record.run].append(event.SerializeToString())
+        for run, serialized in events.items():
+            path = self._folders[run] / _NAME
+            with files.naming(path), path.open("ab") as file:
+                file.write(_encode(serialized))
 
 
 def roll_back(root: Path, trained: Mapping[int, int], evaluated: Mapping[int, int]) -> None:
@@ -57,12 +87,11 @@ def roll_back(root: Path, trained: Mapping[int, int], evaluated: Mapping[int, in
         return
     from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-    for path in (root / FOLDER).glob(f"run-*/{_NAME}"):
-        number, kept = path.parent.name.removeprefix("run-"), []
-        if not number.isdecimal():
-            continue
-        for event in LegacyEventFileLoader(str(path)).Load():
-            is_evaluation = any(value.tag == "eval_length" for value in event.summary.value)
-            if event.step <= (evaluated if is_evaluation else trained).get(int(number), 0):
+    for run, folder in _folders(root).items():
+        path, kept = folder / _NAME, []
+        for event in LegacyEventFileLoader(str(path)).Load() if path.exists() else ():
+            tags = {value.tag for value in event.summary.value}
+            last = evaluated.get(run, 0) if "eval_length" in tags else max(trained.get(run, 0), 0)
+            if event.step <= last:
                 kept.append(event.SerializeToString())
         files.replace(path, _encode(kept), sync=False)

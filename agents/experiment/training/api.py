@@ -1,5 +1,6 @@
 """`train` and `resume`, and the dry run and the follower's side of them."""
 
+import time
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -14,7 +15,7 @@ from shoal.agents.experiment.results import summary
 from shoal.agents.experiment.results.runs import Runs, load
 from shoal.agents.experiment.runners.distributed import follower, leader
 from shoal.agents.experiment.storage import writer
-from shoal.agents.experiment.training import outline, resuming, trainer
+from shoal.agents.experiment.training import curves, outline, resuming, trainer
 from shoal.blocks.errors import InputError
 
 
@@ -40,11 +41,12 @@ def train(
       out: the run directory. By default a new one under `runs/`.
       resume: if `out` holds this experiment already, resume it, as `experiment.resume` does.
       callback: gets a list of the new `Record`s after each chunk of training and each evaluation.
+        It can raise `Stop`.
       verbose: whether to show the plan, the progress and the results.
       **options: `steps`, and any other `RunOptions`.
 
     Returns:
-      The runs.
+      The runs. After `max_time` or `Stop`, some are unfinished: see `Runs.so_far`.
     """
     given = given_options(train, options | {"agent": agent, "env": env}, with_defaults=True)
     return _train(given, out, resume, callback, verbose)
@@ -135,6 +137,7 @@ def execute(
     given: Mapping[str, Any], out: Any, resume: bool, callback: Callback | None, verbose: bool
 ) -> Runs:
     """Trains whatever is left of an experiment, in the only process or in the leader."""
+    began = time.monotonic()
     job = trainer.prepare(given, out, resume, verbose)
     outline.warn_of_costs(job)
     # A job that was killed just before its end lacks only its learning curves.
@@ -145,15 +148,12 @@ def execute(
         if verbose:
             print(outline.format_plan(job, path), end="\n\n", flush=True)
         if job.layouts:
-            trainer.run(job, path, callback, verbose)
+            trainer.run(job, path, callback, verbose, began)
         elif job.manifest != job.saved:
             trainer.relabel(job, path)
         runs = _load(path, given)
         if not is_done:
-            # Imported here so that `--help` and refusals do not wait for matplotlib.
-            from shoal.agents.experiment.training import curves
-
-            files.replace(path / writer.CURVES, curves.to_png(runs))
+            curves.draw(runs)
     if verbose:
         print(summary.format_results(runs), flush=True)
     return runs

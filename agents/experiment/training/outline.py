@@ -13,6 +13,8 @@ from shoal.agents.experiment.runners import advance, memory_plan
 from shoal.agents.experiment.storage import manifests
 from shoal.agents.experiment.training.trainer import Job
 
+_STOPS = ("stop_return", "patience", "max_time")
+
 
 def _most_evaluation_steps(plan: Plan) -> int | None:
     """The most steps that evaluation can take, if the envs bound it."""
@@ -65,7 +67,8 @@ def _evaluation(job: Job) -> str:
         return "off"
     when = "at the end"
     if options.eval_every:
-        when = f"every {options.eval_every:,} steps and at the end, {options.eval_when} training"
+        when = f"at step 0, every {options.eval_every:,} steps and at the end, "
+        when += f"{options.eval_when} training"
     if (most := _most_evaluation_steps(plan)) is not None:
         cost = f"at most {most:,} steps in all"
     else:
@@ -75,6 +78,7 @@ def _evaluation(job: Job) -> str:
             "reported)"
         )
     cut = f", cut at {options.eval_max_steps:,} steps" if options.eval_max_steps else ""
+    cut = f" with epsilon {options.eval_epsilon}{cut}" if options.eval_epsilon else cut
     episodes = counted(options.eval_episodes, f"{options.eval_actions} episode")
     return f"{episodes}{cut} {when}; {cost}"
 
@@ -85,6 +89,8 @@ def _memory(job: Job) -> str:
         f"about {format_size(largest.peak)}, of {format_size(job.manifest['memory']['limit'])} "
         f"allowed; {format_size(largest.footprint.state)} a run"
     )
+    if largest.footprint.host:
+        text += f", and {format_size(largest.footprint.host)} of replay on the host"
     waves = [(math.ceil(len(lay.program.group.runs) / lay.wave), lay.wave) for lay in job.layouts]
     if sizes := [size for count, size in waves if count > 1]:
         total = sum(count for count, _ in waves)
@@ -173,6 +179,7 @@ def format_plan(job: Job, out: Path | None) -> str:
         "set": parsing.label(choices.fixed),
         "varying": ", ".join(choices.varying),
         "evaluation": _evaluation(job),
+        "stopping": parsing.label({n: v for n in _STOPS if (v := getattr(options, n)) is not None}),
         "resuming": _starts(job) if job.saved else "",
         "extended": _extension(job),
         "memory": _memory(job),

@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import math
 import shlex
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ import tqdm
 from shoal.agents.experiment.common import console, files, jax_modes, outputs
 from shoal.agents.experiment.common.pytrees import Arrays
 from shoal.agents.experiment.config import planning, user_code
-from shoal.agents.experiment.config.callbacks import Callback
+from shoal.agents.experiment.config.callbacks import Callback, Stop
 from shoal.agents.experiment.config.options import missing_flags
 from shoal.agents.experiment.config.planning import Plan
 from shoal.agents.experiment.config.run_options import LABELS, RunOptions
@@ -25,7 +26,7 @@ from shoal.agents.experiment.runners.programs import Program
 from shoal.agents.experiment.storage import manifests, tensorboard, writer
 from shoal.agents.experiment.storage.reader import Reader
 from shoal.agents.experiment.storage.writer import Writer
-from shoal.agents.experiment.training import resuming
+from shoal.agents.experiment.training import curves, resuming
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import PyTree
 
@@ -90,39 +91,62 @@ def _resumed(path: Path, given: Mapping[str, Any], verbose: bool) -> Job:
 class _WaveStore:
     """An `advance.Store` for some rows of a group, in a run directory."""
 
-    def __init__(self, out: Writer, program: Program, rows: range) -> None:
+    def __init__(
+        self, out: Writer, program: Program, rows: range, redraw: Callable[[], None]
+    ) -> None:
         self._out, self._program, self._group, self._rows = out, program, program.group, rows
-        self.keeps_final_state = program.plan.options.checkpoint_every != 0
-        self.add_episodes = out.evaluations.append
+        self._redraw, self.keeps_final_state = redraw, program.plan.options.checkpoint_every != 0
+        self.add_episodes, self.add_times = out.evaluations.append, out.times.append_by_name
         self.save_snapshots = functools.partial(out.add_snapshots, self._group.number, rows)
         self.commit = functools.partial(out.commit, self._group.number, rows)
 
     def start(self) -> advance.Start:
         number, rows = self._group.number, self._rows
         part = manifests.within(manifests.progress(self._out.manifest, number), rows)[0]
-        waiting = [s for s in self._out.snapshots[number].steps(rows.start) if s > part.evaluated]
-        return advance.Start(part.step, self._out.states(number, rows), part.evaluated, waiting)
+        if not part.step:
+            return advance.Start(wall_time=0.0)
+        saved = self._out.snapshots[number].steps(rows.start)
+        waiting = [step for step in saved if step > (part.evaluated or -1)]
+        reader, runs = Reader(self._out.root), self._group.runs[rows.start : rows.stop]
+        options = self._program.plan.options
+        has_rule = options.stop_return is not None or options.patience is not None
+        returns = {run: reader.returns(run) for run in runs if has_rule}
+        times = reader.times.loc[reader.times["run"].isin(runs), "wall_time"]
+        # Format version 1 has rows of train.csv, but no times to continue from.
+        is_known = len(times) or not reader.training["run"].isin(runs).any()
+        wall_time = float(max(times, default=0.0)) if is_known else None
+        states = self._out.states(number, rows)
+        return advance.Start(part.step, states, part.evaluated, waiting, returns, wall_time)
+
+    def save_latest(self, step: int, params: Iterable[PyTree]) -> None:
+        self._out.add_latest(self._group.number, self._rows, step, params)
 
     def add_training(self, rows: Sequence[dict], _: Arrays, log: MetricsLog) -> None:
         self._out.training.append_by_name(rows)
-        for run, diverged_at in zip(log.runs, log.diverged_at.tolist(), strict=True):
+        ends = zip(log.runs, log.diverged_at.tolist(), log.stopped_at.tolist(), strict=True)
+        for run, diverged_at, stopped_at in ends:
             steps = (diverged_at or log.iteration) * self._group.budget.steps_per_iteration
             status = "diverged" if diverged_at else "running"
-            self._out.outcomes[run].update(status=status, steps=steps)
+            self._out.outcomes[run].update(status=status, steps=stopped_at or steps)
         self._out.save(only_if_stale=True)
+        self._redraw()
 
     def load_snapshots(self, step: int, positions: Sequence[int]) -> Iterable[PyTree]:
         rows = [self._rows[i] for i in positions]
         return self._out.snapshots[self._group.number].read(step, rows, self._program.params)
 
     def finish(self, eval_returns: Mapping[int, float], log: MetricsLog) -> None:
-        for run, train_return in zip(log.runs, log.final_returns.tolist(), strict=True):
+        ends = zip(log.runs, log.final_returns.tolist(), log.stopped_at.tolist(), strict=True)
+        for run, train_return, stopped_at in ends:
             if (outcome := self._out.outcomes[run])["status"] == "running":
-                outcome.update(status="ok", train_return=train_return)
+                steps = stopped_at or outcome["steps"]
+                outcome.update(status="ok", steps=steps, train_return=train_return)
             outcome["eval_return"] = eval_returns.get(run, outcome["eval_return"])
 
 
-def _train_group(layout: memory_plan.Layout, out: Writer, sinks: advance.Sinks) -> None:
+def _train_group(
+    layout: memory_plan.Layout, out: Writer, sinks: advance.Sinks, redraw: Callable[[], None]
+) -> None:
     plan, group = layout.program.plan, layout.program.group
     progress = manifests.progress(out.manifest, group.number)
     if not (waves := manifests.waves(progress, group.budget.steps, layout.wave)):
@@ -132,7 +156,8 @@ def _train_group(layout: memory_plan.Layout, out: Writer, sinks: advance.Sinks) 
     at_once = snapshots * layout.wave if plan.options.eval_episodes else 0
     compiled = advance.prepare(layout, at_once, sinks)
     for rows in waves:
-        store, runs = _WaveStore(out, layout.program, rows), group.runs[rows.start : rows.stop]
+        store = _WaveStore(out, layout.program, rows, redraw)
+        runs, sinks.progress.eval_return = group.runs[rows.start : rows.stop], None
         runner = advance.Runner(compiled, {run: run for run in runs}, store.start(), store, sinks)
         runner.run(group.budget.iterations)
         del runner  # The next wave needs its memory.
@@ -169,30 +194,42 @@ def _how_to_resume(plan: Plan, path: Path) -> str:
     return shlex.join(["shoal-train", f"--out={path}", "--resume", *flags])
 
 
-def listeners(options: RunOptions, path: Path, callback: Callback | None) -> list[Callback]:
+def listeners(
+    options: RunOptions, varying: Sequence[str], path: Path, callback: Callback | None
+) -> list[Callback]:
     """Returns what is to receive live logs: TensorBoard under `path`, and the user's callback."""
-    board = [functools.partial(tensorboard.append, path.absolute())] if options.tensorboard else []
+    board = [tensorboard.Board(path.absolute(), varying)] if options.tensorboard else []
     return [*board, *([] if callback is None else [callback])]
 
 
-def run(job: Job, path: Path, callback: Callback | None, verbose: bool) -> None:
-    """Trains every unfinished run, in a directory that this process has locked."""
+def run(job: Job, path: Path, callback: Callback | None, verbose: bool, began: float) -> None:
+    """Trains every unfinished run, in a directory that this process has locked.
+
+    `max_time` counts from `began`, a `time.monotonic`. Then, or on `Stop`, it returns early.
+    """
     plan, manifest = job.plan, job.manifest
     with jax_modes.using(manifest["jax_modes"], all_threads=True):
         leader.send_plan(plan, manifest)
         out, progress = _open(job, path), console.Progress(plan.total_steps, verbose)
-        sinks = advance.Sinks(progress, listeners(plan.options, path, callback), manifest["timing"])
+        callbacks = listeners(plan.options, plan.choices.varying, path, callback)
+        deadline = began + (plan.options.max_time or math.inf)
+        sinks = advance.Sinks(progress, callbacks, manifest["timing"], deadline)
+        redraw = curves.Redrawer(out.root)
         parts = (part for group in manifest["groups"] for part in group["progress"])
         progress.skip(sum(part["step"] * (part["stop"] - part["start"]) for part in parts))
         try:
             with closing(progress):
                 while job.layouts:  # Each group's programs are freed when it is done.
-                    _train_group(job.layouts.pop(0), out, sinks)
+                    _train_group(job.layouts.pop(0), out, sinks, redraw)
         except BaseException as error:
-            failed_at_once = isinstance(error, Exception) and job.saved is None
+            is_asked = isinstance(error, Stop)
+            failed_at_once = isinstance(error, Exception) and job.saved is None and not is_asked
             if not (failed_at_once and out.discard_if_unused()):
                 with suppress(OSError):
                     out.save()
+                if not isinstance(error, Exception):
+                    redraw(now=True)
                 if verbose:
                     console.say(f"Stopped early. To resume: {_how_to_resume(plan, path)}")
-            raise
+            if not is_asked:
+                raise

@@ -17,6 +17,7 @@ from shoal.agents.experiment.storage import checkpoints, tensorboard
 from shoal.agents.experiment.training import api as training
 from shoal.agents.experiment.training import outline, trainer
 from shoal.agents.experiment.tuning import exploring, records, retests, setups
+from shoal.agents.experiment.tuning.methods import optuna_study
 from shoal.agents.experiment.tuning.objective import TRIAL_OPTIONS
 from shoal.agents.experiment.tuning.outcomes import Search
 from shoal.agents.experiment.tuning.records import SearchRecord
@@ -48,16 +49,18 @@ def search(
       env: as in `train`.
       out: the search's directory. By default a new one under `runs/`.
       resume: if `out` holds this search already, resume it. Any option that is passed as None
-        then has its stored value.
+        then has its stored value. More `trials` extend it.
       callback: gets the trials' `Record`s, as in `train`. It does not get the re-test's.
       verbose: whether to show the plan, the progress and the results.
-      **options: `steps`, any `SearchOptions`, and any `RunOptions` except `sweep` and `configs`.
-        `eval_every` and `eval_when` apply only to the re-test.
+      **options: `steps`, any `SearchOptions`, and any `RunOptions` except `sweep`, `configs`
+        and those that stop runs. `eval_every` and `eval_when` apply only to the re-test.
 
     Returns:
       What the search found.
     """
     given = given_options(search, options | {"agent": agent, "env": env}, with_defaults=True)
+    if "trials" not in options:  # Its default must not extend a stored search.
+        del given["trials"]
     code = {name: given[name] for name in user_code.PARTS if name in given}
     if is_follower := follower.is_follower():
         # Its other options change from trial to trial, and are the leader's to choose.
@@ -117,9 +120,12 @@ def _format_plan(setup: Setup, path: Path | None, saved: dict[str, Any] | None) 
     with jax_modes.using(setup.jax_modes, all_threads=True):
         layout = setup.trainer.lay_out(setup.example)
     at_once = options.trials if method == "pbt" else options.trials_at_once
+    checks = optuna_study.num_checks(options.method, options.pruner, options.pruner_checks)
+    pruner = "the study's" if options.pruner == "none" else setup.arguments["pruner"]
     lines = {
         "method": f"{method}, {counted(options.trials, 'trial')} x "
         f"{counted(setup.run_options.seeds, 'seed')}, {at_once:,} trials at once",
+        "pruner": f"{pruner}, at {counted(checks, 'check')}" if checks else "",
         "space": ", ".join(f"{name}={dimension}" for name, dimension in space.items()),
         "set": parsing.label(setup.example.choices.fixed),
         "baseline": parsing.label(
@@ -136,7 +142,7 @@ def _format_plan(setup: Setup, path: Path | None, saved: dict[str, Any] | None) 
 
 
 def _finish(setup: Setup, record: SearchRecord, callback: Callback | None) -> None:
-    listeners = trainer.listeners(setup.run_options, record.path, callback)
+    listeners = trainer.listeners(setup.run_options, [*setup.problem.space], record.path, callback)
     finalists = record.finalists(exploring.explore(setup, record, listeners))
     if not (finalists or record.trials):
         raise InputError("There was no trial left to train: other processes may hold them all.")
@@ -169,8 +175,11 @@ def _lead(
         if verbose:
             print(_format_plan(setup, path, saved), end="\n\n", flush=True)
         needs_saving = not saved or any(saved["arguments"][n] != setup.arguments[n] for n in LABELS)
+        before = (saved["arguments"] if saved else setup.arguments)["trials"]
         record = SearchRecord(path, setup, saved)
-        if needs_saving:
+        if is_extended := before < setup.options.trials:
+            record.reopen(f"after-{before}-trials")
+        if needs_saving or is_extended:
             record.save()
         try:
             if not (path / records.BEST).exists():

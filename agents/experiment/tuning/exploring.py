@@ -23,7 +23,7 @@ def _method(setup: Setup, record: SearchRecord) -> Method:
         scoring = setups.scoring_arguments(setup.arguments)
         scoring["settings"] = setup.example.choices.fixed
         names = schema.fingerprint(scoring), str(record.id)
-        return optuna_study.Study(problem, method, setup.options.storage, record.path, *names)
+        return optuna_study.Study(problem, setup.options, record.path, *names)
     if method == "pbt":
         return pbt.Population(problem, setup.example.groups[0].budget, setup.options.pbt_rounds)
     return (sampling.METHODS[method] if isinstance(method, str) else method)(problem)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from shoal.agents.experiment.common import console
 from shoal.agents.experiment.results import policies, runs
 from shoal.agents.experiment.tuning import records
+from shoal.agents.experiment.tuning.analysis import importances, learning_curves
 from shoal.agents.experiment.tuning.methods import BASELINE
 
 if TYPE_CHECKING:
@@ -58,6 +59,16 @@ class Search:
     def finalists(self) -> "pd.DataFrame":
         """finalists.csv, with the winner first. Trial -1 is the baseline: your own settings."""
         return _table(self.path / records.FINALISTS)
+
+    @property
+    def importances(self) -> "pd.DataFrame":
+        """Each searched `setting`'s `importance`, highest first, if there are 8 trials or more."""
+        return importances.of_search(records.read(self.path))
+
+    @property
+    def curves(self) -> "pd.DataFrame":
+        """Each `trial`'s training `return` at each `step`, as a mean over its seeds."""
+        return learning_curves.of_search(self.path, records.read(self.path))
 
     @property
     def schedule(self) -> "pd.DataFrame | None":
@@ -119,6 +130,7 @@ class Search:
             [*(row | {"trial": "baseline"} if row["trial"] == BASELINE else row).values()]
             for row in rows
         ]
+        shares = ", ".join(f"{name} {x:.2f}" for name, x in self.importances.to_numpy())
         has_baseline = any(row["trial"] == BASELINE for row in rows)
         which = "The best, and your own settings as the baseline" if has_baseline else "The best"
         return "\n".join(
@@ -128,6 +140,7 @@ class Search:
                 console.format_table([*rows[0]], cells),
                 "",
                 " ".join(self._verdict(rows)),
+                *([f"Importances: {shares}."] if shares else []),
                 self._files(rows),
             ]
         )

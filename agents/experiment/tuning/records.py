@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from shoal.agents.experiment.common import files, parsing
+from shoal.agents.experiment.config.sweeps import ENV
 from shoal.agents.experiment.storage import checkpoints, manifests, migrations, schema, tensorboard
 from shoal.agents.experiment.storage.csv_logs import CsvLog
 from shoal.agents.experiment.storage.writer import EVAL, EVAL_COLUMNS, TRAIN, TRAIN_COLUMNS
@@ -162,6 +163,19 @@ class SearchRecord:
         saved["fingerprint"] = schema.fingerprint(saved)
         files.replace(self._root / NAME, files.as_json(saved))
 
+    def reopen(self, name: str) -> None:
+        """Forgets the finalists, for more trials. Their files move to a new folder of that name."""
+        present = [n for n in (BEST, FINALISTS, RETEST) if (self._root / n).exists()]
+        folder = self._root / name
+        while any((folder / n).exists() for n in present):  # An earlier try was killed.
+            folder = folder.with_name(f"{folder.name}-again")
+        for n in present:
+            folder.mkdir(exist_ok=True)
+            (self._root / n).rename(folder / n)
+        self._saved["finalists"] = []
+        for key in ("winner", "best"):
+            self._saved.pop(key, None)
+
     def discard_if_unused(self) -> None:
         """Removes what was written if no trial has trained, so that the path can be used again."""
         if not (self._saved["batches"] or any(run.step for run in self.pending.values())):
@@ -253,6 +267,11 @@ class SearchRecord:
         self.save()
         arguments = self._setup.train_arguments(self.best.settings)
         settings = arguments.pop("settings").items()
-        flags = [*arguments.items(), *(("set", f"{n}={parsing.text(v)}") for n, v in settings)]
+        # An env's argument whose default is None is read as a tuple only in brackets.
+        texts = (
+            (n, v if n.startswith(ENV) and type(v) is tuple else parsing.text(v))
+            for n, v in settings
+        )
+        flags = [*arguments.items(), *(("set", f"{name}={text}") for name, text in texts)]
         lines = (f"--{name}={parsing.quoted(str(value))}\n" for name, value in flags)
         files.replace(self._root / BEST, "".join(lines).encode())

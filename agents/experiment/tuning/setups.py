@@ -123,7 +123,7 @@ def _method_name(method: Any, storage: str | None) -> str:
 
 
 def _check_pauses(setup: Setup, method: str) -> None:
-    """Checks that the trials can be paused, as `pbt` and `halving` do."""
+    """Checks that the trials can be paused, as `pbt`, `halving` and pruners do."""
     example, group = setup.example, setup.example.groups[0]
     traced = vars(example.configurations[0].hypers)
     for name in setup.problem.space.keys() - traced.keys() if method == "pbt" else ():
@@ -132,7 +132,9 @@ def _check_pauses(setup: Setup, method: str) -> None:
             f"use another method. pbt can search {', '.join(traced)}."
         )
     source = setup.trainer.lay_out(example).program.source
-    parts = {"pbt": setup.options.pbt_rounds, "halving": sampling.FIRST_RUNG}.get(method, 1)
+    options = setup.options
+    checks = optuna_study.num_checks(options.method, options.pruner, options.pruner_checks)
+    parts = {"pbt": options.pbt_rounds, "halving": sampling.FIRST_RUNG}.get(method, checks + 1)
     steps = example.options.steps // parts // group.config.num_envs
     limit = group.env.spec.time_limit
     are_short = limit is None or steps < _EPISODES_BETWEEN_PAUSES * limit
@@ -152,6 +154,18 @@ def _outdated(trainer: TrialTrainer, example: Plan) -> dict[str, Any]:
     names = {*today, *example.preset, *(trainer.defaults or ())} - chosen
     values = {n: v for n, v in example.configurations[0].values.items() if n in names}
     return {n: v for n, v in values.items() if v != today.get(n, schema.settings[n].default)}
+
+
+def _extended_from(trials: int, saved: Mapping[str, Any] | None) -> list[int]:
+    """Returns the numbers of trials that a search has had before this one."""
+    if saved is None or trials == saved["trials"]:
+        return saved["extended_from"] if saved else []
+    if trials < saved["trials"] or saved["method"] == "pbt":
+        why = "A population cannot grow" if saved["method"] == "pbt" else "It can only be raised"
+        raise InputError(
+            f"That search has trials = {saved['trials']:,}, and this has {trials:,}. {why}."
+        )
+    return [*saved["extended_from"], saved["trials"]]
 
 
 def _setup(options: SearchOptions, planner: Planner, saved: Mapping[str, Any] | None) -> Setup:
@@ -180,6 +194,8 @@ def _setup(options: SearchOptions, planner: Planner, saved: Mapping[str, Any] | 
         **manifests.stored_options(dataclasses.replace(example, options=planner.options)),
         **{name: getattr(options, name) for name in SearchOptions.names(stored=True)},
         "method": method,
+        "pruner": optuna_study.pruner_name(options.method, options.pruner),
+        "extended_from": _extended_from(options.trials, saved),
         "space": {name: d.values if d.kind == "choice" else str(d) for name, d in space.items()},
         "settings": schema.values(settings),
         "tuned": example.preset,
@@ -187,7 +203,9 @@ def _setup(options: SearchOptions, planner: Planner, saved: Mapping[str, Any] | 
         "own_storage": bool(options.storage),
     }
     steps, warmup = arguments["steps"], getattr(example.groups[0].config, "warmup_steps", 0)
-    problem = methods.Problem(space, options.trials, steps, warmup, options.search_seed)
+    problem = methods.Problem(
+        space, options.trials, steps, warmup, options.search_seed, tuple(arguments["extended_from"])
+    )
     outdated, modes = _outdated(trainer, example), jax_modes.current()
     setup = Setup(options, planner.options, arguments, trainer, problem, example, modes, outdated)
     _check_pauses(setup, method)
@@ -202,8 +220,9 @@ def new(given: Mapping[str, Any]) -> Setup:
 
 def resumed(path: Path, saved: Mapping[str, Any], given: Mapping[str, Any]) -> Setup:
     """Returns a stored search. Raises `InputError` if `given` would make it another."""
-    if saved["method"].startswith("python:") and "method" not in given:
-        raise InputError(f"{path} was searched by your own method. Give it again, from Python.")
+    for name in ("method", "pruner"):
+        if saved[name].startswith("python:") and name not in given:
+            raise InputError(f"{path} was searched by your own {name}. Give it again, from Python.")
     if saved["own_storage"] and "storage" not in given:
         raise InputError(f"{path} was searched with a storage of your own. Give it again.")
     # The order of the space says which axis of the unit cube is whose.

@@ -217,7 +217,7 @@ class _WaveStore:
                 parent = next(parents)
                 child, donor = (pytrees.from_names(program.state, s) for s in (state, parent))
                 state |= pytrees.by_name(pbt.inherit(child, donor, actor))
-                state[_CURVE] = parent[_CURVE]
+                state |= {n: parent[n] for n in (_CURVE, *program.source.host_state(program))}
             curve = state.pop(_CURVE)
             self._curves[i, : len(curve)] = curve
             hypers = program.plan.configuration(run).hypers
@@ -232,11 +232,17 @@ class _WaveStore:
         if self._logs:
             self._logs.training.append_by_name(rows)
 
+    def add_times(self, rows: Sequence[dict]) -> None:
+        """Trials are paused and batched anew, so they have no wall time of their own."""
+
     def add_episodes(self, rows: Iterable[Sequence[Any]]) -> None:
         (self._logs.evaluations.append if self._logs else list)(rows)
 
     def save_snapshots(self, step: int, params: Iterable[PyTree]) -> None:
         self._params = list(params) if self._trainer.measure == "final" else []
+
+    def save_latest(self, step: int, params: Iterable[PyTree]) -> None:
+        """A trial's policies are needed only where it stops."""
 
     def load_snapshots(self, step: int, positions: Sequence[int]) -> Iterable[PyTree]:
         return [self._params[i] for i in positions]

@@ -1,7 +1,10 @@
 """Converts EnvPool's tasks to `HostEnv`s. EnvPool is an extra, and is imported only when needed."""
 
+import contextlib
+import ctypes
 import functools
 import warnings
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,7 +13,7 @@ from dm_env import specs
 
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
-from shoal.blocks.types import EnvSpec, HostEnv, Observation, Pool, PoolStep
+from shoal.blocks.types import EnvSpec, HostEnv, Observation, Pool, PoolStep, Video
 from shoal.envs import factories, native, parameters
 from shoal.envs.host import pools
 from shoal.envs.suites import gym_spaces
@@ -28,6 +31,7 @@ _POSITIVE_OPTIONS = (
 )
 # These tasks declare small integer codes as bytes up to 255, which would be mistaken for pixels.
 _SYMBOLIC_TASKS = ("MiniGrid", "BabyAI")
+_SECONDS_PER_STEP = 1 / 30
 _MASK_KEY = "legal_action_mask"
 
 
@@ -43,6 +47,13 @@ def _import_envpool() -> Any:
     # a temporary filter is not safe.
     warnings.filterwarnings("ignore", ".*Box (low|high)'s precision lowered")
     return envpool
+
+
+def _expose_egl() -> None:
+    """MuJoCo ends the process unless it finds EGL, which Linux's wheels have renamed."""
+    for path in Path(_import_envpool().__file__).parents[1].glob("envpool.libs/libEGL*"):
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
 
 
 def ids() -> list[str]:
@@ -91,6 +102,8 @@ def _make(env_id: str, is_atari: bool, default_limit: int, /, **options: Any) ->
         raise InputError(f"envpool:{env_id} has several players, and Shoal trains one.")
     limit = time_limits.find(env_id, task_spec.config, default_limit)
     spec = _env_spec(env_id, task_spec, limit.steps)
+    if is_atari:
+        spec = native.with_frame_stack(spec, task_spec.config.stack_num)
     convert = native.features_converter(spec)
 
     def observe(raw: Any, info: dict[str, Any]) -> Observation:
@@ -100,12 +113,13 @@ def _make(env_id: str, is_atari: bool, default_limit: int, /, **options: Any) ->
             return Observation(convert(features))
         return Observation(convert(features), native.to_agent_mask(spec, mask, mask.shape[:1]))
 
-    def open_pool(keys: np.ndarray, threads: int) -> Pool:
-        size = len(keys)
-        pool = _import_envpool().make_gymnasium(
-            env_id, num_envs=size, num_threads=min(threads, size), seed=pools.seeds(keys), **options
+    def make_native(keys: np.ndarray, threads: int, **more: Any) -> Any:
+        sizes = {"num_envs": len(keys), "num_threads": min(threads, len(keys))}
+        return _import_envpool().make_gymnasium(
+            env_id, seed=pools.seeds(keys), **sizes, **options, **more
         )
 
+    def to_pool(pool: Any) -> Pool:
         def reset_rows(actions: np.ndarray, rows: np.ndarray) -> Observation:
             if limit.correct_flags:  # EnvPool may not know that these episodes are over.
                 return observe(*pool.reset(rows))
@@ -139,7 +153,17 @@ def _make(env_id: str, is_atari: bool, default_limit: int, /, **options: Any) ->
 
         return Pool(observe(*pool.reset()), step, pool.close)
 
-    return HostEnv(spec, open_pool)
+    def open_recording(keys: np.ndarray) -> tuple[Pool, Video]:
+        _expose_egl()
+        pool, config = make_native(keys, 1, render_mode="rgb_array"), task_spec.config
+        # Atari shows 60 frames a second. EnvPool does not say how long other tasks' steps are.
+        seconds = config.frame_skip / 60 if is_atari else _SECONDS_PER_STEP
+        return pools.recording(to_pool(pool), lambda: pool.render()[0], seconds)
+
+    def open_pool(keys: np.ndarray, threads: int) -> Pool:
+        return to_pool(make_native(keys, threads))
+
+    return HostEnv(spec, open_pool, open_recording=open_recording)
 
 
 def factory(env_id: str) -> factories.EnvFactory:

@@ -11,9 +11,9 @@ import gymnasium
 import numpy as np
 
 from shoal.blocks.errors import InputError
-from shoal.blocks.types import EnvSpec, HostEnv, Observation, Pool
-from shoal.envs import factories
-from shoal.envs.host import seeding, simulators
+from shoal.blocks.types import EnvSpec, HostEnv, Observation, Pool, Video
+from shoal.envs import factories, native
+from shoal.envs.host import pools, seeding, simulators
 from shoal.envs.suites import converters, gym_spaces
 from shoal.envs.suites.gymnasium import copying
 
@@ -36,22 +36,23 @@ class EnvInfo(NamedTuple):
 
 
 def ids() -> list[str]:
-    """Returns the registered ids."""
+    """Returns the registered ids. Atari's are among them only once ale_py has been imported."""
     return list(gymnasium.registry)
 
 
-def _make(env_id: str, **arguments: Any) -> gymnasium.Env:
+def _make(registered: Any, **arguments: Any) -> gymnasium.Env:
+    """Makes an env from its `EnvSpec`, which works in a process that has not registered it."""
     try:
-        return gymnasium.make(env_id, disable_env_checker=True, **arguments)
+        return gymnasium.make(registered, disable_env_checker=True, **arguments)
     except (gymnasium.error.Error, ImportError) as error:
-        raise InputError(f"gymnasium:{env_id} cannot be made: {error}") from None
+        raise InputError(f"gymnasium:{registered.id} cannot be made: {error}") from None
 
 
 def factory(env_id: str) -> factories.EnvFactory:
     """Returns the factory for a registered id. Its settings are its constructor's arguments."""
-    example = _make(env_id)
-    example.close()
     registered = gymnasium.spec(env_id)
+    example = _make(registered)
+    example.close()
     arguments = factories.settable_arguments(type(example.unwrapped))
     arguments |= {name: value for name, value in registered.kwargs.items() if name in arguments}
     arguments.pop("render_mode", None)
@@ -60,7 +61,7 @@ def factory(env_id: str) -> factories.EnvFactory:
     well_seeded = is_trusted and not registered.additional_wrappers
 
     def build(**settings: Any) -> HostEnv:
-        make = functools.partial(_make, env_id, **settings)
+        make = functools.partial(_make, registered, **settings)
         return adapt(make(), make, well_seeded)
 
     return factories.EnvFactory(f"gymnasium:{env_id}", build, arguments)
@@ -209,6 +210,11 @@ def probe(env: gymnasium.Env, well_seeded: bool = False) -> EnvInfo:
         mask_indices = stream.call(_mask_indices, env)
     simulator = _to_simulator(env, 0, needs_seeds, mask_indices)
     spec = probe_spec(simulator, env.observation_space, env.action_space, _time_limit(env))
+    for layer in _layers(env):
+        if isinstance(layer, gymnasium.wrappers.FrameStackObservation):
+            spec = native.with_frame_stack(spec, layer.stack_size)
+        if type(layer).step.__module__ != gymnasium.wrappers.TimeLimit.__module__:
+            break  # Unlike the wrappers that count steps, this may change the observations.
     return EnvInfo(spec, needs_seeds, mask_indices)
 
 
@@ -230,6 +236,37 @@ def open_pool(
         return _to_simulator(env, seed, info.needs_seeds, info.mask_indices)
 
     return simulators.open_pool(info.spec, make_simulator, keys, isolate_rng=not well_seeded)
+
+
+def recorder(
+    example: gymnasium.Env,
+    info: EnvInfo,
+    make: Callable[[], gymnasium.Env],
+    well_seeded: bool = False,
+) -> Callable[[np.ndarray], tuple[Pool, Video]] | None:
+    """Returns a `HostEnv.open_recording`, or None if envs like the example cannot draw."""
+    if "rgb_array" not in example.metadata.get("render_modes", ()):
+        return None
+
+    def open_recording(keys: np.ndarray) -> tuple[Pool, Video]:
+        made = []
+
+        def make_drawing() -> gymnasium.Env:
+            made.append(env := make())
+            env.unwrapped.render_mode = "rgb_array"
+            return env
+
+        pool = open_pool(info, make_drawing, keys, well_seeded)
+        return pools.recording(pool, made[0].render, _seconds_per_step(made[0]))
+
+    return open_recording
+
+
+def _seconds_per_step(env: gymnasium.Env) -> float:
+    if not type(env.unwrapped).__module__.startswith("ale_py."):
+        return 1 / (env.metadata.get("render_fps") or 30)
+    skips = (vars(x).get("frame_skip") or vars(x).get("_frameskip") or 1 for x in _layers(env))
+    return math.prod(float(np.mean(skip)) for skip in skips) / 60
 
 
 def adapt(
@@ -255,4 +292,5 @@ def adapt(
         info.spec,
         lambda keys, _: open_pool(info, make, keys, well_seeded),
         has_running_statistics(example),
+        recorder(example, info, make, well_seeded),
     )

@@ -162,4 +162,7 @@ def adapt(example: VectorEnv, make: Callable[..., Any]) -> HostEnv:
         return simulators.open_pool(info.spec, lambda _: _to_simulator(make_vector(1)), keys)
 
     normalizes = sub_envs_normalize or adapter.has_running_statistics(example)
-    return HostEnv(info.spec, open_pool, normalizes)
+    recorder = None
+    if cls is SyncVectorEnv:
+        recorder = adapter.recorder(example.envs[0], info, lambda: make_vector(1).envs[0])  # type: ignore[attr-defined]
+    return HostEnv(info.spec, open_pool, normalizes, recorder)

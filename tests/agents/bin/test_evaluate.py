@@ -78,7 +78,7 @@ def test_an_artifact_samples_if_training_was_evaluated_so(path, tmp_path):
         == 0
     )
     artifact = jax.export.deserialize(bytearray((tmp_path / "p.jax").read_bytes()))
-    assert [aval.shape for aval in artifact.in_avals] == [(1,), (2,)]
+    assert [str(aval.shape) for aval in artifact.in_avals] == ["(batch, 1)", "(2,)"]
 
 
 def test_the_best_policy_is_exported():
@@ -114,7 +114,7 @@ def test_a_video_shows_the_first_evaluation_episode(tmp_path):
         ("--eval_episodes=0", "nothing to evaluate"),
         ("--export=p.jax", "--runs=1 for env.length=4; --runs=3 for env.length=2"),
         ("--runs=0 --video=a.gif --out=a.csv", "cannot be rendered"),
-        ("--runs=0 --video=a.mp4", "must end in .gif"),
+        ("--runs=0 --video=a.avi", "must end in .gif"),
         ("--export=p.pkl", "must end in .safetensors"),
         ("--export=p.jax --runs=all", "take one policy"),
         ("--export=p.jax --runs=2 --eval_episodes=0", "diverged"),

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import own_envs
 import pytest
 from commands import LINEAR_FLAGS, run
 
@@ -104,9 +105,9 @@ def test_it_fails_if_every_run_diverges(capsys):
 def test_the_plan_counts_evaluation_steps_and_warns_if_they_exceed_trainings(capsys, tmp_path):
     assert run("train", *PPO, "--eval_every=1e5", "--eval_episodes=100", "--dry_run") == 0
     out, err = capsys.readouterr()
-    assert ("at most 500,000 steps" in " ".join(out.split()), err) == (True, "")
+    assert ("at most 550,000 steps" in " ".join(out.split()), err) == (True, "")
     run("train", *PPO, "--eval_every=1e4", "--eval_episodes=100", "--dry_run")
-    assert "up to 5,000,000 steps, more than the 999,424 of training" in capsys.readouterr().err
+    assert "up to 5,050,000 steps, more than the 999,424 of training" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
 
 
@@ -159,3 +160,35 @@ def test_a_terminal_gets_a_bar_others_are_kept_out_and_a_signal_saves(number, ca
     steps = experiment.load("out")[0].steps
     assert run("train", *LINEAR_FLAGS, "--out=out", "--resume", "--dry_run") == 0
     assert f"1 run from step {steps:,}\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "wanted"),
+    [
+        ("--list=envs", "  gymnax:CartPole-v1\n"),
+        ("--list=envpool", "  envpool:Pong-v5\n"),
+        ("--list=presets", "atari:100k"),
+        ("--list=presets --agent=rainbow", "network=data_efficient"),
+        ("--list=agents", "Soft actor-critic"),
+    ],
+)
+def test_it_lists_what_there_is(flags, wanted, capsys):
+    assert run("train", *flags.split()) == 0
+    assert wanted in capsys.readouterr().out
+
+
+def test_flags_may_have_hyphens(capsys, tmp_path):
+    assert run("train", *LINEAR, "--dry-run", "--first-seed", "7") == 0
+    assert "(from 7)" in capsys.readouterr().out
+    assert not list(tmp_path.iterdir())
+
+
+def test_arguments_whose_defaults_are_none_or_tuples_are_set_swept_and_resumed():
+    code = "--agent=import:linear_agent", "--env=import:own_envs.with_options", "--out=out"
+    flags = "--set=env.bounds=-0.5xinf --set=env.size=(3,4) --sweep=env.goal=none,2.5,left,(1,2)"
+    assert run("train", *code, "--steps=4", "--eval_episodes=1", *flags.split()) == 0
+    wanted = {(goal, (-0.5, float("inf")), (3, 4)) for goal in (None, 2.5, "left", (1, 2))}
+    assert wanted <= set(own_envs.MADE_WITH)
+    own_envs.MADE_WITH.clear()
+    assert run("train", *code, "--resume", "--steps=8") == 0
+    assert wanted <= set(own_envs.MADE_WITH)

@@ -26,7 +26,9 @@ def _followers() -> range:
 
 def _order(processes: Iterable[int], do: str, arrays: Arrays | None = None, **details: Any) -> None:
     for process in processes:
-        channels.to(process).send({"do": do, **details}, arrays)
+        channels.to(process).send(
+            {"do": do, **details}, arrays and jax.tree.map(np.asarray, arrays)
+        )
 
 
 def _replies(processes: Iterable[int]) -> list[Arrays]:
@@ -114,7 +116,7 @@ class DistributedWave:
 
     def _send_replicas(self, states: Iterator[Arrays]) -> Iterator[Arrays]:
         for state in states:
-            parts = {name: np.split(x, len(self._runs)) for name, x in state.items()}
+            parts = {name: np.split(np.asarray(x), len(self._runs)) for name, x in state.items()}
             for process in self._others:
                 _ask(process, "keep", {name: x[process] for name, x in parts.items()})
             yield {name: x[0] for name, x in parts.items()}

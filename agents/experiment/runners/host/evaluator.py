@@ -20,8 +20,8 @@ from shoal.agents.experiment.runners.evaluators import Snapshot
 from shoal.agents.experiment.runners.host import actors
 from shoal.blocks import evaluation, spaces, trees
 from shoal.blocks.evaluation import Episodes
-from shoal.blocks.types import ActorInput, Agent, Array, HostEnv, PyTree
-from shoal.envs.host import pools
+from shoal.blocks.types import ActorInput, Agent, Array, HostEnv, PyTree, Transition
+from shoal.envs.host import pools, workers
 from shoal.envs.host.simulators import FALLBACK_MAX_STEPS
 
 # The episodes that are still going are padded to one of these sizes, each of which is compiled.
@@ -64,7 +64,14 @@ def _has_long_episodes(env: HostEnv, limit: int, should_continue: Callable[[int]
 
 
 class HostEvaluator:
-    """An `Evaluator` for a `HostEnv`. Each episode has a new simulator, seeded by its number."""
+    """An `Evaluator` for a `HostEnv`. Each episode has a new simulator, seeded by its number.
+
+    Attributes:
+      watch: if set, it is called on each step with the snapshot, the episodes' numbers, which of
+        them are live, and their transitions, whose rewards are those that are reported.
+    """
+
+    watch: Callable[[Snapshot, np.ndarray, np.ndarray, Transition], None] | None = None
 
     def __init__(
         self,
@@ -75,7 +82,7 @@ class HostEvaluator:
         devices: Sequence[Any],
         say: Callable[[str], None] | None,
     ) -> None:
-        self._actor = evaluators.choose_actor(agent, options)
+        self._actor = evaluators.choose_actor(agent, example.env.spec, options)
         self._options, self._device = options, devices[0]
         self._say, self._said_at = say, time.monotonic()
         self._is_long: dict[Any, bool] = {}
@@ -123,7 +130,8 @@ class HostEvaluator:
         memory = jax.tree.map(lambda x: np.stack([x] * size), jax.device_get(self._actor.init()))
         first, live = np.ones(size, bool), np.ones(size, bool)
         returns, lengths = np.zeros(size, np.float64), np.zeros(size, np.int32)
-        with contextlib.closing(env.open(starts, system.cores())) as pool:
+        open_pool = workers.in_workers(env, self._options.env_workers).open
+        with contextlib.closing(open_pool(starts, system.cores())) as pool:
             actors.check_first(env, pool, size)
             obs = pool.obs
             for length in self._lengths(env, stop):
@@ -142,6 +150,11 @@ class HostEvaluator:
                 acted = jax.device_get(self._act(params, np.int32(length), given))
                 memory, actions, step_keys = pools.expand_live_rows(acted, acting)
                 step = pool.step(step_keys, actors.without_nan(actions), live)
+                if self.watch:
+                    fields: Any = obs, first, actions, step.score, step.discount, step.over
+                    self.watch(
+                        snapshot, numbers, live, Transition._make((*fields, step.next_obs, ()))
+                    )
                 returns += np.where(live, step.score, 0)
                 lengths += live
                 obs, first = step.obs, np.asarray(step.last, bool)

@@ -98,15 +98,19 @@ class Transfers:
         per_slot = rows, _shaped(self._memory, self.shape[1])
         return _shaped(per_slot, len(placement.devices), placement.per_device)
 
-    def learn(self, state: Any, clock: Clock, rollout: PyTree) -> tuple[Any, Metrics]:
-        """Learns from one slot's rollout."""
-        rows, memory = rollout
+    def unpack(self, rows: Array) -> tuple[types.Transition, list[Array]]:
+        """Returns the transitions in one slot's rows, and what `episode_metrics` takes."""
         parts = zip(self.packers, self.columns(rows), strict=True)
         seen, acted, outcome = (packer.unpack(part) for packer, part in parts)
         reward, discount, last, next_obs, *episodes = outcome
         steps = types.Transition(
             seen.obs, seen.first, acted.action, reward, discount, last, next_obs, acted.extras
         )
+        return steps, episodes
+
+    def learn(self, state: Any, clock: Clock, rollout: PyTree) -> tuple[Any, Metrics]:
+        """Learns from one slot's rollout."""
+        (steps, episodes), memory = self.unpack(rollout[0]), rollout[1]
         return self._loop.step(state, clock, types.Rollout(steps, memory), episodes)
 
     def actor_inputs(self, state: Any, shared: tuple[Clock, Array]) -> Array:

@@ -2,24 +2,28 @@
 
 import collections
 import concurrent.futures
+import itertools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from shoal.agents.experiment.common import compilation, pytrees, system
+from shoal.agents.experiment.common.pytrees import Arrays
 from shoal.agents.experiment.config.planning import Group, Plan
 from shoal.agents.experiment.runners.device import DeviceWave
+from shoal.agents.experiment.runners.host import replay
 from shoal.agents.experiment.runners.host.actors import POLL_SECONDS, Actor, Collected
 from shoal.agents.experiment.runners.host.transfers import Transfers
 from shoal.agents.experiment.runners.programs import Compiled, Program, States
 from shoal.blocks import loops, parallel, trees
+from shoal.blocks.errors import InputError
 from shoal.blocks.parallel import Placement
-from shoal.blocks.types import Key, PyTree
-from shoal.envs.host import simulators
+from shoal.blocks.types import Clock, Key, PyTree
+from shoal.envs.host import simulators, workers
 
 # The one being collected, the one before it, and that one as the learner has it.
 _COPIES_OF_A_ROLLOUT = 3
@@ -36,21 +40,38 @@ class HostWave:
 
     def __init__(self, compiled: Compiled, runs: Sequence[int], states: States) -> None:
         self._program, self._compiled, placement = compiled.program, compiled, compiled.placement
-        self._learner = DeviceWave(compiled, runs, states)
-        self.policies, self.states = self._learner.policies, self._learner.states
-        self.seconds: collections.Counter[str] = collections.Counter()
-        transfers, self._actor_inputs, actor_programs = compiled.extras
+        transfers, self._actor_inputs, actor_programs, replay_programs = compiled.extras
         slots = np.arange(len(placement.local_devices) * placement.per_device)
+        self._replay = None
+        if replay_programs:
+            by_run = (
+                slots.reshape(-1, placement.per_device).T if placement.axis_name else slots[:, None]
+            )
+            saved = list(itertools.islice(states, len(runs))) if states else None
+            self._replay = replay.HostReplay(
+                replay_programs, placement, by_run[: len(runs)].tolist(), saved
+            )
+            states = iter(saved) if saved else None
+        self._learner = DeviceWave(compiled, runs, states)
+        self.policies = self._learner.policies
+        self.seconds: collections.Counter[str] = collections.Counter()
         used = slots[(slots % placement.per_device if placement.axis_name else slots) < len(runs)]
         size = actor_programs[0].slots
         self._slots = [used[i : i + size] for i in range(0, len(used), size)]
         keys = self._by_slot(pytrees.without_keys(self._learner.batches[0].collector))
         threads = max(system.cores() // len(self._slots), 1)
+        env = workers.in_workers(self._program.group.env, self._program.plan.options.env_workers)  # type: ignore[arg-type]
         self._actors = [
-            Actor(self._program.group.env, transfers, programs, keys[slots], threads)
+            Actor(env, transfers, programs, keys[slots], threads)
             for programs, slots in zip(actor_programs, self._slots, strict=False)
         ]
         self._pending: list[concurrent.futures.Future[Collected]] = []
+
+    def states(self) -> Iterator[Arrays]:
+        buffers = self._replay.states() if self._replay else itertools.repeat({})
+        return (
+            state | buffer for state, buffer in zip(self._learner.states(), buffers, strict=False)
+        )
 
     def _by_slot(self, leaf: jax.Array) -> np.ndarray:
         return trees.merge_leading(self._compiled.placement.fetch(leaf))
@@ -77,7 +98,8 @@ class HostWave:
             self.seconds.update({name: x / len(parts) for name, x in part.seconds.items()})
         return parts
 
-    def _to_learner(self, parts: Sequence[Collected]) -> PyTree:
+    def _gather(self, parts: Sequence[Collected]) -> PyTree:
+        """Returns the rows and the memory of every slot, [local device, slot on it, ...]."""
         placement = self._compiled.placement
         shape = len(placement.local_devices), placement.per_device
 
@@ -89,12 +111,20 @@ class HostWave:
                 whole[slots] = array[: len(slots)]
             return whole.reshape(*shape, *whole.shape[1:])
 
-        return placement.put(jax.tree.map(gather, *((part.rows, part.memory) for part in parts)))
+        return jax.tree.map(gather, *((part.rows, part.memory) for part in parts))
+
+    def _learn(self, clock: Clock, rollouts: PyTree) -> dict[str, np.ndarray]:
+        placement, batches = self._compiled.placement, self._learner.batches
+        requests = self._replay and self._replay.requests(batches[0])
+        batches[0], metrics = self._compiled.step(batches[0], clock, placement.put(rollouts))
+        if self._replay:  # The device is learning meanwhile.
+            batches[0] = self._replay.serve(batches[0], requests, trees.merge_leading(rollouts[0]))
+        return placement.merge(metrics)
 
     def advance(
         self, start: int, stop: int, should_stop: Callable[[], bool] = bool
     ) -> dict[str, np.ndarray]:
-        budget, batches, rows = self._program.group.budget, self._learner.batches, []
+        budget, rows = self._program.group.budget, []
         for iteration in range(start, stop):
             if not self._pending:
                 self._start_rollout(iteration, ahead=False)
@@ -103,10 +133,9 @@ class HostWave:
             began = time.perf_counter()
             if self._program.plan.options.loop == "pipelined" and iteration + 1 < budget.iterations:
                 self._start_rollout(iteration + 1, ahead=True)
-            clock, rollouts = budget.clock(iteration), self._to_learner(parts)
+            rollouts = self._gather(parts)
             del parts
-            batches[0], metrics = self._compiled.step(batches[0], clock, rollouts)
-            rows.append(self._compiled.placement.merge(metrics))
+            rows.append(self._learn(budget.clock(iteration), rollouts))
             self.seconds.update({"learning_seconds": time.perf_counter() - began})
         if not rows:
             return {}
@@ -134,6 +163,12 @@ class HostSource:
     def __init__(self, plan: Plan, group: Group) -> None:
         self._loop = loops.fed(group.agent, group.config, plan.scaling.axis_name)
         self._cached: Transfers | None = None
+        self._prefetcher = group.agent.prefetcher if plan.options.replay == "host" else None
+        if plan.options.replay == "host" and not self._prefetcher:
+            raise InputError(
+                f"replay=host is for agents with replay, and {plan.names['agent']} has none. An "
+                "agent of your own gives its trainer's prefetcher to Agent."
+            )
 
     def _transfers(self, program: Program) -> Transfers:
         if self._cached is None:
@@ -142,10 +177,21 @@ class HostSource:
             actor, spec = group.agent.actor, group.env.spec
             self._cached = Transfers(self._loop, actor, spec, program.params, shape)
             self._learn = jax.jit(self._cached.learn)
+            scaling = program.plan.scaling
+            axis = scaling.axis_name or "", len(scaling.replicas)
+            self._replay = self._prefetcher and replay.ReplayPrograms(
+                self._prefetcher, self._cached, axis
+            )
         return self._cached
 
     def init(self, key: Key, hypers: Any, env_params: PyTree) -> loops.RunState:
-        return self._loop.init(key, hypers)
+        state = self._loop.init(key, hypers)
+        return replay.with_mailbox(self._prefetcher, state) if self._prefetcher else state
+
+    def host_state(self, program: Program) -> dict[str, Any]:
+        self._transfers(program)
+        shapes = pytrees.by_name(self._replay.shapes) if self._replay else {}
+        return {replay.PREFIX + name: like for name, like in shapes.items()}
 
     def step(self, program: Program, placement: Placement) -> tuple[parallel.Mapped, Any]:
         arguments = program.group.budget.clock(0), self._transfers(program).rollouts(placement)
@@ -156,7 +202,7 @@ class HostSource:
         inputs = parallel.over_runs(transfers.actor_inputs, placement).lower(states, shared)
         slots = placement.num_runs * (len(placement.local_devices) if placement.axis_name else 1)
         actors = transfers.compile_actors(slots, _actor_devices(program.plan, placement))
-        return transfers, compilation.build(inputs), actors
+        return transfers, compilation.build(inputs), actors, self._replay and self._replay.compile()
 
     def rollout_bytes(self, program: Program) -> int:
         transfers = self._transfers(program)
@@ -168,6 +214,8 @@ class HostSource:
         devices = f"the {plan.options.loop} loop, acting on device {numbers}"
         if plan.options.loop == "pipelined" and {*actors} & {*placement.devices}:
             devices += ", which also learns, so the two will hardly overlap"
+        if plan.options.env_workers:
+            devices += f"; simulators step in up to {plan.options.env_workers} worker processes"
         return {
             "resuming": "the simulator's episodes start again",
             "memory": "the simulators' own is not counted",

@@ -18,6 +18,7 @@ class Problem(NamedTuple):
       steps: the budget of each.
       warmup_steps: how many of those pass before the agent learns anything.
       seed: for the method's own randomness.
+      extended_from: if the search has been extended, each number of `trials` that it had before.
     """
 
     space: spaces.Space
@@ -25,6 +26,7 @@ class Problem(NamedTuple):
     steps: int
     warmup_steps: int
     seed: int
+    extended_from: tuple[int, ...] = ()
 
     def point(self, shares: Iterable[float]) -> dict[str, Any]:
         """Maps a point of the unit cube to settings.

@@ -1,6 +1,7 @@
 """Random and Sobol sampling, and successive halving."""
 
 import collections
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -36,11 +37,18 @@ class Halving:
     """
 
     def __init__(self, problem: Problem, points: np.ndarray, rungs: int) -> None:
-        self._problem, self._points = problem, points
-        shares = ((problem.steps - problem.warmup_steps) // _FACTOR**n for n in range(rungs)[::-1])
-        self._budgets = collections.deque(problem.warmup_steps + share for share in shares)
-        self._waiting = dict.fromkeys(range(len(points)))
+        self._problem, self._points, self._rungs = problem, points, rungs
+        # The trials that an extension adds are halved among themselves, as in Hyperband's brackets.
+        ends = (0, *(problem.extended_from if rungs > 1 else ()), len(points))
+        self._brackets = collections.deque(itertools.starmap(range, itertools.pairwise(ends)))
         self._paused: list[Result] = []
+        self._start_bracket()
+
+    def _start_bracket(self) -> None:
+        steps, warmup = self._problem.steps, self._problem.warmup_steps
+        shares = ((steps - warmup) // _FACTOR**n for n in range(self._rungs)[::-1])
+        self._budgets = collections.deque(warmup + share for share in shares)
+        self._waiting = dict.fromkeys(self._brackets.popleft())
 
     def ask(self, count: int) -> list[Proposal]:
         numbers = list(self._waiting)[:count]
@@ -57,6 +65,8 @@ class Halving:
         self._budgets.popleft()
         kept = math.ceil(len(ranked) / _FACTOR)
         self._waiting, self._paused = dict.fromkeys(sorted(ranked[:kept])), []
+        if not self._waiting and self._brackets:
+            self._start_bracket()
         return ranked[kept:]
 
 

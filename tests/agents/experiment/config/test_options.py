@@ -25,8 +25,13 @@ def test_text_is_parsed_none_is_the_default_and_parsing_again_changes_nothing():
 
 def test_options_are_selected_by_their_declarations():
     pooled = RunOptions.names(Effect.LEARNING, Effect.SCORING, stored=True)
-    assert {*pooled} == {"agent", "steps", "preset", "loop", "eval_actions", "eval_max_steps"}
-    assert SearchOptions.names(resumable=True) == ["trials_at_once", "storage"]
+    assert {*pooled} == {"agent", "steps", "preset", "loop", "eval_actions", "eval_max_steps"} | {
+        "stop_return",
+        "patience",
+        "eval_epsilon",
+        "replay",
+    }
+    assert SearchOptions.names(resumable=True) == ["trials", "trials_at_once", "storage"]
 
 
 def test_of_the_options_that_change_results_only_the_budget_can_change_on_resuming():
@@ -39,7 +44,8 @@ def test_each_option_is_in_the_signature_the_docstring_and_the_flags(binary, cap
     function, declared = getattr(experiment, binary), RunOptions.describe()
     if binary == "search":
         declared |= SearchOptions.describe()
-        del declared["sweep"], declared["configs"]
+        for name in ("sweep", "configs", "stop_return", "patience", "max_time"):
+            del declared[name]
     assert run(binary, "--help") == 0
     help_text = " ".join(capsys.readouterr().out.split())
     for name, option in declared.items():

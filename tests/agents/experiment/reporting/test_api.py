@@ -97,7 +97,7 @@ def test_each_configuration_is_an_algorithm_and_every_figure_is_written(derive, 
 
 def test_a_sweeps_lines_are_named_by_their_other_settings(derive):
     runs = derive(sweep={"weight": [1, 3], "env.scale": [1, 2]})
-    figure = dict(report(runs)._figures())["sweep_1"]
+    figure = report(runs).figures()["sweep_1"]
     (legend,) = figure.legends
     lines = [line for axes in figure.axes for line in axes.lines[1:]]
     heights = {line.get_color(): line.get_ydata().tolist() for line in lines}
@@ -144,7 +144,7 @@ def test_an_agent_that_mostly_diverges_loses_to_a_steady_one_and_every_output_sa
     assert pd.read_csv("out/final_scores.csv")["diverged"].sum() == 8
     assert np.load("out/scores.npz")["diverged/wild"].ravel().tolist() == [0, 0, *[1] * 8]
     assert result.profiles.query("algorithm == 'wild'")["estimate"].max() == 0.2
-    for _, figure in result._figures():
+    for figure in result.figures().values():
         texts = (text.get_text() for text in figure.findobj(Text))
         assert "wild [8 of 10 diverged]" in map(str.strip, texts)
 
@@ -158,7 +158,7 @@ def test_an_aggregate_that_another_runs_final_score_would_flatter_is_blank():
     assert (result.shown, result.improvement["estimate"][0]) == (["steady", "wild"], 0.8)
     assert noted(result, "Give --reference") and "421.7" not in write_without_figures(result)
     alone = report(scores=table(*wild))
-    assert "aggregates" in dict(alone._figures())
+    assert "aggregates" in alone.figures()
     assert alone.summary["estimate"].isna().all() and not noted(alone, "alike")
     reference = {"task": ["x"], "low": 0, "high": 1}
     assert estimates(report(scores=table(*wild), reference=reference)) == {"wild": 101.7}
@@ -189,7 +189,7 @@ def test_the_lowest_score_is_below_the_survivors_and_holds_in_curves(unstable):
     result, wild = report({"a": runs}), "algorithm == 'a (growth=1000000000000000, weight=1)'"
     assert lowest < 32
     assert result.scores["score"].tolist() == [256, lowest] == runs.ranking["iqm"].tolist()
-    assert result.curves.query(wild)["estimate"].tolist()[2:] == [lowest, lowest]
+    assert result.curves.query(wild)["estimate"].tolist()[3:] == [lowest, lowest]
     assert result.training_curves.query(wild)["estimate"].iloc[-1] == lowest
     assert report(runs, diverged="omit").summary["estimate"].iloc[4:].isna().all()
 
@@ -269,7 +269,7 @@ def test_raw_scores_of_different_tasks_are_not_pooled():
     ]
     scores = table(*((*row, step) for row in finals for step in (1, 2)))
     result = report(scores=scores)
-    assert [axes.get_title() for axes in dict(result._figures())["aggregates"].axes] == [*"xyz"]
+    assert [axes.get_title() for axes in result.figures()["aggregates"].axes] == [*"xyz"]
     assert str(result).split()[:2] == ["Task", "Algorithm"]
     iqms = result.summary.query("metric == 'iqm'")
     assert iqms["task"].tolist() == [*"xxyyzz"]
@@ -291,7 +291,7 @@ def test_mistakes_with_directories_say_what_to_do(derive):
     with pytest.raises(InputError, match=r"inside its run directory.*--out=.*absent\.csv"):
         report(runs, evaluations="absent.csv")
     runs.table.assign(status="running").to_csv(runs.path / "runs.csv", index=False)
-    with pytest.raises(InputError, match=r"No run has finished.*--resume"):
+    with pytest.raises(InputError, match=r"No run has a snapshot.*--resume"):
         report(runs.path)
     with pytest.raises(InputError, match="Tables go in scores="):
         report(table(("a", "x", 0, 1)))
@@ -344,7 +344,7 @@ def test_marl_eval_gets_the_same_keys_and_steps_for_every_run():
 
 def test_a_single_seed_has_no_interval():
     result = report(scores=table(*grid("a", x=[1]), *grid("b", x=[2])))
-    assert not any(axes.patches for axes in dict(result._figures())["aggregates"].axes)
+    assert not any(axes.patches for axes in result.figures()["aggregates"].axes)
     assert result.summary[["low", "high"]].isna().all(axis=None)
     assert noted(result, "single run on x, so it has no intervals")
 

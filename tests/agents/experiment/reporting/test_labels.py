@@ -10,6 +10,7 @@ from commands import LINEAR, LINEAR_FLAGS, resume_linear, run
 
 from shoal.agents import experiment
 from shoal.agents.experiment import InputError, ReportOptions, RunOptions
+from shoal.agents.experiment.common import parsing
 from shoal.agents.experiment.config.options import Effect
 from shoal.agents.experiment.reporting import labels
 
@@ -53,7 +54,7 @@ def test_exactly_the_options_that_change_learning_or_scoring_keep_runs_apart(der
     value = another_value(STORED[key], first.manifest.get(key))
     names = algorithms({"a": [first, derive(**{key: value})]})
     if STORED[key].effect in (Effect.LEARNING, Effect.SCORING):
-        assert names == [f"a ({key}={first.manifest[key]})", f"a ({key}={value})"]
+        assert names == [f"a ({key}={parsing.text(first.manifest[key])})", f"a ({key}={value})"]
     else:
         assert names == ["a", "a"]
 

@@ -67,8 +67,16 @@ def test_progress_counts_each_step_of_each_seed_once(found):
 def test_the_figures_draw_the_trials_and_the_winners_schedule(found):
     report = experiment.report_searches(*found)
     with plots.context():
-        figures = dict(report._figures())
-    assert [*figures] == ["progress", "retests_1", "settings_1", "settings_2", "schedules_2"]
+        figures = report.figures()
+    assert [*figures] == [
+        "progress",
+        "retests_1",
+        "settings_1",
+        "curves_1",
+        "settings_2",
+        "curves_2",
+        "schedules_2",
+    ]
     assert [len(axes.lines) for axes in figures["progress"].axes] == [2, 2]
     weights = figures["settings_1"].axes[0]
     early, whole, failed = (line.get_xydata().tolist() for line in weights.lines)
@@ -90,7 +98,7 @@ def test_the_command_writes_a_page_in_which_labels_stay_text(found, capsys):
     assert "&lt;i&gt;" in html
     assert "<i>" not in html
     assert "<b>" not in html
-    assert html.count("<img") == len(list(Path("page").glob("*.pdf"))) == 5
+    assert html.count("<img") == len(list(Path("page").glob("*.pdf"))) == 7
     assert pd.read_csv("page/winners.csv")["retest"][0] == 256
     assert contents(found[0].path) == before
 
@@ -102,7 +110,7 @@ def test_an_unfinished_search_is_shown_so_far(found):
     assert "pbt has not finished, so it has no winner." in report.notes
     assert report.winners["retest"].isna().all()
     assert not report.schedules["of_winner"].any()
-    assert [*dict(report._figures())] == ["progress", "settings_1", "schedules_1"]
+    assert [*report.figures()] == ["progress", "settings_1", "curves_1", "schedules_1"]
 
 
 def test_searches_that_were_scored_differently_are_noted():

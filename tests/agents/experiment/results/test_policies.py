@@ -16,7 +16,7 @@ from commands import LINEAR, SAVED, contents, train_linear
 from shoal import envs
 from shoal.agents import experiment
 from shoal.agents.experiment import InputError
-from shoal.agents.experiment.results import policies, policy_specs
+from shoal.agents.experiment.results import policy_specs
 from shoal.agents.experiment.storage import env_specs, policy_files
 
 pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take")
@@ -76,7 +76,7 @@ def test_subsets_the_best_and_snapshots(linear):
         (linear.policy(step=4), [[1], [2], [3]]),
     ]:
         assert policy(TWO).tolist() == expected
-    with pytest.raises(InputError, match="nearest are at 4, 8"):
+    with pytest.raises(InputError, match="nearest are at 0, 4, 8"):
         linear.policy(step=5)
 
 
@@ -87,6 +87,34 @@ def test_a_policy_is_a_pytree_for_jit_and_vmap(linear):
         [2, 4, 6],
     ]
     assert linear[2].policy().params["weight"] == 3
+
+
+def test_a_batch_is_mapped_and_indexed_like_any_stacked_pytree(linear):
+    batch, obs = linear.policy(), jnp.array([[1.0], [10], [100]])
+    assert jax.vmap(lambda policy, x: policy(x))(batch, obs).tolist() == [[1], [20], [300]]
+    assert jax.lax.map(lambda policy: policy(TWO), batch).tolist() == [[2], [4], [6]]
+    assert jax.tree.map(lambda x: x[2], batch)(TWO).tolist() == [6]
+    assert jax.tree.map(lambda x: x[1:], batch)(TWO).tolist() == [[4], [6]]
+    assert jax.tree.map(lambda x: x.mean(0), batch)(TWO).tolist() == [4]
+    assert jax.jit(lambda i: batch[i](TWO))(1).tolist() == [4]
+    assert jax.jit(lambda i: batch[i](TWO))(jnp.array([2, 0])).tolist() == [[6], [2]]
+    assert jax.grad(lambda policy: policy(TWO)[0])(batch[0]).params["weight"] == 2
+    restacked = jax.tree.map(lambda *xs: jnp.stack(xs), batch[2], batch[0])
+    assert (len(restacked), restacked(TWO).tolist()) == (2, [[6], [2]])
+
+
+def test_memory_is_mapped_with_its_policies_and_mixed_networks_are_refused(mixed):
+    counting = mixed.policy()[1::2]
+    step = jax.vmap(lambda policy, memory: policy.step(memory, TWO))
+    assert step(counting, step(counting, counting.init())[0])[1].tolist() == [[4], [6]]
+    for attempt in (jax.vmap(lambda policy: policy(TWO)), lambda p: jax.jit(p.__getitem__)(0)):
+        with pytest.raises(InputError, match="different networks"):
+            attempt(mixed.policy())
+
+
+def test_an_agent_with_no_predictions_says_so(linear):
+    with pytest.raises(InputError, match=r"gives only actions"):
+        linear.policy().predict(TWO)
 
 
 def test_a_key_samples_with_noise_of_its_own_for_each_run(linear):
@@ -162,7 +190,7 @@ def test_raw_gymnax_in_a_while_loop_and_a_new_process_with_no_config():
 
 def test_raw_jumanji_observations_bring_their_mask(snake):
     _, timestep = jax.jit(own_envs.small_snake().reset)(jax.random.PRNGKey(0))
-    batch = policies.Policy(snake._parts, 1)[[0, 0]]
+    batch = jax.tree.map(lambda x: jnp.stack([x, x]), snake)
     for legal in range(4):
         obs = timestep.observation._replace(action_mask=jnp.arange(4) == legal)
         assert snake(obs) == legal
@@ -183,17 +211,17 @@ def test_artifacts_run_without_shoal(snake, linear, mixed):
             jax.export.deserialize(bytearray(open(f"{name}.jax", "rb").read()))
             for name in ("snake", "sampled", "memory")
         )
-        obs = {"grid": np.zeros((5, 5, 5), "f4"), "step_count": np.int32(0)}
-        two = np.float32([2])
-        memory, action = counting.call(two, memory=[np.float32(7)], first=np.False_)
+        obs = {"grid": np.zeros((4, 5, 5, 5), "f4"), "step_count": np.zeros(4, "i4")}
+        twos, first = np.float32([[2]] * 2), np.array([False, True])
+        memory, actions = counting.call(twos, memory=[np.float32([7, 7])], first=first)
         print(json.dumps([
-            [int(snake.call(obs | {"action_mask": np.arange(4) == i})) for i in range(4)],
-            sampled.call(two, key=jax.random.PRNGKey(0)).item(),
-            [memory[0].item(), action.item()],
+            snake.call(obs | {"action_mask": np.eye(4, dtype=bool)}).tolist(),
+            sampled.call(np.full((999, 1), 2, "f4"), key=jax.random.PRNGKey(0)).tolist(),
+            [memory[0].tolist(), actions.tolist()],
         ]))"""
     masked, sampled, counted = json.loads(subprocess.check_output([sys.executable, "-c", program]))
-    assert (masked, counted) == ([0, 1, 2, 3], [8, 10])
-    assert sampled == pytest.approx(4 + jax.random.normal(KEY))
+    assert (masked, counted) == ([0, 1, 2, 3], [[8, 1], [[10], [3]]])
+    assert (np.mean(sampled), np.std(sampled)) == pytest.approx((4, 1), abs=0.1)
 
 
 def test_your_own_network_and_classes_of_features_are_passed_in_again():

@@ -56,12 +56,18 @@ def test_the_easiest_task_does_not_win():
 
 def test_a_new_evaluation_counts_a_diverged_run_from_then_on():
     runs = train_linear(configs=[{"weight": 2}, {"growth": 1e15}], eval_every=4)
-    lowest = min(32, runs[[0]].training["return"].min())
+    lowest = 16  # That of the untrained policy of weight 1.
     assert (
         runs.evaluate()["return"].tolist()
         == [32, lowest]
         == runs.evaluate(step=12)["return"].tolist()
     )
     every = runs.evaluate(step="all").query("run == 1")
-    assert every[["step", "diverged"]].to_numpy().tolist() == [[4, 0], [8, 0], [12, 1], [16, 1]]
+    assert every[["step", "diverged"]].to_numpy().tolist() == [
+        [0, 0],
+        [4, 0],
+        [8, 0],
+        [12, 1],
+        [16, 1],
+    ]
     assert "diverged" not in runs.evaluate(step=8)

@@ -43,7 +43,9 @@ def test_eight_runs_in_waves_of_three_give_the_same_results_and_the_estimate_com
         pd.testing.assert_frame_equal(getattr(in_waves, table), getattr(at_once, table))
     assert in_waves[[7, 0, 3]].policy(8)([1.0]).ravel().tolist() == [16, 4, 8]
     again = in_waves.evaluate(step="all").query("diverged == 0").drop(columns="diverged")
-    assert again.reset_index(drop=True).equals(at_once.evaluations)
+    assert again.reset_index(drop=True).equals(
+        at_once.evaluations.query("`return` < inf").reset_index(drop=True)
+    )
 
 
 def test_a_wave_that_has_all_diverged_leaves_a_batch_of_policies_that_works():

@@ -1,10 +1,15 @@
+import shutil
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from shoal.agents.experiment import InputError
 from shoal.agents.experiment.common import pytrees
+from shoal.agents.experiment.runners import device
 from shoal.agents.experiment.storage import checkpoints
+from shoal.agents.experiment.storage.checkpoints import segments
 
 
 def state(row):
@@ -41,3 +46,27 @@ def test_a_checkpoint_of_another_network_is_refused(tmp_path):
     checkpoints.verify(tmp_path / "saved", digest, state(0), "")
     with pytest.raises(InputError, match=r"wide is float32\[15, 4\] in the file, and float64\[2\]"):
         checkpoints.verify(tmp_path / "saved", digest, state(0) | {"wide": np.zeros(2)}, "")
+
+
+def test_a_large_array_is_written_only_where_it_has_changed(tmp_path, monkeypatch):
+    monkeypatch.setattr(segments, "MIN_BYTES", 1000)
+    monkeypatch.setattr(pytrees, "PIECE_BYTES", 1000)
+    frames = np.zeros((50, 3, 10), np.float32)  # Six segments.
+    frames[:20] = np.arange(600).reshape(20, 3, 10)
+    checkpoints.write(tmp_path / "first", 0, [state(0) | {"frames": frames}])
+    frames[18] = -1
+    digest = checkpoints.write(tmp_path / "second", 0, [state(0) | {"frames": frames}])
+    # Two are as they were, one has changed, and the last three are the same zeros.
+    links = sorted(path.stat().st_nlink for path in tmp_path.glob("second/segments/*"))
+    assert links == [1, 2, 2, 2]
+    shutil.rmtree(tmp_path / "first")
+    checkpoints.verify(tmp_path / "second", digest, state(0) | {"frames": frames}, "")
+    (got,) = checkpoints.read(tmp_path / "second", range(1))
+    np.testing.assert_array_equal(got["frames"][7:19], frames[7:19])
+    np.testing.assert_array_equal(got["frames"][17], frames[17])
+    on_device = device.put([got["frames"], -frames], jax.devices()[0], (1, 2))
+    np.testing.assert_array_equal(on_device, [[frames, -frames]])
+
+    next(tmp_path.glob("second/segments/*")).write_bytes(b"\1" * 1000)
+    with pytest.raises(InputError, match="is damaged"):
+        checkpoints.check_digest(tmp_path / "second", digest, "")

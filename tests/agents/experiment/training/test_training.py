@@ -10,6 +10,7 @@ import pytest
 from commands import train_linear
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
 from shoal.agents import experiment
 from shoal.agents.experiment.runners import evaluators
@@ -110,7 +111,7 @@ def test_a_diverged_run_is_marked_and_never_best():
     np.testing.assert_array_equal(runs.table["eval_return"], [3, math.nan, 5])
     assert runs.best().number == 2
     assert runs.ranking["configuration"].tolist() == [2, 0, 1]
-    assert runs[[1]].evaluations["step"].tolist() == [4, 8]
+    assert runs[[1]].evaluations["step"].tolist() == [0, 4, 8]
     with pytest.warns(UserWarning, match=r"Runs \[1\] diverged"):
         runs.policy()
 
@@ -154,10 +155,14 @@ def test_a_callback_and_tensorboard_get_each_runs_own_metrics():
     )
     second = [record for record in seen if record.run == 1]
     assert [record.step for record in second] == [4, 8, 12, 16, 16]
-    assert second[0].metrics == {"episodes": 0, "loss": 4, "progress": 0}
+    times = runs[[1]].times.iloc[0][["wall_time", "steps_per_second"]].to_dict()
+    assert second[0].metrics == {"episodes": 0, "loss": 4, "progress": 0} | times
     assert second[-1].metrics == {"eval_return": 32 * 64, "eval_length": 8}
     assert second[0].settings["weight"] == 2
-    board = EventAccumulator(str(runs.path / "tensorboard" / "run-1")).Reload()
+    board = EventAccumulator(str(runs.path / "tensorboard" / "run-1,weight=2,seed=0")).Reload()
+    (content,) = board.PluginTagToContent("hparams").values()
+    hparams = HParamsPluginData.FromString(content).session_start_info.hparams
+    assert (hparams["weight"].number_value, hparams["tag"].string_value) == (2, "plain")
     assert [(e.step, e.value) for e in board.Scalars("loss")] == [
         (4, 4),
         (8, 8),

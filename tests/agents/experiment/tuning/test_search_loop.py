@@ -26,7 +26,9 @@ RESULTS = ("trials.csv", "finalists.csv", "best.flags", "train.csv", "eval.csv")
 
 def results(folder):
     files = contents(folder)
-    board = EventAccumulator(f"{folder}/tensorboard/run-{2 * survivor(folder)}").Reload()
+    board = EventAccumulator(
+        str(next(Path(folder).glob(f"tensorboard/run-{2 * survivor(folder)},*")))
+    ).Reload()
     events = {
         tag: [(e.step, e.value) for e in board.Scalars(tag)] for tag in board.Tags()["scalars"]
     }

@@ -2,6 +2,7 @@
 
 Orbax copies what it is given, so a state goes to it in pieces of a bounded size. Rows are stored
 with no trace of the devices that they were on, and any of them can be read without the rest.
+Large arrays are stored beside the pieces, as `segments`.
 """
 
 import contextlib
@@ -24,6 +25,7 @@ import numpy as np
 from shoal.agents.experiment.common import files, pytrees
 from shoal.agents.experiment.common.pytrees import Arrays
 from shoal.agents.experiment.storage import schema
+from shoal.agents.experiment.storage.checkpoints import segments
 from shoal.blocks.errors import InputError
 
 FOLDER = "checkpoint"
@@ -76,13 +78,18 @@ def _cut(arrays: Arrays, number: int, pieces: int) -> Arrays:
     return views
 
 
-def _digest(folder: Path) -> str:
+def _digest(folder: Path, is_new: bool = False) -> str:
+    """The segments of a new folder have just been hashed, for their names."""
     total = hashlib.sha256()
     paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
     # File managers and NFS leave hidden files of their own.
     for name in sorted(path.as_posix() for path in paths if not path.name.startswith(".")):
-        with (folder / name).open("rb") as file:
-            total.update(os.fsencode(name) + hashlib.file_digest(file, "sha256").digest())
+        if is_new and name.startswith(segments.FOLDER):
+            digest = bytes.fromhex(Path(name).name)
+        else:
+            with (folder / name).open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").digest()
+        total.update(os.fsencode(name) + digest)
     return total.hexdigest()
 
 
@@ -136,13 +143,21 @@ def _load(path: Path, names: Iterable[str]) -> Arrays:
 def write(folder: Path, start: int, states: Iterable[Arrays]) -> str:
     """Saves the state of each row from `start` on, whole or not at all. Returns its digest."""
     partial, parts = files.partial_path(folder), []
+    earlier = [path for path in folder.parent.glob("*") if (path / segments.FOLDER).is_dir()]
     try:
         partial.mkdir(parents=True)
         for rows, arrays in pytrees.stack_in_pieces(start, states):
-            pieces = math.ceil(pytrees.num_bytes(arrays) / pytrees.PIECE_BYTES)
+            large = {
+                name: [segments.write(partial, x, earlier) for x in array]
+                for name, array in arrays.items()
+                if array[0].nbytes >= segments.MIN_BYTES
+            }
+            small = {name: x for name, x in arrays.items() if name not in large}
+            pieces = math.ceil(pytrees.num_bytes(small) / pytrees.PIECE_BYTES)
             for number in range(pieces):
-                _save(_piece(partial, rows, number), _cut(arrays, number, pieces))
-            parts.append({"start": rows.start, "stop": rows.stop, "pieces": pieces})
+                _save(_piece(partial, rows, number), _cut(small, number, pieces))
+            part = {"start": rows.start, "stop": rows.stop, "pieces": pieces}
+            parts.append(part | ({"segments": large} if large else {}))
         shapes = [
             {"name": n, "shape": x.shape[1:], "dtype": str(x.dtype)} for n, x in arrays.items()
         ]
@@ -157,7 +172,7 @@ def write(folder: Path, start: int, states: Iterable[Arrays]) -> str:
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     files.fsync(folder.parent)
-    return _digest(folder)
+    return _digest(folder, is_new=True)
 
 
 def _contents(folder: Path) -> dict[str, Any]:
@@ -193,17 +208,27 @@ def _read_part(folder: Path, contents: Any, part: Any, wanted: range) -> list[Ar
     rows, pieces = range(part["start"], part["stop"]), part["pieces"]
     if not (needed := range(max(rows.start, wanted.start), min(rows.stop, wanted.stop))):
         return []
-    arrays = _zeros(contents, len(rows))
-    saved = {array["name"]: arrays[array["name"]] for array in contents["arrays"]}
+    arrays: dict[str, Any] = _zeros(contents, len(rows))
+    large = part.get("segments", {})
+    saved = {a["name"]: arrays[a["name"]] for a in contents["arrays"] if a["name"] not in large}
     for number in range(pieces):
         views = _cut(saved, number, pieces)
         for key, array in _load(_piece(folder, rows, number), views).items():
             views[key][...] = array
+    for name, by_row in large.items():
+        like, root = arrays[name], folder / segments.FOLDER
+        stored = (
+            segments.Stored([root / n for n in row], like.shape[1:], like.dtype) for row in by_row
+        )
+        arrays[name] = list(stored)
     return [{name: x[row - rows.start] for name, x in arrays.items()} for row in needed]
 
 
 def read(folder: Path, rows: range) -> Iterator[Arrays]:
-    """Yields the state of each of some rows, from a verified folder, and keeps none of them."""
+    """Yields the state of each of some rows, from a verified folder, and keeps none of them.
+
+    A large array comes as a `segments.Stored`, which is read only as it is used.
+    """
     contents = _contents(folder)
     for part in contents["stretches"]:
         states = _read_part(folder, contents, part, rows)[::-1]
