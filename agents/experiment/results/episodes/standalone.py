@@ -21,7 +21,7 @@ from shoal.agents.experiment.runners import evaluators, sources
 from shoal.agents.experiment.runners.evaluators import Snapshot
 from shoal.agents.experiment.storage import writer
 from shoal.agents.experiment.storage.reader import describe_cuts
-from shoal.blocks import evaluation, spaces, trees
+from shoal.blocks import distributions, evaluation, spaces, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Actor, ActorInput, Agent, Env, EnvSpec, HostEnv, Key, Observation
 from shoal.envs import catalog, imports, native
@@ -63,10 +63,8 @@ class _HandWritten:
         extras = {name: {"action_mask": mask, "rng": rng}[name] for name in self._takes}
         return native.to_agent_action(self._spec, self._function(features, **extras))
 
-    def _act_in_batch(self, seeds: Any, obs: Observation) -> np.ndarray:
-        seeds, obs = jax.tree.map(np.asarray, (seeds, obs))
-        action = self._spec.action
-        actions = np.zeros(seeds.shape[:-1] + action.shape, spaces.dtype(action))
+    def _act_in_batch(self, seeds: Any, obs: Observation, actions: Any) -> np.ndarray:
+        seeds, obs, actions = jax.tree.map(np.array, (seeds, obs, actions))
         try:
             for i in () if self.errors else np.ndindex(seeds.shape[:-1]):
                 actions[i] = self._act(seeds[i], trees.take(obs, i))
@@ -75,9 +73,14 @@ class _HandWritten:
         return actions
 
     def __call__(self, key: Key, obs: Observation) -> Any:
-        like = jax.ShapeDtypeStruct(self._spec.action.shape, spaces.dtype(self._spec.action))
-        seed = jax.random.bits(key, (2,), jnp.uint32)
-        return jax.pure_callback(self._act_in_batch, like, seed, obs, vmap_method="broadcast_all")
+        # After an error the episodes run out on legal actions, so that the env raises no other.
+        spare = spaces.zeros(self._spec.action)
+        if obs.action_mask is not None:
+            spare = distributions.uniform_action(key, self._spec, obs.action_mask).astype(
+                spare.dtype
+            )
+        given = jax.random.bits(key, (2,), jnp.uint32), obs, spare
+        return jax.pure_callback(self._act_in_batch, spare, *given, vmap_method="broadcast_all")
 
 
 def _task(

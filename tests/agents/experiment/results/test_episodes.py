@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from commands import LINEAR, LINEAR_FLAGS, SAVED, run, train_linear
+from own_simulators import Picky
 from PIL import Image
 
 from shoal.agents import experiment
@@ -101,6 +102,11 @@ def test_a_functions_mistake_is_raised_and_nothing_is_written(policy, error, mes
     with pytest.raises(error, match=message):
         experiment.evaluate(policy, Dial, eval_episodes=1, out="a.csv", video="a.gif")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_functions_mistake_is_not_hidden_by_an_env_that_refuses_illegal_actions():
+    with pytest.raises(KeyError, match="missing"):
+        experiment.evaluate(lambda obs: obs["missing"], Picky, eval_episodes=8)
 
 
 def test_trajectories_of_runs_add_up_to_their_evaluation():

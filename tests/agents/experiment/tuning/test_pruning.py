@@ -108,6 +108,14 @@ def test_importances_are_the_shares_of_the_variance():
     assert importances.total_effects(x[:64], is_choice, rng.normal(size=64)).max() < 0.1
 
 
+def test_a_narrow_peak_among_few_trials_is_not_taken_for_noise():
+    rng = np.random.default_rng(0)
+    x = rng.random((24, 3))
+    y = np.exp(-(((x[:, 0] - 0.5) / 0.12) ** 2)) + rng.normal(0, 0.2, 24)
+    peak, *others = importances.total_effects(x, np.zeros(3, bool), y)
+    assert peak > 0.3 and max(others) < 0.1
+
+
 def test_settings_that_matter_only_together_are_both_important():
     x = np.random.default_rng(0).random((100, 3))
     got = importances.total_effects(x, np.zeros(3, bool), (x[:, 0] - 0.5) * (x[:, 1] - 0.5))
