@@ -131,7 +131,8 @@ def episode(
         inputs = ActorInput(play.obs, play.length == 0, play.env_state)
         memory, action, _ = actor.step(act_key, params, play.memory, inputs)
         env_state, timestep = env.step(step_key, play.env_state, action)
-        total, remainder = sums.add(play.total, play.remainder, timestep.reward)
+        score = env.score(env_state) if env.score else timestep.reward
+        total, remainder = sums.add(play.total, play.remainder, score)
         obs, length = timestep.observation, play.length + 1
         last = timestep.last()
         step = Transition(

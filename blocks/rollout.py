@@ -180,7 +180,8 @@ def collector(
         transition = Transition(
             lane.obs, first, action, reward, timestep.discount, last, next_obs, extras
         )
-        total, remainder = sums.add(lane.episode_return, lane.return_remainder, reward)
+        score = env.score(env_state) if env.score else reward
+        total, remainder = sums.add(lane.episode_return, lane.return_remainder, score)
         lane = Lane(env_state, next_obs, memory, total, lane.episode_length + 1, remainder)
         return trees.as_arrays(lane), transition
 

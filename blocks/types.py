@@ -112,6 +112,10 @@ class Env(NamedTuple):
       costly_reset: whether `init` is so slow that a collector should reset only the envs whose
         episodes ended, rather than compute a reset for every env and discard most of them.
       render_html: an episode's states -> a page with a viewer, if it has one.
+      score: the state after a step -> the reward to report for that step, if that may differ from
+        the reward to learn from. Wrappers set it.
+      derive_params: (all parameters, the names of those that changed) -> new values for any that
+        are computed from those, by name.
     """
 
     spec: EnvSpec
@@ -122,6 +126,8 @@ class Env(NamedTuple):
     render: Callable[[Sequence[PyTree]], Video] | None = None
     costly_reset: bool = False
     render_html: Callable[[Sequence[PyTree]], str] | None = None
+    score: Callable[[PyTree], Array] | None = None
+    derive_params: Callable[[dict[str, Any], set[str]], dict[str, Any]] | None = None
 
 
 class PoolStep(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Any
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Env, HostEnv
 from shoal.envs import parameters
+from shoal.envs.wrappers import settings as wrapper_settings
 
 SCALAR_TYPES = (bool, int, float, str)
 # What constructors raise when they are given a bad argument.
@@ -68,7 +69,6 @@ class EnvFactory:
         name: str,
         build: Callable[..., Env | HostEnv],
         arguments: Mapping[str, Any],
-        derive_params: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
         family: str = "",
         required: Mapping[str, str] | None = None,
     ) -> None:
@@ -78,13 +78,13 @@ class EnvFactory:
           name: see the attributes.
           build: makes the env from constructor arguments.
           arguments: the constructor arguments that may be set, with their defaults.
-          derive_params: given all parameters, returns those that are computed from the others.
           family: see the attributes.
           required: see the attributes.
         """
         self.name, self.family, self.required = name, family, dict(required or {})
-        self._build, self._arguments, self._derive_params = build, dict(arguments), derive_params
+        self._build, self._arguments = build, dict(arguments)
         self._cache: dict[str, Env | HostEnv] = {}
+        self._wrapped: dict[str, Env] = {}
 
     def _build_once(self, arguments: Mapping[str, Any]) -> Env | HostEnv:
         key = repr(sorted(arguments.items()))
@@ -98,19 +98,37 @@ class EnvFactory:
                 raise InputError(f"{self.name} cannot be made with {given}: {error}") from error
         return self._cache[key]
 
+    def wrapper_defaults(self) -> dict[str, Any]:
+        """Returns the settings that add wrappers, with their defaults, which add none.
+
+        A simulator has none, and an env's own setting of the same name comes first.
+        """
+        env = self._build_once({})
+        own = self._arguments | parameters.fields(env.params, hidden=True)
+        known = wrapper_settings.DEFAULTS if isinstance(env, Env) else {}
+        return {name: default for name, default in known.items() if name not in own}
+
     def defaults(self) -> dict[str, Any]:
         """Returns every setting that a flag can set, with its default."""
-        return self._arguments | parameters.scalars(self._build_once({}).params)
+        own = self._arguments | parameters.scalars(self._build_once({}).params)
+        return own | self.wrapper_defaults()
 
     def make(self, **settings: Any) -> Env | HostEnv:
         """Returns the env under these settings."""
         traced = parameters.fields(self._build_once({}).params) if settings else {}
-        known = self._arguments | traced
+        optional = self.wrapper_defaults() if settings else {}
+        known = self._arguments | traced | optional
         for name in settings.keys() - known.keys():
             hint = parameters.suggest(name, known)
             raise InputError(f"Unknown setting {name!r} for {self.name}. {hint}")
-        env = self._build_once({name: settings[name] for name in settings.keys() - traced.keys()})
+        arguments = {n: x for n, x in settings.items() if n not in traced | optional}
+        if isinstance(env := self._build_once(arguments), HostEnv):
+            return env
         values = {name: settings[name] for name in settings.keys() & traced.keys()}
-        if values and self._derive_params:
-            values = self._derive_params(parameters.fields(env.params) | values) | values
-        return env if isinstance(env, HostEnv) else parameters.with_params(env, **values)
+        if wanted := {n: settings[n] for n, off in optional.items() if settings.get(n, off) != off}:
+            values |= {name: wanted[name] for name in wrapper_settings.TRACED if name in wanted}
+            fixed = {name: name in values or value for name, value in wanted.items()}
+            if (key := repr((sorted(arguments.items()), fixed))) not in self._wrapped:
+                self._wrapped[key] = wrapper_settings.apply(env, wanted)
+            env = self._wrapped[key]
+        return parameters.with_params(env, **values)

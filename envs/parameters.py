@@ -9,11 +9,29 @@ import numpy as np
 
 from shoal.blocks import trees
 from shoal.blocks.errors import InputError, did_you_mean
-from shoal.blocks.types import Env, PyTree
+from shoal.blocks.types import Env, EnvSpec, PyTree
 
 
-def fields(params: PyTree) -> dict[str, Any]:
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Extended:
+    """An inner env's parameters, those that a wrapper adds, and the names of those that it sets."""
+
+    inner: PyTree
+    added: dict[str, Any]
+    hidden: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+
+    def __getattr__(self, name: str) -> Any:
+        if "added" not in vars(self) or name not in fields(self):
+            raise AttributeError(f"The env has no parameter {name!r}.")
+        return fields(self)[name]
+
+
+def fields(params: PyTree, hidden: bool = False) -> dict[str, Any]:
     """Returns the fields of a dataclass, a named tuple or a dict. Anything else has none."""
+    if isinstance(params, Extended):
+        inner = fields(params.inner, hidden).items()
+        return {name: x for name, x in inner if hidden or name not in params.hidden} | params.added
     if dataclasses.is_dataclass(params) and not isinstance(params, type):
         return {field.name: getattr(params, field.name) for field in dataclasses.fields(params)}
     if hasattr(params, "_asdict"):
@@ -33,11 +51,31 @@ def scalars(params: PyTree) -> dict[str, Any]:
 
 def replace(params: PyTree, **values: Any) -> PyTree:
     """Returns a copy of a dataclass, a named tuple or a dict with some fields replaced."""
+    if not values:
+        return params
+    if isinstance(params, Extended):
+        added = {name: values.pop(name, old) for name, old in params.added.items()}
+        return Extended(replace(params.inner, **values), added, params.hidden)
     if hasattr(params, "_replace"):
         return params._replace(**values)
     if isinstance(params, Mapping):
         return {**params, **values}
     return dataclasses.replace(params, **values)
+
+
+def updated(env: Env, params: PyTree, values: Mapping[str, Any]) -> PyTree:
+    """As `replace`, but also updates the parameters that the env computes from those."""
+    given = fields(params, hidden=True) | dict(values)
+    derived = env.derive_params(given, set(values)) if env.derive_params else {}
+    return replace(params, **derived | dict(values))
+
+
+def spec_with(env: Env, params: PyTree) -> EnvSpec:
+    """Returns an env's spec under other parameters. What they do not change stays as it is."""
+    if not env.spec_for:
+        return env.spec
+    pairs = zip(EnvSpec._fields, env.spec_for(env.params), env.spec_for(params), strict=True)
+    return env.spec._replace(**{name: new for name, old, new in pairs if new != old})
 
 
 def suggest(name: str, known: Collection[str]) -> str:
@@ -72,5 +110,5 @@ def with_params(env: Env, **values: Any) -> Env:
     known = fields(env.params)
     for name in values.keys() - known.keys():
         raise InputError(f"The env has no parameter {name!r}. {suggest(name, known)}")
-    params = replace(env.params, **values)
-    return env._replace(params=params, spec=env.spec_for(params) if env.spec_for else env.spec)
+    params = updated(env, env.params, values)
+    return env._replace(params=params, spec=spec_with(env, params))

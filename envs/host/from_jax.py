@@ -39,9 +39,9 @@ def on_host(env: Env | HostEnv) -> HostEnv:
     def step_and_reset(keys: Array, state: PyTree, action: Array) -> tuple[PyTree, PoolStep]:
         state, timestep = env.step(trees.as_key(keys[0]), state, action)
         _, reward, discount, next_obs = timestep
-        last = timestep.last()
+        last, score = timestep.last(), env.score(state) if env.score else reward
         state, obs = trees.select(last, reset(keys[1]), (state, next_obs))
-        return state, PoolStep(obs, reward, discount, last, next_obs, reward, last)
+        return state, PoolStep(obs, reward, discount, last, next_obs, score, last)
 
     reset_all, step_all = jax.jit(jax.vmap(reset)), jax.jit(jax.vmap(step_and_reset))
 

@@ -6,6 +6,7 @@ from shoal.agents import presets
 from shoal.agents.experiment.common import parsing
 from shoal.agents.experiment.config import registry, sweeps
 from shoal.envs import catalog, parameters
+from shoal.envs.wrappers import settings as wrapper_settings
 
 
 def describe_settings(agent: Any = None, env: Any = None) -> dict[str, dict[str, str]]:
@@ -29,7 +30,8 @@ def describe_settings(agent: Any = None, env: Any = None) -> dict[str, dict[str,
             preset = f" Preset: {parsing.text(tuned[name])}." if name in tuned else ""
             lines[f"{name}={parsing.text(setting.default)}{traced}"] = setting.meaning + preset
     if factory:
-        params = parameters.scalars(factory.make().params)
+        params = {*parameters.scalars(factory.make().params)}
+        params |= factory.wrapper_defaults().keys() & wrapper_settings.TRACED
         names = [
             parsing.label({sweeps.ENV + name: value}) + "*" * (name in params)
             for name, value in factory.defaults().items()

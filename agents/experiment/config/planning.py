@@ -175,7 +175,11 @@ class Planner:
 
     def configure(self, choices: Choices, base: Mapping[str, Any]) -> list[Configuration]:
         """Builds each configuration from the defaults, the preset, `base` and then the choices."""
-        defaults = {name: setting.default for name, setting in self.schema.settings.items()}
+        # A wrapper's setting is stored only where it was chosen.
+        unused = {ENV + name for name in self.schema.factory.wrapper_defaults()} - {
+            *choices.varying
+        }
+        defaults = {n: s.default for n, s in self.schema.settings.items() if n not in unused}
         common, built = self.schema.values({**self.preset, **base}) | choices.fixed, []
         for row in choices.rows:
             chosen = common | row

@@ -17,6 +17,7 @@ from shoal.agents.experiment.reporting.options import ReportOptions
 from shoal.agents.experiment.results.runs import Runs, unfinished_steps
 from shoal.blocks.errors import InputError
 from shoal.envs.catalog import SUITES, is_anonymous
+from shoal.envs.wrappers import settings as wrapper_settings
 
 # The columns that identify a run in a report's tables.
 RUN = ["algorithm", "task", "seed"]
@@ -107,7 +108,9 @@ def _facts(runs: Runs, changes: Mapping[str, Any], is_labelled: bool) -> dict[st
 
 
 def _series(label: str | None, runs: Runs, env: str, env_sweeps: str) -> Series:
-    manifest, settings, changes = runs.manifest, runs[0].settings, _evaluation_changes(runs)
+    manifest, changes = runs.manifest, _evaluation_changes(runs)
+    # A wrapper's setting is stored only where it was chosen.
+    settings = {ENV + name: x for name, x in wrapper_settings.DEFAULTS.items()} | runs[0].settings
     given, varying, label = manifest["given"], manifest["varying"], label or manifest["algorithm"]
     facts = _facts(runs, changes, label is not None)
     # An env or a setting that evaluation replaced now describes the agent's past, and not its task.

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from dm_env import specs
+from gymnax.environments.classic_control import cartpole
 
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
@@ -41,12 +42,13 @@ def factory(env_id: str) -> factories.EnvFactory:
         f"gymnax:{env_id}",
         lambda **arguments: adapt(*gymnax.make(env_id, **arguments)),
         factories.settable_arguments(type(gymnax.make(env_id)[0])),
-        derive_params=_cartpole_totals if env_id == "CartPole-v1" else None,
     )
 
 
-def _cartpole_totals(params: dict[str, Any]) -> dict[str, Any]:
+def _cartpole_totals(params: dict[str, Any], changed: set[str]) -> dict[str, Any]:
     # gymnax stores these separately, so without this, setting `masscart` would have no effect.
+    if not changed & {"masscart", "masspole", "length"}:
+        return {}
     return {
         "total_mass": params["masscart"] + params["masspole"],
         "polemass_length": params["masspole"] * params["length"],
@@ -129,4 +131,6 @@ def adapt(env: Any, params: PyTree = None) -> Env:
         )
 
     render = rendering.renderer(stepper.env)
-    return contract.conform(Env(spec_for(params), params, init, step, spec_for, render))
+    derive = _cartpole_totals if isinstance(params, cartpole.EnvParams) else None
+    adapted = Env(spec_for(params), params, init, step, spec_for, render, derive_params=derive)
+    return contract.conform(adapted)
