@@ -173,7 +173,7 @@ def n_step_returns(r_t: Array, discount_t: Array, last_t: Array, v_t: Array, n: 
     """
     _check_trajectory(r_t, discount_t, last_t, v_t)
     r_t, v_t = constant((r_t, v_t))
-    stop_t, target = last_t.at[-1].set(True), r_t + discount_t * v_t
+    stop_t, target = jnp.asarray(last_t, bool).at[-1].set(True), r_t + discount_t * v_t
     for _ in range(min(n, len(r_t)) - 1):
         target = r_t + discount_t * jnp.where(stop_t, v_t, jnp.roll(target, -1))
     return target

@@ -29,6 +29,12 @@ class State(NamedTuple):
     priorities: sum_tree.Tree | None
     highest: Array | None
 
+    @property
+    def size(self) -> Array:
+        """How many items are stored, over all envs."""
+        rows = self.contents.filled
+        return rows * jax.tree.leaves(self.contents.arrays)[0].shape[rows.ndim + 1]
+
 
 class Sample(NamedTuple):
     """A batch of N independent samples from a buffer.

@@ -360,3 +360,12 @@ def test_prefetched_batches_lag_by_a_rollout_and_a_replaced_item_keeps_the_highe
         )
     )
     assert found == pytest.approx({2: 0.2, 3: 0.4, 4: 0.4})
+
+
+def test_the_size_counts_all_envs_items_up_to_the_capacity():
+    buffer = replay.uniform(0, capacity=9, num_envs=2)
+    states = [buffer.init()]
+    for _ in range(2):
+        states.append(buffer.add(states[-1], jnp.zeros((3, 2), int)))
+    assert [state.size for state in states] == [0, 6, 8]
+    assert jax.tree.map(lambda *xs: jnp.stack(xs), *states).size.tolist() == [0, 6, 8]
