@@ -28,7 +28,9 @@ def last_step(
     """
     best, since_best = -math.inf, 0
     for step in sorted(returns.keys() - {0}):
-        best, since_best = (returns[step], 0) if returns[step] > best else (best, since_best + 1)
+        # A mean that was summed in another order is no improvement.
+        beats = returns[step] > best and not math.isclose(returns[step], best, rel_tol=1e-12)
+        best, since_best = (returns[step], 0) if beats else (best, since_best + 1)
         if since_best == patience or (threshold is not None and returns[step] >= threshold):
             return step
     return None

@@ -195,7 +195,7 @@ def _open(source: Any, evaluations: files.PathLike | None, notes: list[str]) -> 
     if evaluations is None:
         return _with_unfinished(source if isinstance(source, Runs) else load(source), notes)
     runs = load(source.path if isinstance(source, Runs) else source, evaluations=evaluations)
-    runs = runs[source.table["run"]] if isinstance(source, Runs) else runs
+    runs = _with_unfinished(runs[source.table["run"]] if isinstance(source, Runs) else runs, notes)
     table, by = runs.table, runs.table["configuration"]
     evaluated, failed = table["run"].isin(runs.evaluations["run"]), table["status"] != "ok"
     kept = evaluated.groupby(by).transform("any") | failed.groupby(by).transform("all")

@@ -1,7 +1,7 @@
 """Joining all scores into one long table, deciding which count, and noting what is irregular."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import pandas as pd
 from shoal.agents.experiment.reporting import atari, outside
 from shoal.agents.experiment.reporting.labels import RUN, Series, listed, unify_tasks
 from shoal.agents.experiment.reporting.options import ReportOptions
-from shoal.agents.experiment.results.runs import final_scores
+from shoal.agents.experiment.results.runs import final_scores, stopped_early
 from shoal.agents.experiment.storage import reader
 from shoal.blocks.errors import InputError
 
@@ -176,6 +176,25 @@ def _counted(scores: pd.DataFrame, lowest: pd.DataFrame | None, notes: list[str]
     return rows[[*RUN, "step", "score", "raw"]].assign(diverged=rows["status"] != "ok")
 
 
+def _stopped(all_series: Sequence[Series]) -> dict[tuple[str, str, str], int]:
+    """Returns the budget of each run that a stopping rule ended, by its `RUN` columns."""
+    return {
+        (series.algorithm, series.task, str(seed)): series.runs.manifest["steps"]
+        for series in all_series
+        for seed in series.runs.table.set_index("run")["seed"][stopped_early(series.runs)]
+    }
+
+
+def _held(rows: pd.DataFrame, budgets: Mapping[tuple[str, str, str], int]) -> pd.DataFrame:
+    """Repeats some runs' last rows at their algorithms' later steps, up to their budgets."""
+    steps, parts = rows.groupby("algorithm")["step"].unique(), []
+    for key, run in rows.groupby(RUN, sort=False):
+        known = np.sort(steps[key[0]])
+        later = known[(known > run["step"].max()) & (known <= budgets.get(key, -1))]
+        parts += [run, run.sort_values("step").iloc[[-1] * len(later)].assign(step=later)]
+    return pd.concat(parts or [rows], ignore_index=True)
+
+
 def _comparable(runs: pd.DataFrame, final: pd.DataFrame, common: list[str], notes: list) -> Tasks:
     """Returns the tasks that each algorithm is compared on. One that cannot be is left out."""
     if not common:
@@ -270,8 +289,13 @@ def collect(all_series: Sequence[Series], options: ReportOptions, notes: list[st
     algorithms = runs.groupby("task", sort=False)["algorithm"].nunique()
     common = list(algorithms.index[algorithms == runs["algorithm"].nunique()])
     tasks = _comparable(runs, final, common, notes)
-    notes += _grid_notes(history, tasks)
     training = _counted(training[training["trained_on_task"]], lowest, [])
+    if stopped := _stopped(all_series):
+        notes.append(
+            f"{len(stopped):,} of the runs stopped early. In curves they keep their last scores."
+        )
+        history, training = _held(history, stopped), _held(training, stopped)
+    notes += _grid_notes(history, tasks)
     pooled = len(algorithms) == 1 or (normalized and bool(common))
     return Scores(history, final, training, runs, tasks, normalized, pooled, unbounded)
 

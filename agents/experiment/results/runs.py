@@ -106,8 +106,11 @@ class Runs:
         """
         reader, ends = self._reader, {}
         running = [run for run in self._numbers if reader.statuses[run] == "running"]
-        if not running or reader.other_evaluations:
+        if not running:
             return self
+        if reader.other_evaluations:
+            last = reader.evaluations.groupby("run")["step"].max().filter(running).to_dict()
+            return Runs(reader.ended_at(last, None), self._numbers, self._specs)
         evaluated = set(reader.complete_means().index)
         for run in running:
             steps = [step for step in reader.snapshot_steps(run) if step]
@@ -309,6 +312,11 @@ def unfinished_steps(runs: Runs) -> dict[int, int]:
         for r, s in reader.unfinished.items()
         if r in runs._numbers and not reader.stopped_at(r)
     }
+
+
+def stopped_early(runs: Runs) -> list[int]:
+    """Returns the numbers of the runs that `stop_return` or `patience` has ended."""
+    return [run for run in runs._numbers if runs._reader.stopped_at(run)]
 
 
 def final_scores(runs: Runs) -> "pd.Series":

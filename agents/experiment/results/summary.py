@@ -38,6 +38,10 @@ def format_results(runs: Runs) -> str:
             f"{unfinished:,} of {counted(len(table), 'run')} did not finish. Those that had begun "
             f"are scored at step {steps} of {manifest['steps']:,}."
         )
+        if table[runs.measure][table["run"].isin(unfinished_steps(runs))].isna().any():
+            lines.append(
+                f"Some have no return that recent. To score them: shoal-evaluate {runs.path}"
+            )
     budgets = table["configuration"].map(
         lambda n: manifest["groups"][manifest["configurations"][n]["group"]]["steps"]
     )

@@ -140,6 +140,7 @@ class Runner:
         self._latest_due = self._saved_at + (0 if iteration else SECONDS_BETWEEN_LATEST)
         self._snapshot_step = max([-1, *start.snapshots])
         self._returns = {run: dict(start.returns.get(run, {})) for run in runs}
+        self._rule = self._plan.options.stop_return, self._plan.options.patience
         self._apply_stopping_rules()
         self._thread = ThreadPoolExecutor(1)
         self._next_chunk: Future[Arrays] | None = None
@@ -164,7 +165,7 @@ class Runner:
                     self._evaluate()
                 snapshot = self._next_due(log.iteration, options.eval_every)
                 checkpoint = self._next_due(log.iteration, options.checkpoint_every or 0)
-                if log.stopped_at.all():
+                if log.has_ended.all() and self._rule != (None, None):
                     snapshot = checkpoint = stop
                 with self._sinks.timed("train_seconds"):
                     rows = self._train(min(snapshot, checkpoint))
@@ -305,9 +306,8 @@ class Runner:
         self._snapshot_step = self._step
 
     def _apply_stopping_rules(self) -> None:
-        rule = self._plan.options.stop_return, self._plan.options.patience
-        if rule != (None, None):
-            steps = (stopping.last_step(returns, *rule) for returns in self._returns.values())
+        if self._rule != (None, None):
+            steps = (stopping.last_step(known, *self._rule) for known in self._returns.values())
             self._log.stopped_at[:] = [step or 0 for step in steps]
 
     def _replace_missing_snapshot(self) -> None:

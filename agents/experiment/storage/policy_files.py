@@ -38,6 +38,7 @@ class SnapshotFiles:
         )
         self._owner = {"fingerprint": fingerprint, "group": group}
         self._steps: dict[range, list[int]] = {}
+        self._held: dict[Path, tuple[dict[str, Any], Arrays]] = {}
         for path in self._folder.glob(f"{self._prefix}-*.safetensors"):
             if match := _NAME.fullmatch(path.name):
                 step, first, last = map(int, match.groups()[1:])
@@ -79,7 +80,12 @@ class SnapshotFiles:
 
     def _open(self, step: int, rows: range, template: PyTree) -> PyTree:
         path = self.path(step, rows)
-        description, arrays = read_arrays(path, _ArrayFile, "a snapshot")
+        is_latest = self._prefix == "latest"
+        if is_latest and path not in self._held and not path.exists():
+            raise InputError(f"Training has since replaced {path}. Load the runs again.")
+        description, arrays = self._held.get(path) or read_arrays(path, _ArrayFile, "a snapshot")
+        if is_latest:  # What has been evaluated can then be exported, however long that took.
+            self._held[path] = description, arrays
         if not self._identity(step, rows).items() <= description.items():
             raise InputError(f"{path} belongs to another experiment, or it has been renamed.")
         arrays = migrations.policy_arrays(arrays, pytrees.by_name(template), (len(rows),))

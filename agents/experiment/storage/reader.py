@@ -188,13 +188,11 @@ class Reader:
 
     @functools.cached_property
     def _means_by_run(self) -> dict[int, dict[int, float]]:
-        # As float32, the returns are the very numbers that training saw.
-        episodes = self.evaluations.astype({"return": "float32"})
-        means = mean_returns(episodes)[self.complete_means().index]
+        means = (Reader(self._root) if self.other_evaluations else self).complete_means()
         return {run: x.droplevel("run").to_dict() for run, x in means.groupby("run")}
 
     def returns(self, run: int) -> dict[int, float]:
-        """Returns a run's mean evaluation return by step."""
+        """Returns a run's mean return in eval.csv, by step."""
         return self._means_by_run.get(run, {})
 
     def stopped_at(self, run: int) -> int | None:
@@ -300,7 +298,8 @@ class Reader:
     def snapshot_steps(self, run: int) -> list[int]:
         saved = {s for files in self._files[self.group(run)] for s in files.steps(self._rows[run])}
         # A run that ended early is still in its wave's later files.
-        return sorted(s for s in saved if self.statuses[run] != "ok" or s <= self._steps[run])
+        end = self._steps[run] if self.statuses[run] == "ok" else self.stopped_at(run)
+        return sorted(s for s in saved if end is None or s <= end)
 
     def find_step(self, run: int, step: Any) -> int:
         """Returns `step` if a run has a snapshot there, or its last snapshot's step for None."""
@@ -318,7 +317,9 @@ class Reader:
 
     def warn_if_unfinished(self, runs: Sequence[int], step: int) -> None:
         """Warns that the last snapshot of runs that were stopped is not a final policy."""
-        if stopped := [run for run in runs if self.statuses[run] == "running"]:
+        if stopped := [
+            run for run in runs if self.statuses[run] == "running" and not self.stopped_at(run)
+        ]:
             text = f"Runs {stopped} did not finish. Their last snapshot is from step {step:,}."
             warnings.warn(text, stacklevel=4)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from shoal.agents.experiment.common import files, parsing
 from shoal.agents.experiment.results import ranking
-from shoal.agents.experiment.results.runs import Runs, load, lowest_returns
+from shoal.agents.experiment.results.runs import Runs, load, lowest_returns, stopped_early
 from shoal.agents.experiment.storage import writer
 from shoal.blocks.errors import InputError
 
@@ -40,11 +40,16 @@ def _with_diverged(rows: "pd.DataFrame", runs: Runs) -> "pd.DataFrame":
     return pd.concat([rows, later[[*rows]]]).drop_duplicates(["run", "step"], keep="last")
 
 
-def _by_step(rows: "pd.DataFrame") -> np.ndarray:
-    """Returns the steps, and the IQM, lowest and highest return at each, [4, steps]."""
+def _by_step(rows: "pd.DataFrame", stopped: list[int]) -> np.ndarray:
+    """Returns the steps, and the IQM, lowest and highest return at each, [4, steps].
+
+    The runs that `stopped` early keep their last returns, or the curve would fall as the best left.
+    """
     # A run with no finished episode since its last row is missing at that step, not zero.
     rows = rows[np.isfinite(rows["return"].astype(float))]
     by_step = rows.pivot_table("return", "step", "run").astype(float)
+    held = by_step.filter(stopped)
+    by_step = by_step.fillna(held.ffill().where(held.bfill().isna()))
     iqm = [ranking.score(returns[~np.isnan(returns)]) for returns in by_step.to_numpy()]
     return np.array([by_step.index, iqm, by_step.min(axis=1), by_step.max(axis=1)], float)
 
@@ -83,7 +88,7 @@ def plot_curves(runs: Runs) -> "Figure":
         for axes, (title, rows) in zip(all_axes, panels.items(), strict=True):
             for index, row in enumerate(plots.spread(configurations, _MAX_NAMED)):
                 seeds = runs[table["configuration"] == row["configuration"]]
-                steps, iqm, low, high = _by_step(_with_diverged(rows, seeds))
+                steps, iqm, low, high = _by_step(_with_diverged(rows, seeds), stopped_early(seeds))
                 look = plots.line(index) if index < _MAX_NAMED else plots.BACKGROUND
                 if index < _MAX_NAMED:
                     axes.fill_between(steps, low, high, color=look["color"], alpha=0.15, lw=0)

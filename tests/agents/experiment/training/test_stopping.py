@@ -4,6 +4,7 @@ import itertools
 import signal
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,6 +14,7 @@ from shoal.agents import experiment
 from shoal.agents.experiment import InputError, Stop
 from shoal.agents.experiment.runners import advance
 from shoal.agents.experiment.training import curves
+from shoal.blocks import stopping
 
 pytestmark = pytest.mark.filterwarnings("ignore:Evaluation may take", "ignore:Runs .* did not fin")
 
@@ -60,6 +62,57 @@ def test_a_stopped_run_stays_stopped_through_a_resume(evaluation):
 def test_a_run_that_has_stopped_cannot_diverge_later():
     runs = train_linear(sweep={"growth": [1e10, 1]}, steps=32, eval_every=4, stop_return=1000)
     assert runs.table[["status", "steps"]].to_numpy().tolist() == [["ok", 4], ["ok", 32]]
+
+
+def test_a_stopped_run_keeps_its_policy_while_the_others_train():
+    options = GROWING | {"sweep": {"growth": [1e6, 1]}, "stop_return": 60, "eval_every": 4}
+    runs = train_linear(**options, callback=stop_at(16, run=1, how=Stop))
+    assert runs.policy()([1.0]).ravel().tolist() == [1e6, 1]
+    assert runs.best_steps()[0] == 4
+    again = runs.evaluate(eval_seed=1, out=runs.path / "again.csv")
+    assert again[["step", "return"]].to_numpy().tolist() == [[4, 16e6], [16, 16]]
+    scores = experiment.report(runs, evaluations="again.csv", resamples=2).scores
+    assert scores["raw"].tolist() == [16e6, 16]
+    assert scores["algorithm"][1].endswith("unfinished_at=16)")
+
+
+def test_a_wave_ends_once_each_run_has_stopped_or_diverged():
+    runs = train_linear(
+        settings={"weight": 2}, sweep={"growth": [3e38, 8]}, steps=400, eval_every=4, stop_return=60
+    )
+    assert runs.table[["status", "steps"]].to_numpy().tolist() == [["diverged", 4], ["ok", 4]]
+    assert len(policy_files(runs.path)) == 3
+
+
+def test_a_plateau_is_still_one_after_a_resume_with_64_bits():
+    options = {"settings": {"growth": 1, "weight": 0.7}, "patience": 4, "eval_every": 4}
+    with jax.enable_x64():
+        train_linear(**options, steps=64, out="out", callback=stop_at(12, how=Stop))
+        assert resume_linear("out").table["steps"].tolist() == [20]
+    assert stopping.last_step({1: 0.3, 2: 0.1 + 0.2}, patience=1) == 2
+
+
+@pytest.mark.slow
+def test_in_curves_a_run_that_stopped_keeps_its_last_return():
+    options = {"steps": 4096, "seeds": 3, "eval_every": 128, "eval_episodes": 32, "verbose": False}
+    runs = experiment.train("a2c", "toy:match", stop_return=0.99, **options)
+    table, result = runs.table, experiment.report(runs, resamples=2)
+    assert table["steps"].nunique() > 1
+    # The IQM of three is their mean.
+    end = pytest.approx([table["steps"].max(), table["eval_return"].mean()])
+    assert experiment.plot_curves(runs).axes[1].lines[0].get_xydata()[-1].tolist() == end
+    assert result.curves.iloc[-1][["step", "estimate"]].tolist() == end
+    assert result.scores["step"].tolist() == table["steps"].tolist()
+
+
+def test_a_latest_snapshot_that_was_read_outlasts_its_file():
+    train_linear(**GROWING, out="out", callback=stop_at(4, how=Stop))
+    read, unread = (experiment.load("out", **LINEAR) for _ in range(2))
+    assert read.so_far().best().number == 0 and unread.snapshots == [4]
+    resume_linear("out")
+    assert read[0].policy()([1.0]) == 2
+    with pytest.raises(InputError, match="Load the runs again"):
+        unread.policy()
 
 
 @pytest.mark.parametrize("options", [{}, {"eval_every": 4, "eval_when": "after"}])
