@@ -75,7 +75,8 @@ def spec_with(env: Env, params: PyTree) -> EnvSpec:
     if not env.spec_for:
         return env.spec
     pairs = zip(EnvSpec._fields, env.spec_for(env.params), env.spec_for(params), strict=True)
-    return env.spec._replace(**{name: new for name, old, new in pairs if new != old})
+    changes: dict[str, Any] = {name: new for name, old, new in pairs if new != old}
+    return env.spec._replace(**changes)
 
 
 def suggest(name: str, known: Collection[str]) -> str:

@@ -101,15 +101,15 @@ def _observed(env: Env, change: Callable[[TimeStep], TimeStep]) -> dict[str, Any
             raise InputError("A wrapper's observation must be an Observation(features, mask).")
         leaves, new_structure = jax.tree.flatten(obs)
         sources = [places.get(id(x)) for x in leaves]
-        if new_structure == structure and sources == [*range(len(old))]:
+        if (new_structure, sources) == (structure, [*range(len(old))]):
             return
         new = [
             specs.Array(jnp.shape(x), jnp.result_type(x)) if i is None else old[i]
             for x, i in zip(leaves, sources, strict=True)
         ]
-        found.update(observation=new_structure.unflatten(new), native_observation=None)
+        found.update(observation=jax.tree.unflatten(new_structure, new), native_observation=None)
         by_shape = spaces.image_layouts(env.spec._replace(**found, image_layouts=None))
-        known = dict(enumerate(layouts))
+        known = dict[int | None, str](enumerate(layouts))
         kept = (known.get(i, layout) for i, layout in zip(sources, by_shape, strict=False))
         images = (i for i, leaf in zip(sources, new, strict=True) if len(leaf.shape) >= 3)
         found.update(

@@ -82,7 +82,7 @@ def frame_stack(env: Env, size: int) -> Env:
 
     def show(memory: PyTree, timestep: TimeStep) -> tuple[PyTree, TimeStep]:
         stacks = map(_stacked, jax.tree.leaves(memory), leaves, layouts)
-        return memory, _showing(timestep, structure.unflatten(stacks))
+        return memory, _showing(timestep, jax.tree.unflatten(structure, stacks))
 
     def start(key: Key, params: Params, timestep: TimeStep) -> tuple[PyTree, TimeStep]:
         features = timestep.observation.features
@@ -102,7 +102,9 @@ def frame_stack(env: Env, size: int) -> Env:
             for x, layout in zip(stacks, new_layouts, strict=True)
             if len(x.shape) >= 3
         ]
-        return _showing(inner, structure.unflatten(map(_stacked_spec, leaves, stacks)))._replace(
+        return _showing(
+            inner, jax.tree.unflatten(structure, map(_stacked_spec, leaves, stacks))
+        )._replace(
             image_layouts=new_layouts,
             frame_stack=size if shared and all(shared) and not env.spec.frame_stack else 0,
         )
