@@ -115,13 +115,13 @@ def test_saved_and_exported_policies_carry_their_memory():
     policy.export("policy.jax")
     exported = jax.export.deserialize(bytearray(Path("policy.jax").read_bytes()))
     env = envs.make(CHAIN, memory_length=3)
-    step, memory, plain = jax.jit(env.step), policy.init(), [jnp.zeros(16)] * 4
+    step, memory, plain = jax.jit(env.step), policy.init(), [jnp.zeros((1, 16))] * 4
     for key in jax.random.split(KEY, 8):
         (state, timestep), first = env.init(key, env.params), np.True_
         while not timestep.last():
             obs = timestep.observation.features
             memory, action = policy.step(memory, obs, first=first)
-            plain, same = exported.call(obs, memory=plain, first=first)
+            plain, (same,) = exported.call(obs[None], memory=plain, first=first[None])
             assert action == same
             (state, timestep), first = step(key, state, action), np.False_
         assert timestep.reward == 1

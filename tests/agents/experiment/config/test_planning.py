@@ -53,8 +53,10 @@ def test_values_may_come_from_numpy_jax_and_pandas():
 @pytest.mark.slow
 def test_every_preset_is_valid_for_its_env(agent, env):
     # Given as settings too, one that would have no effect is refused.
-    tuned = presets.lookup(agent, env, "atari" * ("Pong" in env))
-    plan = planning.plan(experiment.RunOptions(agent=agent, env=env, steps=10**7, settings=tuned))
+    env, name = ("envpool:Pong-v5", "100k") if env == "atari:100k" else (env, "auto")
+    tuned = presets.lookup(agent, env, "atari" * ("Pong" in env), name)
+    options = {"agent": agent, "env": env, "steps": 10**7, "settings": tuned, "preset": name}
+    plan = planning.plan(experiment.RunOptions(**options))
     assert plan.preset == tuned
     assert tuned.keys() == plan.choices.fixed.keys()
 

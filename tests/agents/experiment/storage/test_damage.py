@@ -140,12 +140,12 @@ def test_a_damaged_or_foreign_policy_file_is_named(originals, damage, message):
 def test_a_log_that_was_cut_short_is_said_to_be(out):
     lines = (out / "eval.csv").read_text().splitlines(keepends=True)
     (out / "eval.csv").write_text("".join(lines[:-1]))
-    with pytest.warns(UserWarning, match="eval.csv has 3 of the 4 rows"):
-        assert len(experiment.load(out).evaluations) == 3
-    with pytest.warns(UserWarning, match="eval.csv has . of the . rows"):
-        resume_linear(out, steps=24)
     with pytest.warns(UserWarning, match="eval.csv has 5 of the 6 rows"):
         assert len(experiment.load(out).evaluations) == 5
+    with pytest.warns(UserWarning, match="eval.csv has . of the . rows"):
+        resume_linear(out, steps=24)
+    with pytest.warns(UserWarning, match="eval.csv has 7 of the 8 rows"):
+        assert len(experiment.load(out).evaluations) == 7
 
 
 def places(node, path=()):

@@ -28,7 +28,11 @@ def saved_and_exported(policy):
     policy.save("policy.safetensors")
     policy.export("policy.jax")
     artifact = jax.export.deserialize(bytearray(Path("policy.jax").read_bytes()))
-    return experiment.load_policy("policy.safetensors"), artifact.call
+
+    def exported(obs):
+        return artifact.call(jax.tree.map(lambda x: x[None], obs))[0]
+
+    return experiment.load_policy("policy.safetensors"), exported
 
 
 class Signal(gymnasium.Env):

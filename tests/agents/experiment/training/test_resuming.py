@@ -100,17 +100,18 @@ def test_whatever_a_kill_leaves_goes_on_to_the_same_files(when, tmp_path):
     options = SWEEP | {"sweep": {"growth": [1.5, 1e9]}, "eval_when": when, "tensorboard": True}
     options |= {"log_every": 8, "checkpoint_every": 12}
     whole = train_linear(**options, out="whole", callback=copy)
-    assert len(copies) == 6
+    assert len(copies) == 7
 
     def events(folder):
-        board = EventAccumulator(str(folder / "tensorboard" / "run-1")).Reload()
+        board = EventAccumulator(str(*folder.glob("tensorboard/run-1,*"))).Reload()
         return {
             tag: [(e.step, e.value) for e in board.Scalars(tag)] for tag in ("loss", "eval_return")
         }
 
     def results(folder):
         kinds = (".csv", ".safetensors", ".png")
-        return {name: data for name, data in contents(folder).items() if name.endswith(kinds)}
+        found = {name: data for name, data in contents(folder).items() if name.endswith(kinds)}
+        return found | {"time.csv": experiment.load(folder).times[["run", "step"]].values.tolist()}
 
     for folder in copies:
         for log in (*folder.glob("[te]*.csv"), *folder.rglob("events.*")):

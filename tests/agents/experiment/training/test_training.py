@@ -65,7 +65,7 @@ def test_logging_and_evaluation_change_no_bit_of_training():
         assert runs.table["steps"].tolist() == [192] * 3
         assert runs.table["train_return"].equals(plain.table["train_return"])
     assert [sorted(set(r.training["step"])) for r in (plain, after)] == [[192], [96, 160, 192]]
-    assert during.snapshots == [64, 128, 160, 192]
+    assert during.snapshots == [0, 64, 128, 160, 192]
     assert (during.path / "eval.csv").read_bytes() == (after.path / "eval.csv").read_bytes()
     assert during.evaluate(step="all").equals(during.evaluations)
     assert plain.evaluate().equals(plain.evaluations)

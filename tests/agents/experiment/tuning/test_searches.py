@@ -204,8 +204,8 @@ def test_whatever_a_kill_leaves_goes_on_to_the_same_end_and_repeats_no_batch(met
             assert contents(copy)[name] == contents("out")[name]
     before = contents("out")
     assert search(method=method, trials=12, resume=True).settings["growth"] == 2
-    with pytest.raises(InputError, match="searched with trials = 12, and this has 13"):
-        search(method=method, trials=13, resume=True)
+    with pytest.raises(InputError, match="trials = 12, and this has 11"):
+        search(method=method, trials=11, resume=True)
     with pytest.raises(InputError, match="Add --resume"):
         search()
     assert contents("out") == before
