@@ -1,6 +1,6 @@
 """Atari at the papers' size: the memory of a replay of a million, and data-efficient Rainbow.
 
-python benchmarks/atari.py replay [--replay=host]    # 20 minutes on one core, 15 GB of disk
+python benchmarks/atari.py replay [--replay=host]    # 30 minutes on one core, 15 GB of disk
 python benchmarks/atari.py rainbow                   # 35 minutes on one core
 """
 
