@@ -46,9 +46,10 @@ def map_observation(env: Env, function: Callable[[PyTree], PyTree], spec: PyTree
 
 def _stacked(frames: Array, leaf: specs.Array, layout: str) -> Array:
     """Gives [N, ...] frames of one feature the form that networks expect of such a feature."""
-    if layout == "HWC":
+    axes = spaces.as_feature(leaf).axes
+    if layout == "HWC" or 0 < len(axes) < len(leaf.shape):
         return jnp.concatenate(list(frames), axis=-1)
-    if layout == "HW" or spaces.as_feature(leaf).axes:
+    if layout == "HW" or axes:
         return jnp.moveaxis(frames, 0, -1)
     return jnp.concatenate(list(frames)) if layout else frames
 
@@ -65,8 +66,8 @@ def _stacked_spec(leaf: specs.Array, stacked: specs.Array) -> specs.Array:
 def frame_stack(env: Env, size: int) -> Env:
     """Shows the latest observations together, oldest first. The first fills a new episode's stack.
 
-    Images are joined along their channels, sets and grids gain a last axis, and any other feature
-    gains a first axis.
+    Images, sets and grids are joined along their channels, and gain a last axis for that if they
+    have none. Any other feature gains a first axis.
 
     Args:
       env: an env in JAX.

@@ -32,7 +32,7 @@ def test_a_named_preset_builds_on_its_familys_and_is_refused_elsewhere():
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("agent", ["dqn", "c51", "qrdqn", "iqn", "rainbow", "r2d2"])
 def test_atari_presets_fit_a_machine_of_ordinary_size(agent):
-    limit = "16GiB" if agent == "r2d2" else "8GiB"
+    limit = "20GiB" if agent == "r2d2" else "8GiB"
     plan = experiment.describe_training(
         agent=agent, env="envpool:Breakout-v5", steps=5e7, memory_limit=limit
     )

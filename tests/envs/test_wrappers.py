@@ -114,6 +114,7 @@ def test_stacked_features_keep_their_structure():
     declared = {
         "grid": spaces.Feature((4, 4), np.int32, spaces.GRID, range(9)),
         "label": specs.DiscreteArray(9),
+        "items": spaces.Feature((5, 3), np.float32, spaces.SET),
         "pixels": specs.BoundedArray((8, 8, 2), np.uint8, 0, 255),
     }
 
@@ -121,10 +122,11 @@ def test_stacked_features_keep_their_structure():
         return {n: jnp.full(x.shape, total[0], x.dtype) for n, x in declared.items()}
 
     env = wrappers.frame_stack(wrappers.map_observation(tally(), draw, declared), 2)
-    grid, label, pixels = env.spec.observation.features.values()
+    grid, items, label, pixels = env.spec.observation.features.values()
     assert (grid.shape, grid.axes, grid.labels) == ((4, 4, 2), spaces.GRID, range(9))
+    assert (items.shape, items.axes) == ((5, 6), spaces.SET)
     assert (label.shape, label.labels) == ((2,), range(9)) and spaces.is_pixels(pixels)
-    assert spaces.image_layouts(env.spec) == ("", "", "HWC") and not env.spec.frame_stack
+    assert spaces.image_layouts(env.spec) == ("", "", "", "HWC") and not env.spec.frame_stack
     assert play(env, [2])[1].observation.features["pixels"][1, 0, 0].tolist() == [0, 0, 2, 2]
 
     def pick(features):
