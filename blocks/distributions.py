@@ -110,7 +110,7 @@ class Categorical(NamedTuple):
             return self.logits
         chex.assert_equal_shape([self.logits, self.mask])
         # Half of the minimum, so that subtracting the largest logit cannot overflow.
-        lowest = jnp.finfo(self.logits.dtype).min / 2
+        lowest = jnp.finfo(jnp.result_type(self.logits)).min / 2
         return jnp.where(self.mask, self.logits, lowest)
 
     def log_probs(self) -> Array:

@@ -39,3 +39,8 @@ def test_numpy_arrays_give_the_result_of_jaxs(function, each_platform):
     given = [argument(function, p, rng) for p in inspect.signature(function).parameters.values()]
     converted = jax.tree.map(lambda x: x if isinstance(x, int) else jnp.asarray(x), given)
     np.testing.assert_allclose(function(*given), function(*converted), rtol=1e-4, atol=1e-6)
+
+
+def test_a_masked_distribution_of_numpys_doubles_has_a_finite_entropy():
+    policy = Categorical(np.zeros(3), np.array([True, False, True]))
+    assert policy.entropy() == pytest.approx(np.log(2))
