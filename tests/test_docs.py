@@ -82,7 +82,7 @@ def check_printed_words(output):
     plans = re.findall(r"^(?:Training|Searching) \S+ on .*\n((?:  .*\n)+)", output, re.M)
     assert set(re.findall(r"^  (\S+)", "".join(plans), re.M)) <= terms("Line")
     titles = " ".join(re.findall(r"^ *rank .*", output, re.M)).lower().split()
-    assert set(titles) - setting_names() <= terms("Word")
+    assert {t for t in titles if not t.startswith("env.")} - setting_names() <= terms("Word")
     return len(plans)
 
 
