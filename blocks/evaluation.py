@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from shoal.blocks import distributions, spaces, sums, trees
+from shoal.blocks import distributions, rollout, spaces, sums, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import (
     Actor,
@@ -131,7 +131,7 @@ def episode(
         inputs = ActorInput(play.obs, play.length == 0, play.env_state)
         memory, action, _ = actor.step(act_key, params, play.memory, inputs)
         env_state, timestep = env.step(step_key, play.env_state, action)
-        score = env.score(env_state) if env.score else timestep.reward
+        score = rollout.reported_reward(env, env_state, timestep)
         total, remainder = sums.add(play.total, play.remainder, score)
         obs, length = timestep.observation, play.length + 1
         last = timestep.last()

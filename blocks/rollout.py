@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from dm_env import TimeStep
 
 from shoal.blocks import control_flow, platforms, replicas, sums, trees
 from shoal.blocks.types import (
@@ -95,6 +96,11 @@ def episode_metrics(
     totals = jnp.stack([jnp.where(last, x, 0.0).sum() for x in (returns, lengths)])
     episodes, (total, length) = replicas.total((last.sum(), totals), axis_name)
     return {"episodes": episodes, "return": total / episodes, "length": length / episodes}
+
+
+def reported_reward(env: Env, state: PyTree, timestep: TimeStep) -> Array:
+    """Returns what the step that led to a state and its time step adds to reported returns."""
+    return env.score(state) if env.score else timestep.reward
 
 
 def step_keys(key: Key, unroll_length: int, num_envs: int) -> Key:
@@ -180,7 +186,7 @@ def collector(
         transition = Transition(
             lane.obs, first, action, reward, timestep.discount, last, next_obs, extras
         )
-        score = env.score(env_state) if env.score else reward
+        score = reported_reward(env, env_state, timestep)
         total, remainder = sums.add(lane.episode_return, lane.return_remainder, score)
         lane = Lane(env_state, next_obs, memory, total, lane.episode_length + 1, remainder)
         return trees.as_arrays(lane), transition

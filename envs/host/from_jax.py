@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from shoal.blocks import trees
+from shoal.blocks import rollout, trees
 from shoal.blocks.types import Array, Env, HostEnv, Pool, PoolStep, PyTree
 
 
@@ -39,7 +39,7 @@ def on_host(env: Env | HostEnv) -> HostEnv:
     def step_and_reset(keys: Array, state: PyTree, action: Array) -> tuple[PyTree, PoolStep]:
         state, timestep = env.step(trees.as_key(keys[0]), state, action)
         _, reward, discount, next_obs = timestep
-        last, score = timestep.last(), env.score(state) if env.score else reward
+        last, score = timestep.last(), rollout.reported_reward(env, state, timestep)
         state, obs = trees.select(last, reset(keys[1]), (state, next_obs))
         return state, PoolStep(obs, reward, discount, last, next_obs, score, last)
 

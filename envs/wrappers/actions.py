@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from dm_env import TimeStep, specs
 
-from shoal.blocks import spaces, trees
+from shoal.blocks import rollout, spaces, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Array, Env, EnvSpec, Key, PyTree, Video
 from shoal.envs.wrappers import core
@@ -104,7 +104,7 @@ def action_repeat(env: Env, times: int) -> Env:
         def repeat(carry: Any, key: Key) -> tuple[Any, None]:
             inner, so_far, total, is_done = carry
             inner, timestep = env.step(key, inner, action)
-            total += env.score(inner) if env.score else timestep.reward
+            total += rollout.reported_reward(env, inner, timestep)
             timestep = timestep._replace(
                 reward=so_far.reward + timestep.reward, discount=so_far.discount * timestep.discount
             )

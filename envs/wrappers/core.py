@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from dm_env import TimeStep, specs
 
-from shoal.blocks import spaces
+from shoal.blocks import rollout, spaces
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Array, Env, EnvSpec, Key, PyTree
 from shoal.envs import contract, parameters
@@ -180,7 +180,7 @@ def wrap(
         if before:
             memory, action = before(keys[0], state.params, memory, action)
         inner, timestep = env.step(key, state.inner, action)
-        score = env.score(inner) if env.score else timestep.reward
+        score = rollout.reported_reward(env, inner, timestep)
         if after:
             memory, timestep = after(keys[1], state.params, memory, timestep)
             _check_not_rounded(timestep.observation, spec_of(env.spec, added).observation)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from dm_env import TimeStep
 
+from shoal.blocks import rollout
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Array, Env, EnvSpec, Key, PyTree
 from shoal.envs import parameters
@@ -116,7 +117,7 @@ def randomize(env: Env, ranges: Mapping[str, Any]) -> Env:
 
     def step(key: Key, state: State, action: Array) -> tuple[State, TimeStep]:
         inner, timestep = env.step(key, state.inner, action)
-        score = env.score(inner) if env.score else timestep.reward
+        score = rollout.reported_reward(env, inner, timestep)
         return state._replace(inner=inner, score=score), timestep
 
     def spec_for(params: PyTree) -> EnvSpec:

@@ -17,7 +17,7 @@ from shoal.agents.experiment.reporting.figures import runs as figures
 from shoal.agents.experiment.reporting.figures import style, sweeps
 from shoal.agents.experiment.reporting.options import ReportOptions
 from shoal.agents.experiment.reporting.searches import is_search
-from shoal.agents.experiment.results import plots, provenance, ranking
+from shoal.agents.experiment.results import provenance, ranking
 from shoal.agents.experiment.results.runs import Runs, as_they_stand, load, unfinished_steps
 from shoal.blocks.errors import InputError
 
@@ -133,17 +133,13 @@ class Report:
             if len(cells := sweeps.cells(rows)):
                 yield f"heat_map_{i}", sweeps.heat_maps(cells, rows, chosen), cells
 
-    def _figures(self) -> list[Any]:
-        with plots.context(self._style.width):
-            return list(self._draw())
-
     def figures(self) -> dict[str, Figure]:
         """Draws the figures, for you to change or to save.
 
         Returns:
           Each matplotlib figure, under the name that its files have, such as "aggregates".
         """
-        return {name: figure for name, figure, _ in self._figures()}
+        return {name: figure for name, figure, _ in write.draw(self._draw(), self._options.width)}
 
     def write(self, out: files.PathLike) -> Path:
         """Writes the page, the figures and the tables.
@@ -164,9 +160,8 @@ class Report:
         values = {"report": self, "summary": self._summary_cells(), "by_task": self._by_task()}
         values |= {"label": self._style.label, "smooth": self._options.smooth // 2 * 2 + 1}
         values["notes"] = [*map(self._style.with_labels, self.notes)]
-        return write.publish(
-            out, self._figures(), tables, "runs.html", values, self._options.formats
-        )
+        drawn = write.draw(self._draw(), self._options.width)
+        return write.publish(out, drawn, tables, "runs.html", values, self._options.formats)
 
 
 def _with_unfinished(runs: Runs, notes: list[str]) -> Runs:

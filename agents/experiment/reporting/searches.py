@@ -16,7 +16,6 @@ from shoal.agents.experiment.reporting import labels, write
 from shoal.agents.experiment.reporting.figures import searches as figures
 from shoal.agents.experiment.reporting.figures import style
 from shoal.agents.experiment.reporting.options import ReportOptions
-from shoal.agents.experiment.results import plots
 from shoal.agents.experiment.tuning import records, setups
 from shoal.agents.experiment.tuning.analysis import importances, learning_curves
 from shoal.agents.experiment.tuning.methods import BASELINE, pbt
@@ -77,17 +76,13 @@ class SearchReport:
             if len(rounds):
                 yield f"schedules_{i}", figures.schedules(rounds, space, chosen), rounds
 
-    def _figures(self) -> list[Any]:
-        with plots.context(self._options.width):
-            return list(self._draw())
-
     def figures(self) -> dict[str, Figure]:
         """Draws the figures, for you to change or to save.
 
         Returns:
           Each matplotlib figure, under the name that its files have, such as "progress".
         """
-        return {name: figure for name, figure, _ in self._figures()}
+        return {name: figure for name, figure, _ in write.draw(self._draw(), self._options.width)}
 
     def write(self, out: files.PathLike) -> Path:
         """Writes the page, the figures and the tables.
@@ -99,8 +94,9 @@ class SearchReport:
           The page's path.
         """
         tables = {f"{n}.csv": files.table_as_csv(getattr(self, n)) for n in ("winners", "progress")}
+        drawn = write.draw(self._draw(), self._options.width)
         return write.publish(
-            out, self._figures(), tables, "searches.html", {"report": self}, self._options.formats
+            out, drawn, tables, "searches.html", {"report": self}, self._options.formats
         )
 
 

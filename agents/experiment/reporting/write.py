@@ -117,6 +117,12 @@ def marl_eval(history: pd.DataFrame, final: pd.DataFrame) -> dict[str, Any]:
     return nested
 
 
+def draw(figures: Figures, width: float) -> Figures:
+    """Runs a generator of figures in the style for their width."""
+    with plots.context(width):
+        return list(figures)
+
+
 def publish(
     out: PathLike,
     figures: Figures,

@@ -58,6 +58,12 @@ def best_steps(reader: Reader, runs: Sequence[int]) -> dict[int, int]:
 
     Snapshots that eval.csv lacks are evaluated now. Of equal ones, the latest is best.
     """
+    if unknown := [run for run in runs if run not in reader.best_steps]:
+        reader.best_steps |= _find_best_steps(reader, unknown)
+    return {run: reader.best_steps[run] for run in runs if run in reader.best_steps}
+
+
+def _find_best_steps(reader: Reader, runs: Sequence[int]) -> dict[int, int]:
     import pandas as pd
 
     if reader.other_evaluations:

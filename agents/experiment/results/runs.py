@@ -226,20 +226,18 @@ class Runs:
         options, target = given_options(self.evaluate, options), out and outputs.check_new(out)
         steps = trajectories and recording.check_path(trajectories)
         # An env's suite may start JAX, so the devices come first.
-        used, contents = system.use_devices(devices), {}
+        used = system.use_devices(devices)
         with jax_modes.using(self.manifest["jax_modes"], all_threads=True):
             evaluation = reevaluation.Evaluation(self._reader, step, settings or {}, options)
             episodes = evaluation.run(self._numbers, used)
             if steps:
-                contents[steps] = recording.record(
-                    evaluation.played(self._numbers), evaluation.options
-                )
+                recorded = recording.record(evaluation.played(self._numbers), evaluation.options)
         if verbose:
             print(evaluation.format(self._numbers, episodes))
-        for path, data in (
-            contents | ({target: files.table_as_csv(episodes)} if target else {})
-        ).items():
-            outputs.create(path, data)
+        if steps:
+            outputs.create(steps, recorded)
+        if target:
+            outputs.create(target, files.table_as_csv(episodes))
         return episodes
 
     def __len__(self) -> int:

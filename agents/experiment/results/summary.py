@@ -32,24 +32,22 @@ def format_results(runs: Runs) -> str:
         lines.append(f"and {len(ranked) - _MAX_ROWS:,} more in {writer.RUNS}.")
     lines.append("")
 
-    if ends := sorted({*unfinished_steps(runs).values()}):
+    scored_at = unfinished_steps(runs)
+    is_unfinished = table["run"].isin(scored_at)
+    if ends := sorted({*scored_at.values()}):
         steps = " to ".join(f"{step:,}" for step in dict.fromkeys((ends[0], ends[-1])))
         lines.append(
             f"{unfinished:,} of {counted(len(table), 'run')} did not finish. Those that had begun "
             f"are scored at step {steps} of {manifest['steps']:,}."
         )
-        if table[runs.measure][table["run"].isin(unfinished_steps(runs))].isna().any():
+        if table[runs.measure][is_unfinished].isna().any():
             lines.append(
                 f"Some have no return that recent. To score them: shoal-evaluate {runs.path}"
             )
     budgets = table["configuration"].map(
         lambda n: manifest["groups"][manifest["configurations"][n]["group"]]["steps"]
     )
-    early = table[
-        (table["status"] == "ok")
-        & (table["steps"] < budgets)
-        & ~table["run"].isin(unfinished_steps(runs))
-    ]
+    early = table[(table["status"] == "ok") & (table["steps"] < budgets) & ~is_unfinished]
     if len(early):
         lines.append(
             f"{len(early):,} of {counted(len(table), 'run')} stopped early, after a median of "

@@ -73,6 +73,7 @@ class Reader:
         self._root = self.path.absolute()  # The user may change directory later.
         self.manifest = manifests.read(self.path)
         self.unfinished: dict[int, int] = {}  # See `ended_at`.
+        self.best_steps: dict[int, int] = {}  # Those found so far, which may have cost evaluations.
 
     def ended_at(self, steps: Mapping[int, int], more: "pd.DataFrame | None") -> "Reader":
         """Returns a reader for which unfinished runs ended at some steps, with more evaluations."""
@@ -102,6 +103,7 @@ class Reader:
             training,
             self.unfinished | dict(steps),
         )
+        other.best_steps = {}
         other.evaluations = episodes.sort_values(["run", "step", "episode"])
         return other
 
