@@ -1,4 +1,5 @@
 import os
+import signal
 
 import hypothesis
 import jax
@@ -9,6 +10,8 @@ from shoal.blocks import platforms
 jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
 jax.config.update("jax_num_cpu_devices", 2)
 os.environ["MPLBACKEND"] = "agg"
+# A shell starts background jobs with SIGINT ignored, and some tests interrupt themselves.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Tests mostly compile, and these take a third off that. jax 0.11 has no older emitters.
 _QUICK = ["--xla_backend_optimization_level=1"]
