@@ -45,6 +45,7 @@ nav:
       - scaling.md
       - gpu.md
       - policies.md
+      - offline.md
       - search.md
       - reports.md
   - Parts:

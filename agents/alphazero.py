@@ -144,20 +144,23 @@ def make(
     choices = actions.Choices(spec)
     body = actor_critic.scorer(spec, config, choices.size, network)
 
-    def prior_and_value(obs: Observation) -> tuple[Categorical, Array]:
+    def prior_and_value(obs: Observation, _: networks.Remember) -> tuple[Categorical, Array]:
         logits, value = body(obs)
         return Categorical(logits, choices.mask(obs.action_mask)), value
 
-    model = networks.model(spec, prior_and_value, config.precision)
+    model = networks.asymmetric(spec, prior_and_value, precision=config.precision)
+
+    def apply(params: PyTree, obs: Observation) -> tuple[Categorical, Array]:
+        return model.step(params.weights, params.obs_stats, (), obs, jnp.array(False))[1]
 
     def evaluate(params: PolicyParams, obs: Observation) -> tuple[Array, Array]:
-        prior, value = model.apply(params.weights, params.obs_stats, obs)
+        prior, value = apply(params, obs)
         return prior.logits, params.value_scale * value
 
     def act(
         key: Key, params: PolicyParams, memory: PyTree, inputs: ActorInput, greedy: bool
     ) -> tuple[PyTree, Array, PyTree]:
-        prior, value = model.apply(params.weights, params.obs_stats, inputs.obs)
+        prior, value = apply(params, inputs.obs)
         if env_step is None or inputs.env_state is None:
             return memory, choices.decode(prior.mode() if greedy else prior.sample(key)), None
         plan = tree_search.gumbel(
@@ -187,23 +190,25 @@ def make(
         return_stats, steps, scale = actor_critic.scale_rewards(
             state.return_stats, rollout.steps, config, hypers.discount, axis_name
         )
-        forward = jax.vmap(model.apply, (None, None, 0))
         probs, v_tm1 = steps.extras
-        v_t = bootstrap.next_values(lambda obs: model.apply(weights, stats, obs)[1], steps, v_tm1)
+        v_t = bootstrap.next_values(lambda obs: apply(state.params, obs)[1], steps, v_tm1)
         target = jax.vmap(returns.lambda_returns, (1, 1, 1, 1, None), 1)(
             steps.reward, hypers.discount * steps.discount, steps.last, v_t, hypers.td_lambda
         )
 
         def batch_loss(weights: hk.Params, data: PyTree, _: PyTree) -> tuple[Array, Metrics]:
-            obs, probs, target = trees.merge_leading(data)
-            prior, value = forward(weights, stats, obs)
+            _, outputs = model.unroll(weights, stats, (), *data[:2])
+            prior, value, probs, target = trees.merge_leading((*outputs, *data[2:]))
             metrics = jax.vmap(loss, (0, 0, 0, 0, None))(prior, value, probs, target, hypers)
             metrics = jax.tree.map(jnp.mean, metrics | {"value": scale * value})
             return metrics["loss"], metrics
 
+        def update_state(key: Key, weights: hk.Params, data: PyTree, _: PyTree) -> hk.Params:
+            return model.update_state(key, weights, stats, (), *data[:2], axis_name=axis_name)
+
         scheduled = optimizers.scheduled(optimizer, config, hypers, clock, axis_name)
-        update = minibatches.gradient_step(scheduled, batch_loss)
-        data = steps.obs, probs, target
+        update = minibatches.gradient_step(scheduled, batch_loss, update_state)
+        data = steps.obs, steps.first, probs, target
         (weights, opt_state), metrics = minibatches.epochs(
             key, update, (weights, state.opt_state), data, (), config, axis_name
         )
@@ -218,7 +223,7 @@ def make(
         return PolicyParams(state.params.weights, state.params.obs_stats, *numbers)
 
     def predict(params: PolicyParams, memory: PyTree, inputs: ActorInput) -> dict[str, Array]:
-        prior, value = model.apply(params.weights, params.obs_stats, inputs.obs)
+        prior, value = apply(params, inputs.obs)
         return {"probabilities": prior.probs(), "value": params.value_scale * value}
 
     init = actor_critic.init(model, spec, config, optimizer, axis_name)

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from shoal.blocks import (
     actions,
     munchausen,
+    networks,
     normalization,
     off_policy,
     optimizers,
@@ -210,11 +211,13 @@ def make(
             steps = add_bonuses(target, steps, choices, hypers)
 
         def losses(weights: hk.Params) -> Metrics:
-            online = model.bind(weights, stats, keys[0, 0], bound)
-            batched = jax.vmap(loss, (0, None, None, 0, None, None, None))
+            online = model.bind(networks.training(weights, key), stats, keys[0, 0], bound)
+            batched = jax.vmap(loss, (0, None, None, 0, None, None, None), axis_name=networks.BATCH)
             return batched(keys[1:], online, target, steps, choices, config, hypers)
 
         learner, *results = off_policy.td_step(learner, losses, sample, context, config.prioritized)
+        weights = model.update_state(key, learner.weights, stats, steps.obs, axis_name)
+        learner = learner._replace(weights=weights)
         return learner.polyak_update(hypers.polyak_rate) if polyak else learner, *results
 
     learn = off_policy.agent_step(trainer, update, config, optimizer, axis_name)

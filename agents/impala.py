@@ -164,9 +164,15 @@ def make(
             metrics = jax.tree.map(jnp.mean, metrics)
             return metrics["loss"], metrics
 
+        def update_state(key: Key, weights: hk.Params, steps: Transition, memory: PyTree) -> PyTree:
+            seen = memory, steps.obs, steps.first
+            return model.update_state(key, weights, stats, *seen, axis_name=axis_name)
+
         scheduled = optimizers.scheduled(optimizer, config, hypers, clock, axis_name)
-        update = minibatches.gradient_step(scheduled, batch_loss)
-        (weights, opt_state), metrics = update((weights, state.opt_state), steps, rollout.memory)
+        update = minibatches.gradient_step(scheduled, batch_loss, update_state)
+        (weights, opt_state), metrics = update(
+            (weights, state.opt_state), steps, rollout.memory, key
+        )
         stats = normalization.update_observations(stats, steps.obs.features, axis_name)
         metrics["value"] *= scale
         metrics["learning_rate"] = optimizers.learning_rate(config, hypers, clock)

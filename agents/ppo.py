@@ -6,7 +6,8 @@ gradient and one gradient step on each rollout, it is the advantage actor-critic
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import haiku as hk
 import jax
@@ -39,7 +40,18 @@ from shoal.blocks.types import (
     Rollout,
 )
 
-__all__ = ["A2C", "Config", "Hypers", "Network", "PolicyParams", "Sample", "State", "loss", "make"]
+__all__ = [
+    "A2C",
+    "Config",
+    "Hypers",
+    "Loss",
+    "Network",
+    "PolicyParams",
+    "Sample",
+    "State",
+    "loss",
+    "make",
+]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -160,12 +172,30 @@ def loss(
     return metrics
 
 
+Loss: TypeAlias = Callable[[Distribution, Array, Sample, Any], Metrics]
+"""Like `loss`: (policy, value, sample, hypers) -> metrics, whose entry "loss" is minimised."""
+
+
+def _objective(config: Config, own_loss: Loss | None) -> Loss:
+    if own_loss is None:
+        return functools.partial(loss, objective=config.objective)
+
+    def checked(*arguments: Any) -> Metrics:
+        metrics = own_loss(*arguments)
+        if not isinstance(metrics, dict) or "loss" not in metrics or jnp.shape(metrics["loss"]):
+            raise InputError('ppo\'s loss must return a dict whose entry "loss" is a scalar.')
+        return metrics
+
+    return checked
+
+
 def make(
     spec: EnvSpec,
     config: Config,
     *,
     network: Network | None = None,
     optimizer: optimizers.OptimizerFn = optimizers.adam,
+    loss: Loss | None = None,
     axis_name: str | None = None,
 ) -> Agent:
     """Builds PPO for an environment.
@@ -176,12 +206,14 @@ def make(
       network: your own network, which replaces the built-in one. It returns logits or means, and
         the agent applies the action mask and the action noise to them.
       optimizer: a function from the learning rate to an optax optimiser, such as `optax.sgd`.
+      loss: your own loss of one step, which replaces the one that `config.objective` names.
       axis_name: the axis of the devices that the run's data is split over, or None.
 
     Returns:
       The agent.
     """
     model = actor_critic.model(spec, config, network, precision=config.precision)
+    batched_loss: Any = jax.vmap(_objective(config, loss), (0, 0, 0, None))
 
     @gradients.differentiable
     def step(
@@ -209,16 +241,21 @@ def make(
         def batch_loss(weights: hk.Params, data: PyTree, memory: PyTree) -> tuple[Array, Metrics]:
             obs, first, batch = data
             _, outputs = model.unroll(weights, stats, memory, obs, first)
-            batched = jax.vmap(functools.partial(loss, hypers=hypers, objective=config.objective))
-            metrics = jax.tree.map(jnp.mean, batched(*trees.merge_leading((*outputs, batch))))
+            metrics = batched_loss(*trees.merge_leading((*outputs, batch)), hypers)
+            metrics = jax.tree.map(jnp.mean, metrics)
             return metrics["loss"], metrics
 
-        def update(learner: PyTree, data: PyTree, memory: PyTree) -> tuple[PyTree, Metrics]:
+        def update_state(key: Key, weights: hk.Params, data: PyTree, memory: PyTree) -> hk.Params:
+            return model.update_state(key, weights, stats, memory, *data[:2], axis_name=axis_name)
+
+        descend = minibatches.gradient_step(scheduled, batch_loss, update_state)
+
+        def update(learner: PyTree, data: PyTree, *more: PyTree) -> tuple[PyTree, Metrics]:
             *seen, batch = data
             if config.normalize_advantages:
                 advantage = normalization.standardize(batch.advantage, axis_name)
                 batch = batch._replace(advantage=advantage)
-            return minibatches.gradient_step(scheduled, batch_loss)(learner, (*seen, batch), memory)
+            return descend(learner, (*seen, batch), *more)
 
         (weights, opt_state), metrics = minibatches.epochs(
             key, update, (weights, state.opt_state), data, rollout.memory, config, axis_name

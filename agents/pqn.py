@@ -159,8 +159,11 @@ def make(
             metrics = jax.vmap(loss)(q, jax.vmap(choices.encode)(action), target)
             return metrics["loss"].mean(), jax.tree.map(jnp.mean, metrics)
 
+        def update_state(key: Key, weights: hk.Params, data: PyTree, memory: PyTree) -> hk.Params:
+            return model.update_state(key, weights, stats, memory, *data[:2], axis_name=axis_name)
+
         scheduled = optimizers.scheduled(optimizer, config, hypers, clock, axis_name)
-        update = minibatches.gradient_step(scheduled, batch_loss)
+        update = minibatches.gradient_step(scheduled, batch_loss, update_state)
         (weights, opt_state), metrics = minibatches.epochs(
             key, update, (weights, opt_state), data, rollout.memory, config, axis_name
         )

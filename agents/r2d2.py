@@ -220,11 +220,18 @@ def make(
         target = _unroll(model, learner.target, context.obs_stats, burn_in, steps)
 
         def batch_losses(weights: hk.Params) -> Metrics:
-            online = _unroll(model, weights, context.obs_stats, burn_in, steps)
+            online = _unroll(
+                model, networks.training(weights, key), context.obs_stats, burn_in, steps
+            )
             batched = jax.vmap(loss, (1, 1, 1, None, None, None))
             return batched(online, target, steps, choices, config, context.hypers)
 
-        return off_policy.td_step(learner, batch_losses, sample, context, config.prioritized)
+        learner, *results = off_policy.td_step(
+            learner, batch_losses, sample, context, config.prioritized
+        )
+        seen = context.obs_stats, trees.take(steps.extras, 0), steps.obs, steps.first
+        weights = model.update_state(key, learner.weights, *seen, axis_name=axis_name)
+        return learner._replace(weights=weights), *results
 
     learn = off_policy.agent_step(trainer, update, config, optimizer, axis_name)
 

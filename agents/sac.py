@@ -214,8 +214,10 @@ def make(
         return State(learner, stats, trainer.init())
 
     def window_loss(
-        keys: Key, weights: Weights, target: hk.Params, window: replay.Window, context: Context
+        keys: Key, weights: Weights, held: PyTree, window: replay.Window, context: Context
     ) -> Metrics:
+        """`held` has the online and the target critics, for passes that do not train them."""
+        online, target = held
         step, stats, hypers = window.step, context.obs_stats, context.hypers
 
         def evaluate(key: Key, critic_weights: hk.Params, obs: Observation) -> PolicyValue:
@@ -231,7 +233,7 @@ def make(
         entropy = soft_policy.target_entropy(
             spec, step.obs, hypers.target_entropy, hypers.target_entropy_fraction
         )
-        v_tm1 = evaluate(keys[0], weights.critics, step.obs)
+        v_tm1 = evaluate(keys[0], online, step.obs)
         v_t = evaluate(keys[1], target, step.next_obs)
         return loss(q, v_tm1, v_t, step, log_temperature, entropy)
 
@@ -239,12 +241,18 @@ def make(
         keys = jax.random.split(key, (len(sample.slots), 1 + config.n_step))
 
         def batch_loss(weights: Weights) -> tuple[Array, Metrics]:
-            batched = jax.vmap(window_loss, (0, None, None, 0, None))
-            metrics = batched(keys, weights, learner.target, sample.items, context)
+            held = networks.training((weights.critics, learner.target), key, batch_statistics=False)
+            batched = jax.vmap(window_loss, (0, None, None, 0, None), axis_name=networks.BATCH)
+            metrics = batched(keys, networks.training(weights, key), held, sample.items, context)
             return metrics.pop("loss").mean(), jax.tree.map(jnp.mean, metrics)
 
         descend = optimizers.gradient_step(context.optimizer, batch_loss, with_norm=True)
         (weights, opt_state), metrics = descend((learner.weights, learner.opt_state))
+        stats, (obs, action, *_) = context.obs_stats, sample.items.step
+        weights = weights._replace(
+            actor=actor.update_state(key, weights.actor, stats, obs, axis_name=axis_name),
+            critics=critics.update_state(key, weights.critics, stats, obs, action, axis_name),
+        )
         rate = context.hypers.polyak_rate
         target = optax.incremental_update(weights.critics, learner.target, rate)
         return Learner(weights, target, opt_state), metrics, None

@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import haiku as hk
 import jax
@@ -17,7 +16,7 @@ import jax.numpy as jnp
 
 from shoal.blocks import (
     actions,
-    control_flow,
+    deterministic_policy,
     losses,
     networks,
     normalization,
@@ -28,6 +27,7 @@ from shoal.blocks import (
     targets,
 )
 from shoal.blocks.critics import Critics, Network
+from shoal.blocks.deterministic_policy import Learner, PolicyParams
 from shoal.blocks.off_policy import Context, State
 from shoal.blocks.settings import setting, shared, when
 from shoal.blocks.types import Agent, Array, Clock, EnvSpec, Key, Metrics, Observation, PyTree
@@ -53,7 +53,7 @@ class Config(settings.TorsoConfig):
     """The static settings, which shape the compiled program."""
 
     num_critics: int = shared("num_critics", 2)
-    policy_delay: int = setting(2, "Critic updates per actor and target update.", at_least=1)
+    policy_delay: int = shared("policy_delay", 2)
     smooth_targets: bool = setting(True, "Use target policy smoothing: noise on the next action.")
     n_step: int = shared("n_step", 1)
     num_envs: int = shared("num_envs", 8)
@@ -86,31 +86,8 @@ class Hypers:
     action_noise: float = setting(
         0.1, "The exploration noise's standard deviation, in half action ranges.", at_least=0
     )
-    target_noise: float = setting(
-        0.2,
-        "The smoothing noise's standard deviation, in the same units.",
-        at_least=0,
-        only=_SMOOTH,
-    )
-    target_noise_clip: float = setting(
-        0.5, "The smoothing noise is clipped to this size.", at_least=0, only=_SMOOTH
-    )
-
-
-class PolicyParams(NamedTuple):
-    """Everything that acting needs. `obs_stats` is None without normalisation."""
-
-    weights: hk.Params
-    obs_stats: PyTree
-    action_noise: Array
-    warming_up: Array
-
-
-class Learner(NamedTuple):
-    """The actor and the critics, each with its own target network and optimiser state."""
-
-    actor: off_policy.Learner
-    critics: off_policy.Learner
+    target_noise: float = shared("target_noise", 0.2, _SMOOTH)
+    target_noise_clip: float = shared("target_noise_clip", 0.5, _SMOOTH)
 
 
 def loss(q: Array, q_t: Array, step: replay.NStep) -> Metrics:
@@ -168,66 +145,65 @@ def make(
     """
     box = actions.UnitBox(spec)
     embed = networks.embedder(networks.Torso.of(spec, config), network, "obs", "action")
-
-    def deterministic(obs: Observation) -> Array:
-        return jnp.tanh(networks.dense(embed(obs, None), box.size, 0.01, "policy"))
-
-    actor = networks.model(spec, deterministic, config.precision)
+    actor = deterministic_policy.model(spec, embed, config.precision)
     critics = Critics(spec, embed, config.num_critics, config.precision)
     trainer = off_policy.trainer(spec, config, axis_name=axis_name)
 
     def init(key: Key, hypers: Hypers) -> State:
         stats = normalization.init_observations(spec, config.normalize_observations)
-        actor_key, critic_key = jax.random.split(key)
-        weights = actor.init(actor_key, stats), critics.init(critic_key, stats)
-        learner = Learner(*(off_policy.init_learner(optimizer, hypers, w) for w in weights))
+        learner = deterministic_policy.init(key, actor, critics, stats, optimizer, hypers)
         return State(learner, stats, trainer.init())
 
     def update(
         key: Key, learner: Learner, sample: replay.Sample, context: Context[Hypers]
     ) -> PyTree:
         stats, hypers, steps = context.obs_stats, context.hypers, sample.items
+        over_batch = functools.partial(jax.vmap, axis_name=networks.BATCH)
+        # Critics keep their dropout where they are only evaluated, as in DroQ.
+        held = functools.partial(networks.training, batch_statistics=False)
+        actor_key = jax.random.fold_in(key, len(steps.reward))
 
         def target_values(key: Key, next_obs: Observation) -> Array:
             a_t = actor.apply(learner.actor.target, stats, next_obs)
             if config.smooth_targets:
                 noise = hypers.target_noise, hypers.target_noise_clip
                 a_t = targets.smoothed_action(key, a_t, *noise)
-            return critics.values(learner.critics.target, stats, next_obs, a_t)
+            return critics.values(held(learner.critics.target, key), stats, next_obs, a_t)
 
         def critic_objective(weights: hk.Params) -> tuple[Array, Metrics]:
-            q_t = jax.vmap(target_values)(jax.random.split(key, len(steps.reward)), steps.next_obs)
-            values = jax.vmap(functools.partial(critics.values, weights, stats))
+            q_t = over_batch(target_values)(
+                jax.random.split(key, len(steps.reward)), steps.next_obs
+            )
+            values = over_batch(
+                functools.partial(critics.values, networks.training(weights, key), stats)
+            )
             q = values(steps.obs, jax.vmap(box.encode)(steps.action))
             metrics = jax.tree.map(jnp.mean, jax.vmap(loss)(q, q_t, steps))
             return metrics["critic_loss"], metrics
 
         new_critics, metrics = learner.critics.gradient_step(context.optimizer, critic_objective)
+        weights = critics.update_state(
+            key, new_critics.weights, stats, steps.obs, steps.action, axis_name
+        )
+        new_critics = new_critics._replace(weights=weights)
 
-        def actor_objective(weights: hk.Params) -> tuple[Array, Metrics]:
+        def actor_objective(weights: hk.Params) -> Array:
             policy = functools.partial(actor.apply, weights, stats)
-            critic = functools.partial(critics.first_value, new_critics.weights, stats)
-            return jax.vmap(actor_loss, (None, None, 0))(policy, critic, steps.obs).mean(), {}
+            critic = functools.partial(
+                critics.first_value, held(new_critics.weights, actor_key), stats
+            )
+            return over_batch(actor_loss, (None, None, 0))(policy, critic, steps.obs).mean()
 
-        def update_actor_and_targets() -> Learner:
-            new_actor, _ = learner.actor.gradient_step(context.optimizer, actor_objective)
-            rate = hypers.polyak_rate
-            return Learner(new_actor.polyak_update(rate), new_critics.polyak_update(rate))
-
-        due = (context.updates_done + 1) % config.policy_delay == 0
-        delayed = Learner(learner.actor, new_critics)
-        return control_flow.cond(due, update_actor_and_targets, lambda: delayed), metrics, None
+        learner = learner._replace(critics=new_critics)
+        learner = deterministic_policy.delayed_update(
+            actor_key, learner, actor, actor_objective, steps.obs, context, config.policy_delay
+        )
+        return learner, metrics, None
 
     def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
         noise, warming_up = jnp.asarray(hypers.action_noise), off_policy.warming_up(config, clock)
         return PolicyParams(state.learner.actor.weights, state.obs_stats, noise, warming_up)
 
-    def select_action(key: Key, params: PolicyParams, obs: Observation, greedy: bool) -> Array:
-        action = actor.apply(params.weights, params.obs_stats, obs)
-        if not greedy:
-            action += params.action_noise * jax.random.normal(key, action.shape)
-        return box.decode(action)
-
     step = off_policy.agent_step(trainer, update, config, optimizer, axis_name)
-    actors = off_policy.actors(select_action, lambda key, obs: box.sample(key))
+    actors = deterministic_policy.actors(spec, actor)
     return Agent(init, step, policy, *actors, prefetcher=trainer.prefetcher)

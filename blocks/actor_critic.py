@@ -19,7 +19,7 @@ from shoal.blocks import (
 )
 from shoal.blocks.distributions import Distribution
 from shoal.blocks.errors import InputError
-from shoal.blocks.networks.custom import check_signature
+from shoal.blocks.networks import custom
 from shoal.blocks.types import (
     Actor,
     ActorInput,
@@ -135,11 +135,14 @@ def scorer(
     Returns:
       A Haiku function (observation, optional `Remember`) -> (outputs [num_outputs], scalar value).
     """
-    body: Network = network or networks.actor_critic(
-        networks.Torso.of(spec, config), config.shared_torso
-    )
+    # With features for the critic alone, each of two copies of the network has one head in use.
+    shared = config.shared_torso or bool(spec.critic_only)
     inputs = ("obs", "num_outputs", "remember")[: 2 + remembers]
-    expected = check_signature(body, inputs, "(outputs, value)")
+    body, expected = custom.checked(
+        network or networks.actor_critic(networks.Torso.of(spec, config), shared),
+        inputs,
+        "(outputs, value)",
+    )
 
     def score(obs: Observation, remember: networks.Remember | None = None) -> tuple[Array, Array]:
         result = body(*(obs, num_outputs, remember)[: len(inputs)])
@@ -190,7 +193,7 @@ def model(
         )
         return policy, value
 
-    return networks.recurrent(
+    return networks.asymmetric(
         spec, policy_and_value, core, normalized=config.normalize_observations, precision=precision
     )
 

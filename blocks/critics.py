@@ -60,7 +60,7 @@ class Critics:
                 return networks.dense(embed(obs, action), 1, 0.1, "value")[0]
             return networks.dense(embed(obs, None), self.space.size, 0.1, "value")
 
-        self._single = networks.model(spec, critic, precision)
+        self._single = networks.model(spec, critic, precision, critic=True)
         self._ensemble = networks.ensemble(self._single, size)
 
     def init(self, key: Key, obs_stats: PyTree) -> hk.Params:
@@ -93,6 +93,33 @@ class Critics:
         if self._continuous:
             return self._ensemble.apply(weights, obs_stats, obs, action)
         return action_values.chosen(self._ensemble.apply(weights, obs_stats, obs, None).T, action)
+
+    def update_state(
+        self,
+        key: Key,
+        weights: hk.Params,
+        obs_stats: PyTree,
+        obs: Observation,
+        actions: Array,
+        axis_name: str | None = None,
+    ) -> hk.Params:
+        """Updates any running statistics of the critics from a batch.
+
+        Args:
+          key: a random key.
+          weights: the online weights, [K].
+          obs_stats: the observation statistics.
+          obs: the observations, [N].
+          actions: the env's actions, [N].
+          axis_name: the axis of the devices that the run's data is split over, or None.
+
+        Returns:
+          The weights, with the new statistics.
+        """
+        encoded = jax.vmap(self.space.encode)(actions) if self._continuous else None
+        return self._ensemble.update_state(
+            key, weights, obs_stats, obs, encoded, axis_name=axis_name
+        )
 
     def first_value(
         self, weights: hk.Params, obs_stats: PyTree, obs: Observation, action: Array

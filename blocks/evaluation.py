@@ -13,13 +13,14 @@ Examples:
   [6. 6.] [3 3]
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from shoal.blocks import distributions, rollout, spaces, sums, trees
+from shoal.blocks import distributions, rematerialization, rollout, spaces, sums, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import (
     Actor,
@@ -49,11 +50,13 @@ class Episodes(NamedTuple):
       returns: the undiscounted returns, [E].
       lengths: the numbers of steps, [E].
       cut: whether `max_steps` stopped the episode before it ended, [E].
+      metrics: the env's episode metrics by name, each [E].
     """
 
     returns: Array
     lengths: Array
     cut: Array
+    metrics: Mapping[str, Array] = {}
 
 
 class Play(NamedTuple):
@@ -156,19 +159,25 @@ def evaluate(
       actor: chooses the actions, such as an agent's `eval_actor`.
       params: the actor's policy params.
       env_params: the env parameters to play under.
-      max_steps: the length at which an unfinished episode is stopped; may be traced.
+      max_steps: the length at which an unfinished episode is stopped. It may be traced, but reverse
+        mode needs a Python integer.
 
     Returns:
-      The episodes' returns and lengths, and which were stopped, each [E].
+      The episodes' returns, lengths and metrics, and which were stopped, each [E].
     """
     start, advance = episode(env, actor)
+    while_loop: Any = jax.lax.while_loop
+    if isinstance(max_steps, int) and max_steps > 0:
+        while_loop = functools.partial(rematerialization.while_loop, max_steps=max_steps)
 
     def play_episode(key: Key) -> Episodes:
-        end = jax.lax.while_loop(
+        end = while_loop(
             lambda play: ~play.ended & (play.length < max_steps),
             lambda play: advance(play, params)[0],
             start(key, env_params),
         )
-        return Episodes(end.total, end.length, ~end.ended)
+        return Episodes(
+            end.total, end.length, ~end.ended, rollout.reported_metrics(env, end.env_state)
+        )
 
     return jax.vmap(play_episode)(keys)

@@ -85,6 +85,11 @@ def _equation_without_stops(equation: core.JaxprEqn, cache: dict[int, Any]) -> c
     return equation.replace(params=params)
 
 
+def without_stops(jaxpr: T) -> T:
+    """Returns a jaxpr, open or closed, with every stop-gradient in it removed."""
+    return _without_stops(jaxpr, {})
+
+
 def differentiable(fn: Callable[..., T]) -> Callable[..., T]:
     """Makes a function's derivatives agree with finite differences, despite its stop-gradients.
 
@@ -101,7 +106,7 @@ def differentiable(fn: Callable[..., T]) -> Callable[..., T]:
     @functools.wraps(fn)
     def call(*args: PyTree, **kwargs: PyTree) -> T:
         traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*args, **kwargs)
-        outputs = core.jaxpr_as_fun(_without_stops(traced, {}))(*jax.tree.leaves((args, kwargs)))
+        outputs = core.jaxpr_as_fun(without_stops(traced))(*jax.tree.leaves((args, kwargs)))
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
     return call

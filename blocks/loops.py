@@ -1,4 +1,4 @@
-"""Training loops that join an agent to an environment, for one run. `parallel` batches them.
+"""Training loops that join an agent to an env or a dataset, for one run. `parallel` batches them.
 
 Examples:
   >>> import jax
@@ -20,8 +20,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shoal.blocks import gradients, platforms, replicas, rollout, schedules, trees
+from shoal.blocks import (
+    gradients,
+    platforms,
+    rematerialization,
+    replicas,
+    rollout,
+    schedules,
+    trees,
+)
 from shoal.blocks.errors import InputError
+from shoal.blocks.offline import OfflineConfig
 from shoal.blocks.types import (
     Agent,
     Array,
@@ -33,14 +42,16 @@ from shoal.blocks.types import (
     PyTree,
     Rollout,
     RolloutShape,
+    Transition,
 )
 
-__all__ = ["Fed", "RunState", "Trained", "chunk", "fed", "on_device", "whole_run"]
+__all__ = ["Fed", "RunState", "Trained", "chunk", "fed", "offline", "on_device", "whole_run"]
 
 # Splitting a key, as envs do, is folding in small numbers. A large one cannot collide.
 _RESTARTS = 2**31 + 2
 # On an accelerator, `chunk` runs this many iterations between two waits for the host.
 BLOCK = 16
+_RESERVED = ("run", "step", "episodes", "return", "length", "finite")
 
 
 class RunState(NamedTuple):
@@ -99,10 +110,10 @@ def _learn(
     """Takes the agent's step, and adds `finite` to its metrics."""
     agent_state, metrics = agent.step(key, state.agent, experience, state.hypers, clock)
     for name, value in metrics.items():
-        if name in ("run", "step", "episodes", "return", "length", "finite") or jnp.shape(value):
+        if name in _RESERVED or name.startswith(rollout.METRIC) or jnp.shape(value):
             raise InputError(
                 f"The agent's metric {name!r} must be a scalar, with a name other than run, "
-                "step, episodes, return, length and finite."
+                "step, episodes, return, length, finite and metric.NAME."
             )
     metrics = replicas.mean(metrics, axis_name)
     losses = [value for name, value in metrics.items() if name.endswith("loss")]
@@ -136,6 +147,10 @@ def on_device(agent: Agent, env: Env, config: RolloutShape, axis_name: str | Non
     """
     if not isinstance(env, Env):
         raise InputError("This loop needs an Env written in JAX. For a simulator, see loops.fed.")
+    if isinstance(config, OfflineConfig):
+        raise InputError(
+            "This agent learns from a dataset, and not from an env: see loops.offline."
+        )
     collector = rollout.collector(
         env, agent.actor, config.num_envs, config.unroll_length, axis_name
     )
@@ -165,12 +180,12 @@ class Fed(NamedTuple):
         rollout. If `ahead`, the keys are for the rollout after that, which can then be collected
         while the agent learns from the next.
       step: (state, clock, rollout, (ended, returns, lengths)) -> (state, metrics). The last three
-        are [T, B], for `rollout.episode_metrics`.
+        are [T, B], for `rollout.episode_metrics`. A dict of the env's metrics may follow them.
     """
 
     init: Callable[[Key, Any], RunState]
     actor_inputs: Callable[[RunState, Clock, Any], tuple[PyTree, Key]]
-    step: Callable[[RunState, Clock, Rollout, Sequence[Array]], tuple[RunState, Metrics]]
+    step: Callable[[RunState, Clock, Rollout, Sequence[Any]], tuple[RunState, Metrics]]
 
 
 def fed(agent: Agent, config: RolloutShape, axis_name: str | None = None) -> Fed:
@@ -198,31 +213,69 @@ def fed(agent: Agent, config: RolloutShape, axis_name: str | None = None) -> Fed
         return agent.policy(state.agent, state.hypers, clock), keys
 
     def step(
-        state: RunState, clock: Clock, experience: Rollout, episodes: Sequence[Array]
+        state: RunState, clock: Clock, experience: Rollout, episodes: Sequence[Any]
     ) -> tuple[RunState, Metrics]:
         key, _, learn_key = _split_key(state.key, axis_name)
         agent_state, metrics = _learn(agent, learn_key, state, experience, clock, axis_name)
         # Envs that are restarted later, as on a resume, must not repeat their first episodes.
         advance = jax.vmap(lambda env_key: jax.random.fold_in(env_key, jnp.uint32(_RESTARTS)))
         state = RunState(key, agent_state, advance(state.collector), state.hypers)
-        ended, returns, lengths = episodes
-        return state, rollout.episode_metrics(ended, returns, lengths, axis_name) | metrics
+        ended, returns, lengths, *own = episodes
+        return state, rollout.episode_metrics(ended, returns, lengths, axis_name, *own) | metrics
 
     return Fed(
         lambda key, hypers: _init_state(agent, key, hypers, start, axis_name), actor_inputs, step
     )
 
 
+def offline(
+    agent: Agent, dataset: Transition, config: OfflineConfig, axis_name: str | None = None
+) -> Loop:
+    """Builds a loop whose every step learns from one batch of a dataset, sampled with replacement.
+
+    Under vmap, all runs share the one dataset. To keep it out of the compiled program too, build
+    the loop inside a jitted function that takes it as an argument.
+
+    Args:
+      agent: an offline agent, such as `iql`.
+      dataset: transitions [N], as `blocks.offline` describes them.
+      config: has the `batch_size`.
+      axis_name: as for `on_device`. Each replica samples its share of a batch.
+
+    Returns:
+      A `Loop` over a `RunState`. Its metrics are those of `on_device`, with no episodes.
+    """
+
+    def init(key: Key, hypers: Any, env_params: PyTree = ()) -> RunState:
+        return _init_state(agent, key, hypers, lambda key: (), axis_name)
+
+    def step(state: RunState, clock: Clock) -> tuple[RunState, Metrics]:
+        key, sample_key, learn_key = _split_key(state.key, axis_name)
+        shape = 1, replicas.share("batch_size", config.batch_size, axis_name)
+        rows = jax.random.randint(sample_key, shape, 0, len(dataset.reward))
+        batch = Rollout(trees.take(trees.as_arrays(dataset), rows), ())
+        agent_state, metrics = _learn(agent, learn_key, state, batch, clock, axis_name)
+        no_episodes = rollout.episode_metrics(jnp.zeros((), bool), jnp.zeros(()), jnp.zeros(()))
+        return state._replace(key=key, agent=agent_state), no_episodes | metrics
+
+    return Loop(init, step)
+
+
 def whole_run(
-    agent: Agent, env: Env, config: RolloutShape, steps: int, axis_name: str | None = None
+    agent: Agent,
+    env: Env | Transition,
+    config: RolloutShape,
+    steps: int,
+    axis_name: str | None = None,
 ) -> Callable[..., Trained]:
     """Builds a whole training run as one pure function, for your own jit, vmap and pmap.
 
-    Its derivatives pass through targets and through the env: see `gradients.differentiable`.
+    Its derivatives pass through targets and through the env: see `gradients.differentiable`. In
+    reverse mode they hold few of the run's states at a time: see `rematerialization.scan`.
 
     Args:
       agent: the learning rule.
-      env: an environment written in JAX.
+      env: an environment written in JAX; or for an offline agent, a dataset.
       config: the agent's `Config`, or any object with its `num_envs` and `unroll_length`.
       steps: the budget of environment steps, which is rounded down to whole iterations.
       axis_name: as for `on_device`.
@@ -230,11 +283,16 @@ def whole_run(
     Returns:
       A function `train(key, hypers, env_params=env.params)` that returns `Trained`.
     """
-    loop, budget = on_device(agent, env, config, axis_name), schedules.budget(steps, config)
+    build: Any = offline if isinstance(env, Transition) else on_device
+    loop, budget = build(agent, env, config, axis_name), schedules.budget(steps, config)
 
-    def train(key: Key, hypers: Any, env_params: PyTree = env.params) -> Trained:
+    default = () if isinstance(env, Transition) else env.params
+
+    def train(key: Key, hypers: Any, env_params: PyTree = default) -> Trained:
         clocks = budget.clock(np.arange(budget.iterations))
-        state, metrics = jax.lax.scan(loop.step, loop.init(key, hypers, env_params), clocks)
+        state, metrics = rematerialization.scan(
+            loop.step, loop.init(key, hypers, env_params), clocks
+        )
         policy = agent.policy(state.agent, state.hypers, budget.clock(budget.iterations))
         return Trained(state, policy, metrics)
 

@@ -10,6 +10,8 @@ import optax
 
 from shoal.blocks import control_flow, optimizers, platforms, replicas, trees
 from shoal.blocks.errors import InputError
+from shoal.blocks.networks import modes
+from shoal.blocks.networks.models import no_state
 from shoal.blocks.types import Array, Key, Metrics, PyTree, RolloutShape
 
 __all__ = ["EpochSettings", "check", "epochs", "gradient_step", "indices", "permutation"]
@@ -165,7 +167,8 @@ def _on_a_cpu(gradient: Callable[..., Any], weights: PyTree, data: PyTree, memor
 def gradient_step(
     optimizer: optax.GradientTransformation,
     loss: Callable[[PyTree, PyTree, PyTree], tuple[Array, Metrics]],
-) -> Callable[[PyTree, PyTree, PyTree], tuple[PyTree, Metrics]]:
+    update_state: Callable[[Key, PyTree, PyTree, PyTree], PyTree] = no_state,
+) -> Callable[..., tuple[PyTree, Metrics]]:
     """Like `optimizers.gradient_step`, for a loss that is a mean over a minibatch.
 
     A CPU may take the minibatch in slices, and average their gradients. That is the same gradient,
@@ -175,28 +178,38 @@ def gradient_step(
       optimizer: the optimiser.
       loss: (weights, data [L, N], initial memory [N]) -> (scalar loss, metrics). Each must be a
         mean over N, so standardise advantages, for example, beforehand.
+      update_state: (key, new weights, data, initial memory) -> those weights with the network's
+        running statistics updated, as by `networks.Recurrent.update_state`.
 
     Returns:
       An `update` for `epochs`, whose learner is (weights, opt_state). It adds `grad_norm` to the
-      metrics.
+      metrics. Given a key, it passes `loss` the weights in `networks.training` mode.
     """
-    gradient = jax.grad(loss, has_aux=True)
 
-    def update(learner: PyTree, data: PyTree, memory: PyTree) -> tuple[PyTree, Metrics]:
-        weights, opt_state = learner
-        if platforms.is_accelerator():
+    def update(
+        learner: PyTree, data: PyTree, memory: PyTree, key: Key | None = None
+    ) -> tuple[PyTree, Metrics]:
+        def in_training(weights: PyTree, *inputs: PyTree) -> tuple[Array, Metrics]:
+            return loss(weights if key is None else modes.training(weights, key), *inputs)
+
+        (weights, opt_state), gradient = learner, jax.grad(in_training, has_aux=True)
+        # Slices would each have their own batch statistics, and all the same dropout.
+        if platforms.is_accelerator() or modes.has_modes(weights):
             grads, metrics = gradient(weights, data, memory)
         else:
             grads, metrics = _on_a_cpu(gradient, weights, data, memory)
         metrics = metrics | {"grad_norm": optimizers.gradient_norm(optimizer, grads)}
-        return optimizers.apply_gradients(optimizer, grads, weights, opt_state), metrics
+        weights, opt_state = optimizers.apply_gradients(optimizer, grads, weights, opt_state)
+        if key is not None:
+            weights = update_state(key, weights, data, memory)
+        return (weights, opt_state), metrics
 
     return update
 
 
 def epochs(
     key: Key,
-    update: Callable[[PyTree, PyTree, PyTree], tuple[PyTree, Metrics]],
+    update: Callable[..., tuple[PyTree, Metrics]],
     learner: PyTree,
     data: PyTree,
     memory: PyTree,
@@ -211,6 +224,7 @@ def epochs(
     Args:
       key: the random key for shuffling.
       update: (learner, data [L, N], initial memory [N]) -> (learner, metrics), for one minibatch.
+        If the learner holds a network with a training mode, it is also passed a key.
       learner: the pytree that `update` changes, such as (weights, opt_state).
       data: any pytree with leading axes [T, B].
       memory: the actors' memory before step 0, [B], or () if they have none.
@@ -228,11 +242,16 @@ def epochs(
     count = len(jax.tree.leaves(samples)[0])
     order = indices(key, count, config.num_minibatches, config.num_epochs, axis_name, name)
 
-    def minibatch_step(learner: PyTree, rows: Array) -> tuple[PyTree, Metrics]:
+    keys = []
+    if modes.has_modes(learner):  # The keys before this one have shuffled the epochs.
+        keys = [jax.random.split(jax.random.fold_in(key, config.num_epochs), len(order))]
+
+    def minibatch_step(learner: PyTree, inputs: PyTree) -> tuple[PyTree, Metrics]:
+        rows, *key = inputs
         batch = jax.tree.map(
             lambda x: x[rows].swapaxes(0, 1) if recurrent else x[rows][None], samples
         )
-        return update(learner, batch, trees.take(memory, rows))
+        return update(learner, batch, trees.take(memory, rows), *key)
 
-    learner, history = control_flow.scan(minibatch_step, learner, order)
+    learner, history = control_flow.scan(minibatch_step, learner, (order, *keys))
     return learner, jax.tree.map(jnp.mean, history)

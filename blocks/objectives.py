@@ -12,14 +12,15 @@ Examples:
   [  1. -inf]
 """
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
 
-from shoal.blocks import evaluation, loops, parallel, trees
+from shoal.blocks import evaluation, loops, parallel, rollout, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.settings import Setting
 from shoal.blocks.types import Agent, Array, Env, Key, RolloutShape
@@ -65,6 +66,26 @@ def or_last(scores: Any, finite: Any = True) -> Any:
     return xp.where(xp.isfinite(scores) & finite, scores, -xp.inf)
 
 
+def check_measure(measure: str, metrics: Sequence[str]) -> None:
+    """Raises `InputError` unless runs in an env with these episode metrics have such a score."""
+    named = (f"{sign}{rollout.METRIC}{name}" for name in metrics for sign in ("", "-"))
+    Setting("measure", "", choices=(*MEASURES, *named)).check(measure)
+
+
+def column(measure: str) -> tuple[str, int]:
+    """Returns the column of an evaluation that a measure is the mean of, and its sign."""
+    if measure in MEASURES:
+        return "return", 1
+    return measure.removeprefix("-"), -1 if measure.startswith("-") else 1
+
+
+def measured(measure: str, episodes: evaluation.Episodes) -> Array:
+    """Returns each evaluation episode's score, [E]."""
+    name, sign = column(measure)
+    metric = name.removeprefix(rollout.METRIC)
+    return episodes.returns if name == "return" else sign * episodes.metrics[metric]
+
+
 def objective(
     agent: Agent,
     env: Env,
@@ -83,15 +104,17 @@ def objective(
       config: the agent's `Config`, or any object with its `num_envs` and `unroll_length`.
       steps: each run's budget, which is rounded down to whole iterations.
       measure: "final" for the greedy policy's mean return after training, or "area" for the `area`
-        under the training returns.
+        under the training returns. "metric.NAME" is the mean of one of the env's episode metrics
+        after training, and "-metric.NAME" is minus that.
       eval_episodes: how many episodes "final" plays.
       eval_seed: the seed of those episodes, which are the same for all runs.
 
     Returns:
       A function from (keys [S], `Hypers` whose leaves are [N] or scalars) to scores [N, S]. Each of
       the N configurations is trained with each key. If every leaf is a scalar, the scores are [S].
+      A leaf whose default is an array has that array's axes last.
     """
-    Setting("measure", "", choices=MEASURES).check(measure)
+    check_measure(measure, rollout.metric_names(env))
     Setting("eval_episodes", 1, at_least=1).check(eval_episodes)
     train = loops.whole_run(agent, env, config, steps)
     max_steps = env.spec.time_limit or evaluation.FALLBACK_MAX_STEPS
@@ -102,26 +125,45 @@ def objective(
             return or_last(area(metrics["return"]), metrics["finite"].all())
         keys = evaluation.episode_keys(eval_seed, jnp.arange(eval_episodes))
         episodes = evaluation.evaluate(keys, env, agent.eval_actor, params, env.params, max_steps)
-        return or_last(episodes.returns.mean(), metrics["finite"].all())
+        return or_last(measured(measure, episodes).mean(), metrics["finite"].all())
 
     def scores(keys: Key, hypers: Any) -> Array:
         keys = trees.as_key(keys)
-        hypers = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), hypers, is_leaf=_is_list)
-        shapes = {leaf.shape for leaf in jax.tree.leaves(hypers)} - {()}
+        hypers = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), hypers, is_leaf=_is_numbers)
+        ranks = _ranks(hypers)
+        shapes = {*map(_leading_shape, jax.tree.leaves(hypers), jax.tree.leaves(ranks))} - {()}
         if keys.ndim != 1 or len(shapes) > 1 or any(len(shape) > 1 for shape in shapes):
             raise InputError(
-                "An objective takes keys [S], and hypers whose leaves are all [N] or scalars. "
-                f"These keys are {list(keys.shape)}, and the leaves {sorted(map(list, shapes))}."
+                "An objective takes keys [S], and hypers whose leaves are all [N] or scalars, "
+                f"before any axes of their own. These keys are {list(keys.shape)}, and the leaves "
+                f"{sorted(map(list, shapes))}."
             )
         grid = (*next(iter(shapes), ()), len(keys))
-        runs = jax.tree.map(
-            lambda x: jnp.broadcast_to(x, grid).reshape(-1),
-            (keys, jax.tree.map(lambda x: x[..., None], hypers)),
-        )
+
+        def for_each_run(x: Array, rank: int) -> Array:
+            own = x.shape[x.ndim - rank :]
+            return jnp.broadcast_to(jnp.expand_dims(x, -1 - rank), grid + own).reshape(-1, *own)
+
+        runs = jnp.broadcast_to(keys, grid).reshape(-1), jax.tree.map(for_each_run, hypers, ranks)
         return parallel.in_slices(score, runs).reshape(grid)
 
     return scores
 
 
-def _is_list(node: Any) -> bool:
-    return isinstance(node, list)
+def _is_numbers(node: Any) -> bool:
+    return isinstance(node, list) and all(jnp.ndim(x) == 0 for x in jax.tree.leaves(node))
+
+
+def _ranks(hypers: Any) -> Any:
+    """Returns the number of axes that each leaf has in a single run, as its default shows."""
+    ranks = jax.tree.map(lambda _: 0, hypers)
+    if not dataclasses.is_dataclass(hypers):
+        return ranks
+    fields: Any = dataclasses.fields(hypers)
+    made = (field for field in fields if field.default_factory is not dataclasses.MISSING)
+    arrays = {field.name: jax.tree.map(jnp.ndim, field.default_factory()) for field in made}
+    return dataclasses.replace(ranks, **arrays)
+
+
+def _leading_shape(x: Array, rank: int) -> tuple[int, ...]:
+    return x.shape[: x.ndim - rank]

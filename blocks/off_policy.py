@@ -19,6 +19,7 @@ from shoal.blocks import (
     normalization,
     optimizers,
     platforms,
+    rematerialization,
     replay,
     replicas,
     schedules,
@@ -40,6 +41,7 @@ from shoal.blocks.types import (
     Rollout,
     RolloutShape,
     Scalar,
+    Transition,
 )
 
 __all__ = [
@@ -248,6 +250,20 @@ def warming_up(config: ReplayShape, clock: Clock) -> Array:
     return jnp.asarray(clock.iteration < schedules.warmup_iterations(config))
 
 
+def _as_rollout(dataset: Transition, config: ReplayShape, axis_name: str | None) -> Transition:
+    """Deals out transitions [N] as this replica's [T, B], with each env's steps consecutive."""
+    size, num_envs = len(dataset.last), config.num_envs
+    if not 1 <= (length := size // num_envs) <= config.replay_capacity // num_envs:
+        raise InputError(
+            f"The dataset has {size:,} transitions, and this replay takes from num_envs = "
+            f"{num_envs:,} to replay_capacity = {config.replay_capacity:,}."
+        )
+    own = replicas.share("num_envs", num_envs, axis_name)
+    envs = replicas.positions(own, axis_name)[None]
+    steps = trees.take(trees.as_arrays(dataset), envs * length + jnp.arange(length)[:, None])
+    return steps._replace(first=steps.first.at[0].set(True), last=steps.last.at[-1].set(True))
+
+
 def trainer(
     spec: EnvSpec,
     config: ReplayShape,
@@ -341,15 +357,28 @@ def trainer(
         carry = stored, learner, spaces.zeros(learn.eval_shape(count, stored, learner)[1])
         # A CPU skips the warm-up by a loop of no turns, since `lax.cond` would copy the buffer. An
         # accelerator would have to wait for the count, so it updates, and discards the result.
-        turns = np.int32(config.num_updates) if platforms.is_accelerator() else count
-        stored, learner, sums = jax.lax.fori_loop(np.int32(0), turns, body, carry)
+        if platforms.is_accelerator():
+            carry = jax.lax.fori_loop(np.int32(0), np.int32(config.num_updates), body, carry)
+        else:
+            _, carry = rematerialization.while_loop(
+                lambda x: x[0] < count,
+                lambda x: (x[0] + 1, body(*x)),
+                (np.int32(0), carry),
+                config.num_updates,
+            )
+        stored, learner, sums = carry
         means = {
             name: jnp.where(is_warmup, jnp.nan, x / config.num_updates) for name, x in sums.items()
         }
         stored = prefetch.Mailbox(batches, stored) if is_prefetched else stored
         return stored, learner, means | {"updates": count}
 
-    prefetcher = prefetch.prefetcher(local_buffer, sample, config.num_updates)
+    def fill(stored: replay.State, dataset: Transition) -> replay.State:
+        steps = _as_rollout(dataset, config, axis_name)
+        blank = jax.tree.map(lambda x: jax.lax.broadcast(x, steps.last.shape), spaces.zeros(extras))
+        return local_buffer().add(stored, steps._replace(extras=blank))
+
+    prefetcher = prefetch.prefetcher(local_buffer, sample, config.num_updates, fill)
     return Trainer(prefetcher.init, step, prefetcher)
 
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from shoal.blocks import platforms, replicas, schedules
+from shoal.blocks.networks import modes
 from shoal.blocks.types import Array, Clock, Metrics, PyTree, Scalar
 
 __all__ = [
@@ -219,10 +220,10 @@ def apply_gradients(
       opt_state: the optimiser's state.
 
     Returns:
-      The new weights, and the optimiser's new state.
+      The new weights, in which a network's state is unchanged, and the optimiser's new state.
     """
     updates, opt_state = optimizer.update(grads, opt_state, weights)
-    return optax.apply_updates(weights, updates), opt_state
+    return modes.keep_state(optax.apply_updates(weights, updates), weights), opt_state
 
 
 def gradient_step(

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 
 from shoal.blocks import objectives, trees
 from shoal.blocks.errors import InputError, did_you_mean
@@ -71,11 +72,12 @@ def perturb(key: Key, hypers: Any, ranges: Mapping[str, Range], strength: Scalar
     """Moves each of one run's chosen hyperparameters up or down at random, within its range.
 
     On a log range a value is multiplied or divided by 1 + `strength`. Otherwise it moves by
-    `strength` times the range's width, since multiplying could never move it from 0.
+    `strength` times the range's width, since multiplying could never move it from 0. Each
+    number of an array or a pytree moves on its own.
 
     Args:
       key: a random key.
-      hypers: the run's `Hypers`, or a dict of scalars.
+      hypers: the run's `Hypers`, or a dict of them.
       ranges: the range of each hyperparameter to perturb, by name.
       strength: the size of the move; may be traced.
 
@@ -90,11 +92,14 @@ def perturb(key: Key, hypers: Any, ranges: Mapping[str, Range], strength: Scalar
         hint = did_you_mean(name, known)
         raise InputError(f"{name!r} is no traced setting, and so cannot be perturbed. {hint}")
     signs = jax.random.rademacher(key, (len(ranges),), float)
-    for sign, name in zip(signs, sorted(ranges), strict=True):
+    for i, name in enumerate(sorted(ranges)):
+        values, unravel = ravel_pytree(jax.tree.map(jnp.float32, known[name]))
         low, high, log = ranges[name]
-        value = known[name]
-        moved = value * (1 + strength) ** sign if log else value + sign * strength * (high - low)
-        changes[name] = jnp.clip(moved, low, high)
+        sign = signs[i]
+        if values.size > 1:
+            sign = jax.random.rademacher(jax.random.fold_in(key, i), values.shape, float)
+        moved = values * (1 + strength) ** sign if log else values + sign * strength * (high - low)
+        changes[name] = unravel(jnp.clip(moved, low, high))
     return known | changes if known is hypers else dataclasses.replace(hypers, **changes)
 
 

@@ -90,6 +90,7 @@ class QNetwork:
         torso = dataclasses.replace(torso, hidden_sizes=torso_sizes)
         self._embed = networks.embedder(torso, network, "obs")
         self._model = networks.model(spec, self._predict, precision)
+        self._torso = networks.model(spec, self._embed, precision)
 
     def _head(self, embedding: Array, num_outputs: int, noise_key: Key | None) -> Array:
         noisy = networks.noisy_layers(noise_key, self._config.noise_scale)
@@ -147,6 +148,28 @@ class QNetwork:
           A function from an observation and a key to the predicted returns.
         """
         return lambda obs, key: self._model.apply(weights, obs_stats, obs, noise_key, key, bound)
+
+    def update_state(
+        self,
+        key: Key,
+        weights: hk.Params,
+        obs_stats: PyTree,
+        obs: Observation,
+        axis_name: str | None = None,
+    ) -> hk.Params:
+        """Updates any running statistics of the torso from a batch.
+
+        Args:
+          key: a random key.
+          weights: the online weights.
+          obs_stats: the observation statistics, or None without normalisation.
+          obs: the observations, [N].
+          axis_name: the axis of the devices that the run's data is split over, or None.
+
+        Returns:
+          The weights, with the new statistics.
+        """
+        return self._torso.update_state(key, weights, obs_stats, obs, axis_name=axis_name)
 
     def actor(self, greedy: bool) -> Actor:
         """Creates an epsilon-greedy actor, whose params are `q_policy.PolicyParams`.

@@ -57,6 +57,11 @@ def share(name: str, size: int, axis_name: str | None) -> int:
     return size // replicas
 
 
+def positions(size: int, axis_name: str | None) -> Array:
+    """Returns where this replica's `size` envs are among those of all replicas."""
+    return jnp.arange(size) + (0 if axis_name is None else size * jax.lax.axis_index(axis_name))
+
+
 def own_key(key: Key, axis_name: str | None) -> Key:
     """Derives a different key for each replica from one that they share.
 

@@ -15,19 +15,22 @@ Examples:
 """
 
 import math
-from collections.abc import Callable
+import numbers
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from dm_env import TimeStep
 
-from shoal.blocks import control_flow, platforms, replicas, sums, trees
+from shoal.blocks import control_flow, platforms, rematerialization, replicas, sums, trees
+from shoal.blocks.errors import InputError
 from shoal.blocks.types import (
     Actor,
     ActorInput,
     Array,
     Env,
+    HostEnv,
     Key,
     Metrics,
     Observation,
@@ -37,6 +40,16 @@ from shoal.blocks.types import (
 )
 
 __all__ = ["Collector", "CollectorState", "collector", "episode_metrics", "step_keys"]
+
+
+# In a loop's metrics, and in logs, the names of an env's episode metrics start with this.
+METRIC = "metric."
+
+
+class CopyNumber(NamedTuple):
+    """An env parameter that a collector sets to each copy's place among its run's envs."""
+
+    number: Any = -1
 
 
 class Lane(NamedTuple):
@@ -79,7 +92,11 @@ class Collector(NamedTuple):
 
 
 def episode_metrics(
-    last: Array, returns: Array, lengths: Array, axis_name: str | None = None
+    last: Array,
+    returns: Array,
+    lengths: Array,
+    axis_name: str | None = None,
+    metrics: Metrics | None = None,
 ) -> Metrics:
     """Summarises the episodes that ended in a rollout.
 
@@ -88,14 +105,67 @@ def episode_metrics(
       returns: the episode's return up to and including each step, [T, B].
       lengths: its length at each step, [T, B].
       axis_name: the axis of the replicas whose episodes are all counted, or None.
+      metrics: the env's own metrics of the episode at each step, by name, each [T, B].
 
     Returns:
-      The scalars `episodes`, which is how many ended, and their mean `return` and `length`. The
-      means are NaN if none ended: that is missing data, not a return of zero.
+      The scalars `episodes`, which is how many ended, and their mean `return`, `length` and each
+      `metric.NAME`. The means are NaN if none ended: that is missing data, not a return of zero.
     """
-    totals = jnp.stack([jnp.where(last, x, 0.0).sum() for x in (returns, lengths)])
-    episodes, (total, length) = replicas.total((last.sum(), totals), axis_name)
-    return {"episodes": episodes, "return": total / episodes, "length": length / episodes}
+    named = {"return": returns, "length": lengths}
+    named |= {METRIC + name: x for name, x in (metrics or {}).items()}
+    totals = jnp.stack([jnp.where(last, x, 0.0).sum() for x in named.values()])
+    episodes, totals = replicas.total((last.sum(), totals), axis_name)
+    means = {name: total / episodes for name, total in zip(named, totals, strict=True)}
+    return {"episodes": episodes} | means
+
+
+def check_metric(name: str, value: Any) -> None:
+    """Raises `InputError` unless the value of an episode metric is one number."""
+    what = f"a {type(value).__name__}"
+    is_number = isinstance(value, numbers.Real)
+    if hasattr(value, "dtype"):
+        what = f"{value.dtype}{[*value.shape]}"
+        is_number = value.size == 1 and getattr(value.dtype, "kind", "O") in "biuf"
+    if not is_number:
+        raise InputError(f"The episode metric {name!r} must be one number, but it is {what}.")
+
+
+def reported_metrics(env: Env, state: PyTree) -> Metrics:
+    """Returns an episode's metrics so far, as float32 scalars, or raises `InputError`."""
+    metrics = env.metrics(state) if env.metrics else {}
+    if not (isinstance(metrics, Mapping) and all(isinstance(name, str) for name in metrics)):
+        raise InputError(f"The env's metrics must be a dict of numbers by name, not {metrics!r}.")
+    for name, value in metrics.items():
+        check_metric(name, value)
+    return {name: jnp.asarray(value, jnp.float32).reshape(()) for name, value in metrics.items()}
+
+
+def metric_names(env: Env | HostEnv) -> list[str]:
+    """Returns the names of an env's episode metrics, in order."""
+    if isinstance(env, HostEnv):
+        return sorted(env.metrics)
+
+    def at_the_start() -> Metrics:
+        return reported_metrics(env, env.init(jax.random.key(0), env.params)[0])
+
+    return sorted(jax.eval_shape(at_the_start)) if env.metrics else []
+
+
+def _is_copy_number(node: Any) -> bool:
+    return isinstance(node, CopyNumber)
+
+
+def has_copy_number(env_params: PyTree) -> bool:
+    """Returns whether an env's parameters differ between a run's copies."""
+    return any(map(_is_copy_number, jax.tree.leaves(env_params, is_leaf=_is_copy_number)))
+
+
+def _for_copy(env_params: PyTree, number: Array) -> PyTree:
+    return jax.tree.map(
+        lambda x: CopyNumber(number) if _is_copy_number(x) else x,
+        env_params,
+        is_leaf=_is_copy_number,
+    )
 
 
 def reported_reward(env: Env, state: PyTree, timestep: TimeStep) -> Array:
@@ -142,7 +212,10 @@ def _reset_by_loop(lanes: Lane, ended: Array, start: Callable[[Any], Lane]) -> L
             new = start(jnp.minimum(rows, len(waiting) - 1)), jnp.zeros(batch_size, bool)
             return jax.tree.map(lambda old, x: old.at[rows].set(x, mode="drop"), carry, new)
 
-        return jax.lax.while_loop(lambda carry: carry[1].any(), reset_batch, (lanes, ended))[0]
+        most = math.ceil(len(ended) / batch_size)
+        return rematerialization.while_loop(
+            lambda carry: carry[1].any(), reset_batch, (lanes, ended), most
+        )[0]
 
     # An accelerator resets many envs in the time of one.
     return jax.lax.platform_dependent(
@@ -167,8 +240,8 @@ def collector(
       A `Collector` whose rollouts have leaves [T, B, ...].
     """
 
-    def start(key: Key, env_params: PyTree, memory: PyTree) -> Lane:
-        env_state, timestep = env.init(key, env_params)
+    def start(key: Key, number: Array, env_params: PyTree, memory: PyTree) -> Lane:
+        env_state, timestep = env.init(key, _for_copy(env_params, number))
         return trees.as_arrays(
             Lane(
                 env_state, timestep.observation, memory, jnp.zeros(()), jnp.int32(0), jnp.zeros(())
@@ -193,15 +266,20 @@ def collector(
 
     def reset(keys: Key, lanes: Lane, ended: Array, env_params: PyTree) -> Lane:
         def start_rows(rows: Any) -> Lane:
-            return jax.vmap(start, (0, None, 0))(
-                keys[rows], env_params, trees.take(lanes.memory, rows)
+            return jax.vmap(start, (0, 0, None, 0))(
+                keys[rows],
+                replicas.positions(len(keys), axis_name)[rows],
+                env_params,
+                trees.take(lanes.memory, rows),
             )
 
         return (_reset_by_loop if env.costly_reset else _reset_by_select)(lanes, ended, start_rows)
 
     def init(key: Key, env_params: PyTree) -> CollectorState:
         keys = jax.random.split(key, replicas.share("num_envs", num_envs, axis_name))
-        lanes = jax.vmap(lambda key: start(key, env_params, actor.init()))(keys)
+        lanes = jax.vmap(lambda key, number: start(key, number, env_params, actor.init()))(
+            keys, replicas.positions(len(keys), axis_name)
+        )
         return CollectorState(lanes, trees.as_arrays(env_params))
 
     def step(
@@ -213,12 +291,15 @@ def collector(
                 # Outside a loop, a step fused with its reset copies each leaf that it updates.
                 lanes = jax.lax.optimization_barrier(lanes)
             next_lanes = reset(keys[:, 2], lanes, steps.last, state.env_params)
-            return next_lanes, (steps, lanes.episode_return, lanes.episode_length)
+            own = env.metrics and jax.vmap(lambda lane: reported_metrics(env, lane.env_state))(
+                lanes
+            )
+            return next_lanes, (steps, lanes.episode_return, lanes.episode_length, own)
 
         keys = step_keys(key, unroll_length, len(state.lanes.episode_length))
-        lanes, (steps, returns, lengths) = control_flow.scan(step_envs, state.lanes, keys)
+        lanes, (steps, returns, lengths, own) = control_flow.scan(step_envs, state.lanes, keys)
         rollout = Rollout(steps, state.lanes.memory)
-        metrics = episode_metrics(steps.last, returns, lengths, axis_name)
+        metrics = episode_metrics(steps.last, returns, lengths, axis_name, own)
         return state._replace(lanes=lanes), rollout, metrics
 
     return Collector(init, step)

@@ -25,13 +25,17 @@ class PolicyParams(NamedTuple):
     warming_up: Array
 
 
-def model(spec: EnvSpec, embed: Network, precision: str = "float32") -> networks.Model:
+def model(
+    spec: EnvSpec, embed: Network, precision: str = "float32", *, squash: bool = True
+) -> networks.Model:
     """Creates the policy network.
 
     Args:
       spec: the env's spec.
       embed: the torso. It is called with None as the action.
       precision: that of the matrix products, as for `networks.model`.
+      squash: if False, only the Gaussian's mean is bounded, and its spread does not depend on the
+        observation. That suits cloning, since an action on a bound then has a finite density.
 
     Returns:
       A network from one observation to a distribution over the legal actions.
@@ -39,6 +43,10 @@ def model(spec: EnvSpec, embed: Network, precision: str = "float32") -> networks
     space = actions.simplified(spec)
 
     def policy(obs: Observation) -> Distribution:
+        if isinstance(space, actions.UnitBox) and not squash:
+            mean = jnp.tanh(networks.dense(embed(obs, None), space.size, 0.01, "policy"))
+            log_std = jnp.clip(hk.get_parameter("log_std", mean.shape, init=jnp.zeros), -5, 2)
+            return distributions.Gaussian(mean, jnp.exp(log_std), -1.0, 1.0)
         if isinstance(space, actions.UnitBox):
             return networks.squashed_gaussian_head(embed(obs, None), space.size)
         logits = networks.dense(embed(obs, None), space.size, 0.01, "policy")

@@ -334,6 +334,17 @@ def _check_layouts(spec: EnvSpec) -> None:
         )
 
 
+def _check_critic_only(spec: EnvSpec) -> None:
+    features, hidden = spec.observation.features, spec.critic_only
+    names = [*features] if isinstance(features, dict) else []
+    if hidden and not (isinstance(hidden, tuple) and {*hidden} < {*names}):
+        has = f"the entries {', '.join(names)}" if names else "no named entries"
+        raise InputError(
+            f"critic_only={hidden!r} must be a tuple with some names of a dict of features, and "
+            f"not all of them. These features have {has}."
+        )
+
+
 def check(spec: EnvSpec) -> None:
     """Checks that an env's action, action mask, axes and image layouts have forms that Shoal knows.
 
@@ -362,3 +373,4 @@ def check(spec: EnvSpec) -> None:
         )
     _check_axes(spec)
     _check_layouts(spec)
+    _check_critic_only(spec)

@@ -69,6 +69,10 @@ class EnvSpec(NamedTuple):
       native_action: the spec of what a simulator itself takes, whose choices need not count from 0.
       frame_stack: if each image is a stack of the latest frames, oldest first, how many there are;
         or 0. Replay then stores each frame once. See `replay.n_step` for the shapes.
+      critic_only: the names of those features, in a dict of them, that only critics see. A policy
+        is given zeros in their place, and does not need them.
+      memory_inputs: the names of those that a recurrent core is given directly, beside the torso's
+        output, such as the previous action and reward.
     """
 
     observation: Observation
@@ -80,6 +84,8 @@ class EnvSpec(NamedTuple):
     native_observation: Observation | None = None
     native_action: specs.BoundedArray | None = None
     frame_stack: int = 0
+    critic_only: tuple[str, ...] = ()
+    memory_inputs: tuple[str, ...] = ()
 
 
 class Video(NamedTuple):
@@ -116,6 +122,10 @@ class Env(NamedTuple):
         the reward to learn from. Wrappers set it.
       derive_params: (all parameters, the names of those that changed) -> new values for any that
         are computed from those, by name.
+      metrics: the state after a step -> numbers by name about the episode so far, such as its
+        success or its cost. Those of an episode's last step are reported beside its return.
+      info: (a step's key, state and action, the state after it) -> whatever else its suite says
+        about that step, by name, for `wrappers.episode_metrics`.
     """
 
     spec: EnvSpec
@@ -128,6 +138,8 @@ class Env(NamedTuple):
     render_html: Callable[[Sequence[PyTree]], str] | None = None
     score: Callable[[PyTree], Array] | None = None
     derive_params: Callable[[dict[str, Any], set[str]], dict[str, Any]] | None = None
+    metrics: Callable[[PyTree], Metrics] | None = None
+    info: Callable[[Key, PyTree, Array, PyTree], dict[str, Any]] | None = None
 
 
 class PoolStep(NamedTuple):
@@ -141,6 +153,8 @@ class PoolStep(NamedTuple):
       next_obs: as in a `Transition`.
       score: the reward to report, from before any clipping.
       over: whether the reported episode ended. A lost life may be `last` but not `over`.
+      metrics: for each name in `HostEnv.metrics`, its value for the reported episode so far.
+      info: if the pool was opened with `info=True`, an array of each env's dict for this step.
     """
 
     obs: Observation
@@ -150,6 +164,8 @@ class PoolStep(NamedTuple):
     next_obs: Observation
     score: Any
     over: Any
+    metrics: Any = None
+    info: Any = None
 
 
 class Pool(NamedTuple):
@@ -174,17 +190,19 @@ class HostEnv(NamedTuple):
     Attributes:
       spec: its spec.
       open: (keys, threads) -> a `Pool` of N envs, which the uint32 keys [N, 2] seed, and which may
-        use that many threads.
+        use that many threads. It may also take `info`, for `wrappers.episode_metrics`.
       running_statistics: whether each copy normalises by running statistics of its own. A new copy
         lacks those, so a policy cannot be evaluated in one.
       open_recording: if it can be rendered, (keys [1, 2]) -> a `Pool` of one env, and a `Video`
         that gains a frame before each of that pool's steps.
+      metrics: the names of the episode metrics that its steps have.
     """
 
     spec: EnvSpec
     open: Callable[[Any, int], Pool]
     running_statistics: bool = False
     open_recording: Callable[[Any], tuple[Pool, Video]] | None = None
+    metrics: tuple[str, ...] = ()
 
     @property
     def params(self) -> tuple[()]:

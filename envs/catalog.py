@@ -161,8 +161,14 @@ def _unknown_env(suite: str, env_id: str, name: str) -> InputError:
     return InputError(f"Unknown env {name!r}. {hint}")
 
 
-def factory(env: Any) -> EnvFactory:
+def factory(env: Any, episode_metrics: str | None = None) -> EnvFactory:
     """Returns the factory for a name that `make` takes, or for anything that `adapt` takes."""
+    found = _factory(env)
+    found.episode_metrics = episode_metrics
+    return found
+
+
+def _factory(env: Any) -> EnvFactory:
     if not isinstance(env, str):
         return _object_factory(_object_name(env), env)
     if env.startswith(imports.PREFIX):
@@ -171,7 +177,7 @@ def factory(env: Any) -> EnvFactory:
     suite, _, env_id = env.rpartition(":")
     if imports.registering_module(env):
         imports.load(env)
-        registered = factory(f"gymnasium:{env_id}")
+        registered = _factory(f"gymnasium:{env_id}")
         registered.name = env
         return registered
     if suite and suite not in SUITES:

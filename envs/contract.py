@@ -6,7 +6,7 @@ import dm_env
 import jax
 import jax.numpy as jnp
 
-from shoal.blocks import spaces
+from shoal.blocks import rollout, spaces
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Array, Env, Key, Observation, PyTree
 
@@ -25,6 +25,7 @@ def conform(env: Env) -> Env:
         key = jax.random.key(0)
         first_state, first = env.init(key, env.params)
         next_state, second = env.step(key, first_state, spaces.zeros(env.spec.action))
+        rollout.reported_metrics(env, next_state)
         return first_state, next_state, first.observation, second.observation, second.reward
 
     first_state, next_state, *observations, reward = jax.eval_shape(init_and_step)

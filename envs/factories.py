@@ -8,7 +8,7 @@ from typing import Any
 
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import Env, HostEnv
-from shoal.envs import parameters
+from shoal.envs import parameters, wrappers
 from shoal.envs.wrappers import settings as wrapper_settings
 
 SCALAR_TYPES = (bool, int, float, str)
@@ -62,6 +62,8 @@ class EnvFactory:
       name: the env's full name.
       family: a name shared by the envs that use the same presets, such as "atari"; or "".
       required: the settings that a new experiment must give, each with the reason.
+      episode_metrics: what its envs are to report, as `wrappers.episode_metrics` takes it, or None.
+        Set it before any env is made.
     """
 
     def __init__(
@@ -84,34 +86,43 @@ class EnvFactory:
         self.name, self.family, self.required = name, family, dict(required or {})
         self._build, self._arguments = build, dict(arguments)
         self._cache: dict[str, Env | HostEnv] = {}
-        self._wrapped: dict[str, Env] = {}
+        self._wrapped: dict[str, Any] = {}
+        self.episode_metrics: str | None = None
 
     def _build_once(self, arguments: Mapping[str, Any]) -> Env | HostEnv:
         key = repr(sorted(arguments.items()))
         if key not in self._cache:
             try:
-                self._cache[key] = self._build(**arguments)
+                env = self._build(**arguments)
             except _ARGUMENT_ERRORS as error:
                 if isinstance(error, InputError) or not arguments:
                     raise
                 given = ", ".join(f"env.{name}={value}" for name, value in arguments.items())
                 raise InputError(f"{self.name} cannot be made with {given}: {error}") from error
+            wanted = self.episode_metrics
+            self._cache[key] = wrappers.episode_metrics(env, wanted) if wanted else env
         return self._cache[key]
 
     def wrapper_defaults(self) -> dict[str, Any]:
         """Returns the settings that add wrappers, with their defaults, which add none.
 
-        A simulator has none, and an env's own setting of the same name comes first.
+        A simulator has few of them, and an env's own setting of the same name comes first.
         """
         env = self._build_once({})
         own = self._arguments | parameters.fields(env.params, hidden=True)
-        known = wrapper_settings.DEFAULTS if isinstance(env, Env) else {}
-        return {name: default for name, default in known.items() if name not in own}
+        known = (
+            wrapper_settings.DEFAULTS if isinstance(env, Env) else wrapper_settings.FOR_SIMULATORS
+        )
+        return {name: wrapper_settings.DEFAULTS[name] for name in known if name not in own}
+
+    def optional_defaults(self) -> dict[str, Any]:
+        """Returns the settings that are stored only where they are chosen: vectors and wrappers."""
+        return parameters.vectors(self._build_once({}).params) | self.wrapper_defaults()
 
     def defaults(self) -> dict[str, Any]:
         """Returns every setting that a flag can set, with its default."""
         own = self._arguments | parameters.scalars(self._build_once({}).params)
-        return own | self.wrapper_defaults()
+        return own | self.optional_defaults()
 
     def make(self, **settings: Any) -> Env | HostEnv:
         """Returns the env under these settings."""
@@ -122,8 +133,7 @@ class EnvFactory:
             hint = parameters.suggest(name, known)
             raise InputError(f"Unknown setting {name!r} for {self.name}. {hint}")
         arguments = {n: x for n, x in settings.items() if n not in traced | optional}
-        if isinstance(env := self._build_once(arguments), HostEnv):
-            return env
+        env: Any = self._build_once(arguments)
         values = {name: settings[name] for name in settings.keys() & traced.keys()}
         if wanted := {n: settings[n] for n, off in optional.items() if settings.get(n, off) != off}:
             values |= {name: wanted[name] for name in wrapper_settings.TRACED if name in wanted}

@@ -11,6 +11,8 @@ from shoal.blocks import trees
 from shoal.blocks.errors import InputError, did_you_mean
 from shoal.blocks.types import Env, EnvSpec, PyTree
 
+_MAX_SIZE = 4096  # A larger array is data, and is not offered as a setting.
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +51,27 @@ def scalars(params: PyTree) -> dict[str, Any]:
     }
 
 
+def _is_vector(value: Any) -> bool:
+    if type(value) is tuple:
+        return bool(value) and all(type(item) in (int, float) for item in value)
+    is_array = isinstance(value, np.ndarray | jax.Array) and not trees.is_key(value)
+    return is_array and value.dtype.kind in "biuf" and value.ndim > 0 and value.size <= _MAX_SIZE
+
+
+def vectors(params: PyTree) -> dict[str, np.ndarray]:
+    """Returns the parameters that are small arrays, or tuples of numbers, as arrays."""
+    return {name: np.asarray(x) for name, x in fields(params).items() if _is_vector(x)}
+
+
+def _in_form_of(name: str, old: Any, new: Any) -> Any:
+    """Gives a list of numbers, as a setting has, the form of the vector that it replaces."""
+    if not (_is_vector(old) and isinstance(new, tuple | list)):
+        return new
+    if np.size(new) != np.size(old):
+        raise InputError(f"{name} needs {np.size(old)} numbers, and this has {np.size(new)}.")
+    return tuple(new) if type(old) is tuple else np.asarray(new, old.dtype).reshape(old.shape)
+
+
 def replace(params: PyTree, **values: Any) -> PyTree:
     """Returns a copy of a dataclass, a named tuple or a dict with some fields replaced."""
     if not values:
@@ -73,6 +96,9 @@ def updated(env: Env, params: PyTree, values: Mapping[str, Any]) -> PyTree:
 def spec_with(env: Env, params: PyTree) -> EnvSpec:
     """Returns an env's spec under other parameters. What they do not change stays as it is."""
     if not env.spec_for:
+        return env.spec
+    if params is env.params:
+        env.spec_for(params)  # It raises `InputError` for values that it cannot take.
         return env.spec
     pairs = zip(EnvSpec._fields, env.spec_for(env.params), env.spec_for(params), strict=True)
     changes: dict[str, Any] = {name: new for name, old, new in pairs if new != old}
@@ -111,5 +137,6 @@ def with_params(env: Env, **values: Any) -> Env:
     known = fields(env.params)
     for name in values.keys() - known.keys():
         raise InputError(f"The env has no parameter {name!r}. {suggest(name, known)}")
+    values = {name: _in_form_of(name, known[name], new) for name, new in values.items()}
     params = updated(env, env.params, values)
     return env._replace(params=params, spec=spec_with(env, params))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from cases import quick_for
 from commands import run
 
 from shoal.agents.experiment.common import parsing
@@ -137,22 +138,37 @@ def test_the_notebook_runs(capsys):
 
 # Each example's last printed number, and what it must exceed.
 EXAMPLES = {"fifty_seeds.py": 200, "own_loop.py": 50, "evolution.py": 0.7, "own_method.py": 0.8}
+RESEARCH = {
+    "droq.py": -200,
+    "fine_tuning.py": 0.999,
+    "finite_differences.py": 0.95,
+    "learned_objective.py": 0.7,
+    "meta_gradients.py": 10,
+    "offline_pendulum.py": 0,
+    "randomized_cartpole.py": 0.9,
+    "rnd.py": 0.3,
+}
 
 
 def last_number(output):
-    return float(re.findall(r"[\d.]+", output)[-1])
+    return float(re.findall(r"-?[\d.]+", output)[-1])
 
 
 def test_every_example_is_run_here():
-    tested = {*EXAMPLES, "live_logs.py", "expected_sarsa.py", "test_a_loss.py"}
+    tested = {*EXAMPLES, *RESEARCH, "live_logs.py", "expected_sarsa.py", "test_a_loss.py"}
     assert {path.name for path in (ROOT / "examples").glob("*.py")} == tested
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", RESEARCH)
+def test_an_example_of_research_is_short(name):
+    assert len(read(ROOT / "examples" / name).splitlines()) < 60
+
+
+@pytest.mark.parametrize("name", quick_for([*EXAMPLES, "fine_tuning.py"], EXAMPLES | RESEARCH))
 @pytest.mark.slow
 def test_an_example_runs_and_learns(name, capsys):
     run_script(read(ROOT / "examples" / name))
-    assert last_number(capsys.readouterr().out) > EXAMPLES[name]
+    assert last_number(capsys.readouterr().out) > (EXAMPLES | RESEARCH)[name]
 
 
 @pytest.mark.slow

@@ -113,8 +113,6 @@ class Command:
             return "--seeds is how many there are, and --first_seed is the first."
         if unknown == "sweep" and "space" in self.flags:
             return "Use --space=NAME=choice:A,B."
-        if unknown == "sweep" and "set" in self.flags:
-            return "Use --set, once for each value."
         otherwise = f"See {self.name} --help."
         if "set" in self.flags:
             otherwise = f"For a setting, say --set={unknown}=VALUE. {otherwise}"

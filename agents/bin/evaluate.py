@@ -18,6 +18,7 @@ _USAGE = """
 
       shoal-evaluate runs/first --runs=best --eval_episodes=1000 --eval_seed=1
       shoal-evaluate runs/first --step=best --export=best.onnx
+      shoal-evaluate runs/first --sweep=env.length=0.25,0.5,1
       shoal-evaluate runs/first --policy=random
       shoal-evaluate best.safetensors --video=best.mp4
 
@@ -49,6 +50,7 @@ def _command() -> Command:
     )
     command.options({n: declared[n] for n in RunOptions.names(evaluation=True)}, defaults=False)
     command.repeated("set", "env.NAME=VALUE", "An env setting, in place of that of training.")
+    command.repeated("sweep", "env.NAME=V1,V2", "Values of an env setting. Several form a grid.")
     command.text("env", "NAME", "Another env; or the import: name that training used.")
     command.text("agent", "NAME", "The import: name that training used.")
     command.text("devices", "N", "How many devices to use. By default all.")
@@ -128,6 +130,8 @@ def _evaluate_runs(flags: Any, path: str, given: dict[str, Any]) -> None:
     single, settings = bool(flags.video or flags.export), repeats.assignments("set", flags.set)
     runs = _select(experiment.load(path, agent=flags.agent, env=flags.env), flags, single)
     only_saves = single and not (_evaluates(given) or flags.out or flags.trajectories)
+    if flags.sweep and (flags.video or only_saves):
+        raise InputError("--sweep is for evaluations. For a video, use --set.")
     if settings and only_saves and not flags.video:
         raise InputError("--set changes the env, and with --eval_episodes=0 none is used.")
     arguments = {"step": flags.step, "settings": settings, **given}
@@ -150,7 +154,13 @@ def _evaluate_runs(flags: Any, path: str, given: dict[str, Any]) -> None:
         )
     if not only_saves:
         files = {"out": flags.out, "trajectories": flags.trajectories}
-        runs.evaluate(**arguments, **files, devices=flags.devices, verbose=True)
+        runs.evaluate(
+            **arguments,
+            **files,
+            sweep=repeats.assignments("sweep", flags.sweep),
+            devices=flags.devices,
+            verbose=True,
+        )
 
 
 def _evaluate_policy(flags: Any, policy: str, path: str | None, given: dict[str, Any]) -> None:
@@ -170,6 +180,7 @@ def _evaluate_policy(flags: Any, policy: str, path: str | None, given: dict[str,
         like=_select(experiment.load(path), flags, single=False) if path else None,
         agent=flags.agent,
         settings=repeats.assignments("set", flags.set),
+        sweep=repeats.assignments("sweep", flags.sweep),
         **{name: flags[name].value for name in ("out", "video", "trajectories")},
         **given,
         verbose=True,

@@ -19,6 +19,7 @@ from shoal.agents.experiment.results.episodes.standalone import evaluate
 from shoal.agents.experiment.results.policies import Policy, load_policy
 from shoal.agents.experiment.results.runs import Run, Runs, load
 from shoal.agents.experiment.runners.distributed.cluster import use_machines
+from shoal.agents.experiment.storage.datasets import load_dataset
 from shoal.agents.experiment.training.api import describe_training, follow, resume, train
 from shoal.agents.experiment.training.curves import plot_curves
 from shoal.agents.experiment.tuning.api import describe_search, search
@@ -62,6 +63,7 @@ __all__ = [
     "follow",
     "is_search",
     "load",
+    "load_dataset",
     "load_policy",
     "plot_curves",
     "report",

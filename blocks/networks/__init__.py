@@ -3,6 +3,7 @@
 Call them inside `model` or `hk.transform`, and use `jax.vmap` for batches.
 """
 
+from shoal.blocks.networks.asymmetry import asymmetric
 from shoal.blocks.networks.convolution import Conv
 from shoal.blocks.networks.custom import embedder
 from shoal.blocks.networks.encoding import encode
@@ -16,6 +17,7 @@ from shoal.blocks.networks.initializers import orthogonal
 from shoal.blocks.networks.layers import dense
 from shoal.blocks.networks.memory import Recurrent, Remember, core, recurrent
 from shoal.blocks.networks.models import Model, ensemble, model
+from shoal.blocks.networks.modes import BATCH, dropout, is_training, training, uses_batch_statistics
 from shoal.blocks.networks.protocols import DenseSettings, LayerNormSettings, TorsoSettings
 from shoal.blocks.networks.q_heads import (
     dueling_values,
@@ -29,6 +31,7 @@ from shoal.blocks.networks.torsos import Torso, actor_critic, mlp
 from shoal.blocks.networks.vision import cell_blocks, data_efficient, nature, resnet
 
 __all__ = [
+    "BATCH",
     "Conv",
     "DenseSettings",
     "Embedding",
@@ -40,14 +43,17 @@ __all__ = [
     "TorsoSettings",
     "action_scores",
     "actor_critic",
+    "asymmetric",
     "cell_blocks",
     "core",
     "data_efficient",
     "dense",
+    "dropout",
     "dueling_values",
     "embedder",
     "encode",
     "ensemble",
+    "is_training",
     "item_blocks",
     "mlp",
     "model",
@@ -60,5 +66,7 @@ __all__ = [
     "recurrent",
     "resnet",
     "squashed_gaussian_head",
+    "training",
+    "uses_batch_statistics",
     "with_levels",
 ]

@@ -7,18 +7,34 @@ from typing import Any
 import jax
 
 from shoal.blocks.errors import InputError
+from shoal.blocks.networks import flax_modules, modes
 from shoal.blocks.networks.torsos import Torso
 from shoal.blocks.types import Array
 
+_MODE_ARGUMENTS = {"is_training", "train", "training"}
 
-def check_signature(network: Callable[..., Any], inputs: Sequence[str], output: str) -> str:
-    """Raises `InputError` unless `network` takes `inputs`. Returns the requirement in words."""
+
+def checked(network: Any, inputs: Sequence[str], output: str) -> tuple[Callable[..., Any], str]:
+    """Returns a user's network as a Haiku function of `inputs`, and the requirement in words.
+
+    Raises `InputError` unless it takes those. It is also passed the mode, if it has an argument
+    for that.
+    """
+    function, signed = flax_modules.to_haiku(network)
     expected = f"This agent's network must be a function ({', '.join(inputs)}) -> {output}"
     try:
-        inspect.signature(network).bind(*inputs)
+        signature = inspect.signature(signed)
+        # A Haiku function that has a default for the mode has chosen it.
+        flags = [
+            name
+            for name, argument in signature.parameters.items()
+            if name in _MODE_ARGUMENTS
+            and (function is not network or argument.default is argument.empty)
+        ]
+        signature.bind(*inputs, **dict.fromkeys(flags))
     except TypeError as error:
         raise InputError(f"{expected}: {error}.") from None
-    return expected
+    return lambda *args: function(*args, **{name: modes.is_training() for name in flags}), expected
 
 
 def embedder(
@@ -28,7 +44,7 @@ def embedder(
 
     Args:
       torso: the built-in torso.
-      network: the user's Haiku function, or None. Its output is flattened.
+      network: the user's Haiku function or Flax module, or None. Its output is flattened.
       *inputs: the names of the arguments that it must take: "obs", and optionally "action".
 
     Returns:
@@ -36,10 +52,10 @@ def embedder(
     """
     if network is None:
         return lambda obs, action=None: torso(obs, action=action)
-    expected = check_signature(network, inputs, "one array")
+    function, expected = checked(network, inputs, "one array")
 
     def embed(*args: Any) -> Array:
-        out = network(*args)
+        out = function(*args)
         if not isinstance(out, jax.Array):
             raise InputError(f"{expected}, but it returned a {type(out).__name__}.")
         return out if out.ndim == 1 else out.ravel()  # A copy could not be fused with its head.

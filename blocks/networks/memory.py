@@ -10,8 +10,10 @@ import jax.numpy as jnp
 
 from shoal.blocks import spaces, trees
 from shoal.blocks.errors import InputError
+from shoal.blocks.networks import modes
+from shoal.blocks.networks.encoding import encode
 from shoal.blocks.networks.initializers import orthogonal
-from shoal.blocks.networks.models import Model, model
+from shoal.blocks.networks.models import Model, model, no_state
 from shoal.blocks.normalization import init_observations
 from shoal.blocks.types import Array, EnvSpec, Key, Observation, PyTree
 
@@ -37,12 +39,15 @@ class Recurrent(NamedTuple):
         If `first` is true, the memory is reset before the step.
       unroll: like `step`, for memory [B] and for observations and flags [T, B]. It returns the
         memory after each step and the outputs, both [T, B].
+      update_state: (key, the arguments of `unroll`, `axis_name=None`) -> the weights, with any
+        running statistics updated from those steps.
     """
 
     init: Callable[[Key, PyTree], hk.Params]
     blank: Callable[[], PyTree]
     step: Callable[[hk.Params, PyTree, PyTree, Observation, Array], tuple[PyTree, Any]]
     unroll: Callable[[hk.Params, PyTree, PyTree, Observation, Array], tuple[PyTree, Any]]
+    update_state: Callable[..., hk.Params] = no_state
 
     def following(
         self, weights: hk.Params, obs_stats: PyTree, memories: PyTree, next_obs: Observation
@@ -87,7 +92,7 @@ def core(memory: str, size: int) -> Core | None:
 def _map_steps(fn: Callable[..., PyTree], *steps: PyTree) -> PyTree:
     """Applies `fn` to every step of [T, B] in one batch."""
     leading = jax.tree.leaves(steps)[0].shape[:2]
-    out = jax.vmap(fn)(*trees.merge_leading(steps))
+    out = jax.vmap(fn, axis_name=modes.BATCH)(*trees.merge_leading(steps))
     return jax.tree.map(lambda x: x.reshape(*leading, *x.shape[1:]), out)
 
 
@@ -100,7 +105,29 @@ def _feed_forward(plain: Model) -> Recurrent:
     ) -> Any:
         return memory, _map_steps(functools.partial(plain.apply, weights, stats), obs)
 
-    return Recurrent(plain.init, tuple, step, unroll)
+    def update_state(
+        key: Key,
+        weights: hk.Params,
+        stats: PyTree,
+        _: PyTree,
+        obs: Observation,
+        *__: Array,
+        **axis: Any,
+    ) -> hk.Params:
+        if not modes.has_modes(weights):
+            return weights
+        return plain.update_state(key, weights, stats, trees.merge_leading(obs), **axis)
+
+    return Recurrent(plain.init, tuple, step, unroll, update_state)
+
+
+def _with_memory_inputs(spec: EnvSpec, obs: Observation, vectors: PyTree) -> PyTree:
+    """Appends the features of `spec.memory_inputs` to each of the cores' inputs."""
+    features = encode(spec, obs.features) if spec.memory_inputs else None
+    if not isinstance(features, dict):
+        return vectors
+    given = [x.ravel() for x in jax.tree.leaves([features.get(n) for n in spec.memory_inputs])]
+    return jax.tree.map(lambda vector: jnp.concatenate([vector, *given]), vectors)
 
 
 def recurrent(
@@ -110,6 +137,7 @@ def recurrent(
     *,
     normalized: bool = False,
     precision: str = "float32",
+    critic: bool = False,
 ) -> Recurrent:
     """Transforms a Haiku function into a network with memory.
 
@@ -123,12 +151,15 @@ def recurrent(
       normalized: whether the network will be given `obs_stats`, which turn integer features into
         floats.
       precision: that of the matrix products, as for `model`.
+      critic: whether it sees the features of `spec.critic_only`, as for `model`.
 
     Returns:
       The network's pure functions.
     """
     if core is None:
-        return _feed_forward(model(spec, lambda obs: fn(obs, lambda vectors: vectors), precision))
+        return _feed_forward(
+            model(spec, lambda obs: fn(obs, lambda x: x), precision, critic=critic)
+        )
 
     def advance(memory: PyTree, vectors: PyTree, first: Array) -> tuple[PyTree, PyTree]:
         """Steps every core once. A memory of None stands for the initial state."""
@@ -146,6 +177,7 @@ def recurrent(
         calls = []
 
         def remember(vectors: PyTree) -> PyTree:
+            vectors = _with_memory_inputs(spec, obs, vectors)
             new_memory, joined = advance(memory, vectors, first)
             calls.append((vectors, new_memory))
             return joined if given is None else given
@@ -158,7 +190,7 @@ def recurrent(
             )
         return *calls[0], outputs
 
-    whole = model(spec, run, precision)
+    whole = model(spec, run, precision, critic=critic)
     cores: Any = hk.without_apply_rng(hk.transform(advance))
 
     def init(key: Key, obs_stats: PyTree) -> hk.Params:
@@ -182,18 +214,34 @@ def recurrent(
     ) -> tuple[PyTree, Any]:
         return whole.apply(weights, obs_stats, obs, memory, first)[1:]
 
-    def unroll(
+    def run_cores(
         weights: hk.Params, obs_stats: PyTree, memory: PyTree, obs: Observation, first: Array
-    ) -> tuple[PyTree, Any]:
-        def half(obs: Observation, given: PyTree = None) -> PyTree:
-            return whole.apply(weights, obs_stats, obs, None, True, given)
+    ) -> tuple[PyTree, PyTree]:
+        """Returns the memory after each step, and what `remember` returns there."""
 
         def scan_step(memory: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
             memory, joined = jax.vmap(functools.partial(cores.apply, weights))(memory, *inputs)
             return memory, (memory, joined)
 
-        vectors = _map_steps(lambda obs: half(obs)[0], obs)
-        _, (memories, joined) = jax.lax.scan(scan_step, memory, (vectors, first))
-        return memories, _map_steps(lambda *inputs: half(*inputs)[2], obs, joined)
+        vectors = _map_steps(lambda obs: whole.apply(weights, obs_stats, obs, None, True)[0], obs)
+        return jax.lax.scan(scan_step, memory, (vectors, first))[1]
 
-    return Recurrent(init, blank, step, unroll)
+    def unroll(
+        weights: hk.Params, obs_stats: PyTree, memory: PyTree, obs: Observation, first: Array
+    ) -> tuple[PyTree, Any]:
+        def second_half(obs: Observation, given: PyTree) -> PyTree:
+            return whole.apply(weights, obs_stats, obs, None, True, given)[2]
+
+        memories, joined = run_cores(weights, obs_stats, memory, obs, first)
+        return memories, _map_steps(second_half, obs, joined)
+
+    def update_state(
+        key: Key, weights: hk.Params, obs_stats: PyTree, *inputs: PyTree, **axis: Any
+    ) -> hk.Params:
+        if not modes.has_modes(weights):
+            return weights
+        _, joined = run_cores(modes.training(weights, key), obs_stats, *inputs)
+        obs, first, joined = trees.merge_leading((*inputs[1:], joined))
+        return whole.update_state(key, weights, obs_stats, obs, None, first, joined, **axis)
+
+    return Recurrent(init, blank, step, unroll, update_state)

@@ -5,10 +5,16 @@ from typing import Any, NamedTuple
 
 import haiku as hk
 import jax
+import jax.numpy as jnp
 
 from shoal.blocks import normalization, spaces
-from shoal.blocks.networks import products
+from shoal.blocks.networks import modes, products
 from shoal.blocks.types import EnvSpec, Key, Observation, PyTree
+
+
+def no_state(key: Key, weights: hk.Params, *inputs: Any, **options: Any) -> hk.Params:
+    """The `update_state` of a network that has none."""
+    return weights
 
 
 class Model(NamedTuple):
@@ -17,21 +23,28 @@ class Model(NamedTuple):
     Attributes:
       init: (key, obs_stats, examples of any further inputs) -> weights.
       apply: (weights, obs_stats, observation, any further inputs) -> outputs.
+      update_state: (key, weights, obs_stats, observations [N], any further inputs [N],
+        `axis_name=None`) -> the weights, with any running statistics updated from that batch.
     """
 
     init: Callable[..., hk.Params]
     apply: Callable[..., Any]
+    update_state: Callable[..., hk.Params] = no_state
 
 
-def model(spec: EnvSpec, fn: Callable[..., Any], precision: str = "float32") -> Model:
+def model(
+    spec: EnvSpec, fn: Callable[..., Any], precision: str = "float32", *, critic: bool = False
+) -> Model:
     """Transforms a Haiku function of an observation into a `Model`.
 
     Args:
       spec: the env's spec.
       fn: a Haiku function `fn(observation, *inputs)`. Its features are already normalised, and
-        booleans are floats. If it needs a random key, pass that as one of the inputs.
+        booleans are floats. It may use `dropout`, `hk.BatchNorm` and Haiku's state: see
+        `training`. For a random key in acting too, pass one among the inputs.
       precision: "float32", or "bfloat16" to round the operands of the products in its `dense`,
         `mlp` and `Conv` layers. Weights, sums and outputs stay in float32.
+      critic: whether it sees the features of `spec.critic_only`, which are otherwise zeros.
 
     Returns:
       The network's pure functions.
@@ -50,15 +63,17 @@ def model(spec: EnvSpec, fn: Callable[..., Any], precision: str = "float32") -> 
         features = normalization.normalize_observations(obs_stats, obs.features)
         # Haiku's layers refuse bools.
         features = jax.tree.map(lambda x: x.astype(float) if x.dtype == bool else x, features)
+        for name in () if critic else spec.critic_only:
+            features = features | {name: jax.tree.map(jnp.zeros_like, features[name])}
         with products.with_precision(precision):
             return fn(obs._replace(features=features), *inputs)
 
-    pure: Any = hk.without_apply_rng(hk.transform(normalized))
+    pure = modes.Transformed(normalized)
 
     def init(key: Key, obs_stats: PyTree, *inputs: Any) -> hk.Params:
         return pure.init(key, obs_stats, spaces.zeros(spec.observation), *inputs)
 
-    return Model(init, pure.apply)
+    return Model(init, pure.apply, pure.update_state)
 
 
 def ensemble(model: Model, size: int) -> Model:
@@ -78,4 +93,10 @@ def ensemble(model: Model, size: int) -> Model:
     def apply(weights: hk.Params, *inputs: Any) -> Any:
         return jax.vmap(lambda member: model.apply(member, *inputs))(weights)
 
-    return Model(init, apply)
+    def update_state(key: Key, weights: hk.Params, *inputs: Any, **options: Any) -> hk.Params:
+        if not modes.has_modes(weights):
+            return weights
+        update = jax.vmap(lambda key, member: model.update_state(key, member, *inputs, **options))
+        return update(jax.random.split(key, size), weights)
+
+    return Model(init, apply, update_state)

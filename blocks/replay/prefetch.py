@@ -42,17 +42,20 @@ class Prefetcher(NamedTuple):
       init: () -> an empty buffer.
       mailbox: () -> what stands for the buffer in the agent's first state.
       step: (buffer, request, a rollout's transitions) -> (buffer, the next batches).
+      fill: (buffer, a dataset) -> buffer, for `offline.fill_replay`.
     """
 
     init: Callable[[], State]
     mailbox: Callable[[], Mailbox]
     step: Callable[[State, Request, Transition], tuple[State, Sample]]
+    fill: Callable[[State, Transition], State]
 
 
 def prefetcher(
     make_buffer: Callable[[], Replay],
     sample: Callable[[Key, State, Array], Sample],
     num_updates: int,
+    fill: Callable[[State, Transition], State],
 ) -> Prefetcher:
     """Builds a `Prefetcher`. `sample` maps (key, buffer, gamma) to one batch."""
 
@@ -79,4 +82,4 @@ def prefetcher(
         stored = buffer.add(buffer.reprioritize(stored, slots, priorities), steps)
         return stored, batches(request.key, stored, request.gamma)
 
-    return Prefetcher(init, mailbox, step)
+    return Prefetcher(init, mailbox, step, fill)

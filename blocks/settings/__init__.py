@@ -1,8 +1,9 @@
 """Declares an agent's settings.
 
 A `Config` is a frozen dataclass of the settings that fix a shape, a loop length or a Python branch.
-`Hypers` is a pytree of traced float32 scalars. Each field states its meaning and range once, with
-`setting` or `shared`. Parsing, validation, `--help` and the manual's tables all derive from that.
+`Hypers` is a pytree of traced float32 values, most often scalars. Each field states its meaning and
+range once, with `setting` or `shared`. Parsing, validation, `--help` and the manual's tables all
+derive from that.
 """
 
 from shoal.blocks.settings.common import TorsoConfig, shared

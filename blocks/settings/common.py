@@ -20,6 +20,7 @@ NETWORK_SETTINGS = (
     "num_heads",
     "activation",
     "layer_norm",
+    "critic_layer_norm",
     "shared_torso",
 )
 """The settings of the built-in network, which have no effect when a user passes their own."""
@@ -87,6 +88,12 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "n_step": ("The n of n-step returns: rewards summed before bootstrapping.", {"at_least": 1}),
     "num_critics": ("The number of critics. Targets use their minimum.", {"at_least": 1}),
+    "policy_delay": ("Critic updates per actor and target update.", {"at_least": 1}),
+    "target_noise": (
+        "The standard deviation of target policy smoothing's noise, in half action ranges.",
+        {"at_least": 0},
+    ),
+    "target_noise_clip": ("The smoothing noise is clipped to this size.", {"at_least": 0}),
     "double_q": ("Use double Q-learning: the online network selects the next action.", {}),
     "target_update": (
         "How the target network is updated: by periodic copies, or by Polyak averaging.",
@@ -157,7 +164,10 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
         "The operands of dense layers and convolutions. Weights and sums are float32 either way.",
         {"choices": products.PRECISIONS},
     ),
-    "shared_torso": ("Use one torso for both the policy and the value function.", {}),
+    "shared_torso": (
+        "Use one torso for both the policy and the value function.",
+        {"only": Only("an env with no critic_only features", lambda _, spec: not spec.critic_only)},
+    ),
     "memory": ("The recurrent core (RNN) after the torso.", {"choices": ("none", "gru", "lstm")}),
     "memory_size": (
         "The number of hidden units of the recurrent core.",

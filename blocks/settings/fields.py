@@ -6,14 +6,14 @@ import math
 import numbers
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
 
 from shoal.blocks.errors import InputError, did_you_mean
-from shoal.blocks.types import EnvSpec
+from shoal.blocks.types import EnvSpec, PyTree
 
 T = TypeVar("T")
 
@@ -34,6 +34,13 @@ class Only(NamedTuple):
     when: str
     test: Callable[[Any, EnvSpec], bool]
     names: tuple[str, ...] = ()
+
+
+def holds_arrays(value: Any) -> bool:
+    """Returns whether a value is an array with an axis, or a container of nothing but arrays."""
+    leaves = jax.tree.leaves(value)
+    are_arrays = all(isinstance(leaf, np.ndarray | jax.Array) for leaf in leaves)
+    return bool(leaves) and are_arrays and not (leaves[0] is value and value.ndim == 0)
 
 
 def when(name: str, *values: bool | str) -> Only:
@@ -62,6 +69,60 @@ class Setting:
     at_most: float | None = None
     choices: tuple[str, ...] = ()
     only: Only | None = None
+    # For a setting that is an array or a pytree of them: an example. Its values are then stored,
+    # compared and typed as the tuple of all their numbers, as `default` is.
+    like: PyTree = dataclasses.field(default=None, compare=False)
+
+    def with_default(self, default: Any) -> "Setting":
+        """Returns this setting with another default.
+
+        Args:
+          default: a plain value, or a pytree of arrays, which becomes `like`.
+
+        Returns:
+          The setting.
+        """
+        if not holds_arrays(default):
+            return dataclasses.replace(self, default=default)
+        arrays = dataclasses.replace(self, like=jax.tree.map(np.asarray, default))
+        return dataclasses.replace(arrays, default=arrays.flatten(default))
+
+    def flatten(self, value: PyTree) -> tuple[Any, ...]:
+        """Lists the numbers of a value that has the structure and the shapes of `like`.
+
+        Args:
+          value: the array or pytree. Nested lists may stand for an array.
+
+        Returns:
+          The numbers of each leaf in turn.
+        """
+        shapes = jax.tree.map(np.shape, self.like)
+        try:
+            arrays = jax.tree.map(lambda _, x: np.asarray(x, float), self.like, value)
+        except (TypeError, ValueError):
+            arrays = None
+        if arrays is None or jax.tree.map(np.shape, arrays) != shapes:
+            raise InputError(f"{self.name} must be arrays of numbers, with the shapes {shapes}.")
+        pairs = zip(jax.tree.leaves(self.like), jax.tree.leaves(arrays), strict=True)
+        return tuple(
+            int(x) if like.dtype.kind != "f" and x.is_integer() else x
+            for like, array in pairs
+            for x in array.ravel().tolist()
+        )
+
+    def unflatten(self, numbers: Sequence[Any]) -> PyTree:
+        """The inverse of `flatten`.
+
+        Args:
+          numbers: the numbers of each leaf in turn.
+
+        Returns:
+          A pytree with the shapes and dtypes of `like`.
+        """
+        leaves, structure = jax.tree.flatten(self.like)
+        parts = np.split(np.asarray(numbers), np.cumsum([leaf.size for leaf in leaves])[:-1])
+        pairs = zip(parts, leaves, strict=True)
+        return jax.tree.unflatten(structure, [x.reshape(y.shape).astype(y.dtype) for x, y in pairs])
 
     @property
     def kind(self) -> type:
@@ -87,6 +148,9 @@ class Setting:
             tuple: "sizes such as 64x64",
         }.get(self.kind, "text")
         noun = "numbers such as 0.5x2" if self.kind is tuple and self.item_kind is float else noun
+        if self.like is not None:
+            whole = "whole " * (self.item_kind is int)
+            noun = f"{len(self.default):,} {whole}numbers, written as in 1x2"
         return f"{noun}, {limits}" if limits else noun
 
     @property
@@ -104,6 +168,8 @@ class Setting:
         if self.choices and value not in self.choices:
             hint = did_you_mean(str(value), self.choices)
             raise InputError(f"{self.name} cannot be {value!r}. {hint}")
+        if self.like is not None and len(value) != len(self.default):
+            raise InputError(f"{self.name} has {len(value):,} numbers. It must be {self.valid}.")
         if self.kind is tuple:
             fits = isinstance(value, tuple) and all(self._fits(x, self.item_kind) for x in value)
         elif self.kind in (int, float):
@@ -143,7 +209,8 @@ def setting(
     """Declares a field of a `Config` or `Hypers`.
 
     Args:
-      default: a bool, int, float, str or tuple of ints. It fixes the setting's type.
+      default: a bool, int, float, str or tuple of ints; or in `Hypers`, an array or a pytree of
+        arrays. It fixes the setting's type and shapes.
       help: what the setting means, in a sentence.
       at_least: an inclusive lower bound. Pass `-math.inf` to allow that value.
       above: an exclusive lower bound.
@@ -162,6 +229,8 @@ def setting(
       'The softmax temperature. A number, above 0.'
     """
     declared = Setting("", default, help, at_least, above, at_most, choices, only)
+    if holds_arrays(default):  # Dataclasses refuse a default that is mutable.
+        return dataclasses.field(default_factory=lambda: default, metadata={"setting": declared})
     return dataclasses.field(default=default, metadata={"setting": declared})
 
 
@@ -204,13 +273,14 @@ def _annotation(field: dataclasses.Field) -> Any:
 def _described(cls: Any) -> dict[str, Setting]:
     described = {}
     for field in dataclasses.fields(cls):
-        if field.default is dataclasses.MISSING:
+        make_default: Any = field.default_factory
+        default: Any = field.default if make_default is dataclasses.MISSING else make_default()
+        if default is dataclasses.MISSING:
             raise InputError(f"The setting {field.name!r} needs a default.")
-        default: Any = field.default
         if isinstance(default, numbers.Real) and _annotation(field) is float:
             default = float(default)
         declared = field.metadata.get("setting", Setting("", default))
-        described[field.name] = dataclasses.replace(declared, name=field.name, default=default)
+        described[field.name] = dataclasses.replace(declared, name=field.name).with_default(default)
     return described
 
 
@@ -221,4 +291,5 @@ def check(values: Any) -> None:
       values: an instance of a `Config`, or of `Hypers` that are not traced.
     """
     for name, declared in describe(type(values)).items():
-        declared.check(getattr(values, name))
+        value = getattr(values, name)
+        declared.check(value if declared.like is None else declared.flatten(value))

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from shoal.blocks import rollout, trees
+from shoal.blocks.errors import InputError
 from shoal.blocks.types import Array, Env, HostEnv, Pool, PoolStep, PyTree
 
 
@@ -31,6 +32,8 @@ def on_host(env: Env | HostEnv) -> HostEnv:
     """
     if isinstance(env, HostEnv):
         return env
+    if rollout.has_copy_number(env.params):
+        raise InputError("A pool mixes the copies of several runs, so it cannot have per_copy.")
 
     def reset(key: Array) -> tuple[PyTree, PyTree]:
         state, timestep = env.init(trees.as_key(key), env.params)
@@ -40,8 +43,9 @@ def on_host(env: Env | HostEnv) -> HostEnv:
         state, timestep = env.step(trees.as_key(keys[0]), state, action)
         _, reward, discount, next_obs = timestep
         last, score = timestep.last(), rollout.reported_reward(env, state, timestep)
+        metrics = rollout.reported_metrics(env, state) or None
         state, obs = trees.select(last, reset(keys[1]), (state, next_obs))
-        return state, PoolStep(obs, reward, discount, last, next_obs, score, last)
+        return state, PoolStep(obs, reward, discount, last, next_obs, score, last, metrics)
 
     reset_all, step_all = jax.jit(jax.vmap(reset)), jax.jit(jax.vmap(step_and_reset))
 
@@ -55,4 +59,4 @@ def on_host(env: Env | HostEnv) -> HostEnv:
 
         return Pool(jax.device_get(obs), step, lambda: None)
 
-    return HostEnv(env.spec, open_pool)
+    return HostEnv(env.spec, open_pool, metrics=tuple(rollout.metric_names(env)))

@@ -41,6 +41,17 @@ def make_step(obs: PyTree, reward: Any, terminated: Any, last: Any, next_obs: Py
     return PoolStep(obs, reward, np.logical_not(terminated), last, next_obs, reward, last)
 
 
+def info_row(info: Any, row: int) -> Any:
+    """Returns one env's part of a vector env's `info`, whose `_NAME` says which envs have NAME."""
+    if not isinstance(info, dict):
+        return info[row] if isinstance(info, list | tuple) or np.ndim(info) else info
+    return {
+        name: info_row(value, row)
+        for name, value in info.items()
+        if not str(name).startswith("_") and (f"_{name}" not in info or info[f"_{name}"][row])
+    }
+
+
 def concatenate(open_pool: Callable[[np.ndarray], Pool], size: int, keys: np.ndarray) -> Pool:
     """Returns a pool with an env for each key, made of as many pools of a fixed size as needed."""
     # Any spare envs in the last pool repeat the last key, and their results are dropped.

@@ -12,7 +12,7 @@ import numpy as np
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import EnvSpec, Observation, Pool, PoolStep
-from shoal.envs import native
+from shoal.envs import episode_metrics, native
 from shoal.envs.host import pools, seeding
 
 # Evaluation cuts episodes at this length in a simulator that states no time limit, unless longer
@@ -25,12 +25,12 @@ class Simulator(NamedTuple):
 
     Attributes:
       reset: seed, or None to continue its random stream -> observation.
-      step: action -> (observation, reward, discount, whether the episode ended).
+      step: action -> (observation, reward, discount, whether the episode ended, `info`).
       close: frees its resources.
     """
 
     reset: Callable[[int | None], Observation]
-    step: Callable[[Any], tuple[Observation, Any, Any, Any]]
+    step: Callable[[Any], tuple[Observation, Any, Any, Any, Any]]
     close: Callable[[], None]
 
 
@@ -81,7 +81,11 @@ class Batcher:
 
 
 def open_pool(
-    spec: EnvSpec, make: Callable[[int], Simulator], keys: np.ndarray, isolate_rng: bool = True
+    spec: EnvSpec,
+    make: Callable[[int], Simulator],
+    keys: np.ndarray,
+    isolate_rng: bool = True,
+    info: bool = False,
 ) -> Pool:
     """Opens a simulator for each key.
 
@@ -91,6 +95,7 @@ def open_pool(
       keys: uint32 [N, 2].
       isolate_rng: whether each simulator gets its own stream of `random` and `np.random`. That
         costs some microseconds a step, so turn it off for envs that are known to use neither.
+      info: whether steps are to have each simulator's `info`.
 
     Returns:
       A pool of the N simulators, already reset.
@@ -102,11 +107,13 @@ def open_pool(
         return seeding.Stream(seed).call if isolate_rng else operator.call
 
     def step_and_reset(env: Simulator, action: Any) -> tuple[Any, ...]:
-        raw, reward, discount, last = env.step(action)
+        raw, reward, discount, last, said = env.step(action)
+        # A reset may change the same dict.
+        said = dict(episode_metrics.entries(said)) if info else None
         next_obs = batcher.copy(raw)
         obs = batcher.copy(env.reset(None)) if last else next_obs
         reward = reward if isinstance(reward, float) else np.asarray(reward, float).item()
-        return obs, next_obs, reward, float(discount), bool(last)
+        return obs, next_obs, reward, float(discount), bool(last), said
 
     with rng_guard():
         # Seeds have 31 bits, so with this offset constructors never share a stream with steps.
@@ -116,18 +123,19 @@ def open_pool(
             batcher.copy(call(env.reset, seed))
             for call, env, seed in zip(calls, envs, seeds, strict=True)
         ]
-    latest_steps = [(obs, obs, 0.0, 1.0, False) for obs in first_obs]
+    latest_steps: list[Any] = [(obs, obs, 0.0, 1.0, False, {}) for obs in first_obs]
 
     def step(_: np.ndarray, actions: np.ndarray, live: np.ndarray | None) -> PoolStep:
         actions = native.to_env_action(spec, actions)
         with rng_guard():
             for i in range(len(envs)) if live is None else np.flatnonzero(live):
                 latest_steps[i] = calls[i](step_and_reset, envs[i], actions[i])
-        obs_rows, next_obs_rows, *scalars = zip(*latest_steps, strict=True)
+        obs_rows, next_obs_rows, *scalars, infos = zip(*latest_steps, strict=True)
         reward, discount, last = map(np.array, scalars)
         next_obs = batcher.stack(next_obs_rows)
         obs = batcher.stack(obs_rows) if last.any() else next_obs
-        return PoolStep(obs, reward, discount, last, next_obs, reward, last)
+        said = np.array(infos, object) if info else None
+        return PoolStep(obs, reward, discount, last, next_obs, reward, last, info=said)
 
     def close() -> None:
         for env in envs:

@@ -157,6 +157,9 @@ def adapt(env: Any) -> Env:
         timestep = timesteps.transition(inner.reward, obs, terminated, done | truncated)
         return State(inner, time, state.params), timestep
 
+    def info(key: Key, state: State, action: Array, after: State) -> dict[str, Any]:
+        return {**after.inner.info, **after.inner.metrics}
+
     _, first = jax.eval_shape(lambda: init(jax.random.key(0), params))
     observation_spec = native.observation_specs(first.observation)
     # Tasks whose motors have another range rescale the action themselves.
@@ -188,7 +191,7 @@ def adapt(env: Any) -> Env:
         system = env.sys.tree_replace({"opt.timestep": env.dt})
         return html.render(system, [s.inner.pipeline_state for s in states], "100vh", colab=False)
 
-    adapted = Env(spec_for(params), params, init, step, spec_for, costly_reset=True)
+    adapted = Env(spec_for(params), params, init, step, spec_for, costly_reset=True, info=info)
     if hasattr(env, "sys"):  # Only an env with Brax's physics can be drawn.
         adapted = adapted._replace(render=render, render_html=render_html)
     return contract.conform(adapted)

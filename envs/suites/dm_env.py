@@ -57,10 +57,10 @@ def adapt(example: dm_env.Environment, make: Callable[..., dm_env.Environment]) 
         def reset(_: int | None) -> Observation:
             return native.to_observation(env.reset().observation)
 
-        def step(action: Any) -> tuple[Observation, Any, Any, Any]:
+        def step(action: Any) -> tuple[Observation, Any, Any, Any, Any]:
             timestep = env.step(np.asarray(action))
             obs = native.to_observation(timestep.observation)
-            return obs, timestep.reward, np.asarray(timestep.discount).item(), timestep.last()
+            return obs, timestep.reward, np.asarray(timestep.discount).item(), timestep.last(), {}
 
         return simulators.Simulator(reset, step, env.close)
 

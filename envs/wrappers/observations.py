@@ -10,9 +10,12 @@ from dm_env import TimeStep, specs
 
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
-from shoal.blocks.types import Array, Env, EnvSpec, Key, PyTree
+from shoal.blocks.types import Array, Env, EnvSpec, HostEnv, Key, PyTree
+from shoal.envs.host import wrappers as on_host
 from shoal.envs.wrappers import core
 from shoal.envs.wrappers.core import Params
+
+_PREVIOUS = ("previous_action", "previous_reward")
 
 
 def _showing(holder: Any, features: PyTree) -> Any:
@@ -113,35 +116,46 @@ def frame_stack(env: Env, size: int) -> Env:
     return core.wrap(env, start=start, after=after, spec=spec)
 
 
-def previous_step(env: Env) -> Env:
+def _with_previous(features: PyTree, action: Any, reward: Any) -> dict[str, Any]:
+    named = features if isinstance(features, dict) else {"features": features}
+    for name in named.keys() & {*_PREVIOUS}:
+        raise InputError(f"The env's observation already has {name!r}.")
+    return named | dict(zip(_PREVIOUS, (action, reward), strict=True))
+
+
+def previous_step(env: Any) -> Any:
     """Adds the agent's `previous_action` and `previous_reward` to the features.
 
     The features become a dict, with the env's own entries or else with `features`. At an episode's
-    start the reward is 0, and the action is -1 if it is discrete and else 0.
+    start the reward is 0, and the action is -1 if it is discrete and else 0. An agent's memory is
+    given both directly, as in R2D2 and IMPALA.
 
     Args:
-      env: an env in JAX.
+      env: an env in JAX, or a simulator.
 
     Returns:
       The wrapped env.
     """
-    core.check(env)
+    if not isinstance(env, HostEnv):
+        core.check(env)
     action, is_discrete = env.spec.action, not spaces.is_continuous(env.spec)
     none = np.full(action.shape, -1 if is_discrete else 0, np.int32 if is_discrete else np.float32)
+    declared = specs.Array(action.shape, np.float32)
+    if is_discrete:
+        declared = spaces.labelled(action.shape, np.int32, -1, action.maximum)
+    if isinstance(env, HostEnv):
+        env = on_host.previous_step(
+            env, none, (declared, specs.Array((), np.float32)), _with_previous
+        )
+        return env._replace(spec=env.spec._replace(memory_inputs=_PREVIOUS))
 
     def after(key: Key, params: Params, previous: Array, timestep: TimeStep) -> Any:
-        features = timestep.observation.features
-        named = features if isinstance(features, dict) else {"features": features}
-        added = {"previous_action": previous, "previous_reward": jnp.float32(timestep.reward)}
-        for name in added.keys() & named.keys():
-            raise InputError(f"The env's observation already has {name!r}.")
-        return previous, _showing(timestep, named | added)
+        shown = timestep.observation.features, previous, jnp.float32(timestep.reward)
+        return previous, _showing(timestep, _with_previous(*shown))
 
     def spec(inner: EnvSpec, params: Params) -> EnvSpec:
-        if not is_discrete:
-            return inner
-        labels = spaces.labelled(action.shape, np.int32, -1, action.maximum)
-        return _showing(inner, inner.observation.features | {"previous_action": labels})
+        features = inner.observation.features | {"previous_action": declared}
+        return _showing(inner, features)._replace(memory_inputs=_PREVIOUS)
 
     return core.wrap(
         env,
@@ -150,3 +164,19 @@ def previous_step(env: Env) -> Env:
         after=after,
         spec=spec,
     )
+
+
+def critic_only(env: Any, *names: str) -> Any:
+    """Marks features that critics see and policies do not, such as a simulator's true state.
+
+    Args:
+      env: an env in JAX or a simulator, whose features are a dict.
+      *names: some of its entries.
+
+    Returns:
+      The env, with those names in `spec.critic_only`.
+    """
+    if not isinstance(env, HostEnv):
+        core.check(env)
+    spaces.check(spec := env.spec._replace(critic_only=(*env.spec.critic_only, *names)))
+    return env._replace(spec=spec)

@@ -1,4 +1,4 @@
-"""What every agent must do. An agent joins by a line in `SUBJECTS`."""
+"""What every online agent must do. An agent joins by a line in `SUBJECTS`."""
 
 import dataclasses
 import functools
@@ -156,8 +156,8 @@ def train_and_play(subject, task, kind=None, **changes):
     return run(hypers, task)
 
 
-def test_every_built_in_agent_is_a_subject():
-    assert set(registry.AGENTS) <= set(SUBJECTS)
+def test_every_online_agent_is_a_subject():
+    assert {name for name in registry.AGENTS if not registry.rule(name).is_offline} <= set(SUBJECTS)
 
 
 @for_each_subject(*RULES)

@@ -10,7 +10,7 @@ from dm_env import specs
 
 from shoal import envs
 from shoal.agents.experiment.config import registry
-from shoal.blocks import loops, rollout, schedules
+from shoal.blocks import loops, objectives, rollout, schedules
 from shoal.envs import toy
 
 KEY = jax.random.key(0)
@@ -52,6 +52,16 @@ def test_ppos_gradient_passes_through_its_targets_and_through_the_env():
 
 
 @pytest.mark.exhaustive
+def test_reverse_mode_passes_costly_resets_prioritised_replay_and_evaluation(each_platform):
+    env = envs.make("gymnax:Pendulum-v1", max_steps_in_episode=3)._replace(costly_reset=True)
+    agent, config, hypers = build("sac", env, optimizer=optax.sgd)
+    score = objectives.objective(agent, env, config, 96, eval_episodes=2)
+    check(lambda hypers: score(KEY[None], hypers)[0], hypers, ["learning_rate"], jax.grad)
+    score, hypers = whole_run("dqn", toy.counter(), prioritized=True)
+    assert abs(jax.jit(jax.grad(score))(hypers).discount) > 1e-3
+
+
+@pytest.mark.exhaustive
 def test_an_agents_step_is_differentiable_in_a_users_own_loop():
     env = toy.counter()
     agent, _, hypers = build("ppo", env)
@@ -68,7 +78,7 @@ def test_an_agents_step_is_differentiable_in_a_users_own_loop():
     check(score, hypers, ["discount", "gae_lambda"], jax.grad)
 
 
-# Reverse mode cannot pass a loop whose length is traced, as those of replay and of a search are.
+# Reverse mode cannot pass the loops of a tree search.
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "actions", "settings", "names", "derivative"),
@@ -81,12 +91,12 @@ def test_an_agents_step_is_differentiable_in_a_users_own_loop():
             "discrete",
             {"munchausen": True, "munchausen_temperature": 0.5, "epsilon_end": 1.0},
             ["discount", "munchausen_scale"],
-            jax.jacfwd,
+            jax.grad,
         ),
-        ("c51", "one", {"num_atoms": 5}, ["discount"], jax.jacfwd),
-        ("qrdqn", "one", {"quantile_delta": 5.0}, ["discount"], jax.jacfwd),
-        ("r2d2", "one", {"prioritized": False}, ["discount"], jax.jacfwd),
-        ("sac", "continuous", {}, ["discount", "temperature"], jax.jacfwd),
+        ("c51", "one", {"num_atoms": 5}, ["discount"], jax.grad),
+        ("qrdqn", "one", {"quantile_delta": 5.0}, ["discount"], jax.grad),
+        ("r2d2", "one", {"prioritized": False}, ["discount"], jax.grad),
+        ("sac", "continuous", {}, ["discount", "temperature"], jax.grad),
         ("td3", "continuous", {}, ["discount", "polyak_rate"], jax.jacfwd),
     ],
 )

@@ -70,3 +70,21 @@ def test_sizes_that_could_not_learn_are_rejected():
         ppo.Config(num_envs=2, unroll_length=5, num_minibatches=3)
     with pytest.raises(InputError, match="minibatch of one sample"):
         ppo.Config(num_envs=2, unroll_length=2, num_minibatches=4)
+
+
+def test_a_loss_of_your_own_replaces_the_objective_and_must_be_a_scalar():
+    env = toy.constant()
+    config = ppo.Config(num_envs=2, unroll_length=2, num_minibatches=1, num_epochs=1)
+
+    def trained(loss):
+        agent = ppo.make(env.spec, config, loss=loss, optimizer=optax.sgd)
+        train = loops.whole_run(agent, env, config, 4)
+        return jax.jit(train)(jax.random.key(0), ppo.Hypers(learning_rate=0.25, max_grad_norm=9e9))
+
+    # The value's slope by its own bias is 1, and nothing here reaches the policy.
+    result = trained(lambda policy, value, sample, hypers: {"loss": -2 * value, "own": 7.0})
+    assert result.policy.weights["value"]["b"] == 0.5
+    assert not result.policy.weights["policy"]["b"].any()
+    assert result.metrics["own"] == 7
+    with pytest.raises(InputError, match="is a scalar"):
+        trained(lambda policy, *_: {"loss": policy.logits})

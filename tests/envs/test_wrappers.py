@@ -229,3 +229,71 @@ def test_wrappers_are_swept_resumed_evaluated_and_reported():
     assert run("train", *flags, "--out=c", "--first_seed=1", "--set=env.frame_stack=1") == 0
     scores = experiment.report("b", "c", resamples=100).scores
     assert scores[["algorithm", "task"]].values.tolist() == [["a2c", "toy:counter"]] * 2
+
+
+def test_each_copy_keeps_its_own_parameters_through_resets_and_across_replicas():
+    env = wrappers.per_copy(envs.make("toy:constant"), {"reward": [1, 2, 3], "length": [1, 2, 4]})
+    collector = rollout.collector(env, IDLE, 4, 4, "data")
+
+    def collect(key):
+        return collector.step(key, collector.init(key, env.params), ())[1].steps
+
+    steps = jax.jit(jax.vmap(collect, axis_name="data", out_axes=1))(jax.random.split(KEY))
+    assert steps.reward.reshape(4, 4).tolist() == [[1, 2, 3, 1]] * 4
+    assert steps.last.sum(axis=0).ravel().tolist() == [4, 2, 1, 4]
+    assert env.spec.time_limit == 4
+    played = evaluation.evaluate(jax.random.split(KEY, 30), env, IDLE, (), env.params, 9)
+    assert set(played.returns.tolist()) == {1, 4, 12}
+
+
+@pytest.mark.parametrize(
+    ("settings", "returns"),
+    [
+        ({"randomize": "length:2:3+reward:1e+1:1e+1"}, {20, 30}),
+        ({"per_copy": "reward:-1:4", "length": 2}, {-2, 8}),
+    ],
+)
+def test_parameters_can_be_varied_by_a_setting(settings, returns):
+    env = envs.make("toy:constant", **settings)
+    played = evaluation.evaluate(jax.random.split(KEY, 30), env, IDLE, (), env.params, 9)
+    assert set(played.returns.tolist()) == returns
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"randomize": "reward"}, "Write NAME:LOW:HIGH"),
+        ({"randomize": "reward:1:2:3"}, r"needs \(low, high\)"),
+        ({"per_copy": "reward:1:2+length:1"}, "as long as the other"),
+        ({"per_copy": "length:1.5"}, "whole number"),
+        ({"critic_only": "time"}, "no named entries"),
+    ],
+)
+def test_a_wrong_setting_of_a_wrapper_is_refused(settings, message):
+    with pytest.raises(InputError, match=message):
+        envs.make("toy:constant", **settings)
+
+
+def test_a_simulator_shows_the_previous_step_as_an_env_in_jax_does():
+    env = envs.make("toy:constant", reward=3.0, length=2)
+    simulator, device = wrappers.previous_step(envs.on_host(env)), wrappers.previous_step(env)
+    assert simulator.spec.observation == device.spec.observation
+    assert simulator.spec.memory_inputs == ("previous_action", "previous_reward")
+    pool, seen = simulator.open(np.zeros((1, 2), np.uint32), 1), []
+    for action in (2, 1):
+        step = pool.step(np.zeros((1, 2, 2), np.uint32), np.array([action]), None)
+        seen += [step.next_obs.features, step.obs.features]
+    shown = [(x["previous_action"][0], x["previous_reward"][0]) for x in (pool.obs.features, *seen)]
+    assert shown == [(-1, 0), (2, 3), (2, 3), (1, 3), (-1, 0)]
+
+
+@pytest.mark.exhaustive
+def test_r2d2_is_given_the_previous_step_on_atari_and_its_policy_takes_it():
+    settings = {"env.previous_step": True, "num_envs": 2, "warmup_steps": 64, "batch_size": 2}
+    settings |= {"replay_capacity": 256, "hidden_sizes": "8", "memory_size": 8}
+    options = {"steps": 96, "preset": "none", "eval_episodes": 1, "eval_max_steps": 8}
+    policy = experiment.train("r2d2", "envpool:Pong-v5", settings=settings, **options)[0].policy()
+    # The torso's 8 outputs, Pong's 6 actions or none, the reward, and the core's own 8.
+    assert policy.params.weights["memory0/linear"]["w"].shape == (8 + 7 + 1 + 8, 32)
+    obs = {"features": np.zeros((4, 84, 84), np.uint8), "previous_action": -1, "previous_reward": 0}
+    assert policy.step(policy.init(), obs)[1] in range(6)

@@ -1,6 +1,7 @@
 """Parsing and formatting counts, sizes and the values of settings."""
 
 import decimal
+import hashlib
 import math
 import numbers
 import re
@@ -15,6 +16,7 @@ from shoal.blocks.settings import Setting
 
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _FRACTION = re.compile(r"(?:^|(?<==)|(?<==-)|(?<=^-))(\d+)\.\d{3,}(e-?\d+)?(?![\w.])")
+_MAX_NUMBERS = 16
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _SIZE = re.compile(r"(.*?)\s*(?:([kmgt])(ib|b)?|b)?", re.IGNORECASE | re.DOTALL)
 
@@ -109,6 +111,9 @@ def _tuple(kind: type, raw: Any) -> tuple[Any, ...] | None:
 
 def value(setting: Setting, raw: Any) -> Any:
     """Parses and checks a value of a setting, from text or from a Python, NumPy or JAX value."""
+    if setting.like is not None and not isinstance(raw, str):
+        is_flat = type(raw) in (tuple, list) and all(isinstance(x, numbers.Real) for x in raw)
+        raw = raw if is_flat else setting.flatten(raw)
     if hasattr(raw, "tolist"):
         raw = raw.tolist()
     if setting.default is None and (raw is None or str(raw).strip().casefold() == "none"):
@@ -137,6 +142,13 @@ def text(value: Any) -> str:
     return str(value)
 
 
+def brief(value: Any) -> str:
+    """As `text`, except that a long array is cut short, with a digest that tells it from others."""
+    if not (isinstance(value, tuple | list) and len(value) > _MAX_NUMBERS):
+        return text(value)
+    return f"{value[0]:.3g}x...#{hashlib.sha256(text(value).encode()).hexdigest()[:8]}"
+
+
 def quoted(word: str) -> str:
     """Quotes any text as one word of one line, which a flagfile reads back exactly."""
     if word.isprintable():
@@ -146,7 +158,7 @@ def quoted(word: str) -> str:
 
 def label(values: dict[str, Any]) -> str:
     """Formats some settings in one line."""
-    return ", ".join(f"{name}={text(value)}" for name, value in values.items())
+    return ", ".join(f"{name}={brief(value)}" for name, value in values.items())
 
 
 def shortened(texts: Iterable[str]) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Pytrees as flat dicts of named arrays, which is how they are stored and sent, and in batches."""
 
+import hashlib
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -42,6 +43,14 @@ def without_keys(tree: PyTree) -> PyTree:
 def num_bytes(tree: PyTree) -> int:
     """Returns the size of a tree of arrays, or of their shapes."""
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def digest(arrays: Arrays) -> str:
+    """Returns the SHA-256 of some arrays' bytes, in the order of their names."""
+    total = hashlib.sha256()
+    for name in sorted(arrays):
+        total.update(np.ascontiguousarray(arrays[name]).reshape(-1).view(np.uint8).data)
+    return total.hexdigest()
 
 
 def even_size(total: int, most: int) -> int:

@@ -12,8 +12,9 @@ class Record(NamedTuple):
       seed: its seed.
       step: the environment steps that it had taken.
       settings: all of its settings, by name.
-      metrics: a row of train.csv and of time.csv, without `run` and `step`; or `eval_return` and
-        `eval_length`, the means of an evaluation. Missing values are left out.
+      metrics: a row of train.csv and of time.csv, without `run` and `step`; or the means of an
+        evaluation: `eval_return`, `eval_length` and each `eval_metric.NAME`.
+        Missing values are left out.
     """
 
     run: int

@@ -28,13 +28,13 @@ def describe_settings(agent: Any = None, env: Any = None) -> dict[str, dict[str,
         for name, setting in rule.settings.items():
             traced = "*" if name in rule.Hypers.__dataclass_fields__ else ""
             preset = f" Preset: {parsing.text(tuned[name])}." if name in tuned else ""
-            lines[f"{name}={parsing.text(setting.default)}{traced}"] = setting.meaning + preset
+            lines[f"{name}={parsing.brief(setting.default)}{traced}"] = setting.meaning + preset
     if factory:
-        params = {*parameters.scalars(factory.make().params)}
+        params = {*parameters.fields(factory.make().params)}
         params |= factory.wrapper_defaults().keys() & wrapper_settings.TRACED
         names = [
-            parsing.label({sweeps.ENV + name: value}) + "*" * (name in params)
-            for name, value in factory.defaults().items()
+            parsing.label({name: setting.default}) + "*" * (name.removeprefix(sweeps.ENV) in params)
+            for name, setting in sweeps.SettingsSchema(None, factory).settings.items()
         ]
         sections[f"Settings of {factory.name}"] = dict.fromkeys(names or ["none"], "")
     return sections

@@ -16,7 +16,7 @@ from shoal.agents.experiment.config import registry, scaling, sweeps
 from shoal.agents.experiment.config.run_options import RunOptions
 from shoal.agents.experiment.config.scaling import Scaling
 from shoal.agents.experiment.config.sweeps import ENV, Choices, SettingsSchema
-from shoal.blocks import schedules
+from shoal.blocks import rollout, schedules
 from shoal.blocks.errors import ActionSpaceError, InputError
 from shoal.blocks.settings.common import NETWORK_SETTINGS, OPTIMIZER_SETTINGS
 from shoal.blocks.types import Agent, Env, HostEnv
@@ -47,6 +47,7 @@ class Group(NamedTuple):
     agent: Agent
     budget: schedules.Budget
     log_every: int
+    metrics: list[str]  # The columns of the env's episode metrics.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +77,11 @@ class Plan:
         """The user's own `network` and `optimizer`, if they gave any."""
         parts = {"network": self.options.network, "optimizer": self.options.optimizer}
         return {name: part for name, part in parts.items() if part is not None}
+
+    @property
+    def fills_replay(self) -> bool:
+        """Whether there is a dataset for an agent that also steps its env."""
+        return bool(self.options.dataset) and not self.schema.rule.is_offline
 
     @property
     def num_runs(self) -> int:
@@ -108,10 +114,10 @@ class Plan:
         try:
             agent = rule.build(env.spec, config, env, **self.own_parts, axis_name=axis_name)
         except ActionSpaceError as error:
-            *others, last = registry.able_to_act(env)
+            *others, last = registry.able_to_act(env, rule.is_offline) or ["an online agent"]
             raise InputError(
                 f"{rule.name} needs {error.needs}, but {self.names['env']} has {error.has}. "
-                f"Try {', '.join(others)} or {last}."
+                f"Try {', '.join(others)}{' or ' * bool(others)}{last}."
             ) from None
         if self.options.metrics != "basic" or rule.name not in registry.AGENTS:
             return agent
@@ -147,7 +153,7 @@ class Planner:
         """Plans share compiled programs if they share a `schema`."""
         self.options, self.scaling = options, scaling.choose(options)
         self.schema = schema or SettingsSchema(
-            registry.rule(options.agent), catalog.factory(options.env)
+            registry.rule(options.agent), catalog.factory(options.env, options.episode_metrics)
         )
         rule, factory = self.schema.rule, self.schema.factory
         self._replaced = dict.fromkeys(NETWORK_SETTINGS if options.network else (), "network")
@@ -175,8 +181,7 @@ class Planner:
 
     def configure(self, choices: Choices, base: Mapping[str, Any]) -> list[Configuration]:
         """Builds each configuration from the defaults, the preset, `base` and then the choices."""
-        # A wrapper's setting is stored only where it was chosen.
-        unused = {ENV + name for name in self.schema.factory.wrapper_defaults()} - {
+        unused = {ENV + name for name in self.schema.factory.optional_defaults()} - {
             *choices.varying
         }
         defaults = {n: s.default for n, s in self.schema.settings.items() if n not in unused}
@@ -206,7 +211,13 @@ class Planner:
             agent, budget = plan.build_agent(config, env), schedules.budget(options.steps, config)
             period = options.log_every
             period = math.ceil(budget.steps / _DEFAULT_LOG_ROWS) if period is None else period
-            plan.groups.append(Group(number, runs, config, env, agent, budget, period))
+            metrics = [rollout.METRIC + name for name in rollout.metric_names(env)]
+            plan.groups.append(Group(number, runs, config, env, agent, budget, period, metrics))
+        for other in (g.metrics for g in plan.groups if g.metrics != plan.groups[0].metrics):
+            raise InputError(
+                f"Some of these envs report the episode metrics {plan.groups[0].metrics}, and "
+                f"others {other}. Train them into separate directories."
+            )
         return plan
 
     def check_env(self, choices: Choices, configurations: Sequence[Configuration]) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from shoal.blocks import settings
+from shoal.blocks import offline, settings
 from shoal.blocks.errors import InputError, did_you_mean
 from shoal.blocks.types import Agent, Env, EnvSpec, HostEnv
 from shoal.envs import imports
@@ -39,6 +39,10 @@ AGENTS = {
         "td3", "Twin delayed deterministic policy gradients. Bounded continuous actions."
     ),
     "ddpg": BuiltIn("td3", "td3 with one critic, no delay and no noise in its targets."),
+    "bc": BuiltIn("bc", "Behaviour cloning, offline. Discrete or bounded continuous actions."),
+    "iql": BuiltIn("iql", "Implicit Q-learning, offline. Discrete or bounded continuous actions."),
+    "td3_bc": BuiltIn("td3_bc", "TD3 with behaviour cloning, offline. Bounded continuous actions."),
+    "rebrac": BuiltIn("td3_bc", "td3_bc with a penalty and layer normalisation in its critics."),
 }
 
 _DATA = (int, float, str, tuple, type(None))
@@ -63,13 +67,23 @@ class Rule(NamedTuple):
         changed = {n: dataclasses.replace(declared[n], default=v) for n, v in self.defaults.items()}
         return declared | changed
 
+    @property
+    def is_offline(self) -> bool:
+        """Whether it learns from a dataset alone."""
+        return issubclass(self.Config, offline.OfflineConfig)
+
     def split(self, values: Mapping[str, Any]) -> tuple[Any, Any]:
         """Makes its `Config` and `Hypers` from some settings. Missing ones take their defaults."""
         values = {**self.defaults, **values}
-        config, hypers = (
-            cls(**{name: values[name] for name in settings.describe(cls) if name in values})
-            for cls in (self.Config, self.Hypers)
-        )
+
+        def arguments(cls: Any) -> dict[str, Any]:
+            return {
+                name: values[name] if s.like is None else s.unflatten(values[name])
+                for name, s in settings.describe(cls).items()
+                if name in values
+            }
+
+        config, hypers = (cls(**arguments(cls)) for cls in (self.Config, self.Hypers))
         return config, hypers
 
     def build(
@@ -126,18 +140,19 @@ def rule(agent: Any) -> Rule:
     declared = dataclasses.is_dataclass(source.Config) and dataclasses.is_dataclass(source.Hypers)
     if not (declared and jax.tree_util.is_tree_node(source.Hypers)):
         raise InputError(f"{name}'s Config must be a dataclass, and its Hypers @settings.hypers.")
-    if not {"num_envs", "unroll_length"} <= settings.describe(source.Config).keys():
-        raise InputError(f"{name}'s Config needs the fields num_envs and unroll_length.")
     found = Rule(name, source.Config, source.Hypers, source.make, defaults)
+    has_sizes = {"num_envs", "unroll_length"} <= settings.describe(source.Config).keys()
+    if not (has_sizes or found.is_offline):
+        raise InputError(f"{name}'s Config needs the fields num_envs and unroll_length.")
     for taken in found.settings.keys() & _RUNS_COLUMNS:
         raise InputError(f"{name} cannot have a setting named {taken!r}: runs.csv has that column.")
     return found
 
 
-def able_to_act(env: Env | HostEnv) -> list[str]:
-    """Returns the built-in agents that can handle an env and its actions."""
+def able_to_act(env: Env | HostEnv, is_offline: bool = False) -> list[str]:
+    """Returns the built-in agents, online or offline, that can handle an env and its actions."""
     able = []
-    for known in map(rule, AGENTS):
+    for known in (r for r in map(rule, AGENTS) if r.is_offline == is_offline):
         with contextlib.suppress(InputError):
             known.build(env.spec, known.split({})[0], env)
             able.append(known.name)

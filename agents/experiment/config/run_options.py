@@ -2,12 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from shoal.agents.experiment.common import parsing, system
+from shoal.agents.experiment.config import inputs
 from shoal.agents.experiment.config.options import UNSET, Effect, Options, choice, count, option
 from shoal.blocks.errors import InputError
+from shoal.envs import episode_metrics
 
 MAX_RUNS = 100_000
 MAX_SEED = 2**32 - 1
@@ -28,9 +31,20 @@ def _label(name: str, raw: Any) -> str:
     return raw
 
 
+def _project(name: str, raw: Any) -> str | None:
+    if not (isinstance(raw, str) and re.fullmatch(r"([\w.-]+/)?[^/\\#?%:,]{1,128}", raw)):
+        raise InputError(f"{name} must be a project's name, or ENTITY/PROJECT, and not {raw!r}.")
+    return None if raw == "none" else raw
+
+
 def _metrics(name: str, raw: Any) -> str | None:
     parsing.check_choice(name, raw, ("all", "basic"))
     return None if raw == "all" else raw
+
+
+def _episode_metrics(name: str, raw: Any) -> str | None:
+    wanted = {} if raw == "none" else episode_metrics.parse(raw)
+    return ",".join(f"{metric}:{reduction}" for metric, reduction in wanted.items()) or None
 
 
 _UNSTORED: dict[str, Any] = {"default": None, "stored": False}
@@ -54,7 +68,8 @@ class RunOptions(Options):
         "gymnax:ID, jumanji:ID, brax:ID, toy:ID, a bare id of those, envpool:ID, gymnasium:ID, or "
         "import:MODULE.FACTORY. From Python, also an env or a factory.", "NAME", Effect.TASK)
     steps: int = count(
-        "Environment steps for each run, rounded down to whole iterations.",
+        "Environment steps for each run, rounded down to whole iterations. Offline, gradient "
+        "steps.",
         Effect.LEARNING, UNSET, low=1, resumable=True)
     seeds: int = count("How many seeds each configuration gets.", Effect.SAMPLING, 1, 1, MAX_RUNS)
     first_seed: int = count("The first of those seeds.", Effect.SAMPLING, 0)
@@ -75,6 +90,14 @@ class RunOptions(Options):
     optimizer: Callable[..., Any] | None = option(
         "Your own function from a learning rate to an optax optimiser, for the agent's make.",
         None, Effect.LEARNING, **_UNSTORED)
+    init_from: str | None = option(
+        "A run directory, or a policy's .safetensors file, to start each run from. With several "
+        "seeds there, each run starts from its own. DIR#3 names run 3. From Python, also Runs or "
+        "a Run.", "PATH", Effect.LEARNING, None, parse=inputs.parents, former=None)
+    dataset: Sequence[str] | None = option(
+        "What an offline agent learns from, or what fills an online agent's replay at first: .npz "
+        "files or minari:ID, with commas between them. From Python, also a dict of arrays.",
+        "FILE,...", Effect.LEARNING, None, parse=inputs.dataset, resumable=True, former=None)
     stop_return: float | None = option(
         "Ends each run at its first evaluation with at least this mean return. Needs eval_every.",
         "X", Effect.LEARNING, None, parse=parsing.number, former=None)
@@ -88,6 +111,10 @@ class RunOptions(Options):
         "basic leaves the built-in agents' grad_norm, learning_rate, clip_fraction and "
         "explained_variance out of train.csv. By default, all.", "all|basic", Effect.OUTPUT, None,
         parse=_metrics, former="basic")
+    episode_metrics: str | None = option(
+        "Numbers to report for each episode, from the env's info, Brax's metrics or Jumanji's "
+        "extras. A name stands for its last value, unless :sum, :mean, :max or :min follows it.",
+        "NAME,NAME:sum", Effect.OUTPUT, None, parse=_episode_metrics, evaluation=True, former=None)
     log_every: int | None = count(
         "Steps between rows of train.csv. By default a run has about 100 rows, and with 0 it has "
         "one.", Effect.OUTPUT, None)
@@ -120,6 +147,9 @@ class RunOptions(Options):
     tensorboard: bool = option(
         "Writes live logs to the folder tensorboard. Needs that extra.",
         "", Effect.OUTPUT, False, parse=lambda name, raw: bool(raw), resumable=True)
+    wandb: str | None = option(
+        "Sends live logs to this project of Weights & Biases, which may be ENTITY/PROJECT. Needs "
+        "that extra.", "PROJECT", Effect.OUTPUT, None, parse=_project, resumable=True, former=None)
     algorithm: str | None = option(
         "The name that reports give these runs, in place of the agent's.",
         "NAME", Effect.OUTPUT, **_LABEL)

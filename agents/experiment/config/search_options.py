@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from shoal.agents.experiment.config.options import Effect, Options, choice, count, option
+from shoal.agents.experiment.config.options import Effect, Options, count, option
 from shoal.agents.experiment.config.run_options import MAX_RUNS, MAX_SEED
 
 
@@ -33,9 +33,10 @@ class SearchOptions(Options):
     trials_at_once: int = count(
         "The most trials that the method is asked for, and that train, together.",
         Effect.RESOURCES, 16, 1, MAX_RUNS, resumable=True)
-    measure: str = choice(
-        "A run's score: the mean return of an evaluation where it stops, or the mean height of "
-        "its learning curve.", Effect.SCORING, "final", "area")
+    measure: str = option(
+        "A run's score: final, the mean return of an evaluation where it stops; area, the mean "
+        "height of its learning curve; or that evaluation's mean of an episode metric, as "
+        "metric.NAME, or -metric.NAME if less is better.", "NAME", Effect.SCORING, "final")
     finalists: int = count(
         "How many of the best trials are trained again.", Effect.SAMPLING, 3, 1, MAX_RUNS)
     retest_seeds: int = count(

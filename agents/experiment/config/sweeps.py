@@ -1,5 +1,6 @@
 """From a preset, fixed settings, a table and a sweep, to the settings of each configuration."""
 
+import dataclasses
 import itertools
 import math
 import os
@@ -39,6 +40,11 @@ class Choices(NamedTuple):
     rows: list[dict[str, Any]]
 
 
+def _env_setting(name: str, default: Any) -> Setting:
+    setting = Setting(name, None).with_default(default)
+    return dataclasses.replace(setting, **_UNBOUNDED) if setting.kind is tuple else setting
+
+
 class SettingsSchema:
     """The settings of an agent's rule and of an env's factory, and the parsing of their values."""
 
@@ -46,9 +52,7 @@ class SettingsSchema:
         """With no `registry.Rule`, it has the env's settings only."""
         self.rule, self.factory = rule, factory
         self.settings: dict[str, Setting] = (rule.settings if rule else {}) | {
-            ENV + name: Setting(
-                ENV + name, default, **(_UNBOUNDED if type(default) is tuple else {})
-            )
+            ENV + name: _env_setting(ENV + name, default)
             for name, default in factory.defaults().items()
         }
         self.numeric = [name for name, s in self.settings.items() if s.kind in (int, float)]

@@ -55,6 +55,18 @@ class Analysis:
         seed, expand = options.bootstrap_seed, options.intervals == "expanded"
         return statistics.interval(statistic, tasks, resamples, seed, expand, trials)
 
+    def episode_metrics(self, values: pd.DataFrame) -> pd.DataFrame:
+        """Returns the mean `value` over runs, with its interval, by task, algorithm and metric."""
+        names, rows = ["task", "algorithm", "metric"], []
+        for (task, algorithm, name), x in values.groupby(names, sort=False)["value"]:
+            ends = np.full(3, np.nan)
+            if np.isfinite(x).all():
+                ends = self._interval(statistics.aggregates, [x.to_numpy()])[
+                    :, [*METRICS].index("mean")
+                ]
+            rows.append((task, algorithm, name, *ends, *self._count(algorithm, [task])))
+        return pd.DataFrame(rows, columns=[*names, *_ENDS, "runs", "diverged"])
+
     def _aggregates(self, compared: scores.Tasks) -> dict[str, np.ndarray]:
         """Returns each algorithm's estimates and ends, [3, metrics], with NaN where they flatter.
 

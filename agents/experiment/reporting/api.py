@@ -18,7 +18,15 @@ from shoal.agents.experiment.reporting.figures import style, sweeps
 from shoal.agents.experiment.reporting.options import ReportOptions
 from shoal.agents.experiment.reporting.searches import is_search
 from shoal.agents.experiment.results import provenance, ranking
-from shoal.agents.experiment.results.runs import Runs, as_they_stand, load, unfinished_steps
+from shoal.agents.experiment.results.runs import (
+    Runs,
+    as_they_stand,
+    by_point,
+    final_metrics,
+    load,
+    measured,
+    unfinished_steps,
+)
 from shoal.blocks.errors import InputError
 
 _SWEPT = ["source", "task", "algorithm", "setting", "value", "seed", "raw", "diverged"]
@@ -43,6 +51,8 @@ class Report:
         `diverged` and `other_diverged` count such runs of each.
       sweeps: `source`, `task`, `algorithm`, `setting`, `value`, `seed`, `raw`, `diverged`: each
         swept value of each run.
+      metrics: `task`, `algorithm`, `metric`: the mean over runs of each of the env's episode
+        metrics, at the final evaluation. Of its `runs`, those that `diverged` have no value.
       tasks: the tasks that each algorithm is compared on.
       shown: the algorithms that have colours in the figures, in order. With over 12, those are the
         best 6 and the worst 2. Only they are in `improvement`, and have intervals in curves.
@@ -60,6 +70,7 @@ class Report:
     profiles: pd.DataFrame = dataclasses.field(repr=False)
     improvement: pd.DataFrame = dataclasses.field(repr=False)
     sweeps: pd.DataFrame = dataclasses.field(repr=False)
+    metrics: pd.DataFrame = dataclasses.field(repr=False)
     tasks: dict[str, list[str]] = dataclasses.field(repr=False)
     shown: list[str] = dataclasses.field(repr=False)
     normalized: bool
@@ -71,10 +82,21 @@ class Report:
     _raw_iqms: pd.DataFrame = dataclasses.field(repr=False)
 
     def __str__(self) -> str:
-        rows = self._summary_cells()
-        cells = [[text.replace("\n[", " [") for text in row.values()] for row in rows]
+        tables = []
+        for rows in filter(None, (self._summary_cells(), self._metric_cells())):
+            cells = [[text.replace("\n[", " [") for text in row.values()] for row in rows]
+            tables.append(console.format_table([*rows[0]], cells))
         notes = map(self._style.with_labels, self.notes)
-        return write.with_notes(console.format_table([*rows[0]], cells), notes)
+        return write.with_notes("\n\n".join(tables), notes)
+
+    def _metric_cells(self) -> list[dict[str, str]]:
+        label = self._style.label
+        return [
+            {"Task": label(row.task), "Algorithm": label(row.algorithm), "Metric": row.metric}
+            | {"Mean": write.interval(row.estimate, row.low, row.high)}
+            | {"Diverged": f"{row.diverged} of {row.runs}"}
+            for row in self.metrics.itertuples()
+        ]
 
     def _summary_cells(self) -> list[dict[str, str]]:
         """Formats a row for each algorithm, best first. An interval is a cell's second line."""
@@ -157,7 +179,14 @@ class Report:
             "scores.npz": write.rliable_arrays(self.history, self.scores, self.tasks),
             "marl_eval.json": files.as_json(write.marl_eval(self.history, self.scores)),
         }
-        values = {"report": self, "summary": self._summary_cells(), "by_task": self._by_task()}
+        if len(self.metrics):
+            tables["metrics.csv"] = files.table_as_csv(self.metrics)
+        values = {
+            "report": self,
+            "metrics": self._metric_cells(),
+            "summary": self._summary_cells(),
+            "by_task": self._by_task(),
+        }
         values |= {"label": self._style.label, "smooth": self._options.smooth // 2 * 2 + 1}
         values["notes"] = [*map(self._style.with_labels, self.notes)]
         drawn = write.draw(self._draw(), self._options.width)
@@ -211,6 +240,17 @@ def _sweeps(all_series: Sequence[labels.Series], final: pd.DataFrame) -> pd.Data
     return pd.DataFrame(rows, columns=_SWEPT, dtype=object).astype({"raw": float, "diverged": bool})
 
 
+def _metric_values(all_series: Sequence[labels.Series]) -> pd.DataFrame:
+    """Returns each finished run's `value` of each episode `metric`, with its algorithm and task."""
+    rows = [
+        (series.task, series.algorithm, name, value)
+        for series in all_series
+        for name, values in final_metrics(series.runs).items()
+        for value in values
+    ]
+    return pd.DataFrame(rows, columns=["task", "algorithm", "metric", "value"])
+
+
 @accepts(ReportOptions.describe())
 def report(*runs: Any, **options: Any) -> Report:
     """Compares algorithms over tasks and seeds. Each configuration is an algorithm of its own.
@@ -229,7 +269,13 @@ def report(*runs: Any, **options: Any) -> Report:
     write.check_free(chosen.out)
     other = chosen.evaluations
     notes = [] if other is None else [f"Evaluations come from {other}, in place of eval.csv."]
-    directories = [(label, _open(source, other, notes)) for label, source in labels.flatten(runs)]
+    if chosen.measure != "final":
+        notes.append(f"The scores of your runs are their {chosen.measure}, in place of returns.")
+    directories = [
+        (label, measured(part, chosen.measure))
+        for label, source in labels.flatten(runs)
+        for part in by_point(_open(source, other, notes))
+    ]
     all_series = labels.name_series(directories, chosen, notes)
     data = scores.collect(all_series, chosen, notes)
     tables = analysis.Analysis(data, chosen)
@@ -262,6 +308,7 @@ def report(*runs: Any, **options: Any) -> Report:
         profiles=tables.profiles(drawn, shown),
         improvement=tables.improvement(shown),
         sweeps=swept,
+        metrics=tables.episode_metrics(_metric_values(all_series)),
         tasks=data.tasks,
         shown=shown,
         normalized=data.normalized,

@@ -89,6 +89,9 @@ def _facts(runs: Runs, changes: Mapping[str, Any], is_labelled: bool) -> dict[st
     manifest = runs.manifest
     options = RunOptions.names(Effect.LEARNING, Effect.SCORING, stored=True)
     facts = {name: changes.get(name, manifest[name]) for name in options}
+    inputs = manifest["groups"][0].get("inputs", {})
+    if "dataset" in inputs:  # Data is known by its contents, wherever it is.
+        facts["dataset"] = inputs["dataset"]["sha256"][:7]
     # Schedules span the budget, so a run whose budget changed is not one that had it all along.
     budgets = dict.fromkeys(start["steps"] for start in manifest["earlier"])
     more = {

@@ -9,6 +9,7 @@ from shoal.agents.experiment.common.files import PathLike
 from shoal.agents.experiment.config.options import Effect, Options, choice, count, option
 from shoal.agents.experiment.reporting import atari
 from shoal.blocks.errors import InputError
+from shoal.blocks.rollout import METRIC
 
 PAGE_WIDTH, _COLUMN_WIDTH = 7.2, 3.4
 
@@ -93,6 +94,9 @@ class ReportOptions(Options):
         "Curves show each run's mean over this many points around each, rounded up to an odd "
         "number. Final scores are never smoothed.",
         Effect.OUTPUT, 1, low=1)
+    measure: str = option(
+        "What is compared: final, the evaluation return; or an episode metric, as metric.NAME, or "
+        "-metric.NAME if less is better.", "NAME", Effect.OUTPUT, "final")
     formats: Sequence[str] = option(
         "The kinds of file that each figure is written as: png, pdf or svg. By default png,pdf.",
         "KIND,...", Effect.OUTPUT, None, parse=_formats)
@@ -105,6 +109,8 @@ class ReportOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.measure != "final" and not self.measure.removeprefix("-").startswith(METRIC):
+            raise InputError(f"measure must be final or metric.NAME, not {self.measure!r}.")
         if self.normalized and self.reference is not None:
             raise InputError("Normalised scores need no reference. Give one of the two.")
         if not isinstance(self.tasks, Mapping | None):

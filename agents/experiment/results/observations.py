@@ -40,6 +40,20 @@ def _fitted(given: Array, leaf: specs.Array, leading: tuple[int, ...]) -> Array 
     return given.astype(spaces.dtype(leaf)) if given.shape == (*leading, *leaf.shape) else None
 
 
+def without_critic_only(spec: EnvSpec, features: Any) -> Any:
+    """Returns those of some features, or of their specs, that a policy needs."""
+    if not spec.critic_only:
+        return features
+    return {name: part for name, part in features.items() if name not in spec.critic_only}
+
+
+def known_predictions(predictions: dict[str, Array], raw: Any, spec: EnvSpec) -> dict[str, Array]:
+    """Leaves out a critic's `value` if an observation lacks any of the features that it needs."""
+    features, _ = raw if isinstance(raw, Observation) else native.to_observation(raw)
+    is_known = "q_values" in predictions or all(name in features for name in spec.critic_only)
+    return {name: x for name, x in predictions.items() if is_known or name != "value"}
+
+
 def conform(raw: Any, spec: EnvSpec, num_runs: int | None) -> tuple[Observation, bool]:
     """Checks an observation against its spec, and converts it to the spec's structure and dtypes.
 
@@ -62,15 +76,24 @@ def conform(raw: Any, spec: EnvSpec, num_runs: int | None) -> tuple[Observation,
         )
     if isinstance(features, dict) and not isinstance(declared, dict):
         features = features["features"] if features.keys() == {"features"} else features
+    absent = {
+        name: declared[name]
+        for name in spec.critic_only
+        if isinstance(features, dict) and name not in features
+    }
+    declared = {n: x for n, x in declared.items() if n not in absent} if absent else declared
     wanted = pytrees.by_name(Observation(declared))
     given = _arrays(Observation(features), wanted)
     for leading in [()] if num_runs is None else [(), (num_runs,)]:
         leaves = [_fitted(given[n], leaf, leading) for n, leaf in wanted.items() if n in given]
         if given.keys() == wanted.keys() and all(leaf is not None for leaf in leaves):
             features = jax.tree.unflatten(jax.tree.structure(declared), leaves)
+            for name, zeros in spaces.zeros(absent).items():
+                features[name] = jax.tree.map(lambda x, n=leading: jax.lax.broadcast(x, n), zeros)
             mask = native.to_agent_mask(spec, mask, leading, jnp) if needs_mask else None
             return Observation(features, mask), bool(leading)
-    shown = pytrees.by_name(Observation((spec.native_observation or spec.observation)[0]))
+    needed = without_critic_only(spec, (spec.native_observation or spec.observation).features)
+    shown = pytrees.by_name(Observation(needed))
     expected = f"This policy takes an observation of shape {_shapes(shown)}"
     if num_runs is not None:
         expected += f" for all of its runs, or {_shapes(shown, (num_runs,))} with one for each"

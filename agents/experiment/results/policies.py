@@ -163,14 +163,16 @@ class Policy:
         Returns:
           Those of these that the agent has, for a batch with a first axis [R]: `probabilities` of
           discrete actions, the `mean` and `std` of continuous ones before any tanh or clipping,
-          `q_values`, which are -inf for illegal actions, and the `value`.
+          `q_values`, which are -inf for illegal actions, and the `value`. A critic's value is left
+          out if `obs` lacks any of the features that only it sees.
         """
         if not all(part.spec.agent.predict for part in self._parts):
             raise InputError(
                 f"{self._parts[0].spec.name} gives only actions: it has no Agent.predict."
             )
         with self._modes():
-            return _step(self, memory, _with_mask(obs, action_mask), first, None, predicts=True)[1]
+            _, found = _step(self, memory, _with_mask(obs, action_mask), first, None, predicts=True)
+        return observations.known_predictions(found, obs, self.spec)
 
     def save(self, path: files.PathLike) -> None:
         """Writes one run's policy as a safetensors file, which `load_policy` reads.

@@ -15,9 +15,10 @@ from shoal.agents.experiment.storage import manifests
 
 def _flags(manifest: Mapping[str, Any]) -> Iterator[str]:
     declared = RunOptions.describe()
-    for name in (*RunOptions.names(*AFFECT_RESULTS, stored=True), "eval_every"):
+    for name in (*RunOptions.names(*AFFECT_RESULTS, stored=True), "eval_every", "episode_metrics"):
         if manifest[name] != declared[name].default:
-            yield f"--{name}={parsing.text(manifest[name])}"
+            text = ",".join(manifest[name]) if name == "dataset" else parsing.text(manifest[name])
+            yield f"--{name}={text}"
     chosen = [manifests.settings(manifest, i) for i in range(len(manifest["configurations"]))]
     yield from (f"--set={name}={parsing.text(chosen[0][name])}" for name in manifest["given"])
     rows = [tuple(parsing.text(values[name]) for name in manifest["varying"]) for values in chosen]

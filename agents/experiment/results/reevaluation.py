@@ -19,6 +19,7 @@ from shoal.agents.experiment.storage.reader import (
     describe_cuts,
     lowest_on_task,
     mean_returns,
+    metric_columns,
 )
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
@@ -47,6 +48,49 @@ def fitted(env: Env | HostEnv, saved: Mapping[str, Any], subject: str) -> Env | 
     return env
 
 
+def grid(schema: sweeps.SettingsSchema, settings: Any, sweep: Any, runs: int = 1) -> sweeps.Choices:
+    """Parses the env settings to evaluate under, and the grid of any that are swept."""
+    for name in (*(settings or {}), *(sweep or {})):
+        if not name.startswith(sweeps.ENV):
+            raise InputError(f"Only env.NAME settings can change after training, not {name!r}.")
+    choices = sweeps.choose(schema, settings, sweep, None, runs)
+    if len({*map(parsing.label, choices.rows)}) < len(choices.rows):
+        raise InputError("A value comes twice in that sweep.")
+    return choices
+
+
+def play(
+    agent: Agent,
+    size: int,
+    snapshots: Iterator[Snapshot],
+    options: RunOptions,
+    devices: Sequence[Any],
+) -> "pd.DataFrame":
+    """Evaluates snapshots that share a program. Returns rows of eval.csv, indexed by `point`."""
+    import pandas as pd
+
+    compilation.make_room_for_programs()
+    first, rows = next(snapshots), list[Any]()
+    evaluator = sources.evaluator(agent, first, size, options, devices, console.say)
+    for snapshot, episodes in evaluator.evaluate(itertools.chain([first], snapshots)):
+        rows += ((snapshot.point, *row) for row in evaluators.episode_rows(snapshot, episodes))
+    columns = "point", *writer.EVAL_COLUMNS, *evaluators.metrics(episodes)
+    return pd.DataFrame(rows, columns=columns).set_index("point")
+
+
+def means(episodes: "pd.DataFrame", by: Sequence[str]) -> "pd.DataFrame":
+    """Returns the mean return, length and metrics of each group of episodes, for a terminal."""
+    groups = episodes.groupby([*by], sort=False)
+    table = groups.size().to_frame("episodes")
+    for name in ("return", "length", *metric_columns(episodes)):
+        table[name] = groups[name].agg(lambda values: values.mean(skipna=False))
+    table.insert(2, "std error", groups["return"].sem())
+    if "diverged" in episodes:
+        table["diverged"] = groups["diverged"].max().map({0: "no", 1: "yes"})
+        table.loc[table["diverged"] == "yes", ["std error", "length"]] = np.nan
+    return table.reset_index()
+
+
 def shown_options(options: RunOptions) -> dict[str, Any]:
     """Returns the options that say what an evaluation measured."""
     names = RunOptions.names(Effect.SAMPLING, Effect.SCORING, evaluation=True)
@@ -72,16 +116,16 @@ def _find_best_steps(reader: Reader, runs: Sequence[int]) -> dict[int, int]:
         run: [s for s in reader.snapshot_steps(run) if not reader.diverged_by(run, s)]
         for run in runs
     }
-    means = reader.complete_means()
+    known = reader.complete_means()
     missing = {
-        run: [s for s in steps if (run, s) not in means]
+        run: [s for s in steps if (run, s) not in known]
         for run, steps in finite.items()
         if len(steps) > 1
     }
     if any(missing.values()):
         episodes = Evaluation(reader, missing, {}, {}).run([*missing], system.use_devices())
-        means = pd.concat([x for x in (means, mean_returns(episodes)) if len(x)])
-    scores = means.dropna().to_dict()
+        known = pd.concat([x for x in (known, mean_returns(episodes)) if len(x)])
+    scores = known.dropna().to_dict()
     return {
         run: max(steps, key=lambda s: (scores.get((run, s), -np.inf), s))
         for run, steps in finite.items()
@@ -96,7 +140,12 @@ class Evaluation:
     """
 
     def __init__(
-        self, reader: Reader, step: Any, settings: Mapping[str, Any], options: Mapping[str, Any]
+        self,
+        reader: Reader,
+        step: Any,
+        settings: Mapping[str, Any],
+        options: Mapping[str, Any],
+        sweep: Any = None,
     ) -> None:
         self._reader, manifest = reader, reader.manifest
         is_named = isinstance(step, Mapping) or step in (None, "all", "best")
@@ -116,34 +165,39 @@ class Evaluation:
         self._best: dict[int, int] = {}
         code = {"agent": reader.agent, "env": reader.env, "network": reader.network}
         user_code.require(reader.path, manifest, code)
-        self._factory = env_catalog.factory(manifest["env"] if reader.env is None else reader.env)
-        for name in settings:
-            if not name.startswith(sweeps.ENV):
-                raise InputError(f"Only env.NAME settings can change after training, not {name!r}.")
+        env = manifest["env"] if reader.env is None else reader.env
+        self._factory = env_catalog.factory(env, self.options.episode_metrics)
         schema = sweeps.SettingsSchema(None, self._factory)
-        self._changes = schema.values(settings)
+        self._grid = grid(schema, settings, sweep)
+        self._envs: dict[Any, Env | HostEnv] = {}
         self._is_same_env = self._factory.name == manifest["env"]
         # Another env inherits those of the settings that it has.
         chosen = (*manifest["given"], *manifest["varying"])
         self._inherited = [name for name in chosen if self._is_same_env or name in schema.settings]
 
-    def _settings(self, run: int) -> dict[str, Any]:
-        trained = self._reader.settings(run)
-        return {name: trained[name] for name in self._inherited} | self._changes
+    def _changes(self, point: int) -> dict[str, Any]:
+        return self._grid.fixed | self._grid.rows[point]
 
-    def _conditions(self, run: int) -> dict[str, Any]:
+    def _settings(self, run: int, point: int) -> dict[str, Any]:
+        trained = self._reader.settings(run)
+        return {name: trained[name] for name in self._inherited} | self._changes(point)
+
+    def _conditions(self, run: int, point: int) -> dict[str, Any]:
         """Returns the changes that make a run's returns measure something else than eval.csv's."""
         scoring = {name: getattr(self.options, name) for name in RunOptions.names(Effect.SCORING)}
         changed = {name: v for name, v in scoring.items() if v != self._reader.manifest[name]}
         changed |= {"snapshot": "best"} if self._step == "best" else {}
         if self._is_same_env:
-            return self._changes | changed
-        return {"env": self._factory.name} | self._settings(run) | changed
+            return self._changes(point) | changed
+        return {"env": self._factory.name} | self._settings(run, point) | changed
 
-    def _env(self, run: int) -> Env | HostEnv:
+    def _env(self, run: int, point: int) -> Env | HostEnv:
         """Makes a run's env. Raises `InputError` unless its policy fits that env."""
-        env = self._factory.make(**sweeps.env_settings(self._settings(run)))
-        return fitted(env, self._reader.describe(run)["spec"], f"Run {run}")
+        settings = sweeps.env_settings(self._settings(run, point))
+        if (key := (self._reader.group(run), repr(settings))) not in self._envs:
+            spec = self._reader.describe(run)["spec"]
+            self._envs[key] = fitted(self._factory.make(**settings), spec, f"Run {run}")
+        return self._envs[key]
 
     def _steps(self, run: int) -> list[int]:
         """Returns the steps of a run's snapshots that are to be evaluated."""
@@ -164,10 +218,10 @@ class Evaluation:
         reader, batches = self._reader, dict[Any, list[Snapshot]]()
         if self._step == "best" and not self._best:
             self._best = best_steps(reader, runs)
-        for run in sorted(set(runs)):
-            env = self._env(run)
+        for run, point in itertools.product(sorted(set(runs)), range(len(self._grid.rows))):
+            env = self._env(run, point)
             batch = batches.setdefault((reader.group(run), planning.env_key(env)), [])
-            batch += [Snapshot(run, step, None, env) for step in self._steps(run)]
+            batch += [Snapshot(run, step, None, env, point) for step in self._steps(run)]
         for batch in filter(None, batches.values()):
             description = reader.describe(batch[0].run)
             spec = policy_specs.rebuild(description, reader.agent, reader.network, batch[0].env)
@@ -175,11 +229,12 @@ class Evaluation:
 
     def _with_params(self, batch: list[Snapshot], template: PyTree) -> Iterator[Snapshot]:
         for step, same in itertools.groupby(sorted(batch, key=lambda s: s.step), lambda s: s.step):
-            envs = {snapshot.run: snapshot.env for snapshot in same}
+            by_run = {run: [*some] for run, some in itertools.groupby(same, lambda s: s.run)}
             if self._step is None:
-                self._reader.warn_if_unfinished([*envs], step)
-            for run, params in zip(envs, self._reader.params([*envs], step, template), strict=True):
-                yield Snapshot(run, step, params, envs[run])
+                self._reader.warn_if_unfinished([*by_run], step)
+            read = self._reader.params([*by_run], step, template)
+            for snapshots, params in zip(by_run.values(), read, strict=True):
+                yield from (snapshot._replace(params=params) for snapshot in snapshots)
 
     def _diverged_steps(self, run: int, evaluated: set[int]) -> list[int]:
         """Returns the steps at which a run would have been evaluated, had it not diverged."""
@@ -197,22 +252,35 @@ class Evaluation:
         """Evaluates some runs, and returns the table of `Runs.evaluate`."""
         import pandas as pd
 
-        reader, count, rows = self._reader, self.options.eval_episodes, list[Any]()
+        reader, count = self._reader, self.options.eval_episodes
         if not count:
             raise InputError("eval_episodes = 0 leaves nothing to evaluate.")
-        for agent, size, snapshots in self.batches(runs):
-            compilation.make_room_for_programs()
-            first = next(snapshots)
-            evaluator = sources.evaluator(agent, first, size, self.options, devices, console.say)
-            for snapshot, episodes in evaluator.evaluate(itertools.chain([first], snapshots)):
-                rows += evaluators.episode_rows(snapshot, episodes)
-        if not rows:
+        if not (played := [play(*batch, self.options, devices) for batch in self.batches(runs)]):
             raise InputError("These runs diverged, or saved no policy: nothing to evaluate.")
-        conditions, evaluated = {run: self._conditions(run) for run in runs}, {r[1] for r in rows}
-        for run in conditions:
-            for step in self._diverged_steps(run, evaluated):
-                rows += [(run, step, episode, np.nan, 0, 0) for episode in range(count)]
-        table = pd.DataFrame(rows, columns=writer.EVAL_COLUMNS)
+        by_point = pd.concat(played).groupby("point")
+        table = pd.concat([self._completed(rows, runs, point) for point, rows in by_point])
+        if "diverged" in table:
+            table["diverged"] = table["diverged"].fillna(0).astype(int)
+        # The manifest says how long a whole table is. Any other says so itself, so a cut shows.
+        whole = len(reader.table), reader.manifest["eval_episodes"], 1
+        if isinstance(self._step, int) or (len({*runs}), count, len(by_point)) != whole:
+            table["rows"] = len(table)
+        return table.sort_values(["run", "step"], kind="stable", ignore_index=True)
+
+    def _completed(self, table: "pd.DataFrame", runs: Sequence[int], point: int) -> "pd.DataFrame":
+        """Adds the rows of diverged runs to one point's, and the columns of its conditions."""
+        import pandas as pd
+
+        reader, evaluated = self._reader, {*table["step"]}
+        conditions = {run: self._conditions(run, point) for run in runs}
+        rows = [
+            (run, step, episode, np.nan, 0, 0)
+            for run in conditions
+            for step in self._diverged_steps(run, evaluated)
+            for episode in range(self.options.eval_episodes)
+        ]
+        more = [pd.DataFrame(rows, columns=writer.EVAL_COLUMNS)] if rows else []
+        table = pd.concat([table, *more], ignore_index=True)
         # pandas would skip a NaN, and so take the mean of the survivors.
         failed = (~np.isfinite(table["return"])).groupby([table.run, table.step]).transform("any")
         if failed.any():
@@ -221,12 +289,7 @@ class Evaluation:
             lowest = table["run"].map(lowest_on_task(table, reader.lowest_returns, tasks))
             table["return"] = table["return"].mask(failed, lowest)
             table["diverged"] = failed.astype(int)
-        table = table.merge(pd.DataFrame({"run": r} | c for r, c in conditions.items()), on="run")
-        # The manifest says how long a whole table is. Any other says so itself, so a cut shows.
-        whole = len(reader.table), reader.manifest["eval_episodes"]
-        if isinstance(self._step, int) or (len(conditions), count) != whole:
-            table["rows"] = len(table)
-        return table.sort_values(["run", "step", "episode"], ignore_index=True)
+        return table.merge(pd.DataFrame({"run": r} | c for r, c in conditions.items()), on="run")
 
     def played(self, runs: Sequence[int]) -> Iterator[tuple[Agent, Snapshot]]:
         """Yields each snapshot that `run` evaluates, with its agent."""
@@ -234,13 +297,11 @@ class Evaluation:
 
     def format(self, runs: Sequence[int], episodes: "pd.DataFrame") -> str:
         """Tabulates each run's mean return, with its standard error over episodes."""
-        used = shown_options(self.options) | self._changes
+        used = shown_options(self.options) | self._grid.fixed
         about = self._reader.table.loc[runs, ["run", "seed", *self._reader.manifest["varying"]]]
-        about = about.rename(columns={name: f"trained {name}" for name in used})
-        groups = episodes.groupby(["run", "step"])
-        means = groups.size().to_frame("episodes")
-        means["return"] = groups["return"].agg(lambda returns: returns.mean(skipna=False))
-        means["std error"], means["length"] = groups["return"].sem(), groups["length"].mean()
+        about = about.rename(
+            columns={name: f"trained {name}" for name in (*used, *self._grid.varying)}
+        )
         notes = []
         if self._step == "best":
             seed = self._reader.manifest["eval_seed"]
@@ -248,12 +309,12 @@ class Evaluation:
                 f"Each run's best snapshot was chosen on other episodes, those of eval_seed={seed}."
             )
         if "diverged" in episodes:
-            means["diverged"] = groups["diverged"].max().map({0: "no", 1: "yes"})
-            means.loc[means["diverged"] == "yes", ["std error", "length"]] = np.nan
             notes.append("A diverged run counts as the lowest return seen on its task.")
         if absent := sorted(set(runs) - set(episodes["run"])):
             notes.append(f"Left out, having saved no policy: run {', '.join(map(str, absent))}.")
-        shown = about.merge(means.reset_index(), on="run").to_dict("split")
+        shown = about.merge(
+            means(episodes, ["run", "step", *self._grid.varying]), on="run"
+        ).to_dict("split")
         title = f"Evaluated with {parsing.label(used)}:"
         table = console.format_table(shown["columns"], shown["data"])
         return "\n".join([title, table, *notes, *describe_cuts(episodes)])

@@ -14,7 +14,8 @@ from shoal.agents.experiment.results import policies, ranking, reevaluation
 from shoal.agents.experiment.results.episodes import trajectories as recording
 from shoal.agents.experiment.results.episodes import video
 from shoal.agents.experiment.results.policies import Policy
-from shoal.agents.experiment.storage.reader import Reader
+from shoal.agents.experiment.storage.reader import Reader, metric_columns
+from shoal.blocks import objectives
 from shoal.blocks.errors import InputError
 
 if TYPE_CHECKING:
@@ -196,6 +197,7 @@ class Runs:
         *,
         step: int | str | None = None,
         settings: Mapping[str, Any] | None = None,
+        sweep: Mapping[str, Any] | None = None,
         devices: int | str | None = None,
         out: files.PathLike | None = None,
         trajectories: files.PathLike | None = None,
@@ -211,6 +213,8 @@ class Runs:
           step: the step of a snapshot, "all", or "best": see `best_steps`. By default, the last.
             The best is scored on fresh episodes, by default those of the next `eval_seed`.
           settings: `env.NAME` values to use in place of those of training.
+          sweep: lists of values of `env.NAME` settings. Each run is evaluated at every point of
+            their grid, on the same episodes, and in one batch if the settings are traced.
           devices: how many devices to use. By default, all.
           out: a new CSV file to write the table to.
           trajectories: a new .npz file to write every step of the episodes to.
@@ -220,15 +224,15 @@ class Runs:
         Returns:
           A row for each episode, with the columns of eval.csv, and a column for the env, and for
           each setting or option, whose change makes returns measure something else. If a run
-          diverged, the column `diverged` is 1 in its rows. A table of only some runs, of one `step`
-          or of another number of episodes has its length in the column `rows`.
+          diverged, the column `diverged` is 1 in its rows. A table of some runs, of one `step`, of
+          a grid or of another number of episodes has its length in the column `rows`.
         """
         options, target = given_options(self.evaluate, options), out and outputs.check_new(out)
-        steps = trajectories and recording.check_path(trajectories)
+        steps = trajectories and recording.check_path(trajectories, sweep)
         # An env's suite may start JAX, so the devices come first.
         used = system.use_devices(devices)
         with jax_modes.using(self.manifest["jax_modes"], all_threads=True):
-            evaluation = reevaluation.Evaluation(self._reader, step, settings or {}, options)
+            evaluation = reevaluation.Evaluation(self._reader, step, settings or {}, options, sweep)
             episodes = evaluation.run(self._numbers, used)
             if steps:
                 recorded = recording.record(evaluation.played(self._numbers), evaluation.options)
@@ -288,6 +292,27 @@ class Runs:
 def lowest_returns(runs: Runs) -> "pd.Series":
     """Returns what each run counts as if it diverges, by its number."""
     return runs._reader.lowest_returns
+
+
+def measured(runs: Runs, measure: str) -> Runs:
+    """Returns the runs, with the episode metric that a measure may name in place of returns."""
+    if measure in objectives.MEASURES:
+        return runs
+    return Runs(runs._reader.measuring(measure), runs._numbers, runs._specs)
+
+
+def by_point(runs: Runs) -> list[Runs]:
+    """Returns the runs as evaluated at each point of any grid of env settings."""
+    return [Runs(reader, runs._numbers, runs._specs) for reader in runs._reader.by_point()]
+
+
+def final_metrics(runs: Runs) -> "pd.DataFrame":
+    """Returns each finished run's mean of each episode metric, over its final evaluation."""
+    episodes, table = runs.evaluations, runs.table.set_index("run")
+    is_final = episodes["step"] == episodes["run"].map(table["steps"][table["status"] == "ok"])
+    final = episodes if "snapshot" in episodes else episodes[is_final]
+    by_run = final[metric_columns(final)].astype(float).groupby(final["run"])
+    return by_run.agg(lambda values: values.mean(skipna=False))
 
 
 def as_they_stand(runs: Runs) -> Runs:

@@ -343,6 +343,8 @@ class Runner:
                 mean_return, mean_length = map(evaluators.mean, episodes[:2])
                 row = {"run": snapshot.run, "step": step}
                 means.append(row | {"eval_return": mean_return, "eval_length": mean_length})
+                for name, values in evaluators.metrics(episodes).items():
+                    means[-1][f"eval_{name}"] = evaluators.mean(values)
 
         for step in steps:
             means.clear()

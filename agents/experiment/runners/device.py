@@ -78,7 +78,7 @@ def _to_devices(runs: list[Arrays], placement: Placement, name: str, like: Any) 
     return jax.random.wrap_key_data(leaf, dtype=like.dtype) if trees.is_key(like) else leaf
 
 
-def _chunk(group: Group, placement: Placement, start: int, stop: int) -> tuple[Clock, np.int32]:
+def chunk(group: Group, placement: Placement, start: int, stop: int) -> tuple[Clock, np.int32]:
     """Returns what the step takes for as many of some iterations as fit in a chunk."""
     iterations = np.minimum(start + np.arange(longest_chunk(placement.num_runs)), stop - 1)
     return group.budget.clock(iterations), np.int32(min(stop - start, len(iterations)))
@@ -87,7 +87,11 @@ def _chunk(group: Group, placement: Placement, start: int, stop: int) -> tuple[C
 class DeviceWave:
     """A `Wave` in `batches` of the compiled size. Its arguments are those of `Source.wave`."""
 
-    def __init__(self, compiled: Compiled, runs: Sequence[int], states: States) -> None:
+    def __init__(
+        self, compiled: Compiled, runs: Sequence[int], states: States, *shared: PyTree
+    ) -> None:
+        """`shared` are any further inputs of the step that are the same for all runs."""
+        self._shared = shared
         self._program, self._compiled, self.num_runs = compiled.program, compiled, len(runs)
         size = compiled.placement.num_runs
         self._runs = [runs[i : i + size] for i in range(0, len(runs), size)]
@@ -98,20 +102,38 @@ class DeviceWave:
     def _start(self, runs: Sequence[int], states: States) -> PyTree:
         init, placement = self._compiled.init, self._compiled.placement
         if states is None:
-            return jax.block_until_ready(init(self._program.arguments(runs, placement), ()))
+            return jax.block_until_ready(
+                self._with_inputs(init(self._program.arguments(runs, placement), ()), runs)
+            )
         saved, shapes = list(itertools.islice(states, len(runs))), pytrees.by_name(init.out_info)
         leaves = {name: _to_devices(saved, placement, name, like) for name, like in shapes.items()}
         return pytrees.from_names(init.out_info, leaves)
 
+    def _with_inputs(self, batch: PyTree, runs: Sequence[int]) -> PyTree:
+        """Puts in a new batch whatever its runs take from their parents, and from a dataset."""
+        program, placement, plan = self._program, self._compiled.placement, self._program.plan
+        if plan.options.init_from:
+            copies = len(placement.local_devices) if placement.axis_name else 0
+            given = [program.parents.inherited(plan.seed(run))[0] for run in runs]
+            given = jax.tree.map(lambda x: np.stack([x] * copies) if copies else x, given)
+            leaves = pytrees.by_name(batch)
+            for name in [*given[0]]:
+                leaves[name] = _to_devices(given, placement, name, leaves[name])
+            batch = pytrees.from_names(batch, leaves)
+        if plan.fills_replay:
+            batch, _ = program.filling(placement)(batch, program.dataset.steps)
+        return batch
+
     def advance(
         self, start: int, stop: int, should_stop: Callable[[], bool] = bool
     ) -> dict[str, np.ndarray]:
-        chunk, results = _chunk(self._program.group, self._compiled.placement, start, stop), []
+        clocks, count = chunk(self._program.group, self._compiled.placement, start, stop)
+        results = []
         for i, state in enumerate(self.batches):
-            self.batches[i], metrics = self._compiled.step(state, chunk)
+            self.batches[i], metrics = self._compiled.step(state, (clocks, count, *self._shared))
             results.append(metrics)
         merged = map(self._compiled.placement.merge, results)
-        parts = [trees.take(metrics, np.s_[:, : chunk[1]]) for metrics in merged]
+        parts = [trees.take(metrics, np.s_[:, :count]) for metrics in merged]
         return jax.tree.map(lambda *columns: np.concatenate(columns)[: self.num_runs], *parts)
 
     def policies(self, iteration: int) -> Iterator[PyTree]:
@@ -129,6 +151,17 @@ class DeviceWave:
         """It has nothing to stop."""
 
 
+def simulator_options(plan: Plan) -> list[str]:
+    """Returns those options in use that only a simulator can have."""
+    in_use = {
+        "loop=pipelined": plan.options.loop == "pipelined",
+        "actor_devices": plan.scaling.actors,
+        "replay=host": plan.options.replay == "host",
+        "env_workers": plan.options.env_workers,
+    }
+    return [name for name, is_used in in_use.items() if is_used]
+
+
 class DeviceSource:
     """A `Source` for an env in JAX, which steps inside the compiled program (Anakin)."""
 
@@ -136,21 +169,16 @@ class DeviceSource:
     wave = DeviceWave
 
     def __init__(self, plan: Plan, group: Group) -> None:
-        options, env = plan.options, plan.names["env"]
-        for name, is_used in {
-            "loop=pipelined": options.loop == "pipelined",
-            "actor_devices": plan.scaling.actors,
-            "replay=host": options.replay == "host",
-            "env_workers": options.env_workers,
-        }.items():
-            if is_used:
-                raise InputError(f"{name} is for a simulator on the host, and {env} is in JAX.")
+        for name in simulator_options(plan):
+            raise InputError(
+                f"{name} is for a simulator on the host, and {plan.names['env']} is in JAX."
+            )
         assert isinstance(group.env, Env)
         self._loop = loops.on_device(group.agent, group.env, group.config, plan.scaling.axis_name)
         self.init = self._loop.init
 
     def step(self, program: Program, placement: Placement) -> tuple[parallel.Mapped, Any]:
-        example = _chunk(program.group, placement, 0, 1)
+        example = chunk(program.group, placement, 0, 1)
         return parallel.population(self._loop, placement).step, (example,)
 
     def compile_extras(self, program: Program, placement: Placement, states: PyTree) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from shoal.agents.experiment.common import compilation, pytrees
 from shoal.agents.experiment.config.run_options import RunOptions
-from shoal.blocks import evaluation, parallel, trees
+from shoal.blocks import evaluation, parallel, rollout, trees
 from shoal.blocks.evaluation import Episodes
 from shoal.blocks.types import Actor, Agent, Env, EnvSpec, HostEnv, PyTree
 
@@ -25,6 +25,7 @@ class Snapshot(NamedTuple):
     step: int
     params: PyTree
     env: Env | HostEnv
+    point: int = 0  # Its env's place in a grid of env settings.
 
 
 class Evaluator(Protocol):
@@ -39,11 +40,16 @@ class Evaluator(Protocol):
         """Yields each snapshot with its episodes, in order. Calls `pause` where it could stop."""
 
 
+def metrics(episodes: Episodes) -> dict[str, Any]:
+    """Returns the env's metrics of some episodes, under their columns' names and in their order."""
+    return {rollout.METRIC + name: x for name, x in sorted(episodes.metrics.items())}
+
+
 def episode_rows(snapshot: Snapshot, episodes: Episodes) -> Iterator[tuple[Any, ...]]:
     """Yields a snapshot's rows of eval.csv."""
-    columns = (np.asarray(column).tolist() for column in episodes)
-    for episode, (total, length, cut) in enumerate(zip(*columns, strict=True)):
-        yield snapshot.run, snapshot.step, episode, total, length, int(cut)
+    columns = (np.asarray(x).tolist() for x in (*episodes[:3], *metrics(episodes).values()))
+    for episode, (total, length, cut, *own) in enumerate(zip(*columns, strict=True)):
+        yield snapshot.run, snapshot.step, episode, total, length, int(cut), *own
 
 
 def mean(values: Any) -> float:

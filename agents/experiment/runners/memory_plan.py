@@ -164,12 +164,24 @@ def _too_large(program: Program, footprint: Footprint, allowed: int) -> InputErr
     )
 
 
+def _dataset_bytes(program: Program) -> int:
+    size = pytrees.num_bytes(program.dataset.steps) if program.plan.options.dataset else 0
+    return size * len(program.plan.devices)
+
+
 def lay_out(program: Program, allowed: int, at_least: int = 1) -> Layout:
     """Finds the fewest waves of even size that fit, for the group's runs or else for `at_least`.
 
     Raises `InputError` if one run does not fit.
     """
     scaling = program.plan.scaling
+    shared = _dataset_bytes(program)
+    if shared >= allowed:
+        raise InputError(
+            f"The dataset takes {console.format_size(shared)} over all devices, and "
+            f"{console.format_size(allowed)} is allowed. Use less data, or a higher memory_limit."
+        )
+    allowed -= shared
     runs = math.ceil(max(len(program.group.runs), at_least) / scaling.processes_per_wave)
     footprint = _footprint(program, allowed, runs)
     if _peak(footprint, 1, scaling) > allowed:
@@ -185,5 +197,5 @@ def lay_out(program: Program, allowed: int, at_least: int = 1) -> Layout:
         )
     wave = _wave_size(program, footprint, allowed, runs)
     batch = wave if program.source.one_batch else _batch_size(footprint, scaling.place(wave))
-    peak = _peak(footprint, wave, scaling)
+    peak = _peak(footprint, wave, scaling) + shared
     return Layout(program, footprint, wave * scaling.processes_per_wave, scaling.place(batch), peak)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from shoal.agents.experiment.common.pytrees import Arrays
+from shoal.blocks.rollout import METRIC
 from shoal.blocks.schedules import Budget
 
 _EPISODE_METRICS = ("episodes", "return", "length")
@@ -23,7 +24,8 @@ def columns(metrics: Collection[str]) -> list[str]:
 
 def present(row: Mapping[str, Any]) -> dict[str, float]:
     """Returns a row's metrics, without any means over no episodes."""
-    absent = ("run", "step", *(() if row.get("episodes", 1) else ("return", "length")))
+    means = ("return", "length", *(name for name in row if name.startswith(METRIC)))
+    absent = ("run", "step", *(() if row.get("episodes", 1) else means))
     return {name: value for name, value in row.items() if name not in absent}
 
 
@@ -124,9 +126,11 @@ class MetricsLog:
             tail_starts = max(self._tail_starts - self.iteration, 0)
             self._tail[:] = _add_in_order(self._tail, parts[tail_starts:, :, :2])
             # While a run is finite, an agent's NaN is missing data. Counts of the rest follow.
-            missing = np.isnan(parts[..., 3:]) & ~failed.T[..., None]
-            parts[..., 3:][missing] = 0
-            return self._rows(names, np.concatenate([parts, ~missing], axis=-1))
+            missing = np.isnan(values := parts[..., 3:]) & ~failed.T[..., None]
+            # The env's metrics are means over episodes, and not over iterations.
+            counts = np.where([n.startswith(METRIC) for n in names[3:]], parts[..., :1], ~missing)
+            parts[..., 3:] = np.where(counts > 0, counts * values, 0)
+            return self._rows(names, np.concatenate([parts, counts], axis=-1))
 
     def _rows(self, names: list[str], parts: np.ndarray) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = []

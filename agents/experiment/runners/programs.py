@@ -4,7 +4,7 @@ import collections
 import concurrent.futures
 import copy
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
@@ -14,7 +14,9 @@ import numpy as np
 from shoal.agents.experiment.common import compilation, pytrees
 from shoal.agents.experiment.common.pytrees import Arrays
 from shoal.agents.experiment.config.planning import Group, Plan
-from shoal.blocks import parallel
+from shoal.agents.experiment.runners import warm_starts
+from shoal.agents.experiment.storage import datasets
+from shoal.blocks import offline, parallel
 from shoal.blocks.loops import RunState
 from shoal.blocks.parallel import Placement
 from shoal.blocks.types import Key, PyTree
@@ -127,6 +129,7 @@ class Program:
         used = plan.scaling.place(max(len(group.runs), at_least)).devices
         self.one_per_device = plan.scaling.place(1 if plan.scaling.replicas else len(used))
         self._compiled: dict[Placement, list[Any]] = {}
+        self._filling: dict[Placement, parallel.Mapped] = {}
         self.evaluators: dict[int, Any] = {}
 
     def for_runs(self, plan: Plan, group: Group) -> "Program":
@@ -140,6 +143,37 @@ class Program:
         chosen = [(np.uint32(self.plan.seed(run)), self.plan.configuration(run)) for run in runs]
         stacked = pytrees.stack([(seed, c.hypers, c.env.params) for seed, c in chosen])
         return placement._replace(num_runs=len(runs)).split(stacked)
+
+    @functools.cached_property
+    def parents(self) -> warm_starts.Parents:
+        """The runs' parents, if there is an `init_from`."""
+        return warm_starts.Parents(self.plan, self.group, self.state)
+
+    @functools.cached_property
+    def dataset(self) -> datasets.Dataset:
+        """The option `dataset`, if there is one."""
+        return datasets.load(self.plan.options.dataset or (), self.group.env.spec)
+
+    def filling(self, placement: Placement) -> parallel.Mapped:
+        """Returns the function (states, dataset) -> (states with it in their replay, ())."""
+
+        def fill(state: RunState, dataset: PyTree) -> tuple[RunState, tuple[()]]:
+            return state._replace(agent=offline.fill_replay(agent, state.agent, dataset)), ()
+
+        agent = self.group.agent
+        return self._filling.setdefault(placement, parallel.stepping(fill, placement))
+
+    def inputs(self, seeds: Iterable[int]) -> dict[str, Any]:
+        """Checks any dataset, and the parents of some seeds. Returns what identifies them."""
+        found: dict[str, Any] = {}
+        if self.plan.options.dataset:
+            steps = self.dataset.steps
+            found["dataset"] = {"transitions": len(steps.last), "sha256": self.dataset.sha256}
+        if self.plan.fills_replay:
+            jax.eval_shape(self.filling(self.one_per_device), self._init_trace[1], steps)
+        if self.plan.options.init_from and (seeds := [*seeds]):
+            found["parents"] = {str(seed): self.parents.inherited(seed)[1] for seed in seeds}
+        return found
 
     def _policy(self, placement: Placement) -> parallel.Mapped:
         policy = self.group.agent.policy

@@ -1,4 +1,4 @@
-"""The one place that chooses where rollouts come from: the devices, or simulators on the host."""
+"""The one place that chooses where rollouts come from: the devices, simulators or a dataset."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +10,7 @@ from shoal.agents.experiment.runners.device import DeviceSource
 from shoal.agents.experiment.runners.evaluators import DeviceEvaluator, Evaluator, Snapshot
 from shoal.agents.experiment.runners.host.evaluator import HostEvaluator
 from shoal.agents.experiment.runners.host.waves import HostSource
+from shoal.agents.experiment.runners.offline import DatasetSource
 from shoal.agents.experiment.runners.programs import Program
 from shoal.blocks.types import Agent, Env, HostEnv
 
@@ -23,7 +24,7 @@ def _choose(env: Env | HostEnv) -> tuple[Any, Any]:
 
 def program(plan: Plan, group: Group, cache: dict[Any, Program] | None = None) -> Program:
     """Returns a group's program. A `cache` shares it with the groups of later plans."""
-    source = _choose(group.env)[0]
+    source = DatasetSource if plan.schema.rule.is_offline else _choose(group.env)[0]
     if cache is None:
         return Program(plan, group, source(plan, group))
     key = planning.program_key(group.config, group.env)

@@ -67,6 +67,8 @@ def spec_to_json(spec: EnvSpec) -> dict[str, Any]:
         "native_observation": _describe({n: x for n, x in native.items() if x is not None} or None),
         "native_action": _describe(spec.native_action),
         "frame_stack": spec.frame_stack,
+        "critic_only": list(spec.critic_only),
+        "memory_inputs": list(spec.memory_inputs),
     }
     return {
         "features": _describe(spec.observation.features),
@@ -88,6 +90,8 @@ def spec_from_json(data: Mapping[str, Any]) -> EnvSpec:
         native_observation=native and Observation(**native),
         native_action=_rebuild(data.get("native_action")),
         frame_stack=data.get("frame_stack", 0),
+        critic_only=tuple(data.get("critic_only", ())),
+        memory_inputs=tuple(data.get("memory_inputs", ())),
     )
 
 

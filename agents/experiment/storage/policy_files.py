@@ -1,7 +1,6 @@
 """Policy params as safetensors files: the snapshots of a group, and one run's policy alone."""
 
 import bisect
-import hashlib
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -67,7 +66,7 @@ class SnapshotFiles:
         return written
 
     def read(self, step: int, wanted: Iterable[int], template: PyTree) -> Iterator[PyTree]:
-        """Yields each wanted row's params, in the template's structure, one file at a time."""
+        """Yields each wanted row's params, in a template's structure or else by name."""
         having = [rows for rows, steps in self._steps.items() if step in steps]
         rows, held = range(0), None
         for row in wanted:
@@ -88,6 +87,8 @@ class SnapshotFiles:
             self._held[path] = description, arrays
         if not self._identity(step, rows).items() <= description.items():
             raise InputError(f"{path} belongs to another experiment, or it has been renamed.")
+        if template is None:
+            return arrays
         arrays = migrations.policy_arrays(arrays, pytrees.by_name(template), (len(rows),))
         return pytrees.fill(template, arrays, (len(rows),), path)
 
@@ -117,18 +118,15 @@ class SnapshotFiles:
         self.path(step, rows).unlink()
 
 
-def _digest(arrays: Arrays) -> str:
-    total = hashlib.sha256()
-    for name in sorted(arrays):
-        total.update(arrays[name].reshape(-1).view(np.uint8).data)
-    return total.hexdigest()
-
-
 def to_bytes(tree: PyTree, description: Mapping[str, Any]) -> bytes:
     """Encodes a safetensors file with an entry for each leaf. Its metadata is the description."""
     # safetensors would silently scramble an array that is not in C order.
     arrays = {name: np.asarray(leaf, order="C") for name, leaf in pytrees.by_name(tree).items()}
-    whole = {"format_version": schema.FORMAT_VERSION, **description, "sha256": _digest(arrays)}
+    whole = {
+        "format_version": schema.FORMAT_VERSION,
+        **description,
+        "sha256": pytrees.digest(arrays),
+    }
     return safetensors.numpy.save(arrays, {_METADATA_KEY: files.as_json(whole, None).decode()})
 
 
@@ -143,7 +141,7 @@ def read_arrays(path: Path, form: Any, kind: str) -> tuple[dict[str, Any], Array
             arrays = {name: file.get_tensor(name) for name in names}
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"{path} is damaged, or is not a safetensors file: {error}") from None
-    if _digest(arrays) != description["sha256"]:
+    if pytrees.digest(arrays) != description["sha256"]:
         raise InputError(f"{path} is damaged: its numbers are not those that were saved.")
     return description, arrays
 

@@ -5,6 +5,7 @@ import functools
 import io
 import itertools
 import math
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,8 +17,9 @@ from shoal.agents.experiment.common import files, parsing
 from shoal.agents.experiment.config.sweeps import ENV
 from shoal.agents.experiment.storage import csv_logs, manifests, writer
 from shoal.agents.experiment.storage.policy_files import SnapshotFiles
-from shoal.blocks import stopping
+from shoal.blocks import objectives, stopping
 from shoal.blocks.errors import InputError
+from shoal.blocks.rollout import METRIC
 from shoal.blocks.types import PyTree
 
 if TYPE_CHECKING:
@@ -30,6 +32,11 @@ def mean_returns(episodes: "pd.DataFrame") -> "pd.Series":
     """Returns the mean return by run and step, which is NaN if any episode's is."""
     returns = episodes.astype({"return": float}).groupby(["run", "step"])["return"]
     return returns.mean().where(returns.count() == returns.size())
+
+
+def metric_columns(table: "pd.DataFrame") -> list[str]:
+    """Returns the names of a log's columns that hold episode metrics."""
+    return [name for name in table if name.startswith(METRIC)]
 
 
 def lowest_on_task(episodes: "pd.DataFrame", others: "pd.Series", tasks: "pd.Series") -> Any:
@@ -85,7 +92,7 @@ class Reader:
             # A step whose rows were still being written is replaced.
             replaced = pd.MultiIndex.from_frame(more[["run", "step"]])
             kept = episodes[~pd.MultiIndex.from_frame(episodes[["run", "step"]]).isin(replaced)]
-            episodes = pd.concat([x for x in (kept, more[[*writer.EVAL_COLUMNS]]) if len(x)])
+            episodes = pd.concat([x for x in (kept, more.filter([*kept])) if len(x)])
         ends = pd.Series(steps, dtype=float)
         episodes, training = (
             x[~(x["step"] > x["run"].map(ends))] for x in (episodes, self.training)
@@ -106,6 +113,47 @@ class Reader:
         other.best_steps = {}
         other.evaluations = episodes.sort_values(["run", "step", "episode"])
         return other
+
+    def measuring(self, measure: str) -> "Reader":
+        """Returns a reader that has an episode metric, or minus one, wherever this has returns."""
+        known = [name.removeprefix(METRIC) for name in metric_columns(self.evaluations)]
+        if not known:
+            raise InputError(
+                f"{self.path} has no evaluations with episode metrics, so no {measure}."
+            )
+        objectives.check_measure(measure, known)
+        _ = self._means_by_run  # Where runs stopped is still decided by their returns.
+        (name, sign), other = objectives.column(measure), copy.copy(self)
+        other.evaluations, other.training = (
+            log.assign(**{"return": sign * log[name] if name in log else math.nan})
+            for log in (self.evaluations, self.training)
+        )
+        other.table = self.table.assign(
+            eval_return=other.final_means(self.table), train_return=math.nan
+        )
+        vars(other).pop("lowest_returns", None)
+        return other
+
+    def by_point(self) -> list["Reader"]:
+        """Returns a reader for each point of any grid of env settings that was evaluated."""
+        episodes, readers = self.evaluations, []
+        swept = episodes.filter(regex=f"^{re.escape(ENV)}").groupby(episodes["run"]).nunique().max()
+        if not (names := [*swept.index[swept > 1]]):
+            return [self]
+        for _, rows in episodes.groupby(names, sort=False):
+            readers.append(other := copy.copy(self))
+            other.evaluations = rows
+            other.table = self.table.assign(eval_return=other.final_means(self.table))
+            for name in ("tasks", "lowest_returns"):
+                vars(other).pop(name, None)
+        return readers
+
+    def final_means(self, table: "pd.DataFrame") -> list[float]:
+        """Returns the mean return of the final evaluation of each run in a table, or NaN."""
+        means, ends = mean_returns(self.evaluations), table["steps"]
+        if "snapshot" in self.evaluations:  # Each run has one evaluation: its best snapshot's.
+            ends = table["run"].map(dict(means.index))
+        return [means.get(end, math.nan) for end in zip(table["run"], ends, strict=True)]
 
     def _damaged(self, name: files.PathLike, why: str) -> InputError:
         return InputError(f"{self.path / name} is damaged: {why}.")
@@ -148,14 +196,10 @@ class Reader:
         settings = [self.settings(run) for run in range(expected)]
         for name in self.manifest["varying"]:
             values = (chosen[name] for chosen in settings)
-            table[name] = [parsing.text(v) if isinstance(v, tuple) else v for v in values]
+            table[name] = [parsing.brief(v) if isinstance(v, tuple) else v for v in values]
         if self.other_evaluations:
             self._check_other_evaluations(table)
-            means = mean_returns(self.evaluations)
-            ends = zip(table["run"], table["steps"], strict=True)
-            if "snapshot" in self.evaluations:  # Each run has one evaluation: its best snapshot's.
-                ends = zip(table["run"], table["run"].map(dict(means.index)), strict=True)
-            table["eval_return"] = [means.get(end, math.nan) for end in ends]
+            table["eval_return"] = self.final_means(table)
         return table
 
     def _cut_short(self, name: files.PathLike, why: str) -> InputError:
@@ -274,6 +318,9 @@ class Reader:
     def _rows(self) -> list[int]:
         """Each run's position in its group."""
         return self.table.groupby(self.group).cumcount().tolist()
+
+    def row(self, run: int) -> int:
+        return self._rows[run]
 
     @functools.cached_property
     def _files(self) -> list[list[SnapshotFiles]]:

@@ -58,7 +58,7 @@ class Board:
         folder = self._folders[record.run] = self._root / FOLDER / f"run-{record.run},{name:.200}"
         folder.mkdir(parents=True, exist_ok=True)
         values = {
-            name: value if isinstance(value, bool | int | float) else parsing.text(value)
+            name: value if isinstance(value, bool | int | float) else parsing.brief(value)
             for name, value in (record.settings | {"seed": record.seed}).items()
         }
         summary = summary_v2.hparams_pb(values, trial_id=f"run-{record.run}")

@@ -12,7 +12,7 @@ from math import inf, nan
 from pathlib import Path
 from typing import Any
 
-from shoal.agents.experiment.common import files
+from shoal.agents.experiment.common import files, parsing
 from shoal.agents.experiment.common.pytrees import Arrays
 from shoal.agents.experiment.config.planning import Plan
 from shoal.agents.experiment.storage import checkpoints, manifests, policy_files, tensorboard
@@ -62,7 +62,9 @@ class Writer:
         self.outcomes: list[dict[str, Any]] = [dict(UNFINISHED) for _ in range(plan.num_runs)]
         counts = manifest["rows"]
         self.training = CsvLog(self.root / TRAIN, (*TRAIN_COLUMNS, *metrics), counts[TRAIN])
-        self.evaluations = CsvLog(self.root / EVAL, EVAL_COLUMNS, counts[EVAL])
+        self.evaluations = CsvLog(
+            self.root / EVAL, (*EVAL_COLUMNS, *plan.groups[0].metrics), counts[EVAL]
+        )
         self.times = CsvLog(self.root / TIME, TIME_COLUMNS)
         self.snapshots, self._latest = (
             [
@@ -112,10 +114,15 @@ class Writer:
 
     def _write_outcomes(self) -> None:
         plan, self._saved_at, varying = self._plan, time.monotonic(), self._plan.choices.varying
+
+        def cell(value: Any) -> Any:
+            is_long = isinstance(value, tuple) and parsing.brief(value) != parsing.text(value)
+            return parsing.brief(value) if is_long else value
+
         header = ["run", "seed", "status", "steps", *varying]
         rows = [
             [run, plan.seed(run), outcome["status"], outcome["steps"]]
-            + [plan.configuration(run).values[name] for name in varying]
+            + [cell(plan.configuration(run).values[name]) for name in varying]
             + [outcome["eval_return"], outcome["train_return"], run // plan.options.seeds]
             for run, outcome in enumerate(self.outcomes)
         ]

@@ -4,7 +4,9 @@ import collections
 import math
 import shutil
 import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from shoal.agents.experiment.common import console, parsing, pytrees, system
 from shoal.agents.experiment.common.console import counted, format_size
@@ -52,7 +54,7 @@ def warn_of_costs(job: Job) -> None:
             stacklevel=4,
         )
     training, evaluation = plan.total_steps, _most_evaluation_steps(plan)
-    if (evaluation or _episodes(plan)) > training:
+    if (evaluation or _episodes(plan)) > training and not plan.schema.rule.is_offline:
         amount = f"up to {evaluation:,}" if evaluation else f"at least {_episodes(plan):,}"
         warnings.warn(
             f"Evaluation may take {amount} steps, more than the {training:,} of training. For "
@@ -137,6 +139,22 @@ def _extension(job: Job) -> str:
     )
 
 
+def format_inputs(plan: Plan, inputs: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    """Returns the lines about the dataset and the parents, given each group's `Program.inputs`."""
+    lines, options = {}, plan.options
+    if options.dataset:
+        size = counted(inputs[0]["dataset"]["transitions"], "transition")
+        lines["dataset"] = (
+            f"{', '.join(options.dataset)}; {size}{', put in replay' * plan.fills_replay}"
+        )
+    if parents := [entry for group in inputs for entry in group.get("parents", {}).values()]:
+        which = "each seed's own" if len({p["run"] for p in parents}) > 1 else "one parent for all"
+        taken = {"agent": "all of its networks", "policy": "only its policy"}
+        parts = " or ".join(sorted({taken[parent["takes"]] for parent in parents}))
+        lines["init_from"] = f"{options.init_from}; {which}, and {parts}"
+    return lines
+
+
 def format_listing(
     title: str, lines: dict[str, str], layout: memory_plan.Layout, out: object
 ) -> str:
@@ -178,6 +196,7 @@ def format_plan(job: Job, out: Path | None) -> str:
         "preset": parsing.label({k: v for k, v in plan.preset.items() if k not in overridden}),
         "set": parsing.label(choices.fixed),
         "varying": ", ".join(choices.varying),
+        **format_inputs(plan, [group.get("inputs", {}) for group in job.manifest["groups"]]),
         "evaluation": _evaluation(job),
         "stopping": parsing.label({n: v for n in _STOPS if (v := getattr(options, n)) is not None}),
         "resuming": _starts(job) if job.saved else "",

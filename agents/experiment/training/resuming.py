@@ -38,6 +38,17 @@ def check_same(
             raise _changed(path, name, saved[name], value, searched)
 
 
+def check_inputs(path: Path | None, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Raises `InputError` unless the dataset, and the parents still needed, are the same."""
+    if saved.get("dataset") != now.get("dataset"):
+        raise InputError(f"{path} began with other data than this. Give the dataset that it had.")
+    if not now.get("parents", {}).items() <= saved.get("parents", {}).items():
+        raise InputError(
+            f"What init_from names has changed since {path} began, and some of its runs have yet "
+            "to start from it. Put it back as it was."
+        )
+
+
 def planner(
     path: Path,
     saved: Mapping[str, Any],

@@ -5,8 +5,8 @@ import functools
 import math
 import shlex
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import tqdm
 
 from shoal.agents.experiment.common import console, files, jax_modes, outputs
 from shoal.agents.experiment.common.pytrees import Arrays
-from shoal.agents.experiment.config import planning, user_code
+from shoal.agents.experiment.config import inputs, planning, user_code
 from shoal.agents.experiment.config.callbacks import Callback, Stop
 from shoal.agents.experiment.config.options import missing_flags
 from shoal.agents.experiment.config.planning import Plan
@@ -26,7 +26,7 @@ from shoal.agents.experiment.runners.programs import Program
 from shoal.agents.experiment.storage import manifests, tensorboard, writer
 from shoal.agents.experiment.storage.reader import Reader
 from shoal.agents.experiment.storage.writer import Writer
-from shoal.agents.experiment.training import curves, resuming
+from shoal.agents.experiment.training import curves, resuming, weights_and_biases
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import PyTree
 
@@ -42,13 +42,28 @@ class Job:
     layouts: list[memory_plan.Layout]  # Each group's. There are none if every run has finished.
 
 
+def _check_inputs(
+    layouts: Sequence[memory_plan.Layout], out: Path | None, saved: Any, manifest: dict[str, Any]
+) -> None:
+    """Checks the dataset and the parents of each group, and records them in the manifest."""
+    for (program, *_), entry in zip(layouts, manifest["groups"], strict=True):
+        plan, runs = program.plan, program.group.runs
+        unbegun = (part for part in entry["progress"] if not part["step"])
+        seeds = {plan.seed(run) for part in unbegun for run in runs[part["start"] : part["stop"]]}
+        found = program.inputs(sorted(seeds))
+        if saved:
+            resuming.check_inputs(out, entry.get("inputs", {}), found)
+        elif found:
+            entry["inputs"] = found
+
+
 def _fit(plan: Plan, out: Path | None, saved: Any, manifest: dict[str, Any], verbose: bool) -> Job:
-    if plan.options.tensorboard:
-        tensorboard.check()
+    check_listeners(plan.options)
     start, limit = time.perf_counter(), memory_plan.limit(plan)
     title, hidden = "Planning the memory of each group", None if verbose else True
     groups = tqdm.tqdm(plan.groups, title, leave=False, delay=5, disable=hidden)
     layouts = [memory_plan.lay_out(sources.program(plan, group), limit) for group in groups]
+    _check_inputs(layouts, out, saved, manifest)
     manifest["timing"]["compile_seconds"] += time.perf_counter() - start
     manifest["memory"] = {"limit": limit, "estimate": max(layout.peak for layout in layouts)}
     return Job(plan, out, saved, manifest, layouts)
@@ -190,16 +205,33 @@ def _open(job: Job, path: Path) -> Writer:
 def _how_to_resume(plan: Plan, path: Path) -> str:
     if plan.own_parts or any(name.startswith("python:") for name in plan.names.values()):
         return f"experiment.resume({str(path)!r}), with your own code again"
+    if any(source.startswith(inputs.IN_MEMORY) for source in plan.options.dataset or ()):
+        return f"experiment.resume({str(path)!r}), with your dataset again"
     flags = [f"--{flag}={name}" for flag, name in plan.names.items() if user_code.is_imported(name)]
     return shlex.join(["shoal-train", f"--out={path}", "--resume", *flags])
 
 
+def check_listeners(options: RunOptions) -> None:
+    """Raises `InputError` if live logs could not go where the options say."""
+    if options.tensorboard:
+        tensorboard.check()
+    if options.wandb:
+        weights_and_biases.check()
+
+
+@contextmanager
 def listeners(
-    options: RunOptions, varying: Sequence[str], path: Path, callback: Callback | None
-) -> list[Callback]:
-    """Returns what is to receive live logs: TensorBoard under `path`, and the user's callback."""
-    board = [tensorboard.Board(path.absolute(), varying)] if options.tensorboard else []
-    return [*board, *([] if callback is None else [callback])]
+    plan: Plan, varying: Sequence[str], path: Path, callback: Callback | None, resumes: bool
+) -> Iterator[list[Callback]]:
+    """Yields what is to receive live logs: TensorBoard, W&B and the user's callback."""
+    root, found = path.absolute(), list[Callback]()
+    with ExitStack() as stack:
+        if plan.options.tensorboard:
+            found.append(tensorboard.Board(root, varying))
+        if plan.options.wandb:
+            tracker = weights_and_biases.Tracker(plan, varying, root, resumes)
+            found.append(stack.enter_context(closing(tracker)))
+        yield found if callback is None else [*found, callback]
 
 
 def run(job: Job, path: Path, callback: Callback | None, verbose: bool, began: float) -> None:
@@ -211,14 +243,14 @@ def run(job: Job, path: Path, callback: Callback | None, verbose: bool, began: f
     with jax_modes.using(manifest["jax_modes"], all_threads=True):
         leader.send_plan(plan, manifest)
         out, progress = _open(job, path), console.Progress(plan.total_steps, verbose)
-        callbacks = listeners(plan.options, plan.choices.varying, path, callback)
+        listening = listeners(plan, plan.choices.varying, path, callback, job.saved is not None)
         deadline = began + (plan.options.max_time or math.inf)
-        sinks = advance.Sinks(progress, callbacks, manifest["timing"], deadline)
         redraw = curves.Redrawer(out.root)
         parts = (part for group in manifest["groups"] for part in group["progress"])
         progress.skip(sum(part["step"] * (part["stop"] - part["start"]) for part in parts))
         try:
-            with closing(progress):
+            with listening as callbacks, closing(progress):
+                sinks = advance.Sinks(progress, callbacks, manifest["timing"], deadline)
                 while job.layouts:  # Each group's programs are freed when it is done.
                     _train_group(job.layouts.pop(0), out, sinks, redraw)
         except BaseException as error:

@@ -13,7 +13,7 @@ from shoal.agents.experiment.config.options import accepts, given_options, missi
 from shoal.agents.experiment.config.run_options import LABELS, RunOptions
 from shoal.agents.experiment.config.search_options import SearchOptions
 from shoal.agents.experiment.runners.distributed import follower, leader
-from shoal.agents.experiment.storage import checkpoints, tensorboard
+from shoal.agents.experiment.storage import checkpoints
 from shoal.agents.experiment.training import api as training
 from shoal.agents.experiment.training import outline, trainer
 from shoal.agents.experiment.tuning import exploring, records, retests, setups
@@ -132,6 +132,7 @@ def _format_plan(setup: Setup, path: Path | None, saved: dict[str, Any] | None) 
             {n: v for n, v in setup.arguments["settings"].items() if n in space}
         ),
         "steps": f"at most {setup.problem.steps:,} a run",
+        **outline.format_inputs(setup.example, [setup.arguments["inputs"]]),
         "measure": options.measure,
         "re-test": f"the best {options.finalists:,} and your own settings, with "
         f"{options.retest_seeds:,} new seeds",
@@ -141,9 +142,11 @@ def _format_plan(setup: Setup, path: Path | None, saved: dict[str, Any] | None) 
     return outline.format_listing("Searching", lines, layout, path)
 
 
-def _finish(setup: Setup, record: SearchRecord, callback: Callback | None) -> None:
-    listeners = trainer.listeners(setup.run_options, [*setup.problem.space], record.path, callback)
-    finalists = record.finalists(exploring.explore(setup, record, listeners))
+def _finish(setup: Setup, record: SearchRecord, callback: Callback | None, resumes: bool) -> None:
+    with trainer.listeners(
+        setup.example, [*setup.problem.space], record.path, callback, resumes
+    ) as listeners:
+        finalists = record.finalists(exploring.explore(setup, record, listeners))
     if not (finalists or record.trials):
         raise InputError("There was no trial left to train: other processes may hold them all.")
     if not finalists:
@@ -161,8 +164,7 @@ def _lead(
 ) -> dict[str, Any]:
     """Runs whatever is left of a search, and returns what it found as plain data."""
     setup, out, saved = prepare(given, out, resume)
-    if setup.run_options.tensorboard:
-        tensorboard.check()
+    trainer.check_listeners(setup.run_options)
     setup.trainer.verbose, names = verbose, setup.example.names.values()
     with (
         jax_modes.using(setup.jax_modes, all_threads=True),
@@ -183,7 +185,7 @@ def _lead(
             record.save()
         try:
             if not (path / records.BEST).exists():
-                _finish(setup, record, callback)
+                _finish(setup, record, callback, saved is not None)
         except BaseException as error:
             if isinstance(error, InputError) and saved is None:
                 record.discard_if_unused()

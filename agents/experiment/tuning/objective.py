@@ -28,7 +28,8 @@ class Objective:
       agent: as in `train`.
       env: as in `train`.
       measure: `final` is the mean return of an evaluation where the trial stops. `area` is the
-        mean height of its learning curve so far, and needs no evaluation.
+        mean height of its learning curve so far, and needs no evaluation. `metric.NAME` is
+        the evaluation's mean of an episode metric, and `-metric.NAME` is minus that.
       callback: as in `train`. In its records, trials are numbered by their place in the call.
       **options: `RunOptions`, except those for sweeps and files. `steps` is a run's whole budget,
         which schedules span also in a trial that is paused.

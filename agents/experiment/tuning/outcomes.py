@@ -96,7 +96,7 @@ class Search:
             return
         if is_pbt:
             yield (
-                f"Trial {best['trial']} wins: its policy returns {best['policy']:.5g} on new "
+                f"Trial {best['trial']} wins: its policy scores {best['policy']:.5g} on new "
                 f"episodes, and with new seeds its schedule scores {_retest(best)}."
             )
         else:

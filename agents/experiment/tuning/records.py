@@ -83,7 +83,9 @@ class SearchRecord:
         self._batch_began = time.perf_counter() - pending["seconds"]
         self.training = CsvLog(self._root / TRAIN, TRAIN_COLUMNS)
         self.training.keep_added_columns()
-        self.evaluations = CsvLog(self._root / EVAL, EVAL_COLUMNS)
+        self.evaluations = CsvLog(
+            self._root / EVAL, (*EVAL_COLUMNS, *setup.example.groups[0].metrics)
+        )
         setup.trainer.store = DiskStore(path)
 
     def _runs(self, trial: int) -> range:
@@ -272,6 +274,8 @@ class SearchRecord:
             (n, v if n.startswith(ENV) and type(v) is tuple else parsing.text(v))
             for n, v in settings
         )
+        if "dataset" in arguments:
+            arguments["dataset"] = ",".join(arguments["dataset"])
         flags = [*arguments.items(), *(("set", f"{name}={text}") for name, text in texts)]
         lines = (f"--{name}={parsing.quoted(str(value))}\n" for name, value in flags)
         files.replace(self._root / BEST, "".join(lines).encode())

@@ -10,6 +10,7 @@ import numpy as np
 from shoal.agents.experiment.common import console, files
 from shoal.agents.experiment.config.run_options import RunOptions
 from shoal.agents.experiment.results import ranking
+from shoal.agents.experiment.results.runs import measured
 from shoal.agents.experiment.runners import evaluators, sources
 from shoal.agents.experiment.storage import env_specs, manifests, policy_files
 from shoal.agents.experiment.training import api as training
@@ -65,7 +66,7 @@ def retest_settings(setup: Setup, record: SearchRecord) -> tuple[list[dict[str, 
     if not (out / manifests.NAME).exists():
         given["configs"] = [setup.in_use(finalist.settings) for finalist in finalists]
     runs = training.execute(given, out, True, None, False)
-    scores = runs.table["eval_return"].to_numpy(float)
+    scores = measured(runs, setup.options.measure).table["eval_return"].to_numpy(float)
     if setup.options.measure == "area":
         by_run = dict(list(runs.training.groupby("run")["return"]))
         curves = (np.asarray(by_run.get(run, [math.nan]), float) for run in runs.table["run"])
@@ -87,7 +88,7 @@ class _Tested(NamedTuple):
 
 
 def _best_policy(setup: Setup, number: int, trial: Trial) -> tuple[float, bytes]:
-    """Returns the mean return on new episodes of a trial's best seed, and its policy's file."""
+    """Returns the score on new episodes of a trial's best seed, and its policy's file."""
     if not trial.paused:
         return -math.inf, b""
     plan, seed = setup.trainer.plan([trial.settings]), int(np.argmax(trial.scores))
@@ -105,7 +106,9 @@ def _best_policy(setup: Setup, number: int, trial: Trial) -> tuple[float, bytes]
         "spec": env_specs.spec_to_json(group.env.spec),
         "jax_modes": setup.jax_modes,
     }
-    score = objectives.or_last(np.float64(evaluators.mean(episodes.returns)))
+    score = objectives.or_last(
+        np.float64(evaluators.mean(objectives.measured(setup.options.measure, episodes)))
+    )
     return float(score), policy_files.encode_policy(description, params)
 
 

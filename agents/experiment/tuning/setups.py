@@ -18,6 +18,7 @@ from shoal.agents.experiment.training import resuming
 from shoal.agents.experiment.tuning import methods, spaces
 from shoal.agents.experiment.tuning.methods import optuna_study, sampling
 from shoal.agents.experiment.tuning.trainer import TrialTrainer
+from shoal.blocks import objectives
 from shoal.blocks.errors import InputError
 
 _POINTS_TRIED = 64
@@ -32,7 +33,11 @@ def scoring_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     names = (*RunOptions.names(*AFFECT_RESULTS, stored=True), "own_parts", "settings", "tuned")
     former = migrations.former_search_options().items()
     kept = (n for n in (*names, "measure", "space") if (n, arguments[n]) not in former)
-    return {name: arguments[name] for name in kept}
+    is_metric = arguments["measure"] not in objectives.MEASURES
+    found = {name: arguments[name] for name in (*kept, *["episode_metrics"] * is_metric)}
+    if inputs := arguments.get("inputs"):  # Data is known by its contents, wherever it is.
+        found |= {name: None for name in ("dataset", "init_from") if name in found} | inputs
+    return found
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +92,7 @@ class Setup:
         found = {name: stored[name] for name in ("agent", "env", "steps", "preset")}
         found["first_seed"] = retest.first_seed + retest.seeds
         found["eval_seed"] = (retest.eval_seed + 1) % 2**32
-        for name in (*RunOptions.names(*AFFECT_RESULTS, stored=True), *LABELS):
+        for name in (*RunOptions.names(*AFFECT_RESULTS, stored=True), "episode_metrics", *LABELS):
             # How many seeds to train, and whether to evaluate at all, are for the user to say.
             if name not in (*found, "seeds") and stored[name] not in (0, declared[name].default):
                 found[name] = stored[name]
@@ -168,6 +173,15 @@ def _extended_from(trials: int, saved: Mapping[str, Any] | None) -> list[int]:
     return [*saved["extended_from"], saved["trials"]]
 
 
+def _inputs(trainer: TrialTrainer, example: Plan, options: SearchOptions) -> dict[str, Any]:
+    """Checks any dataset, and the parents of the trials' and the re-test's seeds."""
+    run = example.options
+    if example.schema.rule.is_offline and options.measure == "area":
+        raise InputError("An offline agent has no training returns, so no area. Use measure=final.")
+    seeds = range(run.first_seed, run.first_seed + run.seeds + options.retest_seeds)
+    return trainer.lay_out(example).program.inputs(seeds)
+
+
 def _setup(options: SearchOptions, planner: Planner, saved: Mapping[str, Any] | None) -> Setup:
     method, schema = _method_name(options.method, options.storage), planner.schema
     settings, searched = planner.options.settings or {}, options.space or {}
@@ -202,6 +216,7 @@ def _setup(options: SearchOptions, planner: Planner, saved: Mapping[str, Any] | 
         "defaults": defaults | (saved["defaults"] if saved else {}),
         "own_storage": bool(options.storage),
     }
+    arguments["inputs"] = _inputs(trainer, example, options)
     steps, warmup = arguments["steps"], getattr(example.groups[0].config, "warmup_steps", 0)
     problem = methods.Problem(
         space, options.trials, steps, warmup, options.search_seed, tuple(arguments["extended_from"])
@@ -232,4 +247,5 @@ def resumed(path: Path, saved: Mapping[str, Any], given: Mapping[str, Any]) -> S
     setup = _setup(SearchOptions.select({**saved, **given, "space": space}), planner, saved)
     fixed = (*SearchOptions.names(resumable=False), "settings", "own_storage")
     resuming.check_same(path, saved, {name: setup.arguments[name] for name in fixed}, searched=True)
+    resuming.check_inputs(path, saved.get("inputs", {}), setup.arguments["inputs"])
     return setup

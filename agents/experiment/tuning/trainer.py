@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,13 +15,14 @@ from shoal.agents.experiment.common.pytrees import Arrays
 from shoal.agents.experiment.config import sweeps
 from shoal.agents.experiment.config.callbacks import Callback
 from shoal.agents.experiment.config.planning import Group, Plan, Planner
-from shoal.agents.experiment.runners import advance, memory_plan, sources
+from shoal.agents.experiment.runners import advance, evaluators, memory_plan, sources
 from shoal.agents.experiment.runners.distributed import leader
 from shoal.agents.experiment.runners.metrics_log import MetricsLog
 from shoal.agents.experiment.runners.programs import Program
 from shoal.agents.experiment.storage.csv_logs import CsvLog
+from shoal.agents.experiment.storage.writer import EVAL_COLUMNS
 from shoal.agents.experiment.tuning.trials import DiskStore, MemoryStore, Paused, RunProgress, Trial
-from shoal.blocks import objectives, pbt, platforms, schedules
+from shoal.blocks import objectives, pbt, platforms, rollout, schedules
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import PyTree
 
@@ -54,7 +56,7 @@ class TrialTrainer:
 
     Attributes:
       planner: has the runs' options, whose `settings` are for all trials.
-      measure: `final` or `area`.
+      measure: as in `SearchOptions`.
       store: where the states of paused trials wait.
       keeps_final_state: whether a trial keeps its state at the end of the budget too.
       defaults: for a stored search, the agent's settings whose default has changed since it began.
@@ -62,8 +64,7 @@ class TrialTrainer:
     """
 
     def __init__(self, planner: Planner, measure: str) -> None:
-        parsing.check_choice("measure", measure, objectives.MEASURES)
-        parsing.count("eval_episodes", planner.options.eval_episodes, int(measure == "final"))
+        parsing.count("eval_episodes", planner.options.eval_episodes, int(measure != "area"))
         # A trial is evaluated only where it stops.
         self.planner, self.measure = planner.with_options(eval_every=0, eval_when="during"), measure
         self.store: MemoryStore | DiskStore = MemoryStore()
@@ -79,7 +80,10 @@ class TrialTrainer:
         if self.defaults is None:
             planner.check_env(choices, configurations)
         planner.check_in_use(choices, configurations, sampled=True)
-        return planner.plan(choices, configurations)
+        plan = planner.plan(choices, configurations)
+        metrics = [name.removeprefix(rollout.METRIC) for name in plan.groups[0].metrics]
+        objectives.check_measure(self.measure, metrics)
+        return plan
 
     def lay_out(self, plan: Plan, group: int = 0) -> memory_plan.Layout:
         """Fits a group into memory. Raises `InputError` if one run does not fit."""
@@ -152,7 +156,7 @@ class TrialTrainer:
         for number, run in work.runs.items():
             if work.pending[number].score is None:
                 by_step[work.pending[number].step].append((number, run))
-        at_once = layout.placement.num_runs if self.measure == "final" else 0
+        at_once = layout.placement.num_runs if self.measure != "area" else 0
         compiled = advance.prepare(layout, at_once, sinks, reused=True)
         for runs in by_step.values():
             for first in range(0, len(runs), layout.wave):
@@ -199,6 +203,7 @@ class _WaveStore:
         self._curves = np.full((count, self.iterations), np.nan, program.metrics["return"].dtype)
         self._is_finite = np.ones(count, bool)
         self._scores: list[float | None] = [None] * count
+        self._means: dict[int, float] = {}
         self._memory = program.first_memory
 
     def start(self) -> advance.Start:
@@ -236,10 +241,15 @@ class _WaveStore:
         """Trials are paused and batched anew, so they have no wall time of their own."""
 
     def add_episodes(self, rows: Iterable[Sequence[Any]]) -> None:
-        (self._logs.evaluations.append if self._logs else list)(rows)
+        name, sign = objectives.column(self._trainer.measure)
+        place, rows = (*EVAL_COLUMNS, *self._program.group.metrics).index(name), [*rows]
+        for run, episodes in itertools.groupby(rows, lambda row: row[0]):
+            self._means[run] = sign * evaluators.mean([row[place] for row in episodes])
+        if self._logs:
+            self._logs.evaluations.append(rows)
 
     def save_snapshots(self, step: int, params: Iterable[PyTree]) -> None:
-        self._params = list(params) if self._trainer.measure == "final" else []
+        self._params = list(params) if self._trainer.measure != "area" else []
 
     def save_latest(self, step: int, params: Iterable[PyTree]) -> None:
         """A trial's policies are needed only where it stops."""
@@ -251,7 +261,7 @@ class _WaveStore:
         if self._trainer.measure == "area":
             scores = [objectives.area(curve.astype(float)) for curve in self._curves]
         else:
-            scores = [eval_returns.get(number, np.nan) for number in self._runs]
+            scores = [self._means.get(number, np.nan) for number in self._runs]
         self._scores = objectives.or_last(np.array(scores), self._is_finite).tolist()
 
     def commit(self, step: int, evaluated: int, states: Iterable[Arrays] | None) -> None:

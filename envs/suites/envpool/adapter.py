@@ -119,7 +119,7 @@ def _make(env_id: str, is_atari: bool, default_limit: int, /, **options: Any) ->
             env_id, seed=pools.seeds(keys), **sizes, **options, **more
         )
 
-    def to_pool(pool: Any) -> Pool:
+    def to_pool(pool: Any, with_info: bool = False) -> Pool:
         def reset_rows(actions: np.ndarray, rows: np.ndarray) -> Observation:
             if limit.correct_flags:  # EnvPool may not know that these episodes are over.
                 return observe(*pool.reset(rows))
@@ -140,6 +140,9 @@ def _make(env_id: str, is_atari: bool, default_limit: int, /, **options: Any) ->
             if last.any():
                 obs = pools.replace_rows(obs, last, reset_rows(actions[last], rows[last]))
             step = pools.make_step(obs, reward, terminated, last, next_obs)
+            if with_info:
+                infos = [pools.info_row(info, i) for i in range(len(rows))]
+                step = step._replace(info=np.array(infos, object))
             if is_atari:  # Report whole games with unclipped rewards.
                 game_over = (info["terminated"] != 0) | truncated
                 return step._replace(score=info["reward"], over=game_over)
@@ -160,8 +163,8 @@ def _make(env_id: str, is_atari: bool, default_limit: int, /, **options: Any) ->
         seconds = config.frame_skip / 60 if is_atari else _SECONDS_PER_STEP
         return pools.recording(to_pool(pool), lambda: pool.render()[0], seconds)
 
-    def open_pool(keys: np.ndarray, threads: int) -> Pool:
-        return to_pool(make_native(keys, threads))
+    def open_pool(keys: np.ndarray, threads: int, info: bool = False) -> Pool:
+        return to_pool(make_native(keys, threads), info)
 
     return HostEnv(spec, open_pool, open_recording=open_recording)
 

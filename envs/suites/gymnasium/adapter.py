@@ -146,10 +146,10 @@ def _to_simulator(
             seed = int(seed_rng.integers(2**31))
         return observe(*env.reset(seed=seed))
 
-    def step(action: Any) -> tuple[Observation, Any, Any, Any]:
+    def step(action: Any) -> tuple[Observation, Any, Any, Any, Any]:
         raw, reward, terminated, truncated, info = env.step(action)
         last = bool(terminated or truncated)
-        return observe(raw, info, last), reward, not terminated, last
+        return observe(raw, info, last), reward, not terminated, last, info
 
     return simulators.Simulator(reset, step, env.close)
 
@@ -219,7 +219,11 @@ def probe(env: gymnasium.Env, well_seeded: bool = False) -> EnvInfo:
 
 
 def open_pool(
-    info: EnvInfo, make: Callable[[], gymnasium.Env], keys: np.ndarray, well_seeded: bool = False
+    info: EnvInfo,
+    make: Callable[[], gymnasium.Env],
+    keys: np.ndarray,
+    well_seeded: bool = False,
+    with_info: bool = False,
 ) -> Pool:
     """Opens a pool with an env from `make` for each of the uint32 keys [N, 2]."""
     made: dict[int, gymnasium.Env] = {}
@@ -235,7 +239,7 @@ def open_pool(
         made[id(innermost)] = innermost
         return _to_simulator(env, seed, info.needs_seeds, info.mask_indices)
 
-    return simulators.open_pool(info.spec, make_simulator, keys, isolate_rng=not well_seeded)
+    return simulators.open_pool(info.spec, make_simulator, keys, not well_seeded, with_info)
 
 
 def recorder(
@@ -287,10 +291,10 @@ def adapt(
         make = copying.make_copier(example)
         example = make()
     with contextlib.closing(example):
-        info = probe(example, well_seeded)
+        probed = probe(example, well_seeded)
     return HostEnv(
-        info.spec,
-        lambda keys, _: open_pool(info, make, keys, well_seeded),
+        probed.spec,
+        lambda keys, _, info=False: open_pool(probed, make, keys, well_seeded, info),  # type: ignore[misc]
         has_running_statistics(example),
-        recorder(example, info, make, well_seeded),
+        recorder(example, probed, make, well_seeded),
     )

@@ -57,14 +57,15 @@ def _to_simulator(envs: VectorEnv) -> simulators.Simulator:
     def observe(raw: Any, info: Any) -> Observation:
         return _unbatch(raw, _masks(envs, info, has_mask_method))[0]
 
-    def step(action: Any) -> tuple[Observation, Any, Any, Any]:
+    def step(action: Any) -> tuple[Observation, Any, Any, Any, Any]:
         raw, reward, terminated, truncated, info = envs.step(np.stack([action] * envs.num_envs))
-        return observe(raw, info), reward[0], not terminated[0], terminated[0] or truncated[0]
+        last = terminated[0] or truncated[0]
+        return observe(raw, info), reward[0], not terminated[0], last, pools.info_row(info, 0)
 
     return simulators.Simulator(lambda seed: observe(*envs.reset(seed=seed)), step, envs.close)
 
 
-def _async_pool(spec: EnvSpec, envs: Any, keys: np.ndarray) -> Pool:
+def _async_pool(spec: EnvSpec, envs: Any, keys: np.ndarray, with_info: bool) -> Pool:
     """Returns a pool over an AsyncVectorEnv, which has an env for each key."""
     batcher, has_mask_method = simulators.Batcher(spec), _sub_envs_have(envs, "action_masks")
     seeds: Any = pools.seeds(keys)
@@ -85,9 +86,14 @@ def _async_pool(spec: EnvSpec, envs: Any, keys: np.ndarray) -> Pool:
             after_reset = observe(*envs.reset(options={"reset_mask": last.copy()}))
             for i in ended:
                 obs[i] = after_reset[i]
-        return pools.make_step(
+        result = pools.make_step(
             batcher.stack(obs), reward, terminated, last, batcher.stack(next_obs)
         )
+        if not with_info:
+            return result
+        # With SAME_STEP, the rest of a finished env's `info` is from its reset.
+        rows = (pools.info_row(info, i) for i in range(len(last)))
+        return result._replace(info=np.array([row.get("final_info", row) for row in rows], object))
 
     envs.set_attr("_seeding", [seeding.SeedOnUnpickle(seed) for seed in seeds])
     return Pool(batcher.stack(observe(*envs.reset(seed=seeds))), step, envs.close)
@@ -143,26 +149,29 @@ def adapt(example: VectorEnv, make: Callable[..., Any]) -> HostEnv:
     takes_num_envs, cls = "num_envs" in inspect.signature(make).parameters, type(example)
     with contextlib.closing(example):
         _check_supported(example, takes_num_envs or example.num_envs == 1)
-        info = _probe(example)
+        probed = _probe(example)
         sub_envs_normalize = bool(_max_attribute(example, "_update_running_mean"))
 
     def make_vector(num_envs: int) -> Any:
         return make(num_envs=num_envs) if takes_num_envs else make()
 
-    def open_async_pool(keys: np.ndarray) -> Pool:
-        return _async_pool(info.spec, make_vector(len(keys)), keys)
-
-    def open_pool(keys: np.ndarray, threads: int) -> Pool:
+    def open_pool(keys: np.ndarray, threads: int, info: bool = False) -> Pool:
         if cls is AsyncVectorEnv:
             size = len(keys) if takes_num_envs else example.num_envs
-            return pools.concatenate(open_async_pool, size, keys)
+            return pools.concatenate(
+                lambda some: _async_pool(probed.spec, make_vector(len(some)), some, info),
+                size,
+                keys,
+            )
         if cls is SyncVectorEnv:
             sub_envs = (env for _ in itertools.count() for env in make_vector(len(keys)).envs)
-            return adapter.open_pool(info, sub_envs.__next__, keys)
-        return simulators.open_pool(info.spec, lambda _: _to_simulator(make_vector(1)), keys)
+            return adapter.open_pool(probed, sub_envs.__next__, keys, with_info=info)
+        return simulators.open_pool(
+            probed.spec, lambda _: _to_simulator(make_vector(1)), keys, info=info
+        )
 
     normalizes = sub_envs_normalize or adapter.has_running_statistics(example)
     recorder = None
     if cls is SyncVectorEnv:
-        recorder = adapter.recorder(example.envs[0], info, lambda: make_vector(1).envs[0])  # type: ignore[attr-defined]
-    return HostEnv(info.spec, open_pool, normalizes, recorder)
+        recorder = adapter.recorder(example.envs[0], probed, lambda: make_vector(1).envs[0])  # type: ignore[attr-defined]
+    return HostEnv(probed.spec, open_pool, normalizes, recorder)

@@ -104,6 +104,9 @@ def adapt(env: Any, params: PyTree = None) -> Env:
         timestep = timesteps.transition(reward, native.to_observation(obs), terminated, last)
         return State(inner, state.params, time), timestep
 
+    def info(key: Key, state: State, action: Array, after: State) -> dict[str, Any]:
+        return stepper.info(key, state.inner, action, state.params)
+
     def first_two_observations() -> tuple[PyTree, PyTree]:
         key, action = jax.random.key(0), spaces.zeros(action_spec)
         state, first = init(key, params)
@@ -132,5 +135,7 @@ def adapt(env: Any, params: PyTree = None) -> Env:
 
     render = rendering.renderer(stepper.env)
     derive = _cartpole_totals if isinstance(params, cartpole.EnvParams) else None
-    adapted = Env(spec_for(params), params, init, step, spec_for, render, derive_params=derive)
+    adapted = Env(
+        spec_for(params), params, init, step, spec_for, render, derive_params=derive, info=info
+    )
     return contract.conform(adapted)

@@ -38,6 +38,7 @@ class Stepper(NamedTuple):
       needs_step_count: whether its state has no `time`, so that the caller must count steps and
         apply the time limit.
       obeys_time_limit: whether no episode can be longer than `params.max_steps_in_episode`.
+      info: the arguments of `step` -> that step's `info`.
     """
 
     env: Any
@@ -45,6 +46,7 @@ class Stepper(NamedTuple):
     step: Callable[..., tuple[PyTree, PyTree, Array, Array, Array]]
     needs_step_count: bool
     obeys_time_limit: bool
+    info: Callable[..., dict[str, Any]]
 
 
 class _Step(NamedTuple):
@@ -252,4 +254,11 @@ def make_stepper(env: Any, params: PyTree, action_spec: specs.Array) -> Stepper:
         return trees.select(last, final_obs, obs), next_state, reward, terminated, last
 
     reset = env.reset_env if is_bare else env.reset
-    return Stepper(env, reset, step, needs_step_count, obeys_time_limit)
+    return Stepper(
+        env,
+        reset,
+        step,
+        needs_step_count,
+        obeys_time_limit,
+        lambda *given: raw_step(env, *given).info,
+    )

@@ -196,8 +196,14 @@ def adapt(env: Any) -> Env:
         state, timestep = env.reset(trees.as_key(key))
         return state, timesteps.restart(native.to_observation(timestep.observation))
 
+    def inputs(key: Key, state: PyTree, action: Array) -> tuple[PyTree, Array]:
+        return _with_key(state, trees.as_key(key)), action.astype(env.action_spec.dtype)
+
+    def info(key: Key, state: PyTree, action: Array, after: PyTree) -> dict[str, Any]:
+        return env.step(*inputs(key, state, action))[1].extras or {}
+
     def step(key: Key, state: PyTree, action: Array) -> tuple[PyTree, dm_env.TimeStep]:
-        state, action = _with_key(state, trees.as_key(key)), action.astype(env.action_spec.dtype)
+        state, action = inputs(key, state, action)
         next_state, timestep = (extended if extended_only else env).step(state, action)
         terminated, last = _is_terminal(timestep), timestep.last()
         if extended_only:
@@ -211,4 +217,4 @@ def adapt(env: Any) -> Env:
     spec = structure.annotate(env, _env_spec(env, native.observation_specs(first.observation)))
     can_render = hasattr(env.unwrapped, "animate")
     render = functools.partial(rendering.render, env) if can_render else None
-    return contract.conform(Env(spec, (), init, step, render=render, costly_reset=True))
+    return contract.conform(Env(spec, (), init, step, render=render, costly_reset=True, info=info))

@@ -10,14 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from shoal.agents.experiment.common import console, files, jax_modes, outputs, parsing, system
-from shoal.agents.experiment.config import sweeps, user_code
+from shoal.agents.experiment.config import planning, sweeps, user_code
 from shoal.agents.experiment.config.options import accepts, given_options
 from shoal.agents.experiment.config.run_options import RunOptions
 from shoal.agents.experiment.results import policies, policy_specs, reevaluation
 from shoal.agents.experiment.results.episodes import trajectories as recording
 from shoal.agents.experiment.results.episodes import video as videos
 from shoal.agents.experiment.results.runs import EVALUATION_OPTIONS, Runs
-from shoal.agents.experiment.runners import evaluators, sources
 from shoal.agents.experiment.runners.evaluators import Snapshot
 from shoal.agents.experiment.storage import writer
 from shoal.agents.experiment.storage.reader import describe_cuts
@@ -49,12 +48,13 @@ def _random(spec: EnvSpec) -> Agent:
 class _HandWritten:
     """Calls a Python function for each action, so it may branch and use NumPy freely.
 
-    Attributes:
-      errors: what it has raised. An error cannot pass through a compiled program.
+    What it raises goes to `errors`, since an error cannot pass through a compiled program.
     """
 
-    def __init__(self, function: Callable[..., Any], spec: EnvSpec) -> None:
-        self._function, self._spec, self.errors = function, spec, list[Exception]()
+    def __init__(
+        self, function: Callable[..., Any], spec: EnvSpec, errors: list[Exception]
+    ) -> None:
+        self._function, self._spec, self.errors = function, spec, errors
         self._takes = {"action_mask", "rng"} & inspect.signature(function).parameters.keys()
 
     def _act(self, seed: np.ndarray, obs: Observation) -> np.ndarray:
@@ -84,22 +84,30 @@ class _HandWritten:
 
 
 def _task(
-    description: Mapping[str, Any] | None, env: Any, settings: Mapping[str, Any]
-) -> tuple[Env | HostEnv, str]:
-    """Makes the env, with any env settings that a description has, and says what it is."""
+    description: Mapping[str, Any] | None, env: Any, options: RunOptions
+) -> tuple[sweeps.SettingsSchema, dict[str, Any]]:
+    """Returns the env's schema, and any of its settings that a description has changed."""
     if env is None and description is None:
         raise InputError("Say where to evaluate that policy: give an env, or a run directory.")
     if description:
         user_code.require("This", description, {"env": env})
-    factory = catalog.factory(description["env"] if description and env is None else env)
-    schema, saved = sweeps.SettingsSchema(None, factory), {}
-    if description and factory.name == description["env"]:
-        known = ((n, files.from_plain(v)) for n, v in description["settings"].items())
-        defaults = {name: setting.default for name, setting in schema.settings.items()}
-        saved = {name: value for name, value in known if value != defaults.get(name, value)}
-    values = schema.values(saved | dict(settings))
-    name = ", ".join(filter(None, (factory.name, parsing.label(values))))
-    return factory.make(**sweeps.env_settings(values)), name
+    env = description["env"] if description and env is None else env
+    schema = sweeps.SettingsSchema(None, factory := catalog.factory(env, options.episode_metrics))
+    if not (description and factory.name == description["env"]):
+        return schema, {}
+    known = ((n, files.from_plain(v)) for n, v in description["settings"].items())
+    defaults = {name: setting.default for name, setting in schema.settings.items()}
+    return schema, {name: value for name, value in known if value != defaults.get(name, value)}
+
+
+def _actor(policy: Any, env: Env | HostEnv, errors: list[Exception]) -> Agent:
+    """Returns the agent that plays a policy in an env."""
+    if isinstance(policy, policies.Policy):
+        description, spec, _ = policies.unwrap(policy)
+        return policy_specs.rebuild(description, *spec.own_code, env).agent
+    return (
+        _random(env.spec) if policy == "random" else _agent(_HandWritten(policy, env.spec, errors))
+    )
 
 
 def _of_runs(runs: Runs) -> tuple[dict[str, Any], dict[str, Any], Any]:
@@ -121,6 +129,7 @@ def evaluate(
     like: Runs | None = None,
     agent: Any = None,
     settings: Mapping[str, Any] | None = None,
+    sweep: Mapping[str, Any] | None = None,
     out: files.PathLike | None = None,
     video: files.PathLike | None = None,
     trajectories: files.PathLike | None = None,
@@ -138,6 +147,7 @@ def evaluate(
       like: runs of one task, whose env, env settings and options for evaluation are the defaults.
       agent: your own agent, if the policy's file was trained with one.
       settings: `env.NAME` values.
+      sweep: lists of `env.NAME` values, as for `Runs.evaluate`.
       out: a new CSV file to write the table to.
       video: a new file for episode 0, as for `Run.save_video`.
       trajectories: a new .npz file, as for `Runs.evaluate`.
@@ -145,15 +155,18 @@ def evaluate(
       **options: `train`'s options for evaluation. `eval_episodes=0` only makes the video.
 
     Returns:
-      A row for each episode, with the columns of eval.csv. The run and the step are 0.
+      A row for each episode, with the columns of eval.csv. The run and the step are 0. Each
+      swept setting has a column too.
     """
     import pandas as pd
 
     given, devices = given_options(evaluate, options), system.use_devices()
+    if video and sweep:
+        raise InputError("A video is of one env. Use --set in place of --sweep.")
     paths = [path for path in (out, video, trajectories) if path]
     targets = (
         video and videos.check_path(video),
-        trajectories and recording.check_path(trajectories),
+        trajectories and recording.check_path(trajectories, sweep),
     )
     label = policy if isinstance(policy, str | os.PathLike) else getattr(policy, "__name__", policy)
     if isinstance(policy, str) and policy.startswith(imports.PREFIX):
@@ -167,38 +180,46 @@ def evaluate(
     chosen = RunOptions.select({"agent": "", "env": "", "steps": 1} | stored | given)
     modes = described["jax_modes"] if described else jax_modes.current()
     with outputs.write_together(*paths), jax_modes.using(modes, all_threads=True):
-        made, task = _task(described, own_env if env is None else env, settings or {})
-        params, function = (), None
-        if trained:
-            description, spec, params = trained
-            made = reevaluation.fitted(made, description["spec"], "The policy")
-            actor = policy_specs.rebuild(description, *spec.own_code, made).agent
-        elif policy == "random":
-            actor = _random(made.spec)
-        else:
-            actor = _agent(function := _HandWritten(policy, made.spec))
-        snapshot, rows = Snapshot(0, 0, params, made), list[Any]()
-        if targets[0]:
-            outputs.create(targets[0], videos.render(actor, snapshot, chosen, targets[0]))
-        if chosen.eval_episodes:
-            evaluator = sources.evaluator(actor, snapshot, 1, chosen, devices[:1], console.say)
-            rows += evaluators.episode_rows(*next(evaluator.evaluate([snapshot])))
-        elif out or trajectories or not video:
+        schema, saved = _task(described, own_env if env is None else env, chosen)
+        saved = {name: value for name, value in saved.items() if name not in (sweep or ())}
+        grid = reevaluation.grid(schema, saved | dict(settings or {}), sweep)
+        batches, errors, played = dict[Any, list[Snapshot]](), list[Exception](), []
+        for point, row in enumerate(grid.rows):
+            made = schema.factory.make(**sweeps.env_settings(grid.fixed | row))
+            if trained:
+                made = reevaluation.fitted(made, trained[0]["spec"], "The policy")
+            snapshot = Snapshot(0, 0, trained[2] if trained else (), made, point)
+            batches.setdefault(planning.env_key(made), []).append(snapshot)
+        if not chosen.eval_episodes and (out or trajectories or not video):
             raise InputError("eval_episodes = 0 leaves nothing to evaluate.")
-        if targets[1]:
-            outputs.create(targets[1], recording.record([(actor, snapshot)], chosen))
-        if function and function.errors:
-            raise function.errors[0]
-        table = pd.DataFrame(rows, columns=writer.EVAL_COLUMNS)
+        for batch in batches.values():
+            actor = _actor(policy, batch[0].env, errors)
+            if targets[0]:
+                outputs.create(targets[0], videos.render(actor, batch[0], chosen, targets[0]))
+            if chosen.eval_episodes:
+                played.append(
+                    reevaluation.play(actor, len(batch), iter(batch), chosen, devices[:1])
+                )
+            if targets[1]:
+                outputs.create(targets[1], recording.record([(actor, batch[0])], chosen))
+        if errors:
+            raise errors[0]
+        table = pd.concat(played or [pd.DataFrame(columns=writer.EVAL_COLUMNS)])
+        table = table.sort_index(kind="stable").join(pd.DataFrame(grid.rows)).reset_index(drop=True)
         if out:
             outputs.create(out, files.table_as_csv(table))
-    if verbose and rows:
-        used = parsing.label(reevaluation.shown_options(chosen))
-        means = table["return"].mean(skipna=False), table["return"].sem(), table["length"].mean()
-        summary = console.format_table(
-            ["episodes", "return", "std error", "length"], [[len(rows), *means]]
+    if verbose and played:
+        task = ", ".join(filter(None, (schema.factory.name, parsing.label(grid.fixed))))
+        title = (
+            f"Evaluated {label} on {task} with {parsing.label(reevaluation.shown_options(chosen))}:"
+        )
+        shown = (
+            reevaluation.means(table, ["run", *grid.varying]).drop(columns="run").to_dict("split")
         )
         print(
-            "\n".join([f"Evaluated {label} on {task} with {used}:", summary, *describe_cuts(table)])
+            title,
+            console.format_table(shown["columns"], shown["data"]),
+            *describe_cuts(table),
+            sep="\n",
         )
     return table

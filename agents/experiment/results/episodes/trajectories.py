@@ -24,8 +24,10 @@ from shoal.envs import native
 _COPIES = 3
 
 
-def check_path(path: files.PathLike) -> Path:
+def check_path(path: files.PathLike, sweep: Any = None) -> Path:
     """Returns the path of a new file of trajectories, or raises `InputError`."""
+    if sweep:
+        raise InputError("A file of trajectories is of one env. Use --set in place of --sweep.")
     if Path(path).suffix.casefold() != ".npz":
         raise InputError(f"Trajectories are NumPy's arrays, so {path} must end in .npz.")
     return outputs.check_new(path)

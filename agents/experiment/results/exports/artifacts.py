@@ -31,6 +31,7 @@ class _Acting:
         self.memory, self._structure = jax.tree.flatten(trees.as_arrays(self._actor.init()))
         example = spaces.zeros(self._spec.native_observation or self._spec.observation)
         features, mask = native.to_dicts(example).values()
+        features = observations.without_critic_only(self._spec, features)
         fields = features if isinstance(features, dict) else {"features": features}
         self._has_mask = mask is not None
         self.obs = fields | {"action_mask": mask} if self._has_mask else features
@@ -42,6 +43,7 @@ class _Acting:
         given = self._params, jax.tree.unflatten(self._structure, memory), inputs
         memory, action, _ = self._actor.step(key, *given)
         predictions = self._agent.predict(*given) if self._agent.predict else {}
+        predictions = observations.known_predictions(predictions, obs, self._spec)
         return jax.tree.leaves(memory), native.to_env_action(self._spec, action), predictions
 
 

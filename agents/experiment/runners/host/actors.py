@@ -135,6 +135,8 @@ class Actor:
             outcome.last[t], outcome.over[t] = step.last, step.over
             total = self._total + step.score
             outcome.total[t], outcome.length[t] = total, self._length + 1
+            for name, values in outcome.metrics.items():
+                values[t] = step.metrics[name]
             continuing = ~outcome.over[t]
             self._total = np.where(continuing, total, 0.0)
             self._length = continuing * outcome.length[t]

@@ -130,6 +130,7 @@ class HostEvaluator:
         memory = jax.tree.map(lambda x: np.stack([x] * size), jax.device_get(self._actor.init()))
         first, live = np.ones(size, bool), np.ones(size, bool)
         returns, lengths = np.zeros(size, np.float64), np.zeros(size, np.int32)
+        metrics = {name: np.full(size, np.nan, np.float32) for name in env.metrics}
         open_pool = workers.in_workers(env, self._options.env_workers).open
         with contextlib.closing(open_pool(starts, system.cores())) as pool:
             actors.check_first(env, pool, size)
@@ -157,10 +158,12 @@ class HostEvaluator:
                     )
                 returns += np.where(live, step.score, 0)
                 lengths += live
+                for name, values in metrics.items():
+                    values[live] = step.metrics[name][live]
                 obs, first = step.obs, np.asarray(step.last, bool)
                 if not (live := live & np.logical_not(step.over)).any():
                     break
-        return Episodes(*jax.tree.leaves((returns.astype(np.float32), lengths, live)))
+        return Episodes._make((returns.astype(np.float32), lengths, live, metrics))
 
     def evaluate(
         self, snapshots: Iterable[Snapshot], pause: Callable[[], Any] = tuple

@@ -12,7 +12,7 @@ from shoal.agents.experiment.common import compilation
 from shoal.agents.experiment.runners.host.packing import Packer
 from shoal.blocks import loops, parallel, types
 from shoal.blocks.parallel import Placement
-from shoal.blocks.types import Actor, Array, Clock, EnvSpec, Metrics, PyTree
+from shoal.blocks.types import Actor, Array, Clock, HostEnv, Metrics, PyTree
 
 
 class Seen(NamedTuple):
@@ -31,7 +31,7 @@ class Acted(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """The simulator's reply, and the return and length so far of the reported episode."""
+    """The simulator's reply, and the return, length and metrics so far of the reported episode."""
 
     reward: Any
     discount: Any
@@ -40,6 +40,7 @@ class Outcome(NamedTuple):
     over: Any
     total: Any
     length: Any
+    metrics: Any
 
 
 class ActorPrograms(NamedTuple):
@@ -66,15 +67,25 @@ class Transfers:
     """
 
     def __init__(
-        self, loop: loops.Fed, actor: Actor, spec: EnvSpec, params: PyTree, shape: tuple[int, int]
+        self, loop: loops.Fed, actor: Actor, env: HostEnv, params: PyTree, shape: tuple[int, int]
     ) -> None:
+        spec = env.spec
         self._loop, self._actor, self._params, self.shape = loop, actor, params, shape
         key, self._memory = jax.eval_shape(lambda: (jax.random.key(0), actor.init()))
         flag, number, count = (jax.ShapeDtypeStruct((), x) for x in (bool, np.float32, np.int32))
         seen = Packer(Seen(spec.observation, flag, key))
         example = jax.eval_shape(seen.unpack, np.zeros(seen.size, np.uint8))
         _, acted = jax.eval_shape(self._act_once, params, self._memory, example)
-        outcome = Outcome(number, number, flag, spec.observation, flag, number, count)
+        outcome = Outcome(
+            number,
+            number,
+            flag,
+            spec.observation,
+            flag,
+            number,
+            count,
+            dict.fromkeys(env.metrics, number),
+        )
         self.inputs = Packer((params, _shaped(key, *shape, 3)))
         self.packers = seen, Packer(acted), Packer(outcome)
         self.row_bytes = sum(packer.size for packer in self.packers)

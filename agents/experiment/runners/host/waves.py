@@ -22,7 +22,7 @@ from shoal.agents.experiment.runners.programs import Compiled, Program, States
 from shoal.blocks import loops, parallel, trees
 from shoal.blocks.errors import InputError
 from shoal.blocks.parallel import Placement
-from shoal.blocks.types import Clock, Key, PyTree
+from shoal.blocks.types import Clock, HostEnv, Key, PyTree
 from shoal.envs.host import simulators, workers
 
 # The one being collected, the one before it, and that one as the learner has it.
@@ -174,8 +174,10 @@ class HostSource:
         if self._cached is None:
             group = program.group
             shape = group.config.unroll_length, len(program.state.collector)
-            actor, spec = group.agent.actor, group.env.spec
-            self._cached = Transfers(self._loop, actor, spec, program.params, shape)
+            assert isinstance(group.env, HostEnv)
+            self._cached = Transfers(
+                self._loop, group.agent.actor, group.env, program.params, shape
+            )
             self._learn = jax.jit(self._cached.learn)
             scaling = program.plan.scaling
             axis = scaling.axis_name or "", len(scaling.replicas)
