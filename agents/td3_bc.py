@@ -76,7 +76,7 @@ class Hypers:
     polyak_rate: float = shared("polyak_rate", 0.005)
     target_noise: float = shared("target_noise", 0.2)
     target_noise_clip: float = shared("target_noise_clip", 0.5)
-    value_weight: float = setting(
+    bc_alpha: float = setting(
         2.5,
         "TD3+BC's alpha: the weight of normalised values against cloning.",
         at_least=0,
@@ -128,7 +128,7 @@ def actor_loss(
     size = replicas.mean(gradients.constant(jnp.abs(q).mean()), axis_name)
     value = q.mean() / (size + 1e-8)
     if penalty == "td3_bc":
-        return jnp.square(errors).mean() - hypers.value_weight * value
+        return jnp.square(errors).mean() - hypers.bc_alpha * value
     return hypers.actor_cloning_cost * jnp.square(errors).sum(axis=1).mean() - value
 
 

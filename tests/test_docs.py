@@ -212,7 +212,7 @@ def test_a_reader_of_the_settings_page_finds_an_agents_defaults(agent):
         *(
             row
             for row in sections["Several agents"].splitlines()
-            if module in row.split("|", 4)[-1]
+            if module in re.findall(r"\w+", row.split("|", 4)[-1])
         ),
         *sections[module].splitlines(),
     ]

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 from shoal.agents.experiment.common.outputs import write_together
 from shoal.agents.experiment.common.system import use_devices
 from shoal.agents.experiment.config.callbacks import Record, Stop
-from shoal.agents.experiment.config.help_text import describe_catalog, describe_settings
 from shoal.agents.experiment.config.options import Effect, Option
 from shoal.agents.experiment.config.run_options import RunOptions
 from shoal.agents.experiment.config.search_options import SearchOptions
@@ -22,6 +21,7 @@ from shoal.agents.experiment.runners.distributed.cluster import use_machines
 from shoal.agents.experiment.storage.datasets import load_dataset
 from shoal.agents.experiment.training.api import describe_training, follow, resume, train
 from shoal.agents.experiment.training.curves import plot_curves
+from shoal.agents.experiment.training.help_text import describe_catalog, describe_settings
 from shoal.agents.experiment.tuning.api import describe_search, search
 from shoal.agents.experiment.tuning.methods import Method, Problem, Proposal, Result
 from shoal.agents.experiment.tuning.objective import Objective

@@ -337,7 +337,7 @@ def test_an_n_step_window_stops_where_a_simulator_was_restarted():
 def test_prefetched_batches_lag_by_a_rollout_and_a_replaced_item_keeps_the_highest_priority():
     buffer = replay.n_step(STEP, capacity=3, n=1, prioritized=True)
     host = prefetch.prefetcher(
-        lambda: buffer, lambda key, *rest: buffer.sample(key, rest[0], 64, rest[1]), 2
+        lambda: buffer, lambda key, *rest: buffer.sample(key, rest[0], 64, rest[1]), 2, None
     )
     state, request, step = host.init(), host.mailbox().request, jax.jit(host.step)
 

@@ -24,6 +24,11 @@ _DEFAULTS = {
     "priority_exponent": "uniform:0.3:0.8",
     "polyak_rate": "log:1e-3:0.05",
     "action_noise": "uniform:0.05:0.5",
+    "expectile": "uniform:0.5:0.95",
+    "inverse_temperature": "log:0.1:10",
+    "bc_alpha": "log:0.5:50",
+    "actor_cloning_cost": "log:1e-4:1",
+    "critic_cloning_cost": "log:1e-4:0.1",
 }
 
 

@@ -168,7 +168,7 @@ def test_flags_follow_from_declared_options():
     command._parse(["--steps=8", "--env=", "--set=a=1", "--set=b = 2", "--tensorboard"])
     assert command.given() == {"steps": "8", "settings": {"a": "1", "b": "2"}, "tensorboard": True}
     shown = " ".join(command.help().split())
-    assert "whole iterations. Required. --seeds=N" in shown
+    assert "gradient steps. Required. --seeds=N" in shown
     assert "gets. Default: 1. --first_seed=N" in shown
     assert "--network" not in shown
 

@@ -30,13 +30,16 @@ def test_options_are_selected_by_their_declarations():
         "patience",
         "eval_epsilon",
         "replay",
+        "init_from",
+        "dataset",
     }
     assert SearchOptions.names(resumable=True) == ["trials", "trials_at_once", "storage"]
 
 
 def test_of_the_options_that_change_results_only_the_budget_can_change_on_resuming():
     harmless = RunOptions.names(Effect.OUTPUT, Effect.RESOURCES)
-    assert {*RunOptions.names(resumable=True)} - {*harmless} == {"steps"}
+    # A dataset may move, but its digest must stay.
+    assert {*RunOptions.names(resumable=True)} - {*harmless} == {"steps", "dataset"}
 
 
 @pytest.mark.parametrize("binary", ["train", "search"])

@@ -45,7 +45,9 @@ def another_value(option, value):
         return next(word for word in option.metavar.split("|") if word != value)
     if isinstance(value, bool):
         return not value
-    return "other" if option.metavar == "NAME" else (value or 0) + 1
+    if option.metavar == "FILE,...":
+        return ["other"]
+    return (value or 0) + 1 if option.metavar in ("N", "X", "SIZE") else "other"
 
 
 @pytest.mark.parametrize("key", STORED)
@@ -54,7 +56,7 @@ def test_exactly_the_options_that_change_learning_or_scoring_keep_runs_apart(der
     value = another_value(STORED[key], first.manifest.get(key))
     names = algorithms({"a": [first, derive(**{key: value})]})
     if STORED[key].effect in (Effect.LEARNING, Effect.SCORING):
-        assert names == [f"a ({key}={parsing.text(first.manifest[key])})", f"a ({key}={value})"]
+        assert names == [f"a ({key}={parsing.text(x)})" for x in (first.manifest[key], value)]
     else:
         assert names == ["a", "a"]
 
@@ -152,10 +154,9 @@ def test_the_task_is_the_env_of_a_later_evaluation(path):
     assert "No task is common" in str(result) and "not evaluated again: run 2, 3" in str(result)
     assert result.training_curves.empty
     episodes = pd.read_csv(path / "again.csv")
-    pd.concat([episodes, episodes.assign(**{"env.scale": 3})]).to_csv(
-        path / "both.csv", index=False
-    )
-    with pytest.raises(InputError, match=r"mix several values of env\.scale"):
+    both = pd.concat([episodes.assign(eval_max_steps=limit) for limit in (3, 4)])
+    both.to_csv(path / "both.csv", index=False)
+    with pytest.raises(InputError, match="mix several values of eval_max_steps"):
         experiment.report(path, evaluations="both.csv")
 
 

@@ -72,8 +72,10 @@ def test_any_text_is_refused_or_has_valid_values_and_reads_back():
 
 @pytest.mark.parametrize("agent", registry.AGENTS)
 def test_every_agent_has_a_default_space_of_settings_that_it_uses(agent):
-    env = "gymnax:Pendulum-v1" if agent in ("td3", "ddpg") else "toy:match"
-    options = RunOptions(agent=agent, env=env, steps=10**5, settings={"discount": 0.9})
+    env = "gymnax:Pendulum-v1" if agent in ("td3", "ddpg", "td3_bc", "rebrac") else "toy:match"
+    options = RunOptions(
+        agent=agent, env=env, steps=10**5, settings={} if agent == "bc" else {"discount": 0.9}
+    )
     trainer = TrialTrainer(planning.Planner(options), "final")
     space = spaces.default(trainer.plan([{}]))
     assert "learning_rate" in space and "discount" not in space
