@@ -133,6 +133,7 @@ def loss(
     choices: actions.Choices,
     config: Config,
     hypers: Hypers,
+    selector: Predict | None = None,
 ) -> Metrics:
     """Computes the Q-learning loss of one transition.
 
@@ -144,6 +145,7 @@ def loss(
       choices: the env's actions.
       config: selects the head, and double Q-learning or Munchausen's target.
       hypers: the traced settings.
+      selector: for double Q-learning, the online network out of training mode, if it has one.
 
     Returns:
       The `loss`, its `error` for priorities, the action's `value`, and C51's `edge_mass`.
@@ -153,8 +155,8 @@ def loss(
         backup = munchausen.backup(target, step, choices, hypers)
     else:
         # Not `q_t.means()`: a maximum over the samples that are backed up would bias the target.
-        selector = (online if config.double_q else target)(step.next_obs, None)
-        greedy = targets.greedy(selector.means(), choices.mask(step.next_obs.action_mask))
+        q_select = ((selector or online) if config.double_q else target)(step.next_obs, None)
+        greedy = targets.greedy(q_select.means(), choices.mask(step.next_obs.action_mask))
         backup = Backup(choices.encode(step.action), step.reward, step.discount, greedy)
     delta = hypers.huber_delta if config.head == "mean" else hypers.quantile_delta
     td_loss, error = q_tm1.loss(q_t, backup, delta)
@@ -211,9 +213,15 @@ def make(
             steps = add_bonuses(target, steps, choices, hypers)
 
         def losses(weights: hk.Params) -> Metrics:
-            online = model.bind(networks.training(weights, key), stats, keys[0, 0], bound)
-            batched = jax.vmap(loss, (0, None, None, 0, None, None, None), axis_name=networks.BATCH)
-            return batched(keys[1:], online, target, steps, choices, config, hypers)
+            selector, online = (
+                model.bind(w, stats, keys[0, 0], bound)
+                for w in (weights, networks.training(weights, key))
+            )
+
+            def step_loss(level_keys: Key, step: replay.NStep) -> Metrics:
+                return loss(level_keys, online, target, step, choices, config, hypers, selector)
+
+            return jax.vmap(step_loss, axis_name=networks.BATCH)(keys[1:], steps)
 
         learner, *results = off_policy.td_step(learner, losses, sample, context, config.prioritized)
         weights = model.update_state(key, learner.weights, stats, steps.obs, axis_name)

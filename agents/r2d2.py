@@ -162,12 +162,17 @@ def _unroll(
     stats: PyTree,
     burn_in: Transition,
     steps: Transition,
+    key: Key | None = None,
 ) -> Values:
-    """Returns the values of `steps`, [T, B], after a burn-in that gradients do not reach."""
+    """Returns the values of `steps`, [T, B], after a burn-in that gradients do not reach.
+
+    With a key, those of their own observations are computed in training mode.
+    """
     frozen, memory = jax.lax.stop_gradient(weights), trees.take(steps.extras, 0)
     if len(burn_in.reward):
         stored = trees.take(burn_in.extras, 0)
         memory = trees.take(model.unroll(frozen, stats, stored, burn_in.obs, burn_in.first)[0], -1)
+    weights = weights if key is None else networks.training(weights, key)
     memories, q = model.unroll(weights, stats, memory, steps.obs, steps.first)
     memories = jax.lax.stop_gradient(memories)
     return Values(q, model.following(frozen, stats, memories, steps.next_obs))
@@ -220,9 +225,7 @@ def make(
         target = _unroll(model, learner.target, context.obs_stats, burn_in, steps)
 
         def batch_losses(weights: hk.Params) -> Metrics:
-            online = _unroll(
-                model, networks.training(weights, key), context.obs_stats, burn_in, steps
-            )
+            online = _unroll(model, weights, context.obs_stats, burn_in, steps, key)
             batched = jax.vmap(loss, (1, 1, 1, None, None, None))
             return batched(online, target, steps, choices, config, context.hypers)
 

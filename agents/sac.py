@@ -216,25 +216,24 @@ def make(
     def window_loss(
         keys: Key, weights: Weights, held: PyTree, window: replay.Window, context: Context
     ) -> Metrics:
-        """`held` has the online and the target critics, for passes that do not train them."""
-        online, target = held
+        """`held` has the actor and the critics for passes that do not train them."""
         step, stats, hypers = window.step, context.obs_stats, context.hypers
+        acting, online, target = held
 
-        def evaluate(key: Key, critic_weights: hk.Params, obs: Observation) -> PolicyValue:
-            policy = actor.apply(weights.actor, stats, obs)
-            return critics.policy_value(key, critic_weights, stats, obs, policy)
+        def evaluate(key: Key, both: tuple[hk.Params, hk.Params], obs: Observation) -> PolicyValue:
+            return critics.policy_value(key, both[1], stats, obs, actor.apply(both[0], stats, obs))
 
         log_scale = weights.log_scale if config.learn_temperature else 0.0
         log_temperature = jnp.log(hypers.temperature) + log_scale
         if config.n_step > 1:  # Only the entropies are used, so the compiler drops the critics.
-            inner = jax.vmap(evaluate, (0, None, 0))(keys[2:], target, window.obs)
+            inner = jax.vmap(evaluate, (0, None, 0))(keys[2:], (acting, target), window.obs)
             step = window.with_bonuses(jnp.exp(log_temperature) * inner.entropy)
         q = critics.values(weights.critics, stats, step.obs, critics.space.encode(step.action))
         entropy = soft_policy.target_entropy(
             spec, step.obs, hypers.target_entropy, hypers.target_entropy_fraction
         )
-        v_tm1 = evaluate(keys[0], online, step.obs)
-        v_t = evaluate(keys[1], target, step.next_obs)
+        v_tm1 = evaluate(keys[0], (weights.actor, online), step.obs)
+        v_t = evaluate(keys[1], (acting, target), step.next_obs)
         return loss(q, v_tm1, v_t, step, log_temperature, entropy)
 
     def update(key: Key, learner: Learner, sample: replay.Sample, context: Context) -> PyTree:
@@ -243,7 +242,9 @@ def make(
         def batch_loss(weights: Weights) -> tuple[Array, Metrics]:
             held = networks.training((weights.critics, learner.target), key, batch_statistics=False)
             batched = jax.vmap(window_loss, (0, None, None, 0, None), axis_name=networks.BATCH)
-            metrics = batched(keys, networks.training(weights, key), held, sample.items, context)
+            metrics = batched(
+                keys, networks.training(weights, key), (weights.actor, *held), sample.items, context
+            )
             return metrics.pop("loss").mean(), jax.tree.map(jnp.mean, metrics)
 
         descend = optimizers.gradient_step(context.optimizer, batch_loss, with_norm=True)

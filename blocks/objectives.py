@@ -157,12 +157,19 @@ def _is_numbers(node: Any) -> bool:
 def _ranks(hypers: Any) -> Any:
     """Returns the number of axes that each leaf has in a single run, as its default shows."""
     ranks = jax.tree.map(lambda _: 0, hypers)
-    if not dataclasses.is_dataclass(hypers):
-        return ranks
-    fields: Any = dataclasses.fields(hypers)
-    made = (field for field in fields if field.default_factory is not dataclasses.MISSING)
-    arrays = {field.name: jax.tree.map(jnp.ndim, field.default_factory()) for field in made}
-    return dataclasses.replace(ranks, **arrays)
+    fields: Any = dataclasses.fields(hypers) if dataclasses.is_dataclass(hypers) else ()
+    for field in (f for f in fields if f.default_factory is not dataclasses.MISSING):
+        default, value = field.default_factory(), getattr(hypers, field.name)
+        pairs = zip(jax.tree.leaves(default), jax.tree.leaves(value), strict=True)
+        if jax.tree.structure(default) != jax.tree.structure(value) or not all(
+            (*_leading_shape(x, jnp.ndim(like)), *jnp.shape(like)) == x.shape for like, x in pairs
+        ):
+            raise InputError(
+                f"{field.name} must have the shapes {jax.tree.map(jnp.shape, default)}, after any "
+                f"axis over configurations. It has {jax.tree.map(jnp.shape, value)}."
+            )
+        ranks = dataclasses.replace(ranks, **{field.name: jax.tree.map(jnp.ndim, default)})
+    return ranks
 
 
 def _leading_shape(x: Array, rank: int) -> tuple[int, ...]:

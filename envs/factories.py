@@ -117,7 +117,8 @@ class EnvFactory:
 
     def optional_defaults(self) -> dict[str, Any]:
         """Returns the settings that are stored only where they are chosen: vectors and wrappers."""
-        return parameters.vectors(self._build_once({}).params) | self.wrapper_defaults()
+        vectors = parameters.vectors(self._build_once({}).params).items()
+        return {n: x for n, x in vectors if n not in self._arguments} | self.wrapper_defaults()
 
     def defaults(self) -> dict[str, Any]:
         """Returns every setting that a flag can set, with its default."""

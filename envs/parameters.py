@@ -135,6 +135,11 @@ def with_params(env: Env, **values: Any) -> Env:
     if not values:
         return env
     known = fields(env.params)
+    for name in values.keys() & fields(env.params, hidden=True).keys() - known.keys():
+        raise InputError(
+            f"{name} cannot be set, since a wrapper varies it. If a setting asks for that, turn it "
+            "off with env.randomize=none or env.per_copy=none."
+        )
     for name in values.keys() - known.keys():
         raise InputError(f"The env has no parameter {name!r}. {suggest(name, known)}")
     values = {name: _in_form_of(name, known[name], new) for name, new in values.items()}

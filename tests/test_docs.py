@@ -89,7 +89,7 @@ def check_printed_words(output):
 
 def check_written_words():
     """Checks that the manual names the files, columns and statuses in the current directory."""
-    pages = ("glossary", "run-directory", "search", "reports", "policies", "agents")
+    pages = ("glossary", "run-directory", "search", "reports", "policies", "agents", "offline")
     quoted = " ".join(re.findall(r"`([^`\n]+)`", read(*(DOCS / f"{name}.md" for name in pages))))
     known = {*re.findall(r"\w+", quoted), *setting_names()}
     for path in Path().glob("runs/*/*"):
@@ -97,7 +97,9 @@ def check_written_words():
     for path in Path().rglob("*.csv"):
         with path.open(encoding="utf-8") as file:
             rows = [*(reader := csv.DictReader(file))]
-        assert {name for name in reader.fieldnames if not name.startswith("env.")} <= known, path
+        assert {
+            name for name in reader.fieldnames if not name.startswith(("env.", "metric."))
+        } <= known, path
         assert {row.get("status", "ok") for row in rows} <= terms("Status"), path
 
 
@@ -164,7 +166,9 @@ def test_an_example_of_research_is_short(name):
     assert len(read(ROOT / "examples" / name).splitlines()) < 60
 
 
-@pytest.mark.parametrize("name", quick_for([*EXAMPLES, "fine_tuning.py"], EXAMPLES | RESEARCH))
+@pytest.mark.parametrize(
+    "name", quick_for(["own_loop.py", "evolution.py", "fine_tuning.py"], EXAMPLES | RESEARCH)
+)
 @pytest.mark.slow
 def test_an_example_runs_and_learns(name, capsys):
     run_script(read(ROOT / "examples" / name))

@@ -11,7 +11,8 @@ from shoal.blocks.networks import flax_modules, modes
 from shoal.blocks.networks.torsos import Torso
 from shoal.blocks.types import Array
 
-_MODE_ARGUMENTS = {"is_training", "train", "training"}
+# The value that each has in training mode.
+_MODE_ARGUMENTS = {"is_training": True, "train": True, "training": True, "deterministic": False}
 
 
 def checked(network: Any, inputs: Sequence[str], output: str) -> tuple[Callable[..., Any], str]:
@@ -34,7 +35,9 @@ def checked(network: Any, inputs: Sequence[str], output: str) -> tuple[Callable[
         signature.bind(*inputs, **dict.fromkeys(flags))
     except TypeError as error:
         raise InputError(f"{expected}: {error}.") from None
-    return lambda *args: function(*args, **{name: modes.is_training() for name in flags}), expected
+    return lambda *args: function(
+        *args, **{name: modes.is_training() == _MODE_ARGUMENTS[name] for name in flags}
+    ), expected
 
 
 def embedder(

@@ -1,7 +1,9 @@
 """Flax's modules, Linen and NNX, as Haiku functions. Flax is imported only by whoever has one."""
 
+import functools
 import sys
-from collections.abc import Callable
+import urllib.parse
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import haiku as hk
@@ -16,7 +18,14 @@ def _parameter(name: str, value: Any) -> Any:
 
 
 def _state(name: str, value: Any) -> Any:
-    return hk.get_state(name, value.shape, value.dtype, lambda *_: value)
+    """Returns an entry of the state, which is stored as floats, in the dtype of its first value."""
+    stored = hk.get_state(name, value.shape, value.dtype, lambda *_: value)
+    return (stored if value.dtype.kind == "f" else stored.round()).astype(value.dtype)
+
+
+def _name(path: Sequence[Any]) -> str:
+    """Joins the parts of a variable's path, which may have slashes of their own."""
+    return "/".join(urllib.parse.quote(str(part), safe="") for part in path)
 
 
 def _follow_mode(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
@@ -44,47 +53,60 @@ class _Linen(hk.Module):
         with linen.intercept_methods(_follow_mode):
             if hk.running_init():
                 outputs, variables = module.init_with_output(keys, *inputs, **keywords)
-                for name, value in traverse_util.flatten_dict(variables, sep="/").items():
-                    (_parameter if name.startswith("params/") else _state)(name, value)
+                for path, value in traverse_util.flatten_dict(variables).items():
+                    (_parameter if path[0] == "params" else _state)(_name(path), value)
                 return outputs
             stored = {**self.params_dict(), **self.state_dict()}.items()
             flat = {name.removeprefix(f"{self.module_name}/"): value for name, value in stored}
-            variables = traverse_util.unflatten_dict(flat, sep="/")
+            paths = (tuple(map(urllib.parse.unquote, name.split("/"))) for name in flat)
+            variables = traverse_util.unflatten_dict(dict(zip(paths, flat.values(), strict=True)))
             mutable = [name for name in variables if name != "params"]
             outputs, state = module.apply(
                 variables, *inputs, rngs=keys, mutable=mutable, **keywords
             )
-        for name, value in traverse_util.flatten_dict(state, sep="/").items():
-            hk.set_state(name, value)
+        for path, value in traverse_util.flatten_dict(state).items():
+            hk.set_state(_name(path), value)
         return outputs
+
+
+@functools.cache
+def _following_mode(batch_norm: Any) -> Any:
+    """Returns a subclass of an NNX `BatchNorm` that follows the mode, whatever it is passed."""
+
+    class BatchNorm(batch_norm):
+        def __call__(self, x: Any, use_running_average: Any = None, **keywords: Any) -> Any:
+            is_off = use_running_average if modes.uses_batch_statistics() else True
+            return super().__call__(x, is_off, **keywords)
+
+    return BatchNorm
 
 
 class _Nnx(hk.Module):
     def __call__(self, cls: Any, *inputs: Any, **keywords: Any) -> Any:
         from flax import nnx
 
-        # Except at first, the weights that this initialises are replaced, and never computed.
+        # Except at first, the arrays that this initialises are replaced, and never computed.
         key = hk.next_rng_key() if modes.is_training() else jax.random.key(0)
         for_weights = hk.next_rng_key() if hk.running_init() else jax.random.key(0)
-        module = cls(*inputs, rngs=nnx.Rngs(key, params=for_weights))
-        variables = {
-            "/".join(map(str, path)): node
-            for path, node in nnx.iter_graph(module)
-            if isinstance(node, nnx.Variable) and not isinstance(node, nnx.RngState)
-        }
-        for name, variable in variables.items():
-            stored = _parameter if isinstance(variable, nnx.Param) else _state
-            if variable.get_value() is not None:
-                variable.set_value(stored(name, variable.get_value()))
-        module.set_attributes(nnx.BatchNorm, axis_name=modes.BATCH, raise_if_not_found=False)
+        module, changing = cls(*inputs, rngs=nnx.Rngs(key, params=for_weights)), {}
+        for path, node in [*nnx.iter_graph(module)]:
+            if isinstance(node, nnx.Module):
+                for name, value in vars(node).items():
+                    if isinstance(value, jax.Array):  # A constant, such as a random projection.
+                        vars(node)[name] = _state(_name((*path, name)), value)
+            if isinstance(node, nnx.BatchNorm):
+                node.axis_name = modes.BATCH
+                object.__setattr__(node, "__class__", _following_mode(type(node)))
+            is_stored = isinstance(node, nnx.Variable) and not isinstance(node, nnx.RngState)
+            if is_stored and node.get_value() is not None:
+                stored = _parameter if isinstance(node, nnx.Param) else _state
+                node.set_value(stored(_name(path), node.get_value()))
+                changing |= {_name(path): node} if stored is _state else {}
         if not modes.is_training():
             module.eval()
-        if not modes.uses_batch_statistics():
-            module.set_attributes(use_running_average=True, raise_if_not_found=False)
         outputs = module(*inputs, **keywords)
-        for name, variable in variables.items():
-            if not isinstance(variable, nnx.Param) and variable.get_value() is not None:
-                hk.set_state(name, variable.get_value())
+        for name, variable in changing.items():
+            hk.set_state(name, variable.get_value())
         return outputs
 
 

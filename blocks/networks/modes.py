@@ -171,14 +171,17 @@ class Transformed:
         return weights | _as_weights(state) | {_MODE: {"evaluation": jnp.zeros(())}}
 
     def _run(self, weights: hk.Params, *inputs: Any) -> tuple[Any, hk.State]:
+        """Returns the outputs, and those entries of the state that have changed."""
         if not _has_mode(weights):
             return self._pure.apply(weights, {}, None, *inputs)
         ((name, key),) = weights[_MODE].items()
         mode = _Mode(name != "evaluation", name == "batch_statistics")
         rng = jax.random.fold_in(key, jax.lax.axis_index(BATCH)) if mode.is_training else None
         state = {n.removeprefix(_STATE): x for n, x in weights.items() if n.startswith(_STATE)}
+        state = jax.lax.stop_gradient(state)
         with _using(mode):
-            return self._pure.apply(weights, jax.lax.stop_gradient(state), rng, *inputs)
+            outputs, new = self._pure.apply(weights, state, rng, *inputs)
+        return outputs, hk.data_structures.filter(lambda m, n, x: x is not state[m][n], new)
 
     def apply(self, weights: hk.Params, *inputs: Any) -> Any:
         """Returns the outputs for one example."""
@@ -197,4 +200,4 @@ class Transformed:
             return jax.lax.pmean(state, BATCH)
 
         state = jax.vmap(new_state, axis_name=BATCH, out_axes=None)(*batch)
-        return {**weights, **replicas.mean(state, axis_name)}
+        return hk.data_structures.merge(weights, replicas.mean(state, axis_name))

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +15,9 @@ from shoal.envs import episode_metrics as reductions
 from shoal.envs.host import simulators
 
 
-def _reducing(open_pool: Callable[..., Pool], found: Mapping[str, str], *arguments: Any) -> Pool:
+def _reducing(
+    open_pool: Callable[..., Pool], found: Mapping[str, tuple[str, str]], *arguments: Any
+) -> Pool:
     pool, size = open_pool(*arguments, info=True), len(arguments[0])
     totals, counts = ({name: np.zeros(size) for name in found} for _ in range(2))
 
@@ -23,12 +25,16 @@ def _reducing(open_pool: Callable[..., Pool], found: Mapping[str, str], *argumen
         result, metrics = pool.step(*arguments), {}
         for i, info in enumerate(result.info):
             given = dict(reductions.entries(info))
-            for name in found.keys() & given.keys():
-                rollout.check_metric(name, given[name])
-                so_far, value = (totals[name][i], counts[name][i]), np.asarray(given[name], float)
-                totals[name][i] = reductions.add(np, found[name], *so_far, value.item())
-                counts[name][i] += 1
-        for name, reduction in found.items():
+            for name, (entry, reduction) in found.items():
+                if entry in given:
+                    rollout.check_metric(entry, given[entry])
+                    so_far, value = (
+                        (totals[name][i], counts[name][i]),
+                        np.asarray(given[entry], float),
+                    )
+                    totals[name][i] = reductions.add(np, reduction, *so_far, value.item())
+                    counts[name][i] += 1
+        for name, (_, reduction) in found.items():
             metrics[name] = np.where(counts[name] + (reduction == "sum"), totals[name], np.nan)
             for part in (totals, counts):
                 part[name][np.asarray(result.over, bool)] = 0
@@ -48,7 +54,7 @@ def _random_action(rng: np.random.Generator, spec: EnvSpec, mask: Any) -> np.nda
     return preferences.argmax(axis=-1)
 
 
-def _sample_of_info(env: HostEnv, wanted: Mapping[str, str]) -> dict[str, Any]:
+def _sample_of_info(env: HostEnv, wanted: Sequence[str]) -> dict[str, Any]:
     """Plays at random until an episode ends, or until `info` has had all of some names."""
     rng, keys, seen = np.random.default_rng(0), np.zeros((1, 2, 2), np.uint32), dict[str, Any]()
     with contextlib.closing(env.open(keys[:, 0], 1, info=True)) as pool:  # type: ignore[call-arg]
@@ -57,12 +63,12 @@ def _sample_of_info(env: HostEnv, wanted: Mapping[str, str]) -> dict[str, Any]:
             action = _random_action(rng, env.spec, None if mask is None else mask[0])
             step = pool.step(keys, np.asarray(action, env.spec.action.dtype)[None], None)
             seen, mask = seen | dict(reductions.entries(step.info[0])), step.obs.action_mask
-            if step.over[0] or wanted.keys() <= seen.keys():
+            if step.over[0] or all(reductions.split(name)[0] in seen for name in wanted):
                 break
     return seen
 
 
-def episode_metrics(env: HostEnv, wanted: Mapping[str, str]) -> HostEnv:
+def episode_metrics(env: HostEnv, wanted: Sequence[str]) -> HostEnv:
     """Returns a simulator that reports some entries of its `info`, each with its reduction."""
     has_info = "info" in inspect.signature(env.open).parameters
     found = reductions.resolve(wanted, _sample_of_info(env, wanted) if has_info else {})

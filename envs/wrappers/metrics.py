@@ -28,7 +28,7 @@ def episode_metrics(
         suite, before any other of these wrappers.
       names: as in "success,cost:sum", or a list or a dict. After a name comes how an episode's
         values become one: `last`, which is the default, `sum`, `mean`, `max` or `min`. A name may
-        have wildcards.
+        have wildcards. Any reduction but `last` stays in the metric's name.
       function: for an env in JAX, (the state after a step, its time step) -> numbers by name. By
         default they come from the step's `info`, Brax's `metrics` or Jumanji's `extras`.
 
@@ -41,9 +41,7 @@ def episode_metrics(
     if function or not isinstance(env, HostEnv):
         core.check(env)
     own = rollout.metric_names(env)
-    wanted = {
-        name: how for name, how in reductions.parse(names).items() if function or name not in own
-    }
+    wanted = [name for name in reductions.parse(names) if function or name not in own]
     if not wanted:
         return env
     if isinstance(env, HostEnv):
@@ -51,7 +49,7 @@ def episode_metrics(
     if not (function or env.info):
         others = f", only {', '.join(own)}" if own else ""
         raise InputError(
-            f"The env reports no episode metric {next(iter(wanted))!r}{others}. To take one from a "
+            f"The env reports no episode metric {wanted[0]!r}{others}. To take one from a "
             "suite's env, apply wrappers.episode_metrics before any other wrapper."
         )
 
@@ -60,7 +58,7 @@ def episode_metrics(
         info = function(after, timestep) if function else env.info(key, state, action, after)
         return after, timestep, dict(reductions.entries(info))
 
-    found: dict[str, str] = {}
+    found: dict[str, tuple[str, str]] = {}
 
     def first_step(key: Key) -> None:
         *_, info = take(key, env.init(key, env.params)[0], spaces.zeros(env.spec.action))
@@ -77,8 +75,10 @@ def episode_metrics(
     def step(key: Key, state: State, action: Array) -> tuple[State, TimeStep]:
         (inner, timestep, info), (count, totals) = take(key, state.inner, action), state.memory
         totals = {
-            name: reductions.add(jnp, how, totals[name], count, jnp.float32(info[name]).reshape(()))
-            for name, how in found.items()
+            name: reductions.add(
+                jnp, how, totals[name], count, jnp.float32(info[entry]).reshape(())
+            )
+            for name, (entry, how) in found.items()
         }
         score = rollout.reported_reward(env, inner, timestep)
         return State(inner, (count + 1, totals), state.params, score), timestep

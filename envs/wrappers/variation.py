@@ -66,6 +66,7 @@ def _varying(
 
 
 def _uniform(key: Key, like: Any, low: Any, high: Any) -> Array:
+    like = np.asarray(like) if isinstance(like, tuple) else like
     if jnp.issubdtype(jnp.result_type(like), jnp.floating):
         return jax.random.uniform(key, jnp.shape(like), jnp.result_type(like), low, high)
     return jax.random.randint(key, jnp.shape(like), low, high + 1).astype(jnp.result_type(like))

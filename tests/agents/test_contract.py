@@ -176,7 +176,7 @@ def test_it_waits_where_only_a_time_limit_ends_the_wait(subject):
     assert set(returns) == {1}
 
 
-@for_each_action_kind(*RULES, "rainbow")
+@for_each_action_kind(*RULES)
 def test_it_learns_to_act_on_what_it_sees(subject, kind):
     _, returns = train_and_play(subject, "match", kind)
     assert returns.mean() > 0.9

@@ -47,8 +47,8 @@ class InNnx(nnx.Module):
         self.norm = nnx.BatchNorm(obs.features.size, momentum=0.5, rngs=rngs)
         self.dropout = nnx.Dropout(rate, rngs=rngs)
 
-    def __call__(self, obs):
-        return self.dropout(self.norm(obs.features))
+    def __call__(self, obs, deterministic=True):
+        return self.dropout(self.norm(obs.features, use_running_average=deterministic))
 
 
 FORMS = {
@@ -114,6 +114,56 @@ def test_dropout_differs_between_examples_keys_and_members_and_is_off_in_acting(
 def test_a_flax_module_in_the_wrong_form_is_refused(network, message):
     with pytest.raises(InputError, match=message):
         model_of(network())
+
+
+class Projected(nnx.Module):
+    def __init__(self, obs, *, rngs):
+        self.projection = jax.random.normal(rngs(), (1, 4))
+        self.order = jax.random.permutation(rngs(), 4)
+
+    def __call__(self, obs):
+        return (obs.features @ self.projection)[self.order]
+
+
+class Constrained(linen.Module):
+    @linen.compact
+    def __call__(self, obs, train):
+        x = linen.WeightNorm(linen.Dense(1))(obs.features)
+        return linen.SpectralNorm(linen.Dense(1))(x, update_stats=train)
+
+
+def test_flax_modules_keep_their_constants_and_variables_of_any_name():
+    model = model_of(Projected)
+    weights, other = (model.init(key, None) for key in jax.random.split(KEY))
+    acting = outputs(model, weights, [1.0, 1.0])
+    updated = model.update_state(KEY, weights, None, Observation(jnp.ones((3, 1))))
+    np.testing.assert_array_equal(
+        outputs(model, networks.training(updated, KEY), [1.0, 1.0]), acting
+    )
+    assert acting[0] != outputs(model, other, [1.0])[0]
+    model = model_of(Constrained())
+    weights = model.update_state(KEY, model.init(KEY, None), None, Observation(jnp.ones((3, 1))))
+    assert abs(outputs(model, weights, [3.0])[0]) == pytest.approx(3, rel=1e-3)  # Both have norm 1.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", quick_for(["dqn"], ["dqn", "r2d2", "sac", "td3"], lambda name: [name])
+)
+def test_no_target_uses_the_batch_statistics_of_the_next_observations(name):
+    """The observation is the time, and each episode has one step. So only next ones show 1."""
+    times = []
+
+    def watching(obs, action=None):
+        if networks.uses_batch_statistics():
+            jax.debug.callback(lambda time: times.append(float(time)), obs.features["time"])
+        return networks.mlp((obs.features, action), (2,))
+
+    env = toy.counter("discrete" if name in ("dqn", "r2d2") else "continuous", length=1)
+    agent, config, hypers = build(name, env, {"batch_size": 2, "num_updates": 2}, network=watching)
+    jax.block_until_ready(jax.jit(loops.whole_run(agent, env, config, 128))(KEY, hypers))
+    jax.effects_barrier()
+    assert set(times) == {0}
 
 
 def offset_match(name):

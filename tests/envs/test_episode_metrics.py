@@ -21,14 +21,14 @@ from shoal.blocks.types import Actor
 from shoal.envs import toy, wrappers
 
 KEY = jax.random.key(0)
-KINDS = "last,sum:sum,mean:mean,max:max,min:min"
+KINDS = "x,x:sum,x:mean,x:max,x:min"
 # An episode's steps report 2, -1 and 5.
-EXPECTED = {"last": 5, "sum": 6, "mean": 2, "max": 5, "min": -1}
+EXPECTED = {"x": 5, "x:sum": 6, "x:mean": 2, "x:max": 5, "x:min": -1}
 
 
 def in_jax():
     def values(state, timestep):
-        return dict.fromkeys(EXPECTED, jnp.array([0, 2, -1, 5])[state.time])
+        return {"x": jnp.array([0, 2, -1, 5])[state.time]}
 
     return wrappers.episode_metrics(toy.constant("continuous", length=3), KINDS, values)
 
@@ -46,7 +46,7 @@ class Reporting(gymnasium.Env):
 
     def step(self, action):
         self.time += 1
-        self.info |= dict.fromkeys(EXPECTED, [0, 2, -1, 5][self.time])
+        self.info |= {"x": [0, 2, -1, 5][self.time]} | ({"high": 1} if action[0] > 0.1 else {})
         self.info |= {"place": np.zeros(2), "more": {"action": float(action[0])}, "word": "a"}
         self.info |= {"won": action[0] > 1} if self.time == 3 else {}
         return np.ones(1, np.float32), 1.0, self.time == 3, False, self.info
@@ -92,10 +92,11 @@ def test_each_reduction_reaches_both_logs_and_the_callback(source):
     assert runs.training[[*columns]][~ended].isna().all(axis=None)
     for table in (runs.training[ended], runs.evaluations, runs.evaluate()):
         assert table[[*columns]].drop_duplicates().to_dict("records") == [columns]
-    assert "metric.sum" not in seen[0].metrics
-    assert (seen[1].metrics["metric.sum"], seen[-1].metrics["eval_metric.sum"]) == (6, 6)
+    assert "metric.x:sum" not in seen[0].metrics
+    assert (seen[1].metrics["metric.x:sum"], seen[-1].metrics["eval_metric.x:sum"]) == (6, 6)
 
 
+@pytest.mark.slow
 def test_a_row_weighs_episodes_alike_through_a_resume():
     def counting():
         """Each episode has a random metric, and an iteration ends one or two of them."""
@@ -116,30 +117,49 @@ def test_a_row_weighs_episodes_alike_through_a_resume():
     np.testing.assert_allclose(coarse["metric.draw"], totals / 8, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_search_and_a_report_can_go_by_a_metric(capsys):
     common = {"agent": "import:linear_agent", "env": Reporting, "steps": 8, "eval_episodes": 2}
     common |= {"episode_metrics": "won,more/*:sum", "verbose": False}
     found = experiment.search(
         **common,
         space={"weight": [0.25, 0.5, 1.5]},
-        measure="-metric.more/action",
+        measure="-metric.more/action:sum",
         trials=4,
         finalists=1,
         retest_seeds=2,
     )
     assert found.settings == {"weight": 0.25}
     assert found.finalists["retest"].tolist() == [-0.75, -3]
-    assert found.train_arguments["episode_metrics"] == "won:last,more/*:sum"
+    assert found.train_arguments["episode_metrics"] == "won,more/*:sum"
 
     runs = train_linear(**common, sweep={"weight": [0.5, 1.5]}, seeds=2, tensorboard=True)
     report = experiment.report(runs, measure="metric.won", resamples=20, out="report")
     assert report.scores["score"].tolist() == [0, 0, 1, 1]
     assert pd.read_csv("report/metrics.csv")["estimate"].tolist() == [1.5, 0, 4.5, 1]
-    assert "metric.more/action" in str(report)
+    assert "metric.more/action:sum" in str(report)
     events = EventAccumulator(str(min((runs.path / "tensorboard").iterdir()))).Reload()
-    assert events.Scalars("eval_metric.more/action")[0].value == 1.5
+    assert events.Scalars("eval_metric.more/action:sum")[0].value == 1.5
     with pytest.raises(InputError, match=r"Did you mean 'metric\.won'"):
         experiment.report(runs, measure="metric.wonn")
+
+
+@pytest.mark.slow
+def test_a_metric_that_some_episodes_lack_is_no_score_and_no_divergence():
+    runs = train_linear(env=Reporting, episode_metrics="high,high:sum", sweep={"weight": [0, 1]})
+    assert runs.evaluations["metric.high:sum"].tolist() == [0, 3]
+    with pytest.raises(InputError, match="1 of 2 episodes have no value"):
+        experiment.report(runs, measure="metric.high")
+    objective = experiment.Objective(
+        "import:linear_agent",
+        Reporting,
+        steps=4,
+        episode_metrics="high",
+        measure="metric.high",
+        eval_episodes=1,
+    )
+    with pytest.raises(InputError, match="no value"):
+        objective([{"weight": 0}])
 
 
 def not_a_scalar():
@@ -153,9 +173,9 @@ def not_a_scalar():
         (Reporting, "word", "it is a str"),
         (Reporting, "wonn", "Did you mean 'won'"),
         (Reporting, "won:total", "one of last, sum"),
-        (Reporting, "won,won:sum", "a name of its own"),
+        (Reporting, "won,,x", "needs a name"),
         (not_a_scalar, None, r"'place' must be one number, but it is float32\[2\]"),
-        (in_jax, "other", "no episode metric 'other', only last, max"),
+        (in_jax, "y:max", "no episode metric 'y:max', only x, x:max"),
     ],
 )
 def test_a_bad_metric_is_refused_before_anything_is_written(env, names, message, tmp_path):

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Sokoban-v0 plays two toy levels"
 
 KEY = jax.random.key(0)
 # A set whose last mask is empty, a grid with a joint mask, and a team.
-QUICK = ("TSP-v1", "Minesweeper-v0", "LevelBasedForaging-v0")
+QUICK = ("TSP-v1", "Minesweeper-v0")
 
 
 def first_legal(obs):

@@ -266,6 +266,7 @@ def test_parameters_can_be_varied_by_a_setting(settings, returns):
         ({"randomize": "reward:1:2:3"}, r"needs \(low, high\)"),
         ({"per_copy": "reward:1:2+length:1"}, "as long as the other"),
         ({"per_copy": "length:1.5"}, "whole number"),
+        ({"randomize": "reward:1:2", "reward": 3.0}, "env.randomize=none"),
         ({"critic_only": "time"}, "no named entries"),
     ],
 )

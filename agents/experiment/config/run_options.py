@@ -43,8 +43,7 @@ def _metrics(name: str, raw: Any) -> str | None:
 
 
 def _episode_metrics(name: str, raw: Any) -> str | None:
-    wanted = {} if raw == "none" else episode_metrics.parse(raw)
-    return ",".join(f"{metric}:{reduction}" for metric, reduction in wanted.items()) or None
+    return None if raw == "none" else ",".join(episode_metrics.parse(raw)) or None
 
 
 _UNSTORED: dict[str, Any] = {"default": None, "stored": False}

@@ -91,6 +91,12 @@ def env_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name.removeprefix(ENV): v for name, v in values.items() if name.startswith(ENV)}
 
 
+def flag_text(name: str, value: Any) -> str:
+    """Formats a setting's value for `--set` or `--sweep`."""
+    # An env's argument whose default is None is read as a tuple only in brackets.
+    return str(value) if name.startswith(ENV) and type(value) is tuple else parsing.text(value)
+
+
 def _table(schema: SettingsSchema, configs: Any) -> list[dict[str, Any]]:
     if isinstance(configs, str | os.PathLike):
         rows = tables.read(configs, schema.settings, numeric=schema.numeric, max_rows=MAX_RUNS)

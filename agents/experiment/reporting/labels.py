@@ -74,7 +74,9 @@ def _evaluation_changes(runs: Runs) -> dict[str, Any]:
             f"The evaluations in {runs.path} mix several values of {name}. Give each its own file, "
             "and a report of its own."
         )
-    return next(iter(rows.head(1).to_dict("records")), {})
+    first: dict[str, Any] = next(iter(rows.head(1).to_dict("records")), {})
+    # An empty cell is a setting whose value is None.
+    return {name: None if value != value else value for name, value in first.items()}
 
 
 def _digests(runs: Runs, part: str) -> str:

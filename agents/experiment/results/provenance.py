@@ -10,6 +10,7 @@ from shoal.agents.experiment.common import files, parsing
 from shoal.agents.experiment.common.console import counted
 from shoal.agents.experiment.config.options import AFFECT_RESULTS
 from shoal.agents.experiment.config.run_options import RunOptions
+from shoal.agents.experiment.config.sweeps import flag_text
 from shoal.agents.experiment.storage import manifests
 
 
@@ -20,8 +21,10 @@ def _flags(manifest: Mapping[str, Any]) -> Iterator[str]:
             text = ",".join(manifest[name]) if name == "dataset" else parsing.text(manifest[name])
             yield f"--{name}={text}"
     chosen = [manifests.settings(manifest, i) for i in range(len(manifest["configurations"]))]
-    yield from (f"--set={name}={parsing.text(chosen[0][name])}" for name in manifest["given"])
-    rows = [tuple(parsing.text(values[name]) for name in manifest["varying"]) for values in chosen]
+    yield from (f"--set={name}={flag_text(name, chosen[0][name])}" for name in manifest["given"])
+    rows = [
+        tuple(flag_text(name, values[name]) for name in manifest["varying"]) for values in chosen
+    ]
     axes = [[*dict.fromkeys(column)] for column in zip(*rows, strict=True)]
     if rows == [*itertools.islice(itertools.product(*axes), len(rows) + 1)]:
         for name, values in zip(manifest["varying"], axes, strict=True):

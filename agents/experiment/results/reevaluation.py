@@ -80,7 +80,7 @@ def play(
 
 def means(episodes: "pd.DataFrame", by: Sequence[str]) -> "pd.DataFrame":
     """Returns the mean return, length and metrics of each group of episodes, for a terminal."""
-    groups = episodes.groupby([*by], sort=False)
+    groups = episodes.groupby([*by], sort=False, dropna=False)
     table = groups.size().to_frame("episodes")
     for name in ("return", "length", *metric_columns(episodes)):
         table[name] = groups[name].agg(lambda values: values.mean(skipna=False))

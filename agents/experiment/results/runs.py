@@ -338,8 +338,10 @@ def unfinished_steps(runs: Runs) -> dict[int, int]:
 
 
 def stopped_early(runs: Runs) -> list[int]:
-    """Returns the numbers of the runs that `stop_return` or `patience` has ended."""
-    return [run for run in runs._numbers if runs._reader.stopped_at(run)]
+    """Returns the numbers of the runs that `stop_return` or `patience` ended before their budget."""
+    reader, groups = runs._reader, runs.manifest["groups"]
+    ends = {run: reader.stopped_at(run) for run in runs._numbers}
+    return [run for run, end in ends.items() if end and end < groups[reader.group(run)]["steps"]]
 
 
 def final_scores(runs: Runs) -> "pd.Series":

@@ -2,7 +2,7 @@
 
 from shoal.agents.experiment.common import parsing
 from shoal.agents.experiment.common.console import counted, format_table
-from shoal.agents.experiment.results.runs import Runs, unfinished_steps
+from shoal.agents.experiment.results.runs import Runs, stopped_early, unfinished_steps
 from shoal.agents.experiment.storage import reader, writer
 
 _MAX_ROWS = 20
@@ -44,10 +44,7 @@ def format_results(runs: Runs) -> str:
             lines.append(
                 f"Some have no return that recent. To score them: shoal-evaluate {runs.path}"
             )
-    budgets = table["configuration"].map(
-        lambda n: manifest["groups"][manifest["configurations"][n]["group"]]["steps"]
-    )
-    early = table[(table["status"] == "ok") & (table["steps"] < budgets) & ~is_unfinished]
+    early = table[table["run"].isin(stopped_early(runs))]
     if len(early):
         lines.append(
             f"{len(early):,} of {counted(len(table), 'run')} stopped early, after a median of "

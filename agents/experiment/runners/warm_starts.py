@@ -31,11 +31,14 @@ _MEANING = (
 
 
 class Parent(NamedTuple):
-    """A saved policy's description, and functions that read its params and any state by name."""
+    """A saved policy's description, and its params and any of its agent's state by name.
+
+    Each is read once, so that later waves start alike whatever has become of the files.
+    """
 
     description: Mapping[str, Any]
-    policy: Callable[[], Arrays]
-    state: Callable[[], Arrays] = dict
+    policy: Arrays
+    state: Arrays
 
 
 def _of_run(reader: Reader, run: int, checked: set[str]) -> Parent:
@@ -58,7 +61,7 @@ def _of_run(reader: Reader, run: int, checked: set[str]) -> Parent:
         kept = {name: np.array(x) for name, x in saved.items() if _is_inherited(name)}
         return {name: x[0] for name, x in kept.items()} if reader.manifest["replicas"] > 1 else kept
 
-    return Parent(reader.describe(run, step), lambda: next(reader.params([run], step, None)), state)
+    return Parent(reader.describe(run, step), next(reader.params([run], step, None)), state())
 
 
 def _finder(text: str) -> Callable[[int], Parent]:
@@ -66,7 +69,7 @@ def _finder(text: str) -> Callable[[int], Parent]:
     path, numbers = Path(text), ""
     if path.is_file():
         _, description, arrays = policy_files.read_policy(path)
-        return lambda seed: Parent(description, lambda: arrays)
+        return lambda seed: Parent(description, arrays, {})
     if not path.exists() and "#" in path.name:
         folder, _, numbers = text.rpartition("#")
         path = Path(folder)
@@ -80,6 +83,7 @@ def _finder(text: str) -> Callable[[int], Parent]:
             f"Name one run, or the runs of one configuration, as in {path}#0,1."
         )
     by_seed, checked = dict(zip(table["seed"], table["run"], strict=True)), set[str]()
+    of_run = functools.cache(lambda run: _of_run(reader, run, checked))
 
     def find(seed: int) -> Parent:
         if len(by_seed) > 1 and seed not in by_seed:
@@ -88,7 +92,7 @@ def _finder(text: str) -> Callable[[int], Parent]:
                 f"its seeds, {min(by_seed)} to {max(by_seed)}, or name one parent for all, as in "
                 f"{path}#{table['run'].min()}."
             )
-        return _of_run(reader, int(by_seed.get(seed, table["run"].min())), checked)
+        return of_run(int(by_seed.get(seed, table["run"].min())))
 
     return find
 
@@ -172,7 +176,7 @@ class Parents:
     def inherited(self, seed: int) -> tuple[Arrays, dict[str, Any]]:
         """Returns the arrays that a run starts with, by name, and its entry in the manifest."""
         self._check(parent := self._find(seed))
-        policy, like = parent.policy(), pytrees.by_name(self._state)
+        policy, like = parent.policy, pytrees.by_name(self._state)
         wanted = {param: like[places[0]] for param, places in self._places.items() if places}
         if "value_scale" not in policy:  # Format version 1 did not save it.
             wanted.pop("value_scale", None)
@@ -180,7 +184,7 @@ class Parents:
         spare = {param for param in policy if param in self._places or "/" not in param}
         found = {param: x for param, x in policy.items() if param in wanted or param not in spare}
         pytrees.check_shapes(found, wanted, (), Path(self._source))
-        arrays, takes = parent.state(), "agent"
+        arrays, takes = parent.state, "agent"
         if _shapes(arrays) != {n: shape for n, shape in _shapes(like).items() if _is_inherited(n)}:
             arrays = {place: found[param] for param in wanted for place in self._places[param]}
             takes = "policy"

@@ -138,10 +138,10 @@ def missed_mask(env: Env | HostEnv, saved: Mapping[str, Any]) -> bool:
 
 
 def to_resume(env: Env | HostEnv, saved: Mapping[str, Any]) -> Env | HostEnv:
-    """As `as_trained`, and without a mask or shared frames that the checkpoints lack."""
+    """As `as_trained`, and without any mask, shared frames or inputs that checkpoints lack."""
     env = as_trained(env, saved)
-    if "frame_stack" not in saved:
-        env = env._replace(spec=env.spec._replace(frame_stack=0))
+    for name, off in {"frame_stack": 0, "memory_inputs": ()}.items():
+        env = env if name in saved else env._replace(spec=env.spec._replace(**{name: off}))  # type: ignore[arg-type]
     if not missed_mask(env, saved):
         return env
     assert isinstance(env, HostEnv)

@@ -39,6 +39,15 @@ def metric_columns(table: "pd.DataFrame") -> list[str]:
     return [name for name in table if name.startswith(METRIC)]
 
 
+def check_present(metric: str, values: Any) -> None:
+    """Raises `InputError` if some episodes, whose returns are finite, lack the metric to score."""
+    if missing := np.isnan(np.asarray(values, float)).sum():
+        raise InputError(
+            f"{metric} cannot be a score: {missing:,} of {len(values):,} episodes have no value "
+            "for it. Have the env report it in every episode, or take NAME:sum, which is then 0."
+        )
+
+
 def lowest_on_task(episodes: "pd.DataFrame", others: "pd.Series", tasks: "pd.Series") -> Any:
     """Returns what each run counts as if it diverges: the lowest finite return on its task.
 
@@ -124,6 +133,8 @@ class Reader:
         objectives.check_measure(measure, known)
         _ = self._means_by_run  # Where runs stopped is still decided by their returns.
         (name, sign), other = objectives.column(measure), copy.copy(self)
+        episodes = self.evaluations
+        check_present(name, episodes[name][np.isfinite(episodes["return"].astype(float))])
         other.evaluations, other.training = (
             log.assign(**{"return": sign * log[name] if name in log else math.nan})
             for log in (self.evaluations, self.training)
@@ -137,10 +148,15 @@ class Reader:
     def by_point(self) -> list["Reader"]:
         """Returns a reader for each point of any grid of env settings that was evaluated."""
         episodes, readers = self.evaluations, []
-        swept = episodes.filter(regex=f"^{re.escape(ENV)}").groupby(episodes["run"]).nunique().max()
+        swept = (
+            episodes.filter(regex=f"^{re.escape(ENV)}")
+            .groupby(episodes["run"])
+            .nunique(dropna=False)
+            .max()
+        )
         if not (names := [*swept.index[swept > 1]]):
             return [self]
-        for _, rows in episodes.groupby(names, sort=False):
+        for _, rows in episodes.groupby(names, sort=False, dropna=False):
             readers.append(other := copy.copy(self))
             other.evaluations = rows
             other.table = self.table.assign(eval_return=other.final_means(self.table))
@@ -260,7 +276,9 @@ class Reader:
         if self.other_evaluations:
             # A later evaluation may have put runs of several tasks on the same one.
             new, same_env = self.evaluations, "env" not in self.evaluations
-            names = [n for n in names if (new[n].nunique() != 1 if n in new else same_env)]
+            names = [
+                n for n in names if (new[n].nunique(dropna=False) != 1 if n in new else same_env)
+            ]
         records = self.table[names].to_dict("records") or [{}] * len(self.table)
         return self.table.assign(task=[*map(parsing.label, records)])["task"]
 

@@ -64,7 +64,9 @@ def search(
     code = {name: given[name] for name in user_code.PARTS if name in given}
     if is_follower := follower.is_follower():
         # Its other options change from trial to trial, and are the leader's to choose.
-        result = training.serve(code | {"actor_devices": given.get("actor_devices")})
+        result = training.serve(
+            code | {name: given.get(name) for name in ("actor_devices", "dataset")}
+        )
         settings = result["arguments"]["settings"].items()
         result["arguments"]["settings"] = {name: files.from_plain(v) for name, v in settings}
     else:

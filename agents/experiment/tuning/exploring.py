@@ -49,7 +49,7 @@ def _train(
         if before and before.status != "paused":
             raise InputError(f"The method proposed trial {number} again, which is {before.status}.")
         try:
-            budget = trainer.lay_out(trainer.plan([settings])).program.group.budget
+            budget = trainer.check(settings).budget
         except InputError as error:
             warnings.warn(f"Trial {number} is invalid, and ranks last. {error}", stacklevel=4)
             trials[number] = Trial(settings, 0, "invalid", (-math.inf,))

@@ -15,7 +15,11 @@ from shoal.blocks.errors import InputError
 # Trials take the place of a sweep, and a method decides where they stop.
 _NOT_FOR_TRIALS = ("sweep", "configs", "stop_return", "patience", "max_time")
 TRIAL_OPTIONS = {n: d for n, d in RunOptions.describe().items() if n not in _NOT_FOR_TRIALS}
-_OPTIONS = {n: d for n, d in TRIAL_OPTIONS.items() if d.effect != Effect.OUTPUT or n == "log_every"}
+_OPTIONS = {
+    n: d
+    for n, d in TRIAL_OPTIONS.items()
+    if d.effect != Effect.OUTPUT or n in ("log_every", "episode_metrics")
+}
 
 
 class Objective:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from shoal.agents.experiment.common import files, parsing
-from shoal.agents.experiment.config.sweeps import ENV
+from shoal.agents.experiment.config import sweeps
 from shoal.agents.experiment.storage import checkpoints, manifests, migrations, schema, tensorboard
 from shoal.agents.experiment.storage.csv_logs import CsvLog
 from shoal.agents.experiment.storage.writer import EVAL, EVAL_COLUMNS, TRAIN, TRAIN_COLUMNS
@@ -269,11 +269,7 @@ class SearchRecord:
         self.save()
         arguments = self._setup.train_arguments(self.best.settings)
         settings = arguments.pop("settings").items()
-        # An env's argument whose default is None is read as a tuple only in brackets.
-        texts = (
-            (n, v if n.startswith(ENV) and type(v) is tuple else parsing.text(v))
-            for n, v in settings
-        )
+        texts = ((name, sweeps.flag_text(name, value)) for name, value in settings)
         if "dataset" in arguments:
             arguments["dataset"] = ",".join(arguments["dataset"])
         flags = [*arguments.items(), *(("set", f"{name}={text}") for name, text in texts)]

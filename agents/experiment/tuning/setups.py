@@ -68,7 +68,7 @@ class Setup:
         baseline |= stored["defaults"] | stored["tuned"] | stored["settings"]
         try:
             settings = schema.values({name: baseline[name] for name in self.problem.space})
-            self.trainer.lay_out(self.trainer.plan([settings]))
+            self.trainer.check(settings)
         except InputError as error:
             warnings.warn(
                 f"Your settings cannot be trained without the search's, so no baseline is among "
@@ -105,7 +105,10 @@ def _example(trainer: TrialTrainer, space: spaces.Space) -> Plan:
     errors = []
     for shares in np.random.default_rng(0).random((_POINTS_TRIED, len(space))):
         try:
-            return trainer.plan([spaces.point(space, shares)])
+            plan = trainer.plan([point := spaces.point(space, shares)])
+            if plan.options.init_from or plan.options.dataset:
+                trainer.check(point)
+            return plan
         except InputError as error:
             errors.append(error)
     raise errors[0]

@@ -19,6 +19,7 @@ from shoal.agents.experiment.runners import advance, evaluators, memory_plan, so
 from shoal.agents.experiment.runners.distributed import leader
 from shoal.agents.experiment.runners.metrics_log import MetricsLog
 from shoal.agents.experiment.runners.programs import Program
+from shoal.agents.experiment.storage import reader
 from shoal.agents.experiment.storage.csv_logs import CsvLog
 from shoal.agents.experiment.storage.writer import EVAL_COLUMNS
 from shoal.agents.experiment.tuning.trials import DiskStore, MemoryStore, Paused, RunProgress, Trial
@@ -28,6 +29,7 @@ from shoal.blocks.types import PyTree
 
 # A paused run's state is stored with its mean return in each iteration so far, and its log's sums.
 _CURVE = "curve"
+_RETURN = EVAL_COLUMNS.index("return")
 _BESIDE = (_CURVE, "log/")
 
 
@@ -94,6 +96,12 @@ class TrialTrainer:
         # One run on each device serves batches of every size, and a call costs little here.
         runs = 1 if plan.scaling.replicas else min(len(devices), layout.wave)
         return layout._replace(placement=plan.scaling.place(runs))
+
+    def check(self, settings: Mapping[str, Any]) -> Group:
+        """Returns a trial's group. Raises `InputError` if the trial cannot be trained."""
+        program = self.lay_out(plan := self.plan([settings])).program
+        program.inputs([plan.seed(0)])
+        return program.group
 
     def _starts(
         self, plan: Plan, group: Group, trials: Sequence[Any], stop: int
@@ -243,6 +251,7 @@ class _WaveStore:
     def add_episodes(self, rows: Iterable[Sequence[Any]]) -> None:
         name, sign = objectives.column(self._trainer.measure)
         place, rows = (*EVAL_COLUMNS, *self._program.group.metrics).index(name), [*rows]
+        reader.check_present(name, [row[place] for row in rows if math.isfinite(row[_RETURN])])
         for run, episodes in itertools.groupby(rows, lambda row: row[0]):
             self._means[run] = sign * evaluators.mean([row[place] for row in episodes])
         if self._logs:

@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 from commands import stop_at
 
+from shoal import envs
 from shoal.agents import experiment
 from shoal.blocks import objectives, pbt, settings
 from shoal.blocks.errors import InputError
@@ -77,6 +78,7 @@ def test_pytrees_and_vectors_are_swept_in_one_program_and_resumed():
     assert len(experiment.report(runs, resamples=2).scores) == 4
 
 
+@pytest.mark.slow
 def test_a_search_chooses_among_pytrees():
     space = {"parts": [one_at(0, 2), one_at(1, 0)]}
     found = experiment.search(**COMMON, steps=4, space=space, trials=2, retest_seeds=2)
@@ -99,6 +101,17 @@ def test_a_value_of_another_shape_is_refused(name, value, message):
         )
 
 
+@pytest.mark.slow
+def test_a_tuple_can_be_randomised_and_an_argument_of_the_same_name_is_always_stored():
+    def with_offsets(offsets=(0.0, 1.0)):
+        return envs.with_params(paying_the_action(), offsets=offsets)
+
+    runs = experiment.train(**COMMON | {"env": with_offsets}, steps=4)
+    assert runs[0].settings["env.offsets"] == (0, 1)
+    assert "env.gains" not in runs[0].settings
+    assert runs.evaluate(settings={"env.randomize": "offsets:5:5"})["return"].tolist() == [6]
+
+
 def test_an_objective_tells_a_batch_of_arrays_from_one_array():
     env, config = paying_the_action(), linear_agent.Config()
     score = objectives.objective(make(env.spec, config), env, config, 4, eval_episodes=1)
@@ -107,6 +120,9 @@ def test_an_objective_tells_a_batch_of_arrays_from_one_array():
     stacked = {"a": np.stack([parts["a"] for parts in both]), "b": 0.5}
     assert score(keys, Hypers(parts=stacked)).tolist() == [[2.5] * 3, [9.5] * 3]
     assert score(keys, Hypers(parts=both[0], growth=[1, 2]))[:, 0].tolist() == [2.5, 5]
+    for wrong in (np.zeros(9), 0.5):
+        with pytest.raises(InputError, match="parts must have the shapes"):
+            score(keys, Hypers(parts={"a": wrong, "b": 0.5}))
 
 
 def test_pbt_moves_each_number_of_a_pytree_on_its_own():

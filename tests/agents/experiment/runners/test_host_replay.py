@@ -56,7 +56,12 @@ def train(agent="dqn", settings=(), **options):
     ("agent", "settings", "options"),
     [
         ("dqn", {"prioritized": True, "n_step": 2}, {"seeds": 3}),
-        ("r2d2", {"sequence_length": 3, "burn_in": 1, "unroll_length": 1}, {"split": "data"}),
+        pytest.param(
+            "r2d2",
+            {"sequence_length": 3, "burn_in": 1, "unroll_length": 1},
+            {"split": "data"},
+            marks=pytest.mark.exhaustive,
+        ),
     ],
 )
 def test_it_learns_and_resumes_exactly_with_large_arrays_in_segments(

@@ -46,7 +46,7 @@ def after_four_iterations(agent, env, settings, **options):
     ("agent", "name", "settings", "split"),
     [
         ("ppo", "gymnax:CartPole-v1", SMALL | {"num_minibatches": 2}, "runs"),
-        ("impala", "toy:masked", SMALL, "data"),
+        pytest.param("impala", "toy:masked", SMALL, "data", marks=pytest.mark.exhaustive),
         pytest.param(
             "ppo",
             "import:own_envs.small_snake",
@@ -55,7 +55,13 @@ def after_four_iterations(agent, env, settings, **options):
             marks=pytest.mark.exhaustive,
         ),
         ("pqn", "toy:counter", RECURRENT | {"memory": "lstm"}, "data"),
-        ("r2d2", "toy:counter", REPLAY | {"sequence_length": 3, "burn_in": 1}, "runs"),
+        pytest.param(
+            "r2d2",
+            "toy:counter",
+            REPLAY | {"sequence_length": 3, "burn_in": 1},
+            "runs",
+            marks=pytest.mark.exhaustive,
+        ),
         pytest.param(
             "dqn",
             "toy:counter",

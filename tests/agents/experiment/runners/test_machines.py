@@ -237,3 +237,19 @@ with leader.together("close"):
     hosts = {one.laddr.ip for one in sockets if (one.status, one.laddr.port) == ("LISTEN", port)}
     assert {host.removeprefix("::ffff:") for host in hosts} == {"127.0.0.1"}
     assert "Process 1 failed: It got the unknown order 'close'" in log(0)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("split", ["runs", "data"])
+def test_two_processes_learn_offline_from_a_parent_and_fill_replay_as_one_process_does(split):
+    env = ("--env=toy:match", "--set=env.actions=continuous")
+    assert run("evaluate", "--policy=random", *env, "--trajectories=data.npz") == 0
+    common = (*env, "--dataset=data.npz", "--set=hidden_sizes=8", "--seeds=2", "--steps=1200")
+    assert run("train", "--agent=td3_bc", *common, "--out=parent") == 0
+    for agent in ("td3_bc", "td3"):
+        flags = (f"--agent={agent}", *common, "--init_from=parent", f"--split={split}")
+        assert run("train", *flags, "--devices=2", f"--out={agent}-one") == 0
+        with pair(*flags, "--devices=1", f"--out={agent}-two") as processes:
+            expect(processes, 0, 0)
+        one, two = (pd.read_csv(f"{agent}-{name}/train.csv") for name in ("one", "two"))
+        np.testing.assert_allclose(one["value"], two["value"], atol=1e-3)

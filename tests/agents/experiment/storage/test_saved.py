@@ -113,6 +113,7 @@ def test_a_simulators_run_of_version_1_keeps_its_network_and_plays_legally():
     assert longer[0].snapshots == [32, 40]
 
 
+@pytest.mark.slow
 def test_a_search_of_version_2_is_reported_and_resumed():
     """The same search as version 1's, stopped at the same place."""
     path = shutil.copytree(SAVED / "version-2/search", Path("search"))

@@ -89,7 +89,7 @@ def test_a_wave_is_split_if_there_is_less_memory_on_resuming(stopped, unbroken):
     assert_same(resume_linear(stopped, memory_limit="1GiB"), unbroken)
 
 
-@pytest.mark.parametrize("when", ["during", "after"])
+@pytest.mark.parametrize("when", ["during", pytest.param("after", marks=pytest.mark.exhaustive)])
 def test_whatever_a_kill_leaves_goes_on_to_the_same_files(when, tmp_path):
     """A copy taken in a callback is what a kill at that moment would leave, but for a torn row."""
     copies = []

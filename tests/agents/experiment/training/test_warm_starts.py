@@ -66,6 +66,7 @@ def test_runs_start_from_their_own_seeds_or_from_one_parent_and_the_manifest_say
         assert means(child(source, seeds=3, first_seed=7), 0) == means(parents[1:2]) * 3
 
 
+@pytest.mark.slow
 def test_a_resumed_run_needs_no_parent_but_one_that_has_not_begun_needs_the_same(parents):
     sweep = {"unroll_length": [2, 4]}
     for name, last in (("begun", 1), ("waiting", 0)):
@@ -78,6 +79,7 @@ def test_a_resumed_run_needs_no_parent_but_one_that_has_not_begun_needs_the_same
         resume_linear("waiting", env=None)
 
 
+@pytest.mark.slow
 def test_a_parent_that_does_not_fit_is_refused_before_anything_is_written(parents):
     for source, options, message in (
         ("parents", {}, "several configurations"),
@@ -93,12 +95,49 @@ def test_a_parent_that_does_not_fit_is_refused_before_anything_is_written(parent
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_a_search_starts_every_trial_and_its_retest_from_the_parent():
     train_linear(settings={"weight": 5}, out="parent")
     options = {"steps": 4, "eval_episodes": 1, "trials": 2, "retest_seeds": 2, "verbose": False}
     found = experiment.search(**LINEAR, **options, init_from="parent", space={"growth": [2, 3]})
     assert found.policy().params["weight"].tolist() == [5 * found.settings["growth"]] * 2
     assert f"--init_from={Path('parent').absolute()}" in (found.path / "best.flags").read_text()
+
+
+@pytest.mark.slow
+def test_later_groups_start_alike_though_the_parent_has_gone_meanwhile():
+    train_linear(settings={"weight": 5}, out="parent")
+
+    def delete(records):
+        shutil.rmtree("parent", ignore_errors=True)
+
+    runs = train_linear(init_from="parent", sweep={"unroll_length": [2, 4]}, callback=delete)
+    assert [one.policy().params["weight"] for one in runs] == [5, 5]
+
+
+@pytest.mark.slow
+def test_a_trial_that_does_not_fit_the_parent_is_invalid_and_the_search_goes_on():
+    train_linear(out="parent")
+    options = {"steps": 4, "eval_episodes": 1, "trials": 2, "retest_seeds": 2, "verbose": False}
+    with pytest.warns(UserWarning, match="is invalid"):
+        found = experiment.search(
+            **LINEAR, **options, init_from="parent", space={"normalize_observations": [True, False]}
+        )
+    assert sorted(found.trials["status"]) == ["invalid", "ok"]
+
+
+@pytest.mark.slow
+def test_a_point_of_a_grid_may_be_none():
+    def capped(cap=None):
+        return envs.make("toy:constant", actions="continuous", length=cap or 9)
+
+    runs = train_linear(env=capped, out="out")
+    runs.evaluate(sweep={"env.cap": "none,2"}, out="out/grid.csv")
+    scores = experiment.report("out", evaluations="grid.csv", resamples=2).scores
+    assert dict(scores[["task", "score"]].to_numpy()) == {
+        "python:capped (env.cap=None)": 9,
+        "python:capped (env.cap=2)": 2,
+    }
 
 
 def first_state(**given):
@@ -177,6 +216,7 @@ def test_a_run_of_the_first_release_can_be_a_parent():
     assert "only its policy" in " ".join(plan.split())
 
 
+@pytest.mark.slow
 def test_a_grid_is_evaluated_by_one_program_and_each_point_is_a_task_of_a_report(
     compilations, capsys
 ):
