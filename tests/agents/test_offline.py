@@ -16,7 +16,7 @@ from shoal import envs
 from shoal.agents import bc, dqn, experiment, iql, r2d2, td3_bc
 from shoal.agents.experiment.config import registry
 from shoal.agents.experiment.training import trainer
-from shoal.blocks import distributions, evaluation, loops, networks, offline, spaces
+from shoal.blocks import distributions, evaluation, loops, networks, offline, replay, spaces
 from shoal.blocks.errors import InputError
 from shoal.envs import toy
 
@@ -253,3 +253,25 @@ def test_an_agent_and_a_dataset_that_do_not_go_together_are_refused(agent, optio
     given = {"agent": agent, "env": "toy:match", "steps": 4096, "dataset": matching("discrete")}
     with pytest.raises(InputError, match=message):
         experiment.describe_training(**given | options)
+
+
+@pytest.mark.exhaustive
+def test_recorded_atari_has_clipped_rewards_and_fills_a_replay_that_stores_frames_once(
+    each_platform,
+):
+    name, options = "envpool:MsPacman-v5", {"eval_episodes": 2, "eval_max_steps": 120}
+    played = experiment.evaluate("random", name, trajectories="data.npz", **options)
+    spec = envs.make(name).spec
+    dataset = experiment.load_dataset("data.npz", spec)
+    assert 10 * dataset.reward.sum() == played["return"].sum() > 0  # A pellet scores 10.
+    config = dqn.Config(num_envs=3, replay_capacity=1200, prioritized=True, hidden_sizes=(4,))
+    agent = dqn.make(spec, config)
+    state = jax.jit(lambda data: offline.fill_replay(agent, agent.init(KEY, dqn.Hypers()), data))(
+        dataset
+    )
+    buffer = replay.n_step(spaces.transition(spec), 1200, 3, n=1, prioritized=True, frame_stack=4)
+    items, slots, _ = buffer.sample(KEY, state.buffer, 200, 1.0)
+    rows = slots % 3 * 80 + slots // 3
+    assert state.buffer.size == 240
+    for got, wanted in ((items.obs, dataset.obs), (items.next_obs, dataset.next_obs)):
+        np.testing.assert_array_equal(got.features, wanted.features[rows])

@@ -68,7 +68,7 @@ class HostEvaluator:
 
     Attributes:
       watch: if set, it is called on each step with the snapshot, the episodes' numbers, which of
-        them are live, and their transitions, whose rewards are those that are reported.
+        them are live, and their transitions, whose `last` is the end of the reported episode.
     """
 
     watch: Callable[[Snapshot, np.ndarray, np.ndarray, Transition], None] | None = None
@@ -152,7 +152,7 @@ class HostEvaluator:
                 memory, actions, step_keys = pools.expand_live_rows(acted, acting)
                 step = pool.step(step_keys, actors.without_nan(actions), live)
                 if self.watch:
-                    fields: Any = obs, first, actions, step.score, step.discount, step.over
+                    fields: Any = obs, first, actions, step.reward, step.discount, step.over
                     self.watch(
                         snapshot, numbers, live, Transition._make((*fields, step.next_obs, ()))
                     )
