@@ -161,7 +161,8 @@ def _ranks(hypers: Any) -> Any:
     for field in (f for f in fields if f.default_factory is not dataclasses.MISSING):
         default, value = field.default_factory(), getattr(hypers, field.name)
         pairs = zip(jax.tree.leaves(default), jax.tree.leaves(value), strict=True)
-        if jax.tree.structure(default) != jax.tree.structure(value) or not all(
+        structure: object = jax.tree.structure(default)
+        if structure != jax.tree.structure(value) or not all(
             (*_leading_shape(x, jnp.ndim(like)), *jnp.shape(like)) == x.shape for like, x in pairs
         ):
             raise InputError(

@@ -88,7 +88,8 @@ class _Nnx(hk.Module):
         # Except at first, the arrays that this initialises are replaced, and never computed.
         key = hk.next_rng_key() if modes.is_training() else jax.random.key(0)
         for_weights = hk.next_rng_key() if hk.running_init() else jax.random.key(0)
-        module, changing = cls(*inputs, rngs=nnx.Rngs(key, params=for_weights)), {}
+        module = cls(*inputs, rngs=nnx.Rngs(key, params=for_weights))
+        changing: dict[Any, Any] = {}
         for path, node in [*nnx.iter_graph(module)]:
             if isinstance(node, nnx.Module):
                 for name, value in vars(node).items():

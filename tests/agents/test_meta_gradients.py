@@ -54,7 +54,7 @@ def test_ppos_gradient_passes_through_its_targets_and_through_the_env():
 @pytest.mark.exhaustive
 def test_reverse_mode_passes_costly_resets_prioritised_replay_and_evaluation(each_platform):
     env = envs.make("gymnax:Pendulum-v1", max_steps_in_episode=3)._replace(costly_reset=True)
-    agent, config, hypers = build("sac", env, optimizer=optax.sgd)
+    agent, config, hypers = build("sac", env, optimizer=optax.sgd, learning_rate=3e-3)
     score = objectives.objective(agent, env, config, 96, eval_episodes=2)
     check(lambda hypers: score(KEY[None], hypers)[0], hypers, ["learning_rate"], jax.grad)
     score, hypers = whole_run("dqn", toy.counter(), prioritized=True)

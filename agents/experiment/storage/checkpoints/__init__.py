@@ -20,6 +20,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from shoal.agents.experiment.common import files, pytrees
@@ -57,9 +58,10 @@ def _orbax() -> Any:
 
 
 def _checkpointer() -> Any:
-    """One that does not wait for other processes, since only the first saves anything."""
-    orbax = _orbax()
-    alone = {"multiprocessing_options": orbax.options.MultiprocessingOptions(active_processes={0})}
+    """One that waits for no other process. Only the first saves, and any may read a parent."""
+    orbax, this = _orbax(), jax.process_index()
+    options = orbax.options.MultiprocessingOptions(primary_host=this, active_processes={this})
+    alone = {"multiprocessing_options": options}
     return orbax.Checkpointer(orbax.PyTreeCheckpointHandler(use_ocdbt=True, **alone), **alone)
 
 
