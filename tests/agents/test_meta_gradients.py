@@ -57,7 +57,7 @@ def test_reverse_mode_passes_costly_resets_prioritised_replay_and_evaluation(eac
     agent, config, hypers = build("sac", env, optimizer=optax.sgd, learning_rate=3e-3)
     score = objectives.objective(agent, env, config, 96, eval_episodes=2)
     check(lambda hypers: score(KEY[None], hypers)[0], hypers, ["learning_rate"], jax.grad)
-    score, hypers = whole_run("dqn", toy.counter(), prioritized=True)
+    score, hypers = whole_run("dqn", toy.counter(), optimizer=optax.sgd, prioritized=True)
     assert abs(jax.jit(jax.grad(score))(hypers).discount) > 1e-3
 
 

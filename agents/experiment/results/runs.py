@@ -338,7 +338,7 @@ def unfinished_steps(runs: Runs) -> dict[int, int]:
 
 
 def stopped_early(runs: Runs) -> list[int]:
-    """Returns the numbers of the runs that `stop_return` or `patience` ended before their budget."""
+    """Returns the numbers of the runs that `stop_return` or `patience` ended early."""
     reader, groups = runs._reader, runs.manifest["groups"]
     ends = {run: reader.stopped_at(run) for run in runs._numbers}
     return [run for run, end in ends.items() if end and end < groups[reader.group(run)]["steps"]]
