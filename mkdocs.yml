@@ -47,6 +47,7 @@ nav:
       - policies.md
       - offline.md
       - search.md
+      - studies.md
       - reports.md
   - Parts:
       - agents.md

@@ -12,7 +12,7 @@ from shoal.agents.experiment.reporting import statistics
 
 EXPERIMENTS, RESAMPLES, POPULATION = 1000, 300, 40_000
 SIZES = ((1, 3), (1, 5), (1, 10), (5, 3), (26, 5))
-NAMES = (*statistics.METRICS, "profile", "improvement")
+NAMES = (*statistics.METRICS, "profile", "improvement", "difference", "difference, same seeds")
 
 Sampler = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
 SCORES: dict[str, Sampler] = {
@@ -43,6 +43,16 @@ def coverage(sampler: Sampler, tasks: int, runs: int, expand: bool) -> list[floa
         truth = statistic(population[:count])[:, None]
         _, low, high = statistics.interval(statistic, scores[:count], RESAMPLES, 0, expand, trials)
         shares += [*((low <= truth) & (truth <= high)).sum(1) / np.isfinite(low).sum(1)]
+    truth = statistics.iqm(population[:tasks]) - statistics.iqm(population[tasks:])
+    # An ablation's run often goes as the run with its seed does. Here three in four do.
+    alike = [
+        np.where(rng.random(x.shape) < 0.75, x - 0.7 * scale, y)
+        for x, y, scale in zip(scores[:tasks], scores[tasks:], scales, strict=True)
+    ]
+    for others in (scores[tasks:], alike):
+        pairs = [np.stack(pair) for pair in zip(scores[:tasks], others, strict=True)]
+        _, low, high = statistics.interval(statistics.difference, pairs, RESAMPLES, 0, expand)
+        shares.append(((low <= truth) & (truth <= high)).sum() / np.isfinite(low).sum())
     return shares
 
 

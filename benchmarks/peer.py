@@ -1,7 +1,7 @@
 """Rejax's side of each workload. It runs in Rejax's environment, and prints one line of JSON.
 
-Usage: peer.py train|single_run|evaluate|study DEVICES JSON_ARGUMENTS. With one device the runs are
-under `jit(vmap(...))`, as Rejax documents. With more they are under `pmap(vmap(...))`.
+Usage: peer.py FUNCTION DEVICES JSON_ARGUMENTS. With one device the runs are under
+`jit(vmap(...))`, as Rejax documents. With more they are under `pmap(vmap(...))`.
 """
 
 import functools
@@ -16,6 +16,9 @@ import jax
 import numpy as np
 
 EPISODES = 128
+# Rejax's names for Shoal's settings.
+NAMES = {"clip_epsilon": "clip_eps", "entropy_cost": "ent_coef", "discount": "gamma"}
+NAMES |= {"q_lambda": "td_lambda", "epsilon_end": "eps_end"}
 
 
 def timed(fn: Callable[..., Any], devices: int, *arguments: Any) -> tuple[Any, dict[str, float]]:
@@ -34,11 +37,11 @@ def timed(fn: Callable[..., Any], devices: int, *arguments: Any) -> tuple[Any, d
     return result, seconds
 
 
-def ppo(steps: int, eval_every: int) -> Any:
+def ppo(steps: int, eval_every: int, env: str = "CartPole-v1") -> Any:
     import rejax
 
     return rejax.PPO.create(
-        env="CartPole-v1",
+        env=env,
         num_envs=32,
         num_steps=64,
         num_epochs=4,
@@ -52,7 +55,15 @@ def ppo(steps: int, eval_every: int) -> Any:
     )
 
 
-def off_policy(workload: str, steps: int) -> Any:
+def pqn(steps: int, env: str) -> Any:
+    import rejax
+
+    sizes = {"num_envs": 32, "num_steps": 32, "num_epochs": 4, "num_minibatches": 8}
+    schedule = {"total_timesteps": steps, "eval_freq": steps, "skip_initial_evaluation": True}
+    return rejax.PQN.create(env=env, learning_rate=1e-3, max_grad_norm=10.0, **sizes, **schedule)
+
+
+def off_policy(workload: str, steps: int, env: str = "CartPole-v1") -> Any:
     import rejax
 
     common = {
@@ -67,7 +78,7 @@ def off_policy(workload: str, steps: int) -> Any:
         "skip_initial_evaluation": True,
     }
     if workload == "dqn":
-        return rejax.DQN.create(env="CartPole-v1", num_envs=16, ddqn=True, **common)
+        return rejax.DQN.create(env=env, num_envs=16, ddqn=True, **common)
     return rejax.SAC.create(env="Pendulum-v1", num_envs=8, num_critics=2, **common)
 
 
@@ -132,36 +143,67 @@ def evaluate(devices: int, runs: int, path: str) -> dict[str, float]:
     return seconds | {"steps": int(lengths.sum()), "return": float(returns.mean())}
 
 
-def study(_: int, steps: int, trials: int, space: dict[str, str], once: bool) -> dict[str, float]:
-    """Runs a sequential Optuna study of two seeds a trial, compiling once or for each trial."""
+def scorer(algorithm: Any, seeds: int, once: bool) -> Callable[[dict[str, float]], np.ndarray]:
+    """Returns a function from settings to each seed's final score, compiled once or every time."""
+
+    def scores(settings: dict[str, float]) -> jax.Array:
+        _, (_, returns) = jax.vmap(algorithm.replace(**settings).train)(keys(seeds))
+        return returns.mean(axis=-1)
+
+    compiled = jax.jit(scores) if once else lambda x: jax.jit(functools.partial(scores, x))()
+    return lambda settings: np.asarray(compiled(settings))[:, -1]
+
+
+def optimize(
+    score: Callable[..., np.ndarray], space: dict[str, str], trials: int, sampler: str
+) -> Any:
+    """Runs a sequential Optuna study, and returns it."""
     import optuna
 
-    names = {"clip_epsilon": "clip_eps", "entropy_cost": "ent_coef"}
-
-    def score(algorithm: Any, settings: dict[str, float]) -> jax.Array:
-        _, (_, returns) = jax.vmap(algorithm.replace(**settings).train)(keys(2))
-        return returns.mean()
-
-    compiled_once = jax.jit(functools.partial(score, ppo(steps, 0)))
-
     def objective(trial: optuna.Trial) -> float:
-        settings = {}
         for name, text in space.items():
             kind, low, high = text.split(":")
-            value = trial.suggest_float(name, float(low), float(high), log=kind == "log")
-            settings[names.get(name, name)] = value
-        if once:
-            return float(compiled_once(settings))
-        return float(jax.jit(functools.partial(score, ppo(steps, 0), settings))())
+            trial.suggest_float(NAMES.get(name, name), float(low), float(high), log=kind == "log")
+        return float(score(trial.params).mean())
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    search = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=0))
+    search = optuna.create_study(
+        direction="maximize", sampler=getattr(optuna.samplers, sampler)(seed=0)
+    )
     search.optimize(objective, n_trials=trials)
+    return search
+
+
+def study(_: int, steps: int, trials: int, space: dict[str, str], once: bool) -> dict[str, float]:
+    """Runs TPE with two seeds a trial."""
+    search = optimize(scorer(ppo(steps, 0), 2, once), space, trials, "TPESampler")
     return {"finished_at": time.time(), "score": search.best_value}
+
+
+def whole_study(
+    _: int, envs: list[str], spaces: dict[str, Any], once: bool, steps: int, **sizes: int
+) -> dict[str, float]:
+    """Does what `shoal-study` does: tuning, and final runs of each answer that differs."""
+    from scipy import stats
+
+    makers = {"ppo": lambda env: ppo(steps, 0, env), "pqn": lambda env: pqn(steps, env)}
+    makers["dqn"], runs = lambda env: off_policy("dqn", steps, env), 0
+    for agent, space in spaces.items():
+        algorithms = [makers[agent](env) for env in envs]
+        tuners = (scorer(algorithm, sizes["tuning_seeds"], once) for algorithm in algorithms)
+        searches = [optimize(score, space, sizes["trials"], "RandomSampler") for score in tuners]
+        ranks = sum(stats.rankdata([trial.value for trial in s.trials]) for s in searches)
+        for algorithm, search in zip(algorithms, searches, strict=True):
+            chosen = [search.trials[n].params for n in {search.best_trial.number, ranks.argmax()}]
+            untuned = {name: getattr(algorithm, name) for name in chosen[0]}
+            with_curves = algorithm.replace(eval_freq=steps // 10, skip_initial_evaluation=False)
+            scores = [*map(scorer(with_curves, sizes["seeds"], once), [untuned, *chosen])]
+            runs += sizes["trials"] * sizes["tuning_seeds"] + np.size(scores)
+    return {"runs": int(runs)}
 
 
 if __name__ == "__main__":
     task, count, given = sys.argv[1], int(sys.argv[2]), json.loads(sys.argv[3])
     jax.config.update("jax_num_cpu_devices", count)
-    tasks = {fn.__name__: fn for fn in (train, single_run, evaluate, study)}
+    tasks = {fn.__name__: fn for fn in (train, single_run, evaluate, study, whole_study)}
     print(json.dumps(tasks[task](count, **given)))

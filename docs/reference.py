@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from shoal.agents import experiment
-from shoal.agents.experiment import Option, RunOptions, SearchOptions
+from shoal.agents.experiment import Option, RunOptions, SearchOptions, StudyOptions
 from shoal.agents.experiment.common import parsing
 from shoal.agents.experiment.config import registry
 from shoal.blocks.settings import Setting
@@ -114,6 +114,12 @@ def settings_page() -> list[str]:
     ]
 
 
+def _default(option: Option) -> str:
+    if option.default is inspect.Parameter.empty:
+        return "required"
+    return "" if option.default is None else parsing.text(option.default)
+
+
 def _option_row(name: str, option: Option) -> list[str]:
     flag, note = f"--{option.repeated_flag or name}", " Repeatable." if option.repeated_flag else ""
     if option.metavar is None:
@@ -122,10 +128,7 @@ def _option_row(name: str, option: Option) -> list[str]:
         note = f" One of {option.metavar.replace('|', ', ')}."
     elif option.metavar:
         flag += f"={option.metavar}"
-    default = "" if option.default is None else parsing.text(option.default)
-    if option.default is inspect.Parameter.empty:
-        default = "required"
-    return [f"`{flag}`{' *' if option.resumable else ''}", default, option.help + note]
+    return [f"`{flag}`{' *' if option.resumable else ''}", _default(option), option.help + note]
 
 
 def _option_table(options: Mapping[str, Option]) -> str:
@@ -144,6 +147,12 @@ def options_page() -> list[str]:
         "## shoal-search",
         f"A [search](search.md) takes the flags above, except {lacking}, and adds these.",
         _option_table(SearchOptions.describe()),
+        "## shoal-study",
+        "The keys of a [study's file](studies.md#the-file), besides the options of training.",
+        _table(
+            ["Key", "Default", "Meaning"],
+            ([f"`{name}`", _default(o), o.help] for name, o in StudyOptions.describe().items()),
+        ),
     ]
 
 

@@ -21,6 +21,7 @@ ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 README, TUTORIAL, GLOSSARY = ROOT / "README.md", DOCS / "tutorial.md", DOCS / "glossary.md"
 PAGES = [README, ROOT / "BUILD.md", ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
+SMALL_STUDY = {"steps": 4096, "seeds": 2, "trials": 2}
 
 
 def read(*pages):
@@ -71,6 +72,11 @@ def follow(page, capsys):
                 file.write(block)
         else:
             code.append(block)
+    for block in blocks(page, "toml"):
+        if named := re.match(r"# (\w+\.toml)", block):
+            for key, value in SMALL_STUDY.items():
+                block = re.sub(rf"^{key} = \S+", f"{key} = {value}", block, flags=re.M)
+            Path(named[1]).write_text(block, encoding="utf-8")
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
         if line.startswith("shoal-"):
             binary, *arguments = shlex.split(line, comments=True)
@@ -80,7 +86,9 @@ def follow(page, capsys):
 
 def check_printed_words(output):
     """Checks that the glossary has the lines of each plan and the columns of each ranking."""
-    plans = re.findall(r"^(?:Training|Searching) \S+ on .*\n((?:  .*\n)+)", output, re.M)
+    plans = re.findall(
+        r"^(?:(?:Training|Searching) \S+ on|Study of) .*\n((?:  .*\n)+)", output, re.M
+    )
     assert set(re.findall(r"^  (\S+)", "".join(plans), re.M)) <= terms("Line")
     titles = " ".join(re.findall(r"^ *rank .*", output, re.M)).lower().split()
     assert {t for t in titles if not t.startswith("env.")} - setting_names() <= terms("Word")
@@ -90,11 +98,13 @@ def check_printed_words(output):
 def check_written_words():
     """Checks that the manual names the files, columns and statuses in the current directory."""
     pages = ("glossary", "run-directory", "search", "reports", "policies", "agents", "offline")
+    pages += ("studies",)
     quoted = " ".join(re.findall(r"`([^`\n]+)`", read(*(DOCS / f"{name}.md" for name in pages))))
     known = {*re.findall(r"\w+", quoted), *setting_names()}
     for path in Path().glob("runs/*/*"):
         assert path.name in quoted or f"--out={path}" in read(*PAGES), path
-    for path in Path().rglob("*.csv"):
+    # The columns of table.csv are the user's algorithms.
+    for path in (path for path in Path().rglob("*.csv") if path.name != "table.csv"):
         with path.open(encoding="utf-8") as file:
             rows = [*(reader := csv.DictReader(file))]
         assert {
@@ -104,7 +114,7 @@ def check_written_words():
 
 
 # The pages of one list are followed in one directory, because they use the README's runs.
-WITH_README = [page for page in PAGES if "runs/first" in read(page)]
+WITH_README = [page for page in PAGES if re.search("runs/(first|study)", read(page))]
 READINGS = [WITH_README] + [
     [page]
     for page in PAGES
@@ -252,7 +262,7 @@ def test_the_comparison_with_other_libraries_names_only_settings_and_flags_that_
     assert names - flags - setting_names() == {"callback", "optimizer"}
 
 
-@pytest.mark.parametrize("binary", ["train", "evaluate", "report", "search"])
+@pytest.mark.parametrize("binary", ["train", "evaluate", "report", "search", "study"])
 def test_every_flag_is_in_the_manual(binary, capsys):
     run(binary, "--help")
     flags = set(re.findall(r"^  (--\w+)", capsys.readouterr().out, re.M))

@@ -11,7 +11,17 @@ SOURCES = sorted(
     p for folder in ("blocks", "envs", "agents") for p in (ROOT / folder).rglob("*.py")
 )
 EXPERIMENT = "shoal.agents.experiment"
-LAYERS = ("common", "config", "storage", "runners", "results", "training", "tuning", "reporting")
+LAYERS = (
+    "common",
+    "config",
+    "storage",
+    "runners",
+    "results",
+    "training",
+    "tuning",
+    "reporting",
+    "studies",
+)
 BELOW = ("shoal.agents.presets", "shoal.envs", "shoal.blocks")
 # The first prefix that a module has says what it may import, besides that part itself.
 MAY_IMPORT = {

@@ -17,7 +17,8 @@ _USAGE = """
       shoal-report runs/cartpole runs/acrobot --reference=bounds.csv --out=report
 
     Each configuration of a sweep is an algorithm of its own. Write NAME=DIR to name one yourself.
-    Given the directories of searches, it shows how each went. --out is required.
+    Given only searches, it shows how each went; their folders retest compare the winners. Given a
+    study, it draws that study's report again. --out is required.
 """
 
 
@@ -65,7 +66,14 @@ def _report(flags: Any, arguments: list[str], options: dict[str, Any]) -> int:
         raise InputError("Give --out=DIR. See shoal-report --help.")
     named = [*map(_name_and_path, arguments)]
     sources = [{name: path} if name else path for name, path in named]
-    if named and all(experiment.is_search(path) for _, path in named):
+    if any(experiment.is_study(path) for _, path in named):
+        if len(named) > 1 or named[0][0]:
+            raise InputError("A study has a report of its own. Give its directory alone, unnamed.")
+        lists = {"scores": "scores", "columns": "columns", "task": "tasks", "label": "labels"}
+        lists |= {"show": "show", "color": "colors"}
+        options |= {name: flags[flag].value for flag, name in lists.items() if flags[flag].present}
+        print(experiment.load_study(named[0][1]).report(**options))
+    elif named and all(experiment.is_search(path) for _, path in named):
         for name in ("scores", "columns", "task", "show", "label", "color", *options):
             if name not in ("out", "width", "formats") and flags[name].present:
                 raise InputError(f"--{name} is for run directories, and these are searches.")

@@ -33,11 +33,15 @@ def add_common_flags(command: Command, out: str, resume: str) -> None:
     command.switch("dry_run", "Prints the plan, with the memory that it needs, and stops.")
 
 
-def start_process(flags: Any, given: dict[str, Any]) -> int:
-    """Joins any other processes, and returns this one's number."""
-    # A script starts its background commands with SIGINT ignored, and may well send it to them.
+def listen_for_interrupts() -> None:
+    """Undoes the ignoring of SIGINT that a script starts its background commands with."""
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def start_process(flags: Any, given: dict[str, Any]) -> int:
+    """Joins any other processes, and returns this one's number."""
+    listen_for_interrupts()
     options = {name: given[name] for name in experiment.RunOptions.describe() if name in given}
     return experiment.use_machines(**{name: flags[name].value for name in _MACHINES}, **options)
 

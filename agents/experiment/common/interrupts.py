@@ -1,4 +1,4 @@
-"""Deferring SIGINT and SIGTERM until training has been saved."""
+"""Deferring the signals that end a process until training has been saved."""
 
 import contextlib
 import signal
@@ -38,7 +38,11 @@ def deferred() -> Iterator[DeferredSignals]:
     """Defers signals until `deliver`, or the block's end. Only the main thread receives any."""
     signals = DeferredSignals()
     if threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGINT, signal.SIGTERM):
+        # submitit's handler of SIGUSR2 requeues a job that SLURM is about to end.
+        warnings = [
+            s for s in signal.Signals if s.name == "SIGUSR2" and callable(signal.getsignal(s))
+        ]
+        for number in (signal.SIGINT, signal.SIGTERM, *warnings):
             if signal.getsignal(number) not in (signal.SIG_IGN, None):
                 signals.handlers[number] = signal.signal(number, signals.catch)
     try:

@@ -110,6 +110,7 @@ def create_folder(folder: Path, contents: Mapping[str, bytes]) -> None:
     try:
         hidden.mkdir(parents=True)
         for name, data in contents.items():
+            (hidden / name).parent.mkdir(exist_ok=True)
             _write(hidden / name, data, folder / name)
         hidden.rename(folder)
     finally:
@@ -117,10 +118,10 @@ def create_folder(folder: Path, contents: Mapping[str, bytes]) -> None:
 
 
 @contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def _locked(path: Path, wait: float = _WAIT_SECONDS) -> Iterator[None]:
     """Locks a directory. The system frees the lock when its process ends, even by a kill."""
     try:
-        lock = filelock.FileLock(path / _LOCK).acquire(timeout=_WAIT_SECONDS)
+        lock = filelock.FileLock(path / _LOCK).acquire(timeout=wait)
     except filelock.Timeout:
         raise InputError(
             f"Another process is training into {path}. Wait for it, stop it, or choose another "
@@ -130,11 +131,20 @@ def _locked(path: Path) -> Iterator[None]:
         yield
 
 
-def check_idle(path: Path) -> None:
-    """Raises `InputError` if another process is writing there."""
+def check_idle(path: Path, wait: float = _WAIT_SECONDS) -> None:
+    """Raises `InputError` if another process is writing there, and still is after some seconds."""
     if (path / _LOCK).exists() and os.access(path / _LOCK, os.W_OK):
-        with _locked(path):
+        with _locked(path, wait):
             pass
+
+
+def is_locked(path: Path) -> bool:
+    """Whether a process is writing there at this moment."""
+    try:
+        check_idle(path, 0)
+    except InputError:
+        return True
+    return False
 
 
 def _new_under_runs(agent: str, env: str) -> Path:

@@ -3,6 +3,8 @@
 import contextlib
 import math
 import os
+import platform
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ import jax
 import psutil
 
 from shoal.agents.experiment.common import parsing
+from shoal.agents.experiment.common.console import counted
 from shoal.blocks.errors import InputError
 
 MAX_DEVICES = 1024
@@ -26,6 +29,16 @@ def cores() -> int:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         return min(found or 1, math.ceil(quota / period))
     return found or 1
+
+
+def hardware(devices: Sequence[Any]) -> str:
+    """Describes some devices and the CPU, as a paper would."""
+    names = []
+    with contextlib.suppress(OSError):
+        names = re.findall(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)
+    cpu = f"{counted(cores(), 'CPU core')} ({names[0] if names else platform.machine()})"
+    is_cpu = devices[0].platform == "cpu"
+    return cpu if is_cpu else f"{len(devices)} x {devices[0].device_kind} with {cpu}"
 
 
 def memory_quotas(membership: str, root: Path = Path("/sys/fs/cgroup")) -> Iterator[int]:

@@ -235,6 +235,12 @@ class Planner:
                 "update_running_mean = False. With eval_episodes = 0 it trains as it is."
             )
 
+    def check_not_replaced(self, choices: Choices) -> None:
+        """Refuses a setting of the built-in network or optimiser, if the user gave their own."""
+        for name in (*choices.fixed, *choices.varying):
+            if part := self._replaced.get(name):
+                raise InputError(f"{name} shapes the built-in {part}, and you passed your own.")
+
     def check_in_use(
         self, choices: Choices, configurations: Sequence[Configuration], sampled: bool = False
     ) -> None:
@@ -242,11 +248,10 @@ class Planner:
 
         If the configurations were `sampled`, it may be chance that none turns a setting on.
         """
+        self.check_not_replaced(choices)
         for name, setting in self.schema.rule.settings.items():
             if name not in (*choices.fixed, *choices.varying):
                 continue
-            if part := self._replaced.get(name):
-                raise InputError(f"{name} shapes the built-in {part}, and you passed your own.")
             if (only := setting.only) is None or (sampled and {*only.names} & {*choices.varying}):
                 continue
             if not any(only.test(c.config, c.env.spec) for c in configurations):

@@ -48,7 +48,8 @@ class Analysis:
         runs = runs[(runs["algorithm"] == algorithm) & (tasks is None or runs["task"].isin(tasks))]
         return len(runs), int((runs["status"] != "ok").sum())
 
-    def _interval(self, statistic: Statistic, tasks: list, trials: int = 0) -> np.ndarray:
+    def interval(self, statistic: Statistic, tasks: list, trials: int = 0) -> np.ndarray:
+        """As `statistics.interval`, with the report's options."""
         options, resamples = self._options, self._options.resamples
         if statistic is not statistics.aggregates:
             resamples = max(resamples // 5, 2)  # These have many points, and are read by eye.
@@ -61,7 +62,7 @@ class Analysis:
         for (task, algorithm, name), x in values.groupby(names, sort=False)["value"]:
             ends = np.full(3, np.nan)
             if np.isfinite(x).all():
-                ends = self._interval(statistics.aggregates, [x.to_numpy()])[
+                ends = self.interval(statistics.aggregates, [x.to_numpy()])[
                     :, [*METRICS].index("mean")
                 ]
             rows.append((task, algorithm, name, *ends, *self._count(algorithm, [task])))
@@ -75,7 +76,7 @@ class Analysis:
         """
         ends, is_exact = {}, {}
         for name, tasks in compared.items():
-            ends[name] = self._interval(statistics.aggregates, self._arrays(name, tasks))
+            ends[name] = self.interval(statistics.aggregates, self._arrays(name, tasks))
             lowered = statistics.aggregates(self._arrays(name, tasks, "lowered"))
             is_exact[name] = np.isclose(ends[name][0], lowered, rtol=1e-9, atol=0)
             # The shortfall below 1 cannot be negative, and means nothing on a task's own scale.
@@ -107,7 +108,7 @@ class Analysis:
         self, statistic: Statistic, tasks: list, with_interval: bool, trials: int = 0
     ) -> np.ndarray:
         if with_interval:
-            return self._interval(statistic, tasks, trials)
+            return self.interval(statistic, tasks, trials)
         estimate = statistic(tasks)
         return np.array([estimate, *np.full((2, *estimate.shape), np.nan)])
 
@@ -140,7 +141,7 @@ class Analysis:
             if shared := [task for task in tasks[pair[0]] if task in tasks[pair[1]]]:
                 x, y = (self._arrays(name, shared, "ordinal") for name in pair)
                 trials = min(sum(map(len, x)), sum(map(len, y)))
-                ends = self._interval(statistics.improvement, x + y, trials)
+                ends = self.interval(statistics.improvement, x + y, trials)
                 rows.append((*pair, *ends, *(self._count(name, shared)[1] for name in pair)))
         columns = ["algorithm", "other", *_ENDS, "diverged", "other_diverged"]
         return pd.DataFrame(rows, columns=columns)
@@ -163,10 +164,11 @@ class Analysis:
                 rows += [(name, task, *row) for row in zip(steps, *ends, strict=True)]
         return pd.DataFrame(rows, columns=["algorithm", "task", "step", *_ENDS])
 
-    def raw_iqms(self) -> pd.DataFrame:
-        """Returns the IQM of each algorithm's raw final scores on each task, with its interval."""
-        by_task = self._final.groupby(["algorithm", "task"], sort=False)["raw"]
-        rows = [(*key, *self._interval(statistics.iqm, [x.to_numpy(float)])) for key, x in by_task]
+    def raw_iqms(self, algorithms: Collection[str]) -> pd.DataFrame:
+        """Returns the IQM of some algorithms' raw final scores on each task, with its interval."""
+        final = self._final[self._final["algorithm"].isin(algorithms)]
+        by_task = final.groupby(["algorithm", "task"], sort=False)["raw"]
+        rows = [(*key, *self.interval(statistics.iqm, [x.to_numpy(float)])) for key, x in by_task]
         return pd.DataFrame(rows, columns=["algorithm", "task", *_ENDS])
 
     def caveats(self, summary: pd.DataFrame) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """`report`: comparing algorithms over tasks and seeds, from run directories and outside scores."""
 
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Sequence
@@ -12,11 +13,11 @@ from matplotlib.figure import Figure
 
 from shoal.agents.experiment.common import console, files
 from shoal.agents.experiment.config.options import accepts, given_options
-from shoal.agents.experiment.reporting import analysis, labels, scores, statistics, write
+from shoal.agents.experiment.reporting import analysis, labels, scores, searches, statistics, write
 from shoal.agents.experiment.reporting.figures import runs as figures
 from shoal.agents.experiment.reporting.figures import style, sweeps
 from shoal.agents.experiment.reporting.options import ReportOptions
-from shoal.agents.experiment.reporting.searches import is_search
+from shoal.agents.experiment.reporting.write import Files, tables
 from shoal.agents.experiment.results import provenance, ranking
 from shoal.agents.experiment.results.runs import (
     Runs,
@@ -30,6 +31,11 @@ from shoal.agents.experiment.results.runs import (
 from shoal.blocks.errors import InputError
 
 _SWEPT = ["source", "task", "algorithm", "setting", "value", "seed", "raw", "diverged"]
+_WINNERS = (
+    "Each search is shown by the re-test of its winner. That was the best of a few on these seeds, "
+    "so it is a little optimistic. --finalists=all shows the others."
+)
+ALL_TASKS, _ENDS = "All tasks, normalised", ["estimate", "low", "high"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -79,15 +85,15 @@ class Report:
     sources: dict[str, dict[str, str]] = dataclasses.field(repr=False)
     _style: style.Style = dataclasses.field(repr=False)
     _options: ReportOptions = dataclasses.field(repr=False)
-    _raw_iqms: pd.DataFrame = dataclasses.field(repr=False)
+    _analysis: analysis.Analysis = dataclasses.field(repr=False)
 
     def __str__(self) -> str:
-        tables = []
+        parts = []
         for rows in filter(None, (self._summary_cells(), self._metric_cells())):
             cells = [[text.replace("\n[", " [") for text in row.values()] for row in rows]
-            tables.append(console.format_table([*rows[0]], cells))
+            parts.append(console.format_table([*rows[0]], cells))
         notes = map(self._style.with_labels, self.notes)
-        return write.with_notes("\n\n".join(tables), notes)
+        return write.with_notes("\n\n".join(parts), notes)
 
     def _metric_cells(self) -> list[dict[str, str]]:
         label = self._style.label
@@ -122,6 +128,36 @@ class Report:
             table.loc[blank & ((table["task"] == row.task) | (not row.task)), row.metric] = math.nan
         return table
 
+    @functools.cached_property
+    def table(self) -> pd.DataFrame:
+        """`task`, `algorithm`: the IQM of the raw final scores of the algorithms that are `shown`.
+
+        Where `task` is empty it is that of the normalised scores on all tasks. Of its `runs`, some
+        `diverged`.
+        """
+        counts = self._by_task().rename(columns={"size": "runs"})
+        rows = self._analysis.raw_iqms(self.shown).merge(counts, on=["algorithm", "task"])
+        rows.loc[rows["iqm"].isna(), _ENDS] = math.nan
+        if rows["task"].nunique() > 1:
+            overall = self.summary.query("metric == 'iqm' and task == ''")
+            rows = pd.concat([rows, overall[overall["algorithm"].isin(self.shown)]])
+        return rows[["task", "algorithm", *_ENDS, "runs", "diverged"]].reset_index(drop=True)
+
+    def _table_files(self) -> dict[str, bytes]:
+        if not (cells := table_cells(self)):
+            return {}
+        columns = [(end, name) for name in self.shown for end in (*_ENDS, "diverged")]
+        wide = self.table.pivot(index="task", columns="algorithm")
+        wide = wide.reindex(self.table["task"].unique(), columns=columns)
+        label = self._style.label
+        titles = [f"{label(name)} {end}".removesuffix(" estimate") for end, name in columns]
+        rows = ([label(task) or ALL_TASKS, *row] for task, *row in wide.itertuples())
+        return {
+            "table.csv": files.as_csv([["task", *titles], *rows]),
+            "table.md": tables.markdown(cells).encode(),
+            "table.tex": tables.latex(cells, "" in wide.index).encode(),
+        }
+
     def _draw(self) -> write.Figures:
         """Draws every figure that there is data for."""
         unit, summary = "Normalised score" if self.normalized else "Score", self.summary
@@ -149,9 +185,10 @@ class Report:
             for i, (_, part) in enumerate(rows.groupby(rows["task"] != "")):
                 if part.duplicated(["algorithm", "task"]).any():
                     yield f"{name}_by_task" if i else name, figures.curves(part, chosen, axis), part
+        iqms = self._analysis.raw_iqms(self.sweeps["algorithm"].unique())
         for i, (_, rows) in enumerate(self.sweeps.groupby("source", sort=False), start=1):
-            figure = sweeps.by_setting(rows, self._raw_iqms, chosen)
-            yield f"sweep_{i}", figure, rows.merge(self._raw_iqms, on=["algorithm", "task"])
+            figure = sweeps.by_setting(rows, iqms, chosen)
+            yield f"sweep_{i}", figure, rows.merge(iqms, on=["algorithm", "task"])
             if len(cells := sweeps.cells(rows)):
                 yield f"heat_map_{i}", sweeps.heat_maps(cells, rows, chosen), cells
 
@@ -172,7 +209,10 @@ class Report:
         Returns:
           The page's path.
         """
-        tables = {
+        return write.publish(out, self._files)
+
+    def _files(self) -> Files:
+        contents = self._table_files() | {
             "summary.csv": files.table_as_csv(self.summary),
             "improvement.csv": files.table_as_csv(self.improvement),
             "final_scores.csv": files.table_as_csv(self.scores),
@@ -180,7 +220,7 @@ class Report:
             "marl_eval.json": files.as_json(write.marl_eval(self.history, self.scores)),
         }
         if len(self.metrics):
-            tables["metrics.csv"] = files.table_as_csv(self.metrics)
+            contents["metrics.csv"] = files.table_as_csv(self.metrics)
         values = {
             "report": self,
             "metrics": self._metric_cells(),
@@ -190,7 +230,22 @@ class Report:
         values |= {"label": self._style.label, "smooth": self._options.smooth // 2 * 2 + 1}
         values["notes"] = [*map(self._style.with_labels, self.notes)]
         drawn = write.draw(self._draw(), self._options.width)
-        return write.publish(out, drawn, tables, "runs.html", values, self._options.formats)
+        return write.render(drawn, contents, "runs.html", values, self._options.formats)
+
+
+def render(report: Report) -> Files:
+    """Returns all of a report's files."""
+    return report._files()
+
+
+def table_cells(report: Report) -> list[dict[str, str]]:
+    """Formats `Report.table`, with a row for each task and a column for each algorithm."""
+    label, cells = report._style.label, []
+    for task, rows in report.table.groupby("task", sort=False):
+        texts = {row.algorithm: write.counted_interval(row) for row in rows.itertuples()}
+        by_name = {label(name): texts.get(name, "-") for name in report.shown}
+        cells.append({"": label(task) or ALL_TASKS} | by_name)
+    return cells
 
 
 def _with_unfinished(runs: Runs, notes: list[str]) -> Runs:
@@ -206,14 +261,25 @@ def _with_unfinished(runs: Runs, notes: list[str]) -> Runs:
     return runs
 
 
+def _sources(
+    label: str | None, source: Any, options: ReportOptions, notes: list[str]
+) -> list[labels.Source]:
+    """Opens a run directory, or a search's re-test, with a part for each point of any grid."""
+    folder, winner = searches.retest(source) or (source, None)
+    is_winner = folder is not source and options.finalists == "winner"
+    if is_winner and winner is None:
+        raise InputError(
+            f"The search in {folder.parent} has no winner yet. Resume it, or give --finalists=all."
+        )
+    runs = _open(folder, options.evaluations, notes)
+    if is_winner:
+        runs = runs[runs.table["configuration"] == winner]
+        notes += [_WINNERS] * (_WINNERS not in notes)
+    return [labels.Source(label, measured(x, options.measure), is_winner) for x in by_point(runs)]
+
+
 def _open(source: Any, evaluations: files.PathLike | None, notes: list[str]) -> Runs:
     """Opens some runs. With `evaluations`, drops the configurations that those left out."""
-    if is_search(source):
-        raise InputError(
-            f"{getattr(source, 'path', source)} is a search, and searches have a report of their "
-            "own: give shoal-report only searches, or call report_searches. To compare its "
-            "finalists with runs, give its folder retest."
-        )
     if not isinstance(source, Runs | str | os.PathLike):
         raise InputError(f"A report takes Runs and paths, not {source!r}. Tables go in scores=.")
     if evaluations is None:
@@ -271,15 +337,18 @@ def report(*runs: Any, **options: Any) -> Report:
     notes = [] if other is None else [f"Evaluations come from {other}, in place of eval.csv."]
     if chosen.measure != "final":
         notes.append(f"The scores of your runs are their {chosen.measure}, in place of returns.")
-    directories = [
-        (label, measured(part, chosen.measure))
-        for label, source in labels.flatten(runs)
-        for part in by_point(_open(source, other, notes))
-    ]
-    all_series = labels.name_series(directories, chosen, notes)
+    sources = [part for item in labels.flatten(runs) for part in _sources(*item, chosen, notes)]
+    result = compare(labels.name_series(sources, chosen, notes), chosen, notes)
+    if chosen.out is not None:
+        result.write(chosen.out)
+    return result
+
+
+def compare(all_series: Sequence[labels.Series], chosen: ReportOptions, notes: list[str]) -> Report:
+    """Returns the report on runs that have their names, and on any outside scores."""
     data = scores.collect(all_series, chosen, notes)
-    tables = analysis.Analysis(data, chosen)
-    ranked = analysis.best_first(summary := tables.summary())
+    measures = analysis.Analysis(data, chosen)
+    ranked = analysis.best_first(summary := measures.summary())
     given, tasks = ([*data.runs[name].unique()] for name in ("algorithm", "task"))
     looks = style.choose(ranked, given, tasks, chosen)
     drawn, shown, swept = looks.drawn, [*looks.looks], _sweeps(all_series, data.final)
@@ -293,32 +362,29 @@ def report(*runs: Any, **options: Any) -> Report:
         notes.append(
             f"The figures show the {len(drawn)} of {len(ranked)} algorithms that were chosen."
         )
-    notes += tables.caveats(summary)
+    notes += measures.caveats(summary)
     if len(parts := write.marl_environments(data.final)) > 1:
         notes.append(
             "marl-eval needs the same number of runs for every algorithm and task, so "
             f"marl_eval.json has them in {len(parts)} environments: {labels.listed(parts)}."
         )
-    result = Report(
+    return Report(
         summary=summary,
         scores=data.final,
         history=data.history,
-        curves=tables.curves(data.history, drawn, shown),
-        training_curves=tables.curves(data.training, drawn, shown),
-        profiles=tables.profiles(drawn, shown),
-        improvement=tables.improvement(shown),
+        curves=measures.curves(data.history, drawn, shown),
+        training_curves=measures.curves(data.training, drawn, shown),
+        profiles=measures.profiles(drawn, shown),
+        improvement=measures.improvement(shown),
         sweeps=swept,
-        metrics=tables.episode_metrics(_metric_values(all_series)),
+        metrics=measures.episode_metrics(_metric_values(all_series)),
         tasks=data.tasks,
         shown=shown,
         normalized=data.normalized,
         notes=notes,
         intervals=chosen.intervals,
-        sources={str(runs.path): provenance.describe(runs.manifest) for _, runs in directories},
+        sources={str(s.runs.path): provenance.describe(s.runs.manifest) for s in all_series},
         _style=looks,
         _options=chosen,
-        _raw_iqms=tables.raw_iqms() if len(swept) else pd.DataFrame(),
+        _analysis=measures,
     )
-    if chosen.out is not None:
-        result.write(chosen.out)
-    return result

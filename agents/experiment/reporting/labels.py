@@ -7,7 +7,7 @@ that differ, and yet match across tasks whose presets differ.
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from shoal.agents.experiment.common import parsing
 from shoal.agents.experiment.config.options import Effect
@@ -41,6 +41,19 @@ class Series:
     @property
     def algorithm(self) -> str:
         return _describe(self.name, {n: self.facts[n] for n in self.shown & self.facts.keys()})
+
+
+class Source(NamedTuple):
+    """Some runs of one directory, and the user's name for them, if any."""
+
+    label: str | None
+    runs: Runs
+    is_winner: bool = False  # Of a search. Its settings are then no part of its name.
+
+
+def named(runs: Runs, algorithm: str, task: str) -> Series:
+    """Returns runs of one configuration under the very names given."""
+    return Series(runs, algorithm, task, task, {}, set(), set(), {}, True)
 
 
 def listed(items: Iterable[object], most: int = 8) -> str:
@@ -112,11 +125,13 @@ def _facts(runs: Runs, changes: Mapping[str, Any], is_labelled: bool) -> dict[st
     return facts | {name: value for name, value in more.items() if value}
 
 
-def _series(label: str | None, runs: Runs, env: str, env_sweeps: str) -> Series:
+def _series(source: Source, env: str, env_sweeps: str) -> Series:
+    label, runs, is_winner = source
     manifest, changes = runs.manifest, _evaluation_changes(runs)
     # A wrapper's setting is stored only where it was chosen.
     settings = {ENV + name: x for name, x in wrapper_settings.DEFAULTS.items()} | runs[0].settings
     given, varying, label = manifest["given"], manifest["varying"], label or manifest["algorithm"]
+    given, varying = (given + varying, []) if is_winner else (given, varying)
     facts = _facts(runs, changes, label is not None)
     # An env or a setting that evaluation replaced now describes the agent's past, and not its task.
     facts |= {"trained env": env} if "env" in changes else {}
@@ -196,15 +211,19 @@ def _notes(all_series: Sequence[Series]) -> Iterator[str]:
 
 
 def name_series(
-    directories: Sequence[tuple[str | None, Runs]], options: ReportOptions, notes: list[str]
+    sources: Sequence[Source], options: ReportOptions, notes: list[str]
 ) -> list[Series]:
-    """Names each configuration of some directories, which come with their labels or None."""
-    envs = _env_names([runs for _, runs in directories], options.tasks or {}, notes)
-    all_series = [
-        _series(label, runs[rows.index.to_numpy()], envs[runs.path.resolve()], options.env_sweeps)
-        for label, runs in directories
-        for _, rows in runs.table.groupby("configuration")
-    ]
+    """Names each configuration of some directories."""
+    envs = _env_names([source.runs for source in sources], options.tasks or {}, notes)
+    all_series, winners = [], []
+    for source in sources:
+        for _, rows in source.runs.table.groupby("configuration"):
+            one = source._replace(runs=source.runs[rows.index.to_numpy()])
+            all_series.append(_series(one, envs[one.runs.path.resolve()], options.env_sweeps))
+            winners += all_series[-1:] * source.is_winner
+    untuned = {s.name for s in all_series if not any(s is winner for winner in winners)}
+    for series in winners:
+        series.name += ", tuned" * (series.name in untuned)
     # A setting that was given at its default makes no other task.
     for pool in _pools(all_series, "env"):
         for series in pool:

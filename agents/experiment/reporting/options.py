@@ -52,6 +52,9 @@ class ReportOptions(Options):
         "Your own names for the envs of some directories, by path.", None, Effect.OUTPUT, None)
     env_sweeps: str = choice(
         "What the values of a swept env.NAME count as.", Effect.OUTPUT, "tasks", "algorithms")
+    finalists: str = choice(
+        "Whether a search's re-test counts as its winner alone, under the agent's name, or as all "
+        "of its finalists.", Effect.OUTPUT, "winner", "all")
     diverged: str = choice(
         "Counts diverged and crashed runs as their task's lowest score, or omits them, which "
         "flatters the rest.", Effect.OUTPUT, "lowest", "omit")

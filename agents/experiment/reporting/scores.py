@@ -16,6 +16,8 @@ from shoal.blocks.errors import InputError
 
 # A run has reached a step if it got this share of the way.
 _REACHED = 0.8
+# Rounding to whole iterations makes budgets differ by so little.
+_SAME_BUDGET = 0.99
 # Human-normalised Atari scores pass this on a game or two at most.
 _LARGE = 100
 _FAILURES = {"diverged": "diverged", "crashed": "stopped early, before 80% of the others' steps"}
@@ -221,7 +223,7 @@ def _comparable(runs: pd.DataFrame, final: pd.DataFrame, common: list[str], note
         if single := listed(counts.index[counts == 1]):
             notes.append(f"{algorithm} has a single run on {single}, so it has no intervals.")
     for task, steps in final.groupby("task", sort=False)["step"]:
-        if steps.nunique() > 1:
+        if steps.min() < _SAME_BUDGET * steps.max():
             budgets = f"{steps.min():,.0f} to {steps.max():,.0f} steps"
             notes.append(f"Final scores on {task} come from different budgets: {budgets}.")
     if len(set(fewest.values())) > 1:

@@ -16,6 +16,7 @@ from shoal.agents.experiment.reporting import labels, write
 from shoal.agents.experiment.reporting.figures import searches as figures
 from shoal.agents.experiment.reporting.figures import style
 from shoal.agents.experiment.reporting.options import ReportOptions
+from shoal.agents.experiment.reporting.write import Files
 from shoal.agents.experiment.tuning import records, setups
 from shoal.agents.experiment.tuning.analysis import importances, learning_curves
 from shoal.agents.experiment.tuning.methods import BASELINE, pbt
@@ -93,11 +94,12 @@ class SearchReport:
         Returns:
           The page's path.
         """
+        return write.publish(out, self._files)
+
+    def _files(self) -> Files:
         tables = {f"{n}.csv": files.table_as_csv(getattr(self, n)) for n in ("winners", "progress")}
         drawn = write.draw(self._draw(), self._options.width)
-        return write.publish(
-            out, drawn, tables, "searches.html", {"report": self}, self._options.formats
-        )
+        return write.render(drawn, tables, "searches.html", {"report": self}, self._options.formats)
 
 
 def is_search(source: Any) -> bool:
@@ -112,6 +114,29 @@ def is_search(source: Any) -> bool:
     if isinstance(source, str | os.PathLike):
         return Path(source, records.NAME).expanduser().is_file()
     return isinstance(source, Search)
+
+
+def retest(source: Any) -> tuple[Path, int | None] | None:
+    """Returns the re-test of a search, or of its folder `retest`, and the winner's configuration.
+
+    The winner is None until the search has finished. For any other source it returns None.
+    """
+    if isinstance(source, str | os.PathLike) and not is_search(source):
+        folder = Path(source).expanduser()
+        if folder.resolve().name != records.RETEST or not is_search(folder.resolve().parent):
+            return None
+        search = _StoredSearch(folder.resolve().parent)
+    elif is_search(source):
+        search = _StoredSearch(source)
+        folder = search.path / records.RETEST
+    else:
+        return None
+    if search.arguments["method"] == "pbt":
+        raise InputError(
+            f"{search.path} found a schedule, whose re-test keeps no runs to compare. For the "
+            "report on searches, give shoal-report only searches, or call report_searches."
+        )
+    return folder, search.winner and search.saved["winner"]
 
 
 class _StoredSearch:

@@ -51,6 +51,12 @@ def improvement(tasks: Tasks) -> np.ndarray:
     return np.mean(chances, axis=0)
 
 
+def difference(tasks: Tasks) -> np.ndarray:
+    """Returns X's IQM minus Y's. A task's array is [2, ..., runs]: X and Y, paired by seed."""
+    first, second = iqm(tasks)
+    return first - second
+
+
 def _jackknife_variance(statistic: Statistic, tasks: Tasks, index: int) -> np.ndarray:
     """Returns the part of a statistic's variance that comes from the runs of one task."""
     runs = tasks[index].shape[-1]

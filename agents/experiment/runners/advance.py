@@ -103,20 +103,20 @@ def prepare(layout: Layout, at_once: int, sinks: Sinks, reused: bool = False) ->
     If the program is `reused` by later plans, followers keep it too.
     """
     program, placement = layout.program, layout.placement
-    plan, group = program.plan, program.group
+    plan, group, key = program.plan, program.group, (at_once, program.plan.options.eval_seed)
 
     def compile_evaluator() -> None:
-        if at_once and at_once not in program.evaluators:
+        if at_once and key not in program.evaluators:
             example, say = Snapshot(0, 0, program.params, group.env), sinks.progress.say
-            program.evaluators[at_once] = sources.evaluator(
+            program.evaluators[key] = sources.evaluator(
                 group.agent, example, at_once, plan.options, plan.devices, say
             )
-            program.evaluators[at_once].compile()
+            program.evaluators[key].compile()
 
     order = leader.together("compile", group=group.number, batch=placement.num_runs, reused=reused)
     with sinks.timed("compile_seconds"), order:
         compiled = program.compile(placement, meanwhile=compile_evaluator)
-    return compiled._replace(evaluator=program.evaluators.get(at_once))
+    return compiled._replace(evaluator=program.evaluators.get(key))
 
 
 class Runner:

@@ -199,3 +199,14 @@ def lay_out(program: Program, allowed: int, at_least: int = 1) -> Layout:
     batch = wave if program.source.one_batch else _batch_size(footprint, scaling.place(wave))
     peak = _peak(footprint, wave, scaling) + shared
     return Layout(program, footprint, wave * scaling.processes_per_wave, scaling.place(batch), peak)
+
+
+def lay_out_for_reuse(program: Program, allowed: int) -> Layout:
+    """As `lay_out`, but on a CPU in batches whose compiled program serves any number of runs."""
+    scaling = program.plan.scaling
+    layout = lay_out(program, allowed, len(scaling.learners))
+    if platforms.is_accelerator() or program.source.one_batch:
+        return layout
+    # That is one run on each device. A call costs little here.
+    runs = 1 if scaling.replicas else min(len(scaling.learners), layout.wave)
+    return layout._replace(placement=scaling.place(runs))

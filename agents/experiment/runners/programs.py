@@ -130,7 +130,7 @@ class Program:
         self.one_per_device = plan.scaling.place(1 if plan.scaling.replicas else len(used))
         self._compiled: dict[Placement, list[Any]] = {}
         self._filling: dict[Placement, parallel.Mapped] = {}
-        self.evaluators: dict[int, Any] = {}
+        self.evaluators: dict[tuple[int, int], Any] = {}
 
     def for_runs(self, plan: Plan, group: Group) -> "Program":
         """Returns this program, as far as it is compiled, for other runs with its `program_key`."""

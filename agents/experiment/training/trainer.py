@@ -22,7 +22,7 @@ from shoal.agents.experiment.config.run_options import LABELS, RunOptions
 from shoal.agents.experiment.runners import advance, memory_plan, metrics_log, sources
 from shoal.agents.experiment.runners.distributed import leader
 from shoal.agents.experiment.runners.metrics_log import MetricsLog
-from shoal.agents.experiment.runners.programs import Program
+from shoal.agents.experiment.runners.programs import Compiled, Program
 from shoal.agents.experiment.storage import manifests, tensorboard, writer
 from shoal.agents.experiment.storage.reader import Reader
 from shoal.agents.experiment.storage.writer import Writer
@@ -40,6 +40,8 @@ class Job:
     saved: dict[str, Any] | None  # The manifest that is there, if this resumes.
     manifest: dict[str, Any]  # The one to train under.
     layouts: list[memory_plan.Layout]  # Each group's. There are none if every run has finished.
+    # A study's directories share compiled programs, resume with it, and are never extended.
+    in_study: bool = False
 
 
 def _check_inputs(
@@ -57,16 +59,24 @@ def _check_inputs(
             entry["inputs"] = found
 
 
-def _fit(plan: Plan, out: Path | None, saved: Any, manifest: dict[str, Any], verbose: bool) -> Job:
+def _fit(
+    plan: Plan, out: Path | None, saved: Any, manifest: dict[str, Any], verbose: bool, programs: Any
+) -> Job:
     check_listeners(plan.options)
     start, limit = time.perf_counter(), memory_plan.limit(plan)
     title, hidden = "Planning the memory of each group", None if verbose else True
     groups = tqdm.tqdm(plan.groups, title, leave=False, delay=5, disable=hidden)
-    layouts = [memory_plan.lay_out(sources.program(plan, group), limit) for group in groups]
+    lay_out: Any = memory_plan.lay_out if programs is None else memory_plan.lay_out_for_reuse
+    layouts = [lay_out(sources.program(plan, group, programs), limit) for group in groups]
     _check_inputs(layouts, out, saved, manifest)
     manifest["timing"]["compile_seconds"] += time.perf_counter() - start
     manifest["memory"] = {"limit": limit, "estimate": max(layout.peak for layout in layouts)}
-    return Job(plan, out, saved, manifest, layouts)
+    return Job(plan, out, saved, manifest, layouts, programs is not None)
+
+
+def new(plan: Plan, out: Path | None, verbose: bool, programs: Any = None) -> Job:
+    """Returns the job for a plan. A study passes its cache of `programs`."""
+    return _fit(plan, out, None, manifests.new(plan), verbose, programs)
 
 
 def prepare(
@@ -76,7 +86,7 @@ def prepare(
     if resume and out is None:
         raise InputError("To resume, name the run directory: --out=DIR --resume.")
     if out is not None and resume and ((path := Path(out).expanduser()) / manifests.NAME).exists():
-        return _resumed(path, given, verbose)
+        return resumed(path, given, verbose)
     if missing := missing_flags(RunOptions.describe(), given):
         nothing = f"There is no run in {out} to resume. To start one there, give"
         raise InputError(f"{nothing if resume else 'Give'} {missing}. See shoal-train --help.")
@@ -84,19 +94,21 @@ def prepare(
     if folder:
         outputs.check_idle(folder)
         writer.check_free(folder)
-    plan = planning.plan(RunOptions.select(given))
-    return _fit(plan, folder, None, manifests.new(plan), verbose)
+    return new(planning.plan(RunOptions.select(given)), folder, verbose)
 
 
-def _resumed(path: Path, given: Mapping[str, Any], verbose: bool) -> Job:
+def resumed(
+    path: Path, given: Mapping[str, Any], verbose: bool, schema: Any = None, programs: Any = None
+) -> Job:
+    """Returns the job that resumes a directory. A study passes its `schema` and `programs`."""
     outputs.check_idle(path)
     saved = manifests.read(path)
     with jax_modes.using(saved["jax_modes"], all_threads=True):
-        plan = resuming.plan(path, saved, given)
+        plan = resuming.plan(path, saved, given, schema)
         manifest = resuming.manifest(path, saved, plan)
         if manifests.is_finished(manifest):
             return Job(plan, path, saved, saved | {name: manifest[name] for name in LABELS}, [])
-        job = _fit(plan, files.check_folder(path), saved, manifest, verbose)
+        job = _fit(plan, files.check_folder(path), saved, manifest, verbose, programs)
         for group, (program, *_) in zip(plan.groups, job.layouts, strict=True):
             like = program.stored_state | metrics_log.initial_sums(program.metrics)
             resuming.verify(path, saved, group.number, group.budget.steps, like)
@@ -107,10 +119,15 @@ class _WaveStore:
     """An `advance.Store` for some rows of a group, in a run directory."""
 
     def __init__(
-        self, out: Writer, program: Program, rows: range, redraw: Callable[[], None]
+        self,
+        out: Writer,
+        program: Program,
+        rows: range,
+        redraw: Callable[[], None],
+        keeps_final_state: bool,
     ) -> None:
         self._out, self._program, self._group, self._rows = out, program, program.group, rows
-        self._redraw, self.keeps_final_state = redraw, program.plan.options.checkpoint_every != 0
+        self._redraw, self.keeps_final_state = redraw, keeps_final_state
         self.add_episodes, self.add_times = out.evaluations.append, out.times.append_by_name
         self.save_snapshots = functools.partial(out.add_snapshots, self._group.number, rows)
         self.commit = functools.partial(out.commit, self._group.number, rows)
@@ -159,19 +176,31 @@ class _WaveStore:
             outcome["eval_return"] = eval_returns.get(run, outcome["eval_return"])
 
 
+def compile_group(layout: memory_plan.Layout, sinks: advance.Sinks, in_study: bool) -> Compiled:
+    """Compiles a group, and its evaluator."""
+    plan, group = layout.program.plan, layout.program.group
+    snapshots = plan.num_snapshots(group) if plan.options.eval_when == "after" else 1
+    at_once = layout.placement.num_runs if in_study else snapshots * layout.wave
+    return advance.prepare(layout, at_once if plan.options.eval_episodes else 0, sinks)
+
+
 def _train_group(
-    layout: memory_plan.Layout, out: Writer, sinks: advance.Sinks, redraw: Callable[[], None]
+    layout: memory_plan.Layout,
+    out: Writer,
+    sinks: advance.Sinks,
+    redraw: Callable[[], None],
+    in_study: bool,
 ) -> None:
     plan, group = layout.program.plan, layout.program.group
     progress = manifests.progress(out.manifest, group.number)
     if not (waves := manifests.waves(progress, group.budget.steps, layout.wave)):
         return
-    sinks.progress.say(f"Compiling group {group.number + 1} of {len(plan.groups)}")
-    snapshots = plan.num_snapshots(group) if plan.options.eval_when == "after" else 1
-    at_once = snapshots * layout.wave if plan.options.eval_episodes else 0
-    compiled = advance.prepare(layout, at_once, sinks)
+    if not in_study:
+        sinks.progress.say(f"Compiling group {group.number + 1} of {len(plan.groups)}")
+    compiled = compile_group(layout, sinks, in_study)
+    keeps_final_state = plan.options.checkpoint_every != 0 and not in_study
     for rows in waves:
-        store = _WaveStore(out, layout.program, rows, redraw)
+        store = _WaveStore(out, layout.program, rows, redraw, keeps_final_state)
         runs, sinks.progress.eval_return = group.runs[rows.start : rows.stop], None
         runner = advance.Runner(compiled, {run: run for run in runs}, store.start(), store, sinks)
         runner.run(group.budget.iterations)
@@ -252,7 +281,7 @@ def run(job: Job, path: Path, callback: Callback | None, verbose: bool, began: f
             with listening as callbacks, closing(progress):
                 sinks = advance.Sinks(progress, callbacks, manifest["timing"], deadline)
                 while job.layouts:  # Each group's programs are freed when it is done.
-                    _train_group(job.layouts.pop(0), out, sinks, redraw)
+                    _train_group(job.layouts.pop(0), out, sinks, redraw, job.in_study)
         except BaseException as error:
             is_asked = isinstance(error, Stop)
             failed_at_once = isinstance(error, Exception) and job.saved is None and not is_asked
@@ -261,7 +290,7 @@ def run(job: Job, path: Path, callback: Callback | None, verbose: bool, began: f
                     out.save()
                 if not isinstance(error, Exception):
                     redraw(now=True)
-                if verbose:
+                if verbose and not job.in_study:
                     console.say(f"Stopped early. To resume: {_how_to_resume(plan, path)}")
             if not is_asked:
                 raise

@@ -23,7 +23,7 @@ from shoal.agents.experiment.storage import reader
 from shoal.agents.experiment.storage.csv_logs import CsvLog
 from shoal.agents.experiment.storage.writer import EVAL_COLUMNS
 from shoal.agents.experiment.tuning.trials import DiskStore, MemoryStore, Paused, RunProgress, Trial
-from shoal.blocks import objectives, pbt, platforms, rollout, schedules
+from shoal.blocks import objectives, pbt, rollout, schedules
 from shoal.blocks.errors import InputError
 from shoal.blocks.types import PyTree
 
@@ -89,13 +89,8 @@ class TrialTrainer:
 
     def lay_out(self, plan: Plan, group: int = 0) -> memory_plan.Layout:
         """Fits a group into memory. Raises `InputError` if one run does not fit."""
-        program, devices = sources.program(plan, plan.groups[group], self._programs), plan.devices
-        layout = memory_plan.lay_out(program, memory_plan.limit(plan), len(devices))
-        if platforms.is_accelerator() or program.source.one_batch:
-            return layout
-        # One run on each device serves batches of every size, and a call costs little here.
-        runs = 1 if plan.scaling.replicas else min(len(devices), layout.wave)
-        return layout._replace(placement=plan.scaling.place(runs))
+        program = sources.program(plan, plan.groups[group], self._programs)
+        return memory_plan.lay_out_for_reuse(program, memory_plan.limit(plan))
 
     def check(self, settings: Mapping[str, Any]) -> Group:
         """Returns a trial's group. Raises `InputError` if the trial cannot be trained."""

@@ -78,14 +78,17 @@ def profiles(rows: pd.DataFrame, style: Style, unit: str) -> Figure:
     return panels.legend(fig, style, rows["algorithm"])
 
 
-def curves(rows: pd.DataFrame, style: Style, unit: str) -> Figure:
-    """Draws the IQM against steps, with a panel for each task."""
+def curves(rows: pd.DataFrame, style: Style, unit: str, x: str = "step") -> Figure:
+    """Draws the IQM against each `step`, or else against `seconds`, with a panel for each task."""
     fig, all_axes = panels.grid(rows["task"].nunique(), style)
     across = all_axes[0].get_gridspec().ncols
     for axes, (task, lines) in zip(all_axes, rows.groupby("task", sort=False), strict=True):
-        _bands(axes, lines, "step", style)
+        _bands(axes, lines, x, style)
         axes.set_title(style.wrap(style.label(task) or "All tasks", 0.75 / across))
-        plots.label_steps(axes, 7 if style.width / across > 5 else 4)
+        if x == "step":
+            plots.label_steps(axes, 7 if style.width / across > 5 else 4)
+        else:
+            axes.set(xlabel="Seconds of training a run", xlim=0)
     for axes in all_axes[::across]:
         axes.set_ylabel(f"{unit} (IQM)")
     return panels.legend(fig, style, rows["algorithm"])

@@ -22,7 +22,8 @@ STORED = {name: option for name, option in RunOptions.describe().items() if opti
 def name(*sources, **options):
     """Returns the algorithm and the task of each configuration, and the notes."""
     notes = []
-    series = labels.name_series([*labels.flatten(sources)], ReportOptions(**options), notes)
+    given = [labels.Source(*item) for item in labels.flatten(sources)]
+    series = labels.name_series(given, ReportOptions(**options), notes)
     return [s.algorithm for s in series], [s.task for s in series], " ".join(notes)
 
 

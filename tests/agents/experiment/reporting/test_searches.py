@@ -136,8 +136,27 @@ def test_mistakes_are_refused_by_name(found, derive, capsys):
         experiment.report_searches(found[0], found[0].path)
     with pytest.raises(InputError, match="runs is not a search's directory"):
         experiment.report_searches("runs")
-    assert run("report", runs.path, found[0].path, "--out=page") != 0
-    assert "is a search" in capsys.readouterr().err
+    assert run("report", runs.path, found[1].path, "--out=page") != 0
+    assert "found a schedule" in capsys.readouterr().err
     assert run("report", found[0].path, "--bootstrap_seed=3", "--out=page") != 0
     assert "--bootstrap_seed is for run directories" in capsys.readouterr().err
     assert not Path("page").exists()
+
+
+def test_retests_are_shown_agent_by_agent(found):
+    common = LINEAR | {"steps": 4, "eval_episodes": 1, "verbose": False, "algorithm": "mine"}
+    for scale in (1, -1):
+        common["settings"], space = {"env.scale": scale}, {"weight": [-2, 3]}
+        experiment.search(**common, space=space, trials=2, retest_seeds=2, out=f"on{scale}")
+    report = experiment.report("on1/retest", "on-1/retest")
+    assert (
+        report.scores[["algorithm", "raw"]].values.tolist()
+        == [["mine", 48]] * 2 + [["mine", 32]] * 2
+    )
+    assert "a little optimistic" in " ".join(report.notes)
+    assert experiment.report("on1/retest", finalists="all").scores["algorithm"].nunique() == 3
+    runs = experiment.train(**common)
+    assert {*experiment.report("on-1", runs).scores["algorithm"]} == {"mine", "mine, tuned"}
+    Path("on1/best.flags").unlink()
+    with pytest.raises(InputError, match="has no winner yet"):
+        experiment.report("on1/retest")

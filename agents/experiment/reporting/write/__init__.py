@@ -3,9 +3,9 @@
 import base64
 import io
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
@@ -21,6 +21,13 @@ from shoal.agents.experiment.results import plots
 PAGE = "report.html"
 # Each figure, with the stem of its files' names and the numbers that it shows.
 Figures = Iterable[tuple[str, Figure, pd.DataFrame]]
+
+
+class Files(NamedTuple):
+    """A report's files by name, and each figure for a page: its PNG in base64, and its width."""
+
+    contents: dict[str, bytes]
+    images: dict[str, tuple[str, float]]
 
 
 def check_free(out: PathLike | None) -> None:
@@ -43,6 +50,12 @@ def interval(estimate: float, low: float, high: float) -> str:
     """Formats an estimate, with its interval on a second line if it has one."""
     texts = [number(value, high - low) for value in (estimate, low, high)]
     return texts[0] if math.isnan(low) else "{}\n[{}, {}]".format(*texts)
+
+
+def counted_interval(row: Any) -> str:
+    """As `interval` for a table's row, with a third line if any of its runs `diverged`."""
+    remark = f"\n({row.diverged} diverged)" if row.diverged else ""
+    return interval(row.estimate, row.low, row.high) + remark
 
 
 def _short(label: str) -> str:
@@ -123,17 +136,19 @@ def draw(figures: Figures, width: float) -> Figures:
         return list(figures)
 
 
-def publish(
-    out: PathLike,
+def render(
     figures: Figures,
-    tables: dict,
+    tables: Mapping[str, bytes],
     template: str,
     values: dict,
-    formats: Sequence[str] | None = None,
-) -> Path:
-    """Writes figures, tables and the page, all or none, and returns the page's path."""
-    check_free(out)
-    folder, contents, images = Path(out).expanduser(), dict(tables), {}
+    formats: Sequence[str] | None,
+    parts: Mapping[str, Files] = {},
+) -> Files:
+    """Encodes figures, tables and the page. Each of `parts` goes in a folder of its name."""
+    contents, images = dict(tables), dict[str, tuple[str, float]]()
+    for folder, part in parts.items():
+        contents |= {f"{folder}/{name}": data for name, data in part.contents.items()}
+        images |= {f"{folder}/{name}": image for name, image in part.images.items()}
     for name, figure, numbers in figures:
         png = plots.encode(figure, "png")
         images[name] = base64.b64encode(png).decode(), figure.get_figwidth()
@@ -143,5 +158,11 @@ def publish(
     loader = jinja2.PackageLoader("shoal.agents.experiment.reporting")
     pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     page = pages.get_template(template).render(images=images, number=number, short=_short, **values)
-    outputs.create_folder(folder, contents | {PAGE: page.encode()})
+    return Files(contents | {PAGE: page.encode()}, images)
+
+
+def publish(out: PathLike, files: Callable[[], Files]) -> Path:
+    """Writes a report's files, all or none, and returns the page's path."""
+    check_free(out)
+    outputs.create_folder(folder := Path(out).expanduser(), files().contents)
     return folder / PAGE

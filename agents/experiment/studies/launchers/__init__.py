@@ -1,0 +1,1 @@
+"""Where a study's jobs run: in this process, or under SLURM."""
