@@ -21,6 +21,7 @@ MAIN_JOB = (
     "--sweep=entropy_cost=0,0.01 --out=first",
     "shoal-report first --resamples=100 --out=report",
     "shoal-evaluate first --eval_episodes=0 --export=best.safetensors",
+    "shoal-study --version",
 )
 EXTRAS = {
     "brax": "shoal-train --agent=a2c --env=brax:inverted_pendulum --steps=512 --eval_episodes=0",

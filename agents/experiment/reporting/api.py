@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ from shoal.agents.experiment.results.runs import (
 from shoal.blocks.errors import InputError
 
 _SWEPT = ["source", "task", "algorithm", "setting", "value", "seed", "raw", "diverged"]
+_WHOLE_CURVE = 0.95
 _WINNERS = (
     "Each search is shown by the re-test of its winner. That was the best of a few on these seeds, "
     "so it is a little optimistic. --finalists=all shows the others."
@@ -161,14 +162,7 @@ class Report:
     def _draw(self) -> write.Figures:
         """Draws every figure that there is data for."""
         unit, summary = "Normalised score" if self.normalized else "Score", self.summary
-        counts = (
-            summary[summary["metric"] == "iqm"].groupby("algorithm")[["diverged", "runs"]].sum()
-        )
-        texts = {
-            name: f"{self._style.label(name)} [{failed} of {runs} diverged]"
-            for name, failed, runs in counts[counts["diverged"] > 0].itertuples()
-        }
-        chosen = dataclasses.replace(self._style, labels={**self._style.labels, **texts})
+        chosen = figure_style(self)
         if chosen.drawn:
             titles = statistics.metrics(self.normalized)
             metrics = ["iqm"] if (summary["task"] != "").any() else titles
@@ -231,6 +225,20 @@ class Report:
         values["notes"] = [*map(self._style.with_labels, self.notes)]
         drawn = write.draw(self._draw(), self._options.width)
         return write.render(drawn, contents, "runs.html", values, self._options.formats)
+
+
+def figure_style(report: Report) -> style.Style:
+    """Returns a report's style, with labels that say what a figure alone would hide."""
+    iqms, curves = report.summary[report.summary["metric"] == "iqm"], report.curves
+    counts = iqms.groupby("algorithm")[["diverged", "runs"]].sum()
+    texts = {
+        name: f"{report._style.label(name)} [{failed} of {runs} diverged]"
+        for name, failed, runs in counts[counts["diverged"] > 0].itertuples()
+    }
+    ends = curves.groupby(["algorithm", curves["task"] == ""])["step"].max().groupby(level=0)
+    if (ends.min() < _WHOLE_CURVE * ends.max()).any():
+        texts[""] = "All tasks, up to the shortest budget"
+    return dataclasses.replace(report._style, labels={**report._style.labels, **texts})
 
 
 def render(report: Report) -> Files:
@@ -344,9 +352,14 @@ def report(*runs: Any, **options: Any) -> Report:
     return result
 
 
-def compare(all_series: Sequence[labels.Series], chosen: ReportOptions, notes: list[str]) -> Report:
+def compare(
+    all_series: Sequence[labels.Series],
+    chosen: ReportOptions,
+    notes: list[str],
+    floors: Mapping[str, float] = {},
+) -> Report:
     """Returns the report on runs that have their names, and on any outside scores."""
-    data = scores.collect(all_series, chosen, notes)
+    data = scores.collect(all_series, chosen, notes, floors)
     measures = analysis.Analysis(data, chosen)
     ranked = analysis.best_first(summary := measures.summary())
     given, tasks = ([*data.runs[name].unique()] for name in ("algorithm", "task"))

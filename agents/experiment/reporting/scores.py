@@ -247,8 +247,16 @@ def _is_normalized(scores: pd.DataFrame, options: ReportOptions, notes: list[str
     return options.normalized
 
 
-def collect(all_series: Sequence[Series], options: ReportOptions, notes: list[str]) -> Scores:
-    """Reads, joins and normalises a report's scores. `notes` gets a line for each irregularity."""
+def collect(
+    all_series: Sequence[Series],
+    options: ReportOptions,
+    notes: list[str],
+    floors: Mapping[str, float] = {},
+) -> Scores:
+    """Reads, joins and normalises a report's scores. `notes` gets a line for each irregularity.
+
+    `floors` has the lowest raw score seen elsewhere on any tasks of the reference.
+    """
     tables = outside.Reader(options, notes)
     if not ((theirs := tables.scores()) or all_series):
         raise InputError("There is nothing to report. Give run directories, or a table of scores.")
@@ -275,7 +283,9 @@ def collect(all_series: Sequence[Series], options: ReportOptions, notes: list[st
     seen = seen[np.isfinite(seen["score"])]
     # With only final scores and no reference, nothing need be as low as an untrained policy's.
     unbounded = {*seen["task"]} - {*seen["task"][seen.duplicated(RUN)], *bounds.index}
-    zeros = pd.DataFrame({"task": bounds.index, "score": 0.0, "raw": bounds["low"]})
+    bottom = np.fmin(bounds["low"], pd.Series(floors, bounds.index, float))
+    score = (bottom - bounds["low"]) / (bounds["high"] - bounds["low"])
+    zeros = pd.DataFrame({"task": bounds.index, "score": score, "raw": bottom})
     lowest = pd.concat([seen[[*zeros]], zeros]).sort_values("score").drop_duplicates("task")
     lowest = lowest.set_index("task") if options.diverged == "lowest" else None
     history, runs = _counted(scores, lowest, notes), scores.drop_duplicates(RUN)

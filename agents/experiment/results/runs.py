@@ -14,7 +14,7 @@ from shoal.agents.experiment.results import policies, ranking, reevaluation
 from shoal.agents.experiment.results.episodes import trajectories as recording
 from shoal.agents.experiment.results.episodes import video
 from shoal.agents.experiment.results.policies import Policy
-from shoal.agents.experiment.storage.reader import Reader, metric_columns
+from shoal.agents.experiment.storage.reader import Reader, mean_returns, metric_columns
 from shoal.blocks import objectives
 from shoal.blocks.errors import InputError
 
@@ -292,6 +292,14 @@ class Runs:
 def lowest_returns(runs: Runs) -> "pd.Series":
     """Returns what each run counts as if it diverges, by its number."""
     return runs._reader.lowest_returns
+
+
+def lowest_seen(runs: Runs) -> float:
+    """As `lowest_returns`, from these runs alone. It is infinite if they have no finite return."""
+    table, training = runs.table, runs.training
+    finished = training["return"][training["run"].isin(table["run"][table["status"] == "ok"])]
+    seen = np.concatenate([x.to_numpy(float) for x in (mean_returns(runs.evaluations), finished)])
+    return float(seen.min(initial=np.inf, where=np.isfinite(seen)))
 
 
 def measured(runs: Runs, measure: str) -> Runs:

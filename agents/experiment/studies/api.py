@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
+from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from shoal.agents.experiment.storage import schema
 from shoal.agents.experiment.studies import design, outline, planning, records
 from shoal.agents.experiment.studies.design import Design, Mistakes, StudyOptions
 from shoal.agents.experiment.studies.launchers import local, slurm
-from shoal.agents.experiment.studies.records import FINAL, STAGES, Record
+from shoal.agents.experiment.studies.records import FINAL, Record
 from shoal.blocks.errors import InputError, did_you_mean
 
 if TYPE_CHECKING:
@@ -129,12 +130,15 @@ def _check_idle(path: Path) -> None:
         )
 
 
-def _write_report(record: Record, done: list[str], verbose: bool) -> None:
+def _write_report(record: Record, verbose: bool) -> None:
     """Writes the study's report, unless it is current. The one before is moved, and kept."""
     from shoal.agents.experiment.studies.reports import api
 
     study = {name: record.saved[name] for name in ("options", "agents", "tasks", "jobs")}
-    folder, digest = record.path / records.REPORT, schema.fingerprint([study, done]).encode()
+    # Runs that were trained again have taken another time.
+    runs = [runs.manifest["timing"] for _, runs in record.finished_parts()]
+    digest = schema.fingerprint([study, runs, metadata.version("shoal-rl")]).encode()
+    folder = record.path / records.REPORT
     report = api.report(record, {})
     if not ((folder / _MADE_FROM).exists() and (folder / _MADE_FROM).read_bytes() == digest):
         contents = api.render(report).contents | {_MADE_FROM: digest}
@@ -151,12 +155,12 @@ def _write_report(record: Record, done: list[str], verbose: bool) -> None:
 def finish(path: Path, verbose: bool = True) -> None:
     """Reports on what has finished. Raises `StudyError` if any job has not."""
     record = records.read(path)
-    rows = outline.status(record, is_active=False)
+    rows = outline.status(record, has_ended=True)
     left = [row for row in rows if row["status"] != "done"]
     lines = [f"{len(left)} of {console.counted(len(rows), 'job')} did not finish."]
     lines += [f"  {r['agent']} on {r['task']}: {r['status']}. {r['detail']}".rstrip() for r in left]
     try:
-        _write_report(record, [f"{row[stage]}" for row in rows for stage in STAGES], verbose)
+        _write_report(record, verbose)
     except InputError as error:
         raise StudyError("\n".join([*lines * bool(left), f"There is no report. {error}"])) from None
     if left:

@@ -44,13 +44,13 @@ class StudyOptions(Options):
 
 
 # The options of runs that a study takes. No agent can have its own budget or its own evaluation.
-MACHINE = ("devices", "learner_devices", "actor_devices", "memory_limit")
-_OF_AGENTS = ("preset", "network", "optimizer", "loop", "replay", "split")
+_MACHINE = ("devices", "learner_devices", "actor_devices", "memory_limit")
+OF_AGENTS = ("preset", "network", "optimizer", "loop", "replay", "split")
 _OF_ENVS = ("steps", "dataset", "eval_every", "log_every", *RunOptions.names(evaluation=True))
-_OF_ALL = ("checkpoint_every", "eval_when", "metrics", "tensorboard", "wandb", *MACHINE)
-RUN_KEYS = (*_OF_ENVS, *_OF_AGENTS, *_OF_ALL)
+_OF_ALL = ("checkpoint_every", "eval_when", "metrics", "tensorboard", "wandb", *_MACHINE)
+RUN_KEYS = (*_OF_ENVS, *OF_AGENTS, *_OF_ALL)
 KEYS = {
-    "agent": ("agent", "name", "settings", "space", "version", *_OF_AGENTS),
+    "agent": ("agent", "name", "settings", "space", "version", *OF_AGENTS),
     "env": ("env", "name", "settings", "held_out", "low", "high", "version", *_OF_ENVS),
 }
 _OF_STUDY = (*StudyOptions.describe(), *RUN_KEYS)
@@ -111,8 +111,8 @@ def _unknown(key: str, known: Collection[str]) -> InputError:
     places += ["at the top of the file, before any [table]"] * (key in _OF_STUDY)
     if places and not (known is _OF_STUDY and key in KEYS):
         return InputError(f"{key} cannot be here. Put it {', or '.join(places)}.")
-    otherwise = f"A setting goes in an entry's settings = {{{key} = ...}}. The keys here are: "
-    hint = did_you_mean(str(key), known, f"{otherwise}{', '.join(known)}.")
+    setting = f"A setting goes in settings = {{{key} = ...}}. " * ("settings" in known)
+    hint = did_you_mean(str(key), known, f"{setting}The keys here are: {', '.join(known)}.")
     return InputError(f"Unknown key {key!r}. {hint}")
 
 
@@ -122,6 +122,8 @@ def _checked(key: str, value: Any, known: Collection[str]) -> Any:
     kind, form = _TYPES.get(key, (object, ""))
     if not isinstance(value, kind):
         raise InputError(f"{key} must be {form}, and it is {value!r}.")
+    for name in value.keys() & {*_OF_STUDY} if key == "slurm" else ():
+        raise InputError(f"slurm: {_unknown(name, ())}")
     if key in ("low", "high"):
         return parsing.number(key, value)
     if key in ("name", "agents", "envs") and not (value.strip() if key == "name" else value):
@@ -156,8 +158,8 @@ def read(file: files.PathLike | None, given: Mapping[str, Any]) -> Design:
         raw = ({} if file is None else tomllib.loads(tables.read_text(file))) | dict(given)
     except tomllib.TOMLDecodeError as error:
         raise InputError(
-            f"{file} is not TOML: {error}. Text goes in straight quotes, a list in square "
-            "brackets, and a number may have underscores but no commas."
+            f"{file} is not TOML: {error}. In TOML, text is in straight quotes, true and false are "
+            "in lower case, a number has no commas, braces stay on one line, and no key repeats."
         ) from None
     mistakes = Mistakes(source)
     for key, value in raw.items():
@@ -177,4 +179,6 @@ def read(file: files.PathLike | None, given: Mapping[str, Any]) -> Design:
             raise InputError(f"Give steps = N at the top, or for {entry.where} in its entry.")
     mistakes.check()
     shared = {key: value for key, value in values.items() if key in RUN_KEYS}
+    of_agents = {key: value for key, value in shared.items() if key in OF_AGENTS}
+    agents = [entry._replace(values=of_agents | entry.values) for entry in agents]
     return Design(source, StudyOptions.select(values), shared, agents, envs)

@@ -11,6 +11,7 @@ from shoal.agents.experiment.storage import schema
 from shoal.agents.experiment.studies.design import Design, Entry, Mistakes
 from shoal.agents.experiment.tuning import spaces
 from shoal.blocks.errors import InputError
+from shoal.blocks.rollout import METRIC
 from shoal.envs import catalog
 from shoal.envs.factories import EnvFactory
 
@@ -61,9 +62,8 @@ def _agent(entry: Entry, task: TaskEntry, search_seed: int) -> AgentEntry:
     known = SettingsSchema(rule, task.factory)
     settings = known.values(given)
     space = {name: str(spaces.parse(known, name, raw)) for name, raw in space.items()}
-    name = entry.values.get(
-        "name", f"{rule.name} ({parsing.label(settings)})" if settings else rule.name
-    )
+    fixed = parsing.label({name: value for name, value in settings.items() if name not in space})
+    name = entry.values.get("name", f"{rule.name} ({fixed})" if fixed else rule.name)
     own = [part for part in ("network", "optimizer") if part in entry.values]
     named = identity(entry, name, agent=rule.name, settings=settings, space=space, own=own)
     return AgentEntry(
@@ -115,8 +115,8 @@ def resolve(design: Design) -> tuple[list[AgentEntry], list[TaskEntry], dict[str
     _check_names("agent", agents, mistakes)
     _check_names("task", tasks, mistakes)
     with mistakes.at(""):
-        if options.measure == "area":
-            raise InputError("A study's measure is final, or an episode metric as metric.NAME.")
+        if options.measure != "final" and not options.measure.removeprefix("-").startswith(METRIC):
+            raise InputError(f"measure must be final or metric.NAME, not {options.measure!r}.")
         if options.trials and all(entry.values.get("held_out") for entry in design.envs):
             raise InputError("Every task is held out, which leaves none to tune on.")
     with mistakes.at("reference"):

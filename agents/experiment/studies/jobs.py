@@ -67,6 +67,13 @@ class JobTrainer:
         planner.check_env(choices, configurations)
         return planner.plan(choices, configurations)
 
+    def dataset_digest(self, settings: Row) -> str | None:
+        """Reads and checks any dataset, for an agent with some settings."""
+        plan = self.plan(TUNING, [settings], range(1))
+        return (
+            sources.program(plan, plan.groups[0]).dataset.sha256 if plan.options.dataset else None
+        )
+
     def limit_memory(self, limit: int) -> None:
         """Sets the memory limit, unless the user has."""
         if not self.planner.options.memory_limit:
@@ -105,6 +112,8 @@ class JobTrainer:
     def train(self, record: Record, job: Job, stage: str, verbose: bool) -> None:
         """Trains what is left of a stage, as far as it is known. An error is saved, and raised."""
         with outputs.lock_directory(record.folder(job), "", ""), saving_error(record, job, stage):
+            if damage := record.damage(job, stage):
+                raise InputError(damage)
             if stage == TUNING or record.is_done(job, TUNING):
                 for part in record.unfinished(job, stage):
                     self._train_part(record, job, part, verbose)

@@ -44,7 +44,10 @@ def format_plan(record: Record) -> str:
     }
     answers = dict.fromkeys(answer for job in record.jobs for answer in record.answers(job))
     spaces = (
-        f"{a['name']}: {', '.join(f'{n}={x}' for n, x in a['space'].items())}" for a in agents
+        f"{a['name']}: {', '.join(f'{n}={x}' for n, x in a['space'].items())}"
+        + f" (only {counted(len(a['candidates']), 'point')})"
+        * (len(a["candidates"]) < options["trials"])
+        for a in agents
     )
     lines = {
         "agents": ", ".join(agent["name"] for agent in agents),
@@ -122,6 +125,8 @@ def _state(record: Record, job: Job, queue: dict, ids: dict, is_active: bool) ->
     key, error = f"{job.folder}/{left[0]}", record.error_file(job, left[0])
     if key in queue:
         return "running" if queue[key][1] == "RUNNING" else "queued", f"SLURM job {queue[key][0]}"
+    if damage := record.damage(job, left[0]):
+        return "failed", damage
     if error.exists():
         summary = error.read_text(encoding="utf-8").partition("\n")[0]
         return "failed", f"{summary} (see {record.path / records.JOBS / job.folder / error.name})"
@@ -137,10 +142,10 @@ def _state(record: Record, job: Job, queue: dict, ids: dict, is_active: bool) ->
     )
 
 
-def status(record: Record, is_active: bool | None = None) -> list[dict[str, Any]]:
-    """Returns the rows of `Study.jobs`. `is_active` says whether some process has the study."""
-    queue, ids, rows = slurm.in_queue(record), slurm.submitted(record), []
-    is_active = outputs.is_locked(record.path) if is_active is None else is_active
+def status(record: Record, has_ended: bool = False) -> list[dict[str, Any]]:
+    """Returns the rows of `Study.jobs`. If the study `has_ended`, no job can be queued."""
+    queue, ids, rows = {} if has_ended else slurm.in_queue(record), slurm.submitted(record), []
+    is_active = not has_ended and outputs.is_locked(record.path)
     for job in record.jobs:
         try:
             shares = {stage: _share_done(record, job, stage) for stage in STAGES}

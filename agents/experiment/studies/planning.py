@@ -6,6 +6,7 @@ the candidates) is kept in study.json under `known`, and is used again from ther
 """
 
 import contextlib
+import functools
 import inspect
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -21,19 +22,21 @@ from shoal.agents.experiment.config.sweeps import Choices, SettingsSchema
 from shoal.agents.experiment.runners import sources
 from shoal.agents.experiment.storage import manifests, schema
 from shoal.agents.experiment.studies import entries, records
-from shoal.agents.experiment.studies.design import Design, Mistakes
+from shoal.agents.experiment.studies.design import OF_AGENTS, Design, Mistakes
 from shoal.agents.experiment.studies.entries import AgentEntry, TaskEntry
 from shoal.agents.experiment.studies.jobs import JobSpec, JobTrainer
 from shoal.agents.experiment.studies.records import FINAL, TUNING, Job, Record, Row
 from shoal.agents.experiment.training import trainer
 from shoal.agents.experiment.tuning import methods, spaces
 from shoal.agents.experiment.tuning.methods import sampling
-from shoal.blocks import objectives, rollout
+from shoal.blocks import objectives
 from shoal.blocks.errors import InputError
 
 _EVALUATIONS = 10
 # A space of choices repeats its points, so this many are sampled for each that is needed.
 _SAMPLES_PER_TRIAL = 32
+# Options that change no tuning run. Each part of the final runs knows its `eval_every`.
+_NO_EFFECT = ("eval_when", "metrics", "eval_every")
 _STORED = ("seeds", "first_seed", "trials", "tuning_seeds", "search_seed", "measure")
 
 
@@ -44,14 +47,22 @@ class Setup(NamedTuple):
     trainers: dict[str, JobTrainer]  # By the job's folder.
 
 
-def _code(options: RunOptions) -> dict[str, str]:
+def _source(code: Any) -> Any:
+    """Returns an object's source, with the plain arguments of a partial; or None if it has none."""
+    if isinstance(code, functools.partial):
+        arguments = (*enumerate(code.args), *code.keywords.items())
+        return _source(code.func), [x for x in arguments if isinstance(x[1], str | float | int)]
+    with contextlib.suppress(OSError, TypeError):
+        return inspect.getsource(code)
+    return None
+
+
+def _code(options: RunOptions, parts: Sequence[str] = user_code.PARTS) -> dict[str, str]:
     """Returns a digest of each part that is the user's own code, if its source can be found."""
-    parts = {part: getattr(options, part) for part in user_code.PARTS}
-    found = user_code.digests(name for name in parts.values() if isinstance(name, str))
-    for part, code in parts.items():
-        with contextlib.suppress(OSError, TypeError):
-            found[f"your {part}"] = schema.fingerprint(inspect.getsource(code))
-    return found
+    given = {part: getattr(options, part) for part in parts}
+    found = user_code.digests(name for name in given.values() if isinstance(name, str))
+    texts = {f"your {part}": _source(code) for part, code in given.items()}
+    return found | {name: schema.fingerprint(text) for name, text in texts.items() if text}
 
 
 def _candidates(
@@ -59,8 +70,8 @@ def _candidates(
 ) -> list[Row]:
     """Returns the stored candidates, and further points of the Sobol sequence that they lack.
 
-    Settings that are `fixed` are sampled too and then dropped, so that an ablation has the other
-    values of the agent that it is compared with.
+    Settings that are `fixed`, or unused, are sampled too and then dropped. So an ablation has the
+    other values of the agent that it is compared with.
     """
     if len(stored) >= trials:
         return stored
@@ -73,8 +84,8 @@ def _candidates(
 class _Planning:
     """Plans the jobs of one study, agent by agent."""
 
-    def __init__(self, design: Design, known: Mapping[str, Any]) -> None:
-        self.design, self.known = design, dict(known)
+    def __init__(self, design: Design, known: Mapping[str, Any], keep_runs: bool) -> None:
+        self.design, self.known, self._keep_runs = design, dict(known), keep_runs
         self.jobs: list[Job] = []
         self.trainers: dict[str, JobTrainer] = {}
         self._in_use: set[tuple[str, str]] = set()
@@ -88,23 +99,38 @@ class _Planning:
         """Returns an agent's entry in study.json. Its default space is found on one task."""
         options, planner = self.design.options, self._planner(agent, task, preset="none")
         defaults = {name: s.default for name, s in agent.rule.settings.items()}
-        new = {"defaults": files.plain(defaults), "space": {}, "candidates": []}
-        known = self.known[agent.identity] = dict(self.known.get(agent.identity, new))
+        new: dict[str, Any] = {"defaults": files.plain(defaults), "space": {}, "candidates": []}
+        known, code = self.known.get(agent.identity), _code(planner.options, ["agent"])
+        # The user's own edits may be to the defaults.
+        known = known if known and (known["code"] == code or self._keep_runs) else new
+        known = self.known[agent.identity] = known | {"code": code}
         given = dict(sorted(agent.entry.values.get("space", {}).items()))
-        raw, fixed = known["space"] or given, agent.settings.keys() - given.keys()
-        space = {name: spaces.parse(planner.schema, name, text) for name, text in raw.items()}
+        space = {
+            n: spaces.parse(planner.schema, n, x) for n, x in (known["space"] or given).items()
+        }
         if options.trials and not space:
-            choices = Choices(task.settings, (*agent.settings,), [agent.settings])
-            space = spaces.default(planner.plan(choices, planner.configure(choices, {})))
-        searched = {name: str(dimension) for name, dimension in space.items() if name not in fixed}
-        if options.trials and not searched:
-            raise InputError("Its settings leave nothing to search. Give it a space.")
+            choices = Choices(task.settings | agent.settings, (), [{}])
+            plan = planner.plan(choices, planner.configure(choices, {}))
+            space = spaces.of_agent(plan)
+            known["fixed"] = sorted(space.keys() - spaces.default(plan).keys())
+        fixed = known.get("fixed", ())
         known["space"] = {n: d.values if d.kind == "choice" else str(d) for n, d in space.items()}
         known["candidates"] = _candidates(
             space, fixed, known["candidates"], options.trials, options.search_seed
         )
-        about = {"name": agent.name, "agent": agent.rule.name, "settings": agent.settings}
-        return about | {"space": searched, "candidates": known["candidates"][: options.trials]}
+        chosen = agent.entry.values.items()
+        return {
+            "name": agent.name,
+            "agent": agent.rule.name,
+            "settings": agent.settings,
+            "options": {
+                n: x if isinstance(x, str) else "our own" for n, x in chosen if n in OF_AGENTS
+            },
+            "space": {
+                name: str(dimension) for name, dimension in space.items() if name not in fixed
+            },
+            "candidates": known["candidates"][: options.trials],
+        }
 
     def _row(self, agent: AgentEntry, job_trainer: JobTrainer, raw: Mapping[str, Any]) -> Row:
         """Checks a configuration, and leaves out its defaults and what has no effect here."""
@@ -115,19 +141,20 @@ class _Planning:
         return {n: v for n, v in files.plain(used).items() if n not in defaults or v != defaults[n]}
 
     def _folder(
-        self, agent: AgentEntry, task: TaskEntry, job_trainer: JobTrainer, preset: str
+        self, agent: AgentEntry, task: TaskEntry, options: RunOptions, **values: Any
     ) -> str:
-        options, declared = job_trainer.planner.options, RunOptions.describe()
-        names = (*RunOptions.names(stored=True, resumable=False), "steps")
-        values = {n: v for n in names if (v := getattr(options, n)) != declared[n].default}
-        values |= {"agent": agent.identity, "env": task.factory.name, "preset": preset}
-        plan = job_trainer.plan(FINAL, [files.plain(agent.settings)], range(1))
-        if options.dataset:  # Data is known by its contents, wherever it is.
-            values["dataset"] = sources.program(plan, plan.groups[0]).dataset.sha256
-        digest = schema.fingerprint(
-            entries.identity(task.entry, task.name, **values, set=task.settings)
-        )
-        words = (name.rpartition(":")[2][-40:] for name in plan.names.values())
+        declared = RunOptions.describe()
+        names = {*RunOptions.names(stored=True, resumable=False), "steps"} - {*_NO_EFFECT}
+        values = {n: v for n in names if (v := getattr(options, n)) != declared[n].default} | values
+        values |= {"agent": agent.identity, "env": task.factory.name, "settings": task.settings}
+        if options.split == "data":
+            values["replicas"] = options.devices or len(options.learner_devices or ())
+            if not values["replicas"]:
+                raise InputError(
+                    "With split = data, results depend on the devices. Give devices = N."
+                )
+        digest = schema.fingerprint(entries.identity(task.entry, task.name, **values))
+        words = (name.rpartition(":")[2][-40:] for name in (agent.rule.name, task.factory.name))
         return re.sub(r"[^A-Za-z0-9.-]", "_", "-".join([*words, digest[:10]]))
 
     def add_job(self, agent: AgentEntry, task: TaskEntry, candidates: Sequence[Row]) -> None:
@@ -139,7 +166,11 @@ class _Planning:
         given |= {"preset": "none", "settings": task.settings}
         spec = JobSpec(given, self.known[agent.identity]["defaults"])
         job_trainer = JobTrainer(spec, planner.schema)
-        folder = self._folder(agent, task, job_trainer, options.preset)
+        # Data is known by its contents, wherever it is.
+        dataset = job_trainer.dataset_digest(files.plain(agent.settings))
+        folder = self._folder(
+            agent, task, job_trainer.planner.options, preset=options.preset, dataset=dataset
+        )
         for other in (job for job in self.jobs if job.folder == folder):
             raise InputError(f"It would train the very runs of {other}. Leave one of them out.")
         # A preset for one env is earlier tuning on that task, so no candidate starts from it.
@@ -152,9 +183,8 @@ class _Planning:
             "preset": planner.preset,
             "family": {n: v for n, v in family.items() if n in planner.preset},
         }
-        known = self.known[folder] = self.known.get(folder, files.plain(new)) | {
-            "code": _code(options)
-        }
+        now = {"code": _code(options), "dataset": dataset}
+        known = self.known[folder] = self.known.get(folder, files.plain(new)) | now
         untuned = self._row(agent, job_trainer, known["preset"] | agent.settings)
         rows = []
         for candidate in candidates:
@@ -171,11 +201,16 @@ class _Planning:
         planner.check_not_replaced(choices)
         for group in plan.groups:
             sources.program(plan, group)
-        metrics = [name.removeprefix(rollout.METRIC) for name in plan.groups[0].metrics]
-        objectives.check_measure(self.design.options.measure, metrics)
+        measure, metrics = self.design.options.measure, plan.groups[0].metrics
+        if measure != "final" and objectives.column(measure)[0] not in metrics:
+            raise InputError(
+                f"measure is {measure}, and the task reports {', '.join(metrics) or 'no metric'}. "
+                'Ask the env for it, as in episode_metrics = ["NAME"].'
+            )
         trainer.check_listeners(options)
         is_held_out = task.entry.values.get("held_out", False)
-        self.jobs.append(Job(agent.name, task.name, folder, untuned, rows, is_held_out))
+        every = job_trainer.planner.options.eval_every
+        self.jobs.append(Job(agent.name, task.name, folder, untuned, rows, is_held_out, every))
         self.trainers[folder] = job_trainer
 
     def check_in_use(self, agent: AgentEntry) -> None:
@@ -196,8 +231,8 @@ def _check_code(record: Record, before: Mapping[str, Any], mistakes: Mistakes) -
         )
         paths = record.folder(job).glob(f"*/{manifests.NAME}")
         groups = (group for path in paths for group in manifests.read(path.parent)["groups"])
-        if old != new and any(part["step"] for group in groups for part in group["progress"]):
-            with mistakes.at(""):
+        with mistakes.at(""):
+            if old != new and any(part["step"] for group in groups for part in group["progress"]):
                 name = min(name for name in (*old, *new) if old.get(name) != new.get(name))
                 raise InputError(
                     f"The code of {name} has been edited since {record.path} trained with it. To "
@@ -210,7 +245,10 @@ def plan(design: Design, path: Path, saved: Mapping[str, Any], keep_runs: bool) 
     """Checks all of a study's jobs, given any study.json that is there. Nothing is written."""
     options, mistakes = design.options, Mistakes(design.source)
     agents, tasks, bounds = entries.resolve(design)
-    planning, described = _Planning(design, saved.get("known", {})), list[dict[str, Any]]()
+    planning, described = (
+        _Planning(design, saved.get("known", {}), keep_runs),
+        list[dict[str, Any]](),
+    )
     for agent in agents:
         about: dict[str, Any] = {}
         for task in tasks:
@@ -227,7 +265,13 @@ def plan(design: Design, path: Path, saved: Mapping[str, Any], keep_runs: bool) 
         | {"is_atari": isinstance(options.reference, str) and options.reference == "atari"},
         "agents": described,
         "tasks": [
-            {"name": t.name, "env": t.factory.name, "bounds": bounds.get(t.name)} for t in tasks
+            {
+                "name": t.name,
+                "env": t.factory.name,
+                "settings": t.settings,
+                "bounds": bounds.get(t.name),
+            }
+            for t in tasks
         ],
         "jobs": [job._asdict() for job in planning.jobs],
         "jax_modes": jax_modes.current(),

@@ -5,6 +5,7 @@ parts.json says which runs are in each. So a larger study needs only new parts.
 """
 
 import collections
+import contextlib
 import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ import numpy as np
 
 from shoal.agents.experiment.common import files
 from shoal.agents.experiment.results.runs import Runs, final_scores, load, measured
-from shoal.agents.experiment.storage import manifests, schema
+from shoal.agents.experiment.storage import manifests, schema, writer
 from shoal.agents.experiment.studies import selection
 from shoal.agents.experiment.studies.design import FIRST_TUNING_SEED
 from shoal.blocks import objectives
@@ -46,6 +47,7 @@ class Job(NamedTuple):
     untuned: Row
     candidates: list[Row]  # The agent's, as they are on this task.
     held_out: bool
+    eval_every: int  # Of its final runs.
 
     def __str__(self) -> str:
         return f"{self.agent} on {self.task}"
@@ -59,6 +61,7 @@ class Part(NamedTuple):
     rows: list[Row]
     first_seed: int
     num_seeds: int
+    eval_every: int = 0
 
     @property
     def seeds(self) -> range:
@@ -117,6 +120,17 @@ def read(path: Path) -> "Record":
     return Record(path, _read(path / NAME, _SCHEMA, "a study"))
 
 
+@contextlib.contextmanager
+def _deleting_helps(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        cause = str(error).partition(" To evaluate again")[0]
+        raise InputError(
+            f"{cause} Put back a copy, or delete {folder} to train it again."
+        ) from None
+
+
 def _key(row: Row) -> str:
     return repr(sorted(row.items()))
 
@@ -162,10 +176,25 @@ class Record:
 
     def begun(self, job: Job) -> tuple[list[Part], list[str]]:
         """Returns every part that a job has ever begun, and the hardware that trained them."""
-        if not (source := self.folder(job) / _PARTS).exists():
-            return [], []
-        saved = _read(source, _PARTS_SCHEMA, "a job's parts")
-        return [Part(**entry) for entry in saved["parts"]], saved["hardware"]
+        folder = self.folder(job)
+        # It is written before any part, so it is looked for after them.
+        has_parts = any(folder.glob(f"*/{manifests.NAME}"))
+        with _deleting_helps(folder):
+            if (folder / _PARTS).exists():
+                saved = _read(folder / _PARTS, _PARTS_SCHEMA, "a job's parts")
+                return [Part(**entry) for entry in saved["parts"]], saved["hardware"]
+            if has_parts:
+                raise InputError(f"{folder / _PARTS} is missing.")
+        return [], []
+
+    def damage(self, job: Job, stage: str) -> str | None:
+        """Says what is wrong with a stage's files, if anything. It then has no usable runs."""
+        try:
+            for part in (part for part in self.begun(job)[0] if part.stage == stage):
+                self.finished(job, part)
+        except InputError as error:
+            return str(error)
+        return None
 
     def begin(self, job: Job, part: Part, hardware: str) -> None:
         """Records that a part is about to train, in a folder that this process has locked."""
@@ -187,16 +216,17 @@ class Record:
 
     def tuned_jobs(self, agent: str) -> list[Job]:
         """Returns the jobs whose tuning runs choose an agent's one setting for all tasks."""
-        return [job for job in self.jobs if job.agent == agent and self.rows(job, TUNING)]
+        return [job for job in self.jobs if job.agent == agent and TUNED in self.answers(job)]
 
     def chosen(self, job: Job) -> dict[str, int]:
         """Returns the candidate of each answer that has one, as far as tuning has finished."""
         found = {}
         if own := self.tuning(job):
             found[TUNED] = selection.best_for_task(*own)
-        tasks = [*map(self.tuning, self.tuned_jobs(job.agent))]
-        if tasks and all(tasks):
-            found[SHARED] = selection.best_for_all(*zip(*filter(None, tasks), strict=True))
+        others = self.tuned_jobs(job.agent)
+        if others and all(map(self.tuning, others)):
+            tasks = (self._tuning[other.folder] for other in others)
+            found[SHARED] = selection.best_for_all(*zip(*tasks, strict=True))
         return found
 
     def final_rows(self, job: Job) -> dict[str, Row]:
@@ -211,39 +241,56 @@ class Record:
         return distinct([*self.final_rows(job).values()])
 
     def parts(self, job: Job, stage: str, rows: Sequence[Row] | None = None) -> list[Part]:
-        """Returns the parts that hold a stage's runs: any that have begun, and then new ones."""
+        """Returns the parts that hold a stage's runs: any that have begun, and then new ones.
+
+        An unfinished part is resumed only if all of its runs are still wanted.
+        """
+        if self.damage(job, stage):
+            return []
         rows, seeds = self.rows(job, stage) if rows is None else rows, self.seeds(stage)
         begun = [part for part in self.begun(job)[0] if part.stage == stage]
         missing, found = {_key(row): {*seeds} for row in rows}, []
-        for part in begun:
-            wanted = [missing[key] for key in map(_key, part.rows) if key in missing]
-            if any(not left.isdisjoint(part.seeds) for left in wanted):
+        every = job.eval_every * (stage == FINAL)
+        alike = (part for part in begun if part.eval_every == every)
+        for part in sorted(alike, key=lambda part: not self.finished(job, part)):
+            wanted = [missing.get(_key(row), set()) for row in part.rows]
+            count = sum(len(left.intersection(part.seeds)) for left in wanted)
+            if count == part.num_runs or (count and self.finished(job, part)):
                 found.append(part)
-            for left in wanted:
-                left.difference_update(part.seeds)
+                for left in wanted:
+                    left.difference_update(part.seeds)
         new: dict[range, list[Row]] = collections.defaultdict(list)
         for row in rows:
             for some in _ranges(sorted(missing[_key(row)])):
                 new[some].append(row)
         return found + [
-            Part(f"{stage}-{number}", stage, new[some], some.start, len(some))
+            Part(f"{stage}-{number}", stage, new[some], some.start, len(some), every)
             for number, some in enumerate(new, start=len(begun) + 1)
         ]
 
     def finished(self, job: Job, part: Part) -> Runs | None:
-        """Returns a part's runs, if they have all finished."""
+        """Returns a part's runs, if they have all finished. Raises `InputError` for damage."""
         path = self.folder(job) / part.name
-        is_new = path not in self._finished and (path / manifests.NAME).exists()
-        if is_new and manifests.is_finished((runs := load(path)).manifest):
-            self._finished[path] = runs
+        if path not in self._finished and (path / manifests.NAME).exists():
+            with _deleting_helps(path):
+                if manifests.is_finished(manifests.read(path)):
+                    final_scores(runs := load(path))
+                    if len(runs.times) < len(runs.training):
+                        raise InputError(f"{path / writer.TIME} is missing, or has been cut short.")
+                    self._finished[path] = runs
         return self._finished.get(path)
+
+    def finished_parts(self) -> list[tuple[Job, Runs]]:
+        """Returns the runs of each finished part that the study uses."""
+        parts = ((job, part) for job in self.jobs for s in STAGES for part in self.parts(job, s))
+        return [(job, runs) for job, part in parts if (runs := self.finished(job, part))]
 
     def unfinished(self, job: Job, stage: str) -> list[Part]:
         return [part for part in self.parts(job, stage) if not self.finished(job, part)]
 
     def is_done(self, job: Job, stage: str) -> bool:
         is_known = stage == TUNING or len(self.final_rows(job)) == len(self.answers(job))
-        return is_known and not self.unfinished(job, stage)
+        return is_known and not (self.damage(job, stage) or self.unfinished(job, stage))
 
     def runs(self, job: Job, stage: str, rows: Sequence[Row]) -> list[list[Runs]] | None:
         """Returns each configuration's runs, part by part; or None if any is unfinished."""
@@ -255,7 +302,7 @@ class Record:
             kept = np.array([i for i, seed in enumerate(part.seeds) if seed in seeds])
             for number, row in enumerate(part.rows):
                 found[_key(row)].append(runs[number * part.num_seeds + kept])
-        return [found[_key(row)] for row in rows]
+        return [found[_key(row)] for row in rows] if found else None
 
     def tuning(self, job: Job) -> Tuning | None:
         """Returns the results of a job's tuning, if it has any and they are complete."""

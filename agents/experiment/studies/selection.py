@@ -40,18 +40,20 @@ def best_for_all(scores: Sequence[np.ndarray], areas: Sequence[np.ndarray]) -> i
     return int(np.lexsort([-_mean_ranks(areas), -_mean_ranks(scores)])[0])
 
 
-def by_percentiles(agents: Sequence[np.ndarray]) -> list[np.ndarray]:
+def by_percentiles(agents: Sequence[np.ndarray], lowest: float) -> list[np.ndarray]:
     """Normalises all agents' scores on one task, so that its 5th percentile is 0 and its 95th is 1.
 
-    A diverged run counts as the lowest score. If those percentiles are equal, as when few runs ever
-    find a reward, the lowest and the highest score take their place.
+    A diverged run counts as `lowest`, the task's lowest score at any step. If those percentiles are
+    equal, as when few runs ever find a reward, the ends of the scores' range take their place. If
+    those are equal too, a run that finished has 1, and one that diverged has 0.
     """
-    pooled = np.concatenate([x.ravel() for x in agents])
-    lowest = min(pooled[np.isfinite(pooled)], default=0.0)
-    pooled = np.maximum(pooled, lowest)
+    counted = [np.maximum(x, lowest) for x in agents]
+    pooled = np.concatenate([x.ravel() for x in counted])
+    if pooled.min() == pooled.max():
+        return [np.isfinite(x).astype(float) for x in agents]
     low, high = np.percentile(pooled, _PERCENTILES)
-    low, high = (low, high) if low < high else (lowest, pooled.max())
-    return [(np.maximum(x, lowest) - low) / (high - low or 1) for x in agents]
+    low, high = (low, high) if low < high else (pooled.min(), pooled.max())
+    return [(x - low) / (high - low) for x in counted]
 
 
 def sensitivity(means: np.ndarray) -> tuple[float, float]:

@@ -120,11 +120,16 @@ def check_one_task(names: Iterable[str]) -> None:
         )
 
 
+def of_agent(plan: Plan) -> Space:
+    """Returns the default dimension of each setting that an agent traces, even if it is unused."""
+    traced = vars(plan.configurations[0].hypers)
+    return {n: parse(plan.schema, n, text) for n, text in _DEFAULTS.items() if n in traced}
+
+
 def default(plan: Plan) -> Space:
     """Returns the default space of a plan's one configuration, without what is set."""
-    traced = vars(plan.configurations[0].hypers)
-    names = (name for name in _DEFAULTS if name in traced and plan.uses(0, name))
-    space = {n: parse(plan.schema, n, _DEFAULTS[n]) for n in names if n not in plan.choices.fixed}
+    pairs = of_agent(plan).items()
+    space = {n: d for n, d in pairs if plan.uses(0, n) and n not in plan.choices.fixed}
     if not space:
         raise InputError(f"There is nothing to search. Give a space: NAME={_FORMS}.")
     return space

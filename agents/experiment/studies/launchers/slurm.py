@@ -24,7 +24,7 @@ from shoal.blocks.errors import InputError, did_you_mean
 
 _SUBMITTED, _LOG_LEVEL = "submitted.json", "SUBMITIT_LOG_LEVEL"
 _DEFAULTS = {"time": 240, "job_name": "shoal-study", "stderr_to_stdout": True}
-# How often a job that reaches its time limit is queued again. Pre-emption is not counted.
+# How often a job that reaches its time limit is queued again.
 _MAX_TIMEOUTS = 100
 _GPUS = ("gpus_per_node", "gpus_per_task", "gres", "cpus_per_gpu", "mem_per_gpu")
 _KEYS = {
@@ -127,11 +127,14 @@ def _train(path: Path, job: Job, stage: str, spec: JobSpec) -> None:
     with jax_modes.using(record.saved["jax_modes"], all_threads=True):
         with saving_error(record, job, stage):
             job_trainer = JobTrainer(spec)
-            planned = record.saved["known"][job.folder]["code"]
+            planned = record.saved["known"][job.folder]
             names = (spec.options[part] for part in ("agent", "env"))
-            for name, digest in user_code.digests(n for n in names if isinstance(n, str)).items():
-                if digest != planned[name]:
-                    raise InputError(f"{name} was edited after it was submitted. Submit again.")
+            code = user_code.digests(name for name in names if isinstance(name, str))
+            changed = [name for name in code if code[name] != planned["code"][name]]
+            if job_trainer.dataset_digest(job.untuned) != planned["dataset"]:
+                changed.append("The dataset")
+            if changed:
+                raise InputError(f"{changed[0]} has changed since it was submitted. Submit again.")
         job_trainer.train(record, job, stage, verbose=True)
     if not record.is_done(job, stage):
         raise InputError(f"{job} cannot finish, because some of its agent's tuning has not.")
@@ -167,8 +170,10 @@ def submit(setup: Setup, parameters: Mapping[str, Any], finish: Callable[[Path],
                     )
                 arrays += [send(calls, arrays[first:], parameters)] if calls else []
         arrays.append(send({records.REPORT: functools.partial(finish, path)}, arrays, parameters))
-    except submitit.core.utils.FailedJobError as error:
+    except BaseException as error:
         if arrays:
             subprocess.run(["scancel", *arrays], capture_output=True)
-        raise InputError(f"SLURM refused a job, so none is queued. {error}") from None
+        if isinstance(error, submitit.core.utils.FailedJobError):
+            raise InputError(f"SLURM refused a job, so none is queued. {error}") from None
+        raise
     return arrays

@@ -19,23 +19,23 @@ from shoal.agents.experiment.reporting.labels import Series
 from shoal.agents.experiment.reporting.options import ReportOptions
 from shoal.agents.experiment.reporting.write import Files, tables
 from shoal.agents.experiment.results.runs import load, measured
-from shoal.agents.experiment.studies.records import FINAL, SHARED, TUNED, UNTUNED, Job, Record
+from shoal.agents.experiment.studies.records import SHARED, TUNED, UNTUNED, Record
 from shoal.agents.experiment.studies.reports import comparisons, figures, methods, tuning
+from shoal.agents.experiment.studies.reports.finished import HELD_OUT, final_runs
 from shoal.blocks.errors import InputError
 
-_HELD_OUT = "held_out_"
 _TITLES = {
     TUNED: "Tuned for each task",
     SHARED: "One setting for all tasks",
     UNTUNED: "Untuned",
-    _HELD_OUT + SHARED: "Held-out tasks, one setting",
-    _HELD_OUT + UNTUNED: "Held-out tasks, untuned",
+    HELD_OUT + SHARED: "Held-out tasks, one setting",
+    HELD_OUT + UNTUNED: "Held-out tasks, untuned",
 }
 _GAINS = (
     (TUNED, UNTUNED),
     (SHARED, UNTUNED),
     (TUNED, SHARED),
-    (_HELD_OUT + SHARED, _HELD_OUT + UNTUNED),
+    (HELD_OUT + SHARED, HELD_OUT + UNTUNED),
 )
 OPTIONS = (
     *("out", "reference", "resamples", "bootstrap_seed", "intervals"),
@@ -109,7 +109,8 @@ class StudyReport:
         if len(rows):
             yield "answers", figures.answers(rows, _TITLES, chosen), rows
         for answer, rows in self.wall_time.groupby("answer", sort=False):
-            figure = run_figures.curves(rows, chosen, "Normalised score", "seconds")
+            labelled = reporting.figure_style(self.answers[answer])
+            figure = run_figures.curves(rows, labelled, "Normalised score", "seconds")
             yield f"{answer}/wall_time", figure, rows
         for name, draw in (("sensitivity", figures.sensitivity), ("budgets", figures.budgets)):
             if len(rows := getattr(self, name).query("algorithm in @chosen.drawn")):
@@ -181,25 +182,6 @@ def render(report: StudyReport) -> Files:
     return write.render(drawn, contents, "study.html", values, report._options.formats, parts)
 
 
-def _finished(record: Record, notes: list[str]) -> Iterator[tuple[str, Job, Any]]:
-    """Yields the runs of each answer of each job, if all of its seeds have finished."""
-    is_one_task = len({job.task for job in record.jobs if not job.held_out}) == 1
-    for job in record.jobs:
-        try:
-            rows = record.final_rows(job)
-            found = {
-                a: record.runs(job, FINAL, [rows[a]]) for a in record.answers(job) if a in rows
-            }
-        except InputError as error:
-            notes.append(f"{job} is left out. {error}")
-            continue
-        if missing := [answer for answer in record.answers(job) if not found.get(answer)]:
-            notes.append(f"{job} has not finished, so it is left out of: {', '.join(missing)}.")
-        for answer, parts in found.items():
-            if parts and not (answer == SHARED and is_one_task and not job.held_out):
-                yield from ((_HELD_OUT * job.held_out + answer, job, runs) for runs in parts[0])
-
-
 def _reference(
     record: Record, all_series: list[Series], options: ReportOptions
 ) -> tuple[pd.DataFrame, str]:
@@ -218,7 +200,7 @@ def _reference(
     if len(observed) < len(bounds):
         given = "random and human scores" if is_atari else "fixed reference scores"
         origin = given + f", or on {labels.listed(observed)} {origin}" * bool(observed)
-    sentence = f"Across tasks, scores are normalised so that 0 and 1 on a task are {origin}."
+    sentence = f"Scores are normalised so that 0 and 1 on a task are {origin}."
     table = pd.DataFrame(
         [(task, *ends) for task, ends in bounds.items()], columns=["task", "low", "high"]
     )
@@ -246,24 +228,27 @@ def report(record: Record, given: Mapping[str, Any]) -> StudyReport:
     write.check_free(options.out)
     by_answer: dict[str, list[Series]] = {answer: [] for answer in _TITLES}
     times: Any = collections.defaultdict(lambda: collections.defaultdict(list))
-    for answer, job, runs in _finished(record, notes):
+    for answer, job, runs in final_runs(record, notes):
         scored = measured(runs, record.options["measure"])
         by_answer[answer].append(labels.named(scored, job.agent, job.task))
         times[answer][job.agent, job.task].append(
             comparisons.seconds_per_run(runs, load(runs.path))
         )
     if not (all_series := [series for some in by_answer.values() for series in some]):
-        raise InputError(f"No final runs in {record.path} have finished.")
+        raise InputError(f"Too few final runs in {record.path} have finished to compare any.")
     reference, scale = _reference(record, all_series, options)
     agents = [agent["name"] for agent in record.saved["agents"]]
     chosen = style.choose(agents, agents, [*reference["task"]], options)
-    reports, curves = {}, []
+    reports, curves, floors = {}, [], comparisons.floors(all_series)
+    omissions = " ".join(notes)
     for answer, some in (item for item in by_answer.items() if item[1]):
         present = [name for name in chosen.drawn if any(s.name == name for s in some)]
         colors = {name: chosen.looks[name]["color"] for name in present if name in chosen.looks}
         changes = {"reference": reference, "colors": colors, "show": present * bool(options.show)}
         try:
-            reports[answer] = reporting.compare(some, dataclasses.replace(options, **changes), [])
+            reports[answer] = reporting.compare(
+                some, dataclasses.replace(options, **changes), [], floors
+            )
         except InputError as error:
             notes.append(f"In {answer}: {error}")
             continue
@@ -289,7 +274,7 @@ def report(record: Record, given: Mapping[str, Any]) -> StudyReport:
         settings=tuning.settings(record),
         trials=tuning.trials(record),
         reference=reference,
-        methods=methods.paragraph(record, scale, options),
+        methods=f"{methods.paragraph(record, scale, options)} {omissions}".strip(),
         notes=[*notes, *_notes(reports)],
         _style=chosen,
         _options=options,

@@ -11,7 +11,7 @@ from shoal.agents.experiment.reporting import statistics
 from shoal.agents.experiment.reporting.api import Report
 from shoal.agents.experiment.reporting.labels import Series
 from shoal.agents.experiment.reporting.options import ReportOptions
-from shoal.agents.experiment.results.runs import Runs
+from shoal.agents.experiment.results.runs import Runs, lowest_seen
 from shoal.agents.experiment.storage import reader
 
 ENDS = ["estimate", "low", "high"]
@@ -23,6 +23,14 @@ def observed_bounds(all_series: Sequence[Series]) -> tuple[float, float]:
     finite = means[np.isfinite(means)]
     low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 0.0)
     return low, high if low < high else low + 1
+
+
+def floors(all_series: Sequence[Series]) -> dict[str, float]:
+    """Returns each task's lowest score, which a diverged run counts as under every answer."""
+    found: dict[str, float] = {}
+    for series in all_series:
+        found[series.task] = min(found.get(series.task, np.inf), lowest_seen(series.runs))
+    return found
 
 
 def _paired(first: pd.DataFrame, second: pd.DataFrame, options: ReportOptions) -> Iterator[tuple]:

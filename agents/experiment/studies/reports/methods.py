@@ -1,5 +1,6 @@
 """A study's methods, as a paragraph for a paper."""
 
+import collections
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import humanize
 from shoal.agents.experiment.common import files, parsing
 from shoal.agents.experiment.common.console import counted
 from shoal.agents.experiment.reporting.options import ReportOptions
-from shoal.agents.experiment.studies.records import FINAL, STAGES, TUNING, Record
+from shoal.agents.experiment.studies.records import FINAL, TUNING, Record
 from shoal.blocks import objectives
 from shoal.blocks.rollout import METRIC
 
@@ -39,6 +40,11 @@ def _seeds(seeds: range) -> str:
     return f"{counted(len(seeds), 'seed')} ({ends})"
 
 
+def _budget(steps: int, least: int) -> str:
+    rounded = f" (at least {least:,}, as each agent takes whole iterations)"
+    return f"{steps:,} steps{rounded * (least < steps)}"
+
+
 def _evaluation(manifest: Mapping[str, Any]) -> str:
     text = (
         counted(manifest["eval_episodes"], "episode") + f" with {manifest['eval_actions']} actions"
@@ -56,10 +62,13 @@ def _dimension(name: str, text: str) -> str:
 
 
 def _variants(record: Record) -> Iterator[str]:
-    for agent in record.saved["agents"]:
-        settings = parsing.label({n: files.from_plain(v) for n, v in agent["settings"].items()})
-        if agent["name"] not in (agent["agent"], f"{agent['agent']} ({settings})"):
-            yield f"{agent['name']} is {agent['agent']}{f' with {settings}' * bool(settings)}."
+    """Says what each agent and task is, unless its name does."""
+    for kind, entries in (("agent", record.saved["agents"]), ("env", record.saved["tasks"])):
+        for entry in entries:
+            values = entry["settings"] | entry.get("options", {})
+            text = parsing.label({name: files.from_plain(value) for name, value in values.items()})
+            if entry["name"] != entry[kind] + f" ({text})" * bool(text):
+                yield f"{entry['name']} is {entry[kind]}{f' with {text}' * bool(text)}."
 
 
 def _tuning(record: Record) -> Iterator[str]:
@@ -81,11 +90,16 @@ def _tuning(record: Record) -> Iterator[str]:
         )
         fewer = f", which has only {counted(count, 'point')}," * (count < trials)
         yield f"The space of {agent['name']}{fewer} was: {space}."
-    yield (
-        "Tuned results use, on each task, the candidate with the best interquartile mean "
-        "there. Shared results use one candidate on all tasks: the best on average once each "
-        "task's scores are normalised by their empirical distribution (Patterson et al., 2024)."
-    )
+    if has_presets:
+        atari = any(known[job.folder]["family"] for job in record.jobs)
+        unless = ", except that for all of Atari" * atari
+        yield f"A candidate's other settings were the defaults, with no preset{unless}."
+    yield "Tuned results use, on each task, the candidate with the best interquartile mean there."
+    if len(record.saved["tasks"]) > 1:
+        yield (
+            "Shared results use one candidate on all tasks: the best on average once each task's "
+            "scores are normalised by their empirical distribution (Patterson et al., 2024)."
+        )
     if held_out := [job.task for job in record.jobs if job.held_out]:
         yield f"No tuning run was trained on {_joined(held_out, 'or')}."
 
@@ -97,15 +111,12 @@ def _score(measure: str) -> str:
 
 def paragraph(record: Record, scale: str, options: ReportOptions) -> str:
     """Describes the budgets, seeds, statistics, versions and hardware, from the finished runs."""
-    found = [
-        (job, runs.manifest)
-        for job in record.jobs
-        for stage in STAGES
-        for part in record.parts(job, stage)
-        if (runs := record.finished(job, part))
-    ]
+    found = [(job, runs.manifest) for job, runs in record.finished_parts()]
     manifests = {job.task: manifest for job, manifest in found}
-    steps = {t: f"{m['steps']:,} steps" for t, m in manifests.items()}
+    taken: dict[str, set[int]] = collections.defaultdict(set)
+    for job, manifest in found:
+        taken[job.task] |= {group["steps"] for group in manifest["groups"]}
+    steps = {task: _budget(m["steps"], min(taken[task])) for task, m in manifests.items()}
     used = {manifest["env"].partition(":")[0] for _, manifest in found}
     names = _PACKAGES | {suite: suite for suite in _SUITES if suite in used}
     starts: Sequence[Any] = [start for _, m in found for start in (*m["earlier"], m)]
@@ -115,15 +126,17 @@ def paragraph(record: Record, scale: str, options: ReportOptions) -> str:
         if (numbers := [s["packages"][name] for s in starts if name in s["packages"]])
     )
     seconds = sum(manifest["timing"]["train_seconds"] for _, manifest in found)
-    hardware = _joined((x for job in record.jobs for x in record.begun(job)[1]), "or")
-    widened = ", widened for few runs as Student's t widens a normal interval"
+    hardware = _joined((x for job, _ in found for x in record.begun(job)[1]), "or")
+    intervals = ", with 95% intervals from a stratified bootstrap (Agarwal et al., 2021)"
+    if options.intervals == "expanded":
+        intervals += ", widened for few runs as Student's t widens a normal interval"
     sentences = [
         f"We ran {_joined(agent['name'] for agent in record.saved['agents'])} on "
         f"{_joined(task['name'] for task in record.saved['tasks'])}.",
         *_variants(record),
-        f"A run had a budget of {_by_task(steps)}, rounded down to whole iterations.",
+        f"A run had a budget of {_by_task(steps)}.",
         *_tuning(record),
-        f"Every result comes from {_seeds(record.seeds(FINAL))}"
+        f"Every final score comes from {_seeds(record.seeds(FINAL))}"
         + ", and from evaluation episodes, that had no part in tuning"
         * bool(record.options["trials"])
         + ".",
@@ -131,10 +144,10 @@ def paragraph(record: Record, scale: str, options: ReportOptions) -> str:
         f"{_by_task({task: _evaluation(m) for task, m in manifests.items()})}; the episodes are "
         "the same for all agents. A run that diverged counts as the lowest score on its task.",
         scale,
-        "We report interquartile means, with 95% intervals from a stratified bootstrap (Agarwal et "
-        f"al., 2021){widened * (options.intervals == 'expanded')}. Differences are paired by seed.",
+        f"We report interquartile means{intervals * (record.options['seeds'] > 1)}.",
+        "Differences are paired by seed.",
         f"We used {_joined(versions)}, on {hardware}.",
-        f"The {sum(len(m['configurations']) * m['seeds'] for _, m in found):,} runs took "
-        f"{humanize.precisedelta(round(seconds))} to train, without compilation and evaluation.",
+        f"Training took {humanize.precisedelta(round(seconds, 1), format='%0.1f')}, without "
+        "compilation and evaluation.",
     ]
     return " ".join(sentences)

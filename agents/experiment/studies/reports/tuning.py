@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 
 from shoal.agents.experiment.common import files, parsing
+from shoal.agents.experiment.results.runs import lowest_seen, measured
 from shoal.agents.experiment.studies import selection
-from shoal.agents.experiment.studies.records import UNTUNED, Job, Record
+from shoal.agents.experiment.studies.records import TUNING, UNTUNED, Job, Record
 
 # Each agent's normalised tuning scores [candidates, seeds] on each task.
 Scores = dict[str, dict[str, np.ndarray]]
@@ -18,12 +19,18 @@ def normalized_scores(record: Record) -> Scores:
     names = (agent["name"] for agent in record.saved["agents"])
     complete = [name for name in names if all(map(record.tuning, record.tuned_jobs(name)))]
     by_task: Scores = collections.defaultdict(dict)
+    lowest: dict[str, float] = {}
     for job in record.jobs:
         if job.agent in complete and (tuning := record.tuning(job)):
             by_task[job.task][job.agent] = tuning.scores
+            parts = (runs for row in record.runs(job, TUNING, job.candidates) or () for runs in row)
+            seen = (lowest_seen(measured(runs, record.options["measure"])) for runs in parts)
+            lowest[job.task] = min(lowest.get(job.task, np.inf), *seen)
     found: Scores = collections.defaultdict(dict)
     for task, agents in by_task.items():
-        for name, scores in zip(agents, selection.by_percentiles([*agents.values()]), strict=True):
+        for name, scores in zip(
+            agents, selection.by_percentiles([*agents.values()], lowest[task]), strict=True
+        ):
             found[name][task] = scores
     return found
 
@@ -75,6 +82,6 @@ def trials(record: Record) -> pd.DataFrame:
         for job in record.jobs
         if (tuning := record.tuning(job))
         for number, scores in enumerate(tuning.scores)
-        for seed, score in zip(record.seeds("tuning"), scores, strict=True)
+        for seed, score in zip(record.seeds(TUNING), scores, strict=True)
     ]
     return pd.DataFrame(rows, columns=["algorithm", "task", "trial", "seed", "score", "settings"])

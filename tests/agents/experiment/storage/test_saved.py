@@ -121,3 +121,12 @@ def test_a_search_of_version_2_is_reported_and_resumed():
     assert run("search", f"--out={path}", "--resume") == 0
     saved = json.loads((path / "search.json").read_text())
     assert [batch["trials"][0]["scores"] for batch in saved["batches"]] == [[100], [14.5], [9]]
+
+
+def test_a_study_is_read_and_needs_only_the_runs_that_are_new():
+    """ppo on toy:match, with two trials of one seed, and one final seed."""
+    study = experiment.load_study(shutil.copytree(SAVED / "version-2/study", "study"))
+    assert [*study.jobs["status"]] == ["done"]
+    assert study.report(resamples=10).trials["trial"].tolist() == [0, 1]
+    plan = experiment.describe_study("study/study.toml", out="study", seeds=2)
+    assert "0 tuning and 2 final runs are left" in plan

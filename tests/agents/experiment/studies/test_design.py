@@ -1,8 +1,10 @@
 """Mistakes in a study are refused with their places, before anything is written."""
 
 import re
+from functools import partial
 from pathlib import Path
 
+import optax
 import pytest
 from commands import run
 from studies import WEIGHTS, keys, task
@@ -45,9 +47,10 @@ def planned(**given):
         ('"toy:match"', '{env="toy:match", low=1}', "Give both, or neither"),
         ('"toy:match"', '{env="toy:match", low=1, high=1}', "low must be below high"),
         ('"toy:match"', '{env="toy:match", env_workers=2}', "env_workers is for a simulator"),
-        ("trials = 2", "[slurm]\ntrials = 2", "s.toml, slurm: Unknown key 'trials'"),
+        ("trials = 2", "[slurm]\ntrials = 2", "slurm: trials cannot be here.* before any"),
         ("trials = 2", '[slurm]\ntime = "2h"', "time must be a whole number of minutes"),
-        ("trials = 2", 'measure = "metric.wins"', "measure cannot be 'metric.wins'"),
+        ("trials = 2", 'measure = "metric.wins"', "reports no metric.* episode_metrics"),
+        ("trials = 2", 'split = "data"', "Give devices = N"),
         ("trials = 2", "eval_episodes = 0", "eval_episodes cannot be 0"),
         ("trials = 2", 'reference = "atari"', "s.toml, reference: .*not 'toy:match'"),
         ("trials = 2", "first_seed = 1_000_000", "first_seed = 1,000,000 must be .* at most"),
@@ -99,7 +102,7 @@ def test_a_job_is_named_by_what_decides_its_results():
         return planned(**keys(**changes)).jobs[0].folder
 
     renamed = {"agents": [WEIGHTS | {"name": "../b"}], "envs": [task("c", 1.0, low=0, high=1)]}
-    assert folder() == folder(**renamed, seeds=5, trials=2, memory_limit="1GiB")
+    assert folder() == folder(**renamed, seeds=5, trials=2, memory_limit="1GiB", eval_when="after")
     others = [
         folder(steps=32),
         folder(envs=[task("up", 2)]),
@@ -109,3 +112,20 @@ def test_a_job_is_named_by_what_decides_its_results():
         folder(agents=[WEIGHTS | {"version": 2}]),
     ]
     assert len({folder(), *others}) == 7
+
+
+def test_an_optimiser_for_all_agents_makes_other_jobs_and_its_arguments_are_its_code():
+    given = {"agents": ["ppo"], "envs": ["toy:match"], "steps": 4096, "trials": 0}
+    plain, slow, fast = (
+        planned(**given, **more)
+        for more in ({}, *({"optimizer": partial(optax.sgd, momentum=m)} for m in (0.1, 0.9)))
+    )
+    assert plain.jobs[0].folder != (folder := slow.jobs[0].folder)
+    assert slow.saved["known"][folder]["code"] != fast.saved["known"][folder]["code"]
+
+
+def test_a_variant_that_uses_more_settings_has_the_same_values_of_the_others():
+    agents = ["dqn", {"agent": "dqn", "settings": {"prioritized": True}}]
+    plain, more = planned(agents=agents, envs=["toy:match"], steps=4096, trials=2).jobs
+    for row, longer in zip(plain.candidates, more.candidates, strict=True):
+        assert dict(longer.items() - row.items()).keys() == {"prioritized", "priority_exponent"}

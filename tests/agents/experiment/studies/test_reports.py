@@ -1,5 +1,6 @@
 """A study's report, against scores that are known."""
 
+import shutil
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
@@ -57,6 +58,17 @@ def test_diverged_runs_count_as_the_lowest_and_are_never_chosen(report):
     assert np.isinf(report.trials["score"]).sum() == 4
 
 
+def test_a_diverged_run_counts_the_same_under_every_answer(no_page):
+    failing = RISKY | {"space": {"weight": [2, 3]}}
+    found = study(agents=[WEIGHTS, failing], envs=[task("up", 1, low=20, high=50)], eval_every=0)
+    report = found.report(resamples=10)
+    tuned, untuned = (
+        report.answers[a].scores.query("diverged")["raw"] for a in ("tuned", "untuned")
+    )
+    assert len({*tuned, *untuned}) == 1
+    assert tuned.max() <= 16  # The untuned linear agent's score, which is below the reference.
+
+
 def test_differences_and_gains_are_raw_on_a_task(report):
     differences = values(report.differences, "answer", "algorithm", "other", "task")
     assert [*differences["tuned", "linear", NAME][["up", "down"]]] == [40, 24]
@@ -64,11 +76,20 @@ def test_differences_and_gains_are_raw_on_a_task(report):
     assert [*gains["linear", "tuned", "untuned"][["up", "down"]]] == [32, 32]
 
 
-def test_sensitivity_and_budgets_are_on_the_scale_of_all_tuning_runs(report):
-    # On up, linear scores -16, 32 and 48, which span both percentiles. On down it is the mirror.
-    assert report.sensitivity.set_index("algorithm").loc["linear"].tolist() == [1, 0.5]
+def test_sensitivity_and_budgets_are_on_the_scale_of_all_tuning_runs(found, report):
+    def lowest(task):
+        """What the two diverged runs of twelve count as, and so the 5th percentile."""
+        folders = found.jobs.query("task == @task")["folder"]
+        logs = pd.concat(pd.read_csv(f"{folder}/tuning-1/train.csv") for folder in folders)
+        return logs["return"][logs["return"].abs() < 100].min()
+
+    # On up, linear's candidates score -16, 32 and 48. On down they score minus those.
+    up = (np.array([-16, 32, 48]) - lowest("up")) / (48 - lowest("up"))
+    down = (np.array([16, -32, -48]) - lowest("down")) / (16 - lowest("down"))
+    found = report.sensitivity.set_index("algorithm").loc["linear"]
+    np.testing.assert_allclose(found, [1, 1 - max(up + down) / 2])
     budgets = values(report.budgets, "algorithm", "task", "trials")
-    np.testing.assert_allclose(budgets["linear", "up"], [1.75 / 3, 2.75 / 3, 1])
+    np.testing.assert_allclose(budgets["linear", "up"], [up.mean(), (up[1] + 2) / 3, 1])
 
 
 def test_the_methods_have_the_budgets_seeds_versions_and_hardware(report):
@@ -76,6 +97,19 @@ def test_the_methods_have_the_budgets_seeds_versions_and_hardware(report):
         assert fact in report.methods
     for fact in ("weight one of -1, 2, 3", "CPU core", "No tuning run was trained on =1+1"):
         assert fact in report.methods
+
+
+def test_the_figures_say_what_diverged_and_where_a_curve_over_all_tasks_stops(no_page):
+    envs = [task("up", 1), task("long", 1, steps=32)]
+    figures = (
+        study(agents=[RISKY | {"name": "a"}, WEIGHTS], envs=envs, trials=1)
+        .report(resamples=10)
+        .figures()
+    )
+    times = figures["untuned/wall_time"]
+    assert " ".join(times.axes[0].get_title().split()) == "All tasks, up to the shortest budget"
+    assert times.legends[0].texts[-1].get_text().strip() == "a [4 of 4 diverged]"
+    assert figures["answers"].axes[-1].texts[0].get_text() == "4 of 4 diverged"
 
 
 def test_a_runs_time_is_its_share_of_its_batchs():
@@ -115,6 +149,9 @@ def test_the_report_is_written_once_for_the_same_runs_and_an_earlier_one_is_kept
     study(**given, eval_every=0, seeds=3)
     assert contents("out/earlier-reports/1") == first
     assert len(pd.read_csv("out/report/untuned/final_scores.csv")) == 3
+    shutil.rmtree("out/jobs")
+    study(**given, eval_every=0, seeds=3)
+    assert Path("out/earlier-reports/2").exists()
     assert run("report", "out", "--out=paper", "--diverged=omit") == 2
     assert "A study's report does not take diverged" in capsys.readouterr().err
 

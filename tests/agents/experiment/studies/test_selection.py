@@ -25,11 +25,14 @@ def test_one_setting_for_all_is_not_chosen_by_the_task_with_the_largest_scores()
 
 def test_percentiles_are_over_all_agents_and_count_diverged_runs_as_the_lowest():
     first, second = np.arange(10.0, 20).reshape(5, 2), np.arange(20.0, 31)[:, None]
-    low, high = selection.by_percentiles([first, second])  # They are 11 and 29.
+    low, high = selection.by_percentiles([first, second], 0)  # They are 11 and 29.
     np.testing.assert_allclose([low[0, 0], low[0, 1], high[-1, 0]], [-1 / 18, 0, 19 / 18])
-    (rare,) = selection.by_percentiles([np.array([[-np.inf, *[2.0] * 98, 6.0]])])
+    (rare,) = selection.by_percentiles([np.array([[-np.inf, *[2.0] * 98, 6.0]])], 2)
     assert [rare[0, 0], rare[0, 1], rare[0, -1]] == [0, 0, 1]
-    assert not selection.by_percentiles([np.full((2, 2), -np.inf)])[0].any()
+    assert not selection.by_percentiles([np.full((2, 2), -np.inf)], np.inf)[0].any()
+    for lowest in (0, 5):
+        perfect_and_broken = [np.full((1, 2), 5.0), np.full((1, 2), -np.inf)]
+        assert [x.mean() for x in selection.by_percentiles(perfect_and_broken, lowest)] == [1, 0]
 
 
 def test_sensitivity_is_what_the_best_single_candidate_loses():

@@ -138,7 +138,7 @@ def test_arrays_wait_for_each_other_and_a_failed_job_fails_in_slurm_too(slurm):
     assert [*found.jobs["status"]] == ["done", "done", "failed", "failed"]
     assert final_states() == ["COMPLETED"] * 4 + ["FAILED"] * 5
     assert returns(found, "linear", "steep", "shared") == [96, 96]
-    assert "broken on up has not finished" in Path("my study/report/report.html").read_text()
+    assert "have not finished: broken on up" in Path("my study/report/report.html").read_text()
     with pytest.raises(experiment.InputError, match=r"(?s)SLURM refused.*[Ii]nvalid partition"):
         experiment.study(out="my study", launcher="slurm", **given, slurm={"partition": "no"})
 

@@ -1,5 +1,7 @@
 """Training a study: what is chosen, what is trained again, and what a failure stops."""
 
+import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -8,10 +10,12 @@ from pathlib import Path
 
 import linear_agent
 import pytest
+from cases import quick_for
 from commands import contents, run
 from studies import WEIGHTS, keys, returns, study, task
 
 from shoal.agents import experiment, presets
+from shoal.agents.experiment.common import files
 from shoal.agents.experiment.studies import jobs, outline
 from shoal.agents.experiment.training import trainer
 
@@ -84,6 +88,11 @@ def test_a_study_that_grows_trains_only_what_is_new(trained):
     assert trained == [("tuning-2", [-1, 2, 3], [1_000_002]), ("final-3", [-1, 1], [2])]
     assert returns(found, "linear", "down") == [16] * 3
 
+    trained.clear()
+    study(envs=envs[:1], eval_every=4)
+    assert trained == [("final-4", [-1, 1], [0, 1])]
+    assert found.runs("linear", "down")[0].snapshots == [0, 4, 8, 12, 16]
+
 
 def test_more_trials_keep_the_first_and_old_defaults_and_presets_stay(trained, monkeypatch):
     agents = [WEIGHTS | {"space": {"weight": "uniform:2:3"}}]
@@ -125,7 +134,10 @@ def test_a_failed_job_is_named_stops_no_other_and_can_be_tried_again(
     assert run("study", "--out=out", "--status") == 1
     assert "Jobs: 1 waiting, 1 failed, 2 done." in capsys.readouterr().out
     report = found.report(resamples=10)
-    assert "fragile on short has not finished" in " ".join(report.notes)
+    # Its result on the other task would make an aggregate over fewer tasks than linear's.
+    assert "fragile is left out of: untuned, tuned, shared." in report.notes
+    assert {*report.summary["algorithm"]} == {*report.gains["algorithm"]} == {"linear"}
+    assert "have not finished: fragile on up, fragile on short" in report.methods
     assert [*report.sensitivity["algorithm"]] == ["linear"]
 
     monkeypatch.delenv("BROKEN_AT")
@@ -155,6 +167,59 @@ def test_runs_of_code_that_was_edited_are_kept_only_if_the_user_says_so(fragile,
     assert len(trained) == 1
     study(agents=[fragile | {"version": 2}], trials=0)
     assert len(trained) == 2
+
+
+def test_an_edit_to_your_own_defaults_applies_to_a_new_job(fragile):
+    study(agents=[fragile], trials=0)
+    heavier = (
+        "@linear_agent.settings.hypers\nclass Hypers:\n weight: float = 5.0\n growth: float = 1.0"
+    )
+    Path("fragile.py").write_text(FRAGILE + heavier)
+    del sys.modules["fragile"]
+    assert returns(study(agents=[fragile], trials=0, steps=8), "fragile", "up") == [80, 80]
+
+
+@pytest.mark.slow
+def test_it_resumes_from_a_kill_after_any_write(monkeypatch):
+    replace, copies = files.replace, []
+
+    def replace_and_copy(*arguments, **options):
+        replace(*arguments, **options)
+        copies.append(shutil.copytree("out", f"copy{len(copies)}"))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "replace", replace_and_copy)
+        study(eval_every=0)
+    assert len(copies) > 15
+    for copy in copies:
+        assert "failed" not in {*experiment.load_study(copy).jobs["status"]}
+    for copy in copies[2::4]:
+        assert returns(study(copy, eval_every=0), "linear", "up") == [48, 48]
+
+
+def test_runs_that_are_no_longer_wanted_are_not_finished(trained, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(trainer, "run", lambda *_: signal.raise_signal(signal.SIGINT))
+        study(trials=0, seeds=200)
+    study(trials=0, seeds=2)
+    assert trained == [("final-2", [1], [0, 1])]
+
+
+@pytest.mark.parametrize(
+    "name",
+    quick_for(
+        ["parts.json"], ["parts.json", "tuning-1/eval.csv", "final-1/runs.csv", "final-1/time.csv"]
+    ),
+)
+def test_a_damaged_job_stops_no_other_and_deleting_it_trains_it_again(name):
+    folder = Path(study().jobs["folder"][0])
+    (folder / name).unlink()
+    agents = [WEIGHTS, WEIGHTS | {"name": "new", "version": 2}]
+    with pytest.raises(experiment.StudyError, match="linear on up: failed") as raised:
+        study(agents=agents)
+    assert {*experiment.load_study("out").report(resamples=10).summary["algorithm"]} == {"new"}
+    shutil.rmtree(re.search(r"delete (\S+) to train it again", str(raised.value))[1])
+    assert returns(study(agents=agents), "linear", "up") == [48, 48]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR2])
