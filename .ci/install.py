@@ -26,6 +26,13 @@ MAIN_JOB = (
 EXTRAS = {
     "brax": "shoal-train --agent=a2c --env=brax:inverted_pendulum --steps=512 --eval_episodes=0",
     "envpool": "shoal-train --agent=a2c --env=envpool:CartPole-v1 --steps=512 --eval_episodes=2",
+    "craftax": "shoal-train --agent=a2c --env=craftax:Craftax-Classic-Symbolic-v1 --steps=512 "
+    "--eval_episodes=0",
+    "navix": "shoal-train --agent=a2c --env=navix:Navix-Empty-5x5-v0 --steps=512",
+    "pgx": "shoal-train --agent=a2c --env=pgx:tic_tac_toe --steps=512",
+    "playground": "shoal-train --agent=a2c --env=playground:CartpoleBalance --steps=512 "
+    "--eval_episodes=0",
+    "xminigrid": "shoal-train --agent=a2c --env=xminigrid:MiniGrid-Empty-5x5 --steps=512",
     "onnx": "shoal-evaluate first --eval_episodes=0 --export=best.onnx",
     "optuna": "shoal-search --agent=a2c --env=toy:match --steps=512 --method=tpe --trials=2 "
     "--finalists=1 --retest_seeds=2",

@@ -1,8 +1,9 @@
-"""AlphaZero with Gumbel search, for discrete actions in an env that is written in JAX.
+"""AlphaZero with Gumbel search, for discrete or bounded continuous actions in an env in JAX.
 
 See "Policy Improvement by Planning with Gumbel" (Danihelka et al., 2022). Each action comes from a
 tree search over the env's own step function. The network's prior is trained toward the search's
 policy, and its value toward lambda returns. Without the env, as in a saved policy, the prior acts.
+With continuous actions, the search is over samples from the prior (Hubert et al., 2021).
 """
 
 import dataclasses
@@ -18,21 +19,21 @@ from shoal.blocks import (
     actor_critic,
     bootstrap,
     diagnostics,
+    distributions,
     gradients,
     losses,
     minibatches,
-    networks,
     normalization,
     optimizers,
+    planning,
     returns,
     settings,
-    tree_search,
     trees,
 )
 from shoal.blocks.actor_critic import Network, State
-from shoal.blocks.distributions import Categorical
+from shoal.blocks.distributions import Distribution
 from shoal.blocks.errors import InputError
-from shoal.blocks.settings import setting, shared
+from shoal.blocks.settings import shared
 from shoal.blocks.types import (
     Actor,
     ActorInput,
@@ -55,8 +56,9 @@ __all__ = ["Config", "Hypers", "Network", "PolicyParams", "State", "loss", "make
 class Config(settings.TorsoConfig):
     """The static settings, which shape the compiled program."""
 
-    num_simulations: int = setting(16, "The number of simulations in each search.", at_least=1)
-    num_candidates: int = setting(16, "The most root actions that a search considers.", at_least=1)
+    num_simulations: int = shared("num_simulations", 16)
+    num_candidates: int = shared("num_candidates", 16)
+    self_play: bool = shared("self_play", True)
     num_envs: int = shared("num_envs", 32)
     unroll_length: int = shared("unroll_length", 32)
     num_epochs: int = shared("num_epochs", 4)
@@ -78,10 +80,8 @@ class Hypers:
 
     learning_rate: float = shared("learning_rate", 1e-3)
     discount: float = shared("discount", 0.99)
-    td_lambda: float = setting(
-        0.8, "The lambda of the TD(lambda) value targets.", at_least=0, at_most=1
-    )
-    value_weight: float = setting(0.1, "The weight of search values against the prior.", above=0)
+    td_lambda: float = shared("td_lambda", 0.8)
+    value_weight: float = shared("value_weight", 0.1)
     value_cost: float = shared("value_cost", 1.0)
     max_grad_norm: float = shared("max_grad_norm", 0.5)
 
@@ -96,7 +96,14 @@ class PolicyParams(NamedTuple):
     value_weight: Array
 
 
-def loss(prior: Categorical, value: Array, probs: Array, target: Array, hypers: Hypers) -> Metrics:
+def loss(
+    prior: Distribution,
+    value: Array,
+    probs: Array,
+    target: Array,
+    hypers: Hypers,
+    samples: Array | None = None,
+) -> Metrics:
     """Computes the policy and value losses of one step.
 
     Args:
@@ -105,11 +112,12 @@ def loss(prior: Categorical, value: Array, probs: Array, target: Array, hypers: 
       probs: the search's improved policy, [A].
       target: the target of the value function.
       hypers: the traced settings.
+      samples: for continuous actions, the samples that `probs` is over, [A, ...].
 
     Returns:
       The total `loss`, with its parts and the prior's entropy, all scalars.
     """
-    policy_loss = losses.categorical_kl(prior.log_probs(), probs)
+    policy_loss = planning.loss(prior, probs, samples)
     value_loss = losses.squared_error(value, target)
     return {
         "loss": policy_loss + hypers.value_cost * value_loss,
@@ -128,55 +136,49 @@ def make(
     optimizer: optimizers.OptimizerFn = optimizers.adam,
     axis_name: str | None = None,
 ) -> Agent:
-    """Builds AlphaZero for an environment with discrete actions.
+    """Builds AlphaZero for an environment with discrete or bounded continuous actions.
 
     Args:
       spec: the env's spec.
       config: the static settings.
-      env_step: the env's `step`, for the search. With None, the prior can act but cannot learn.
-      network: your own network, as for `ppo.make`. It returns a logit for each `actions.Choices`.
+      env_step: the `step` of `rollout.training_env`, for the search. With None, the prior can
+        act but cannot learn.
+      network: your own network, as for `ppo.make`. It returns the outputs of `planning.prior`.
       optimizer: a function from the learning rate to an optax optimiser, such as `optax.sgd`.
       axis_name: the axis of the devices that the run's data is split over, or None.
 
     Returns:
       The agent.
     """
-    choices = actions.Choices(spec)
-    body = actor_critic.scorer(spec, config, choices.size, network)
+    space, model = actions.simplified(spec), planning.model(spec, config, network, config.precision)
 
-    def prior_and_value(obs: Observation, _: networks.Remember) -> tuple[Categorical, Array]:
-        logits, value = body(obs)
-        return Categorical(logits, choices.mask(obs.action_mask)), value
-
-    model = networks.asymmetric(spec, prior_and_value, precision=config.precision)
-
-    def apply(params: PyTree, obs: Observation) -> tuple[Categorical, Array]:
+    def apply(params: PyTree, obs: Observation) -> tuple[Distribution, Array]:
         return model.step(params.weights, params.obs_stats, (), obs, jnp.array(False))[1]
 
-    def evaluate(params: PolicyParams, obs: Observation) -> tuple[Array, Array]:
+    def evaluate(params: PolicyParams, obs: Observation) -> tuple[Distribution, Array]:
         prior, value = apply(params, obs)
-        return prior.logits, params.value_scale * value
+        return prior, params.value_scale * value
 
     def act(
         key: Key, params: PolicyParams, memory: PyTree, inputs: ActorInput, greedy: bool
     ) -> tuple[PyTree, Array, PyTree]:
         prior, value = apply(params, inputs.obs)
         if env_step is None or inputs.env_state is None:
-            return memory, choices.decode(prior.mode() if greedy else prior.sample(key)), None
-        plan = tree_search.gumbel(
+            sample = prior.mode() if greedy else prior.sample(key)
+            return memory, space.decode(prior.action(sample)), None
+        evaluator, root = functools.partial(evaluate, params), (inputs.env_state, inputs.obs)
+        action, probs, samples = planning.search(
             key,
             env_step,
-            choices,
-            functools.partial(evaluate, params),
-            inputs.env_state,
-            inputs.obs,
+            space,
+            evaluator,
+            root,
             params.discount,
-            num_simulations=config.num_simulations,
-            num_candidates=config.num_candidates,
-            value_weight=params.value_weight,
-            noise=0.0 if greedy else 1.0,
+            params.value_weight,
+            config,
+            greedy,
         )
-        return memory, choices.decode(plan.choice), (plan.probs, value)
+        return memory, action, (probs, value, *(() if samples is None else (samples,)))
 
     @gradients.differentiable
     def step(
@@ -190,7 +192,7 @@ def make(
         return_stats, steps, scale = actor_critic.scale_rewards(
             state.return_stats, rollout.steps, config, hypers.discount, axis_name
         )
-        probs, v_tm1 = steps.extras
+        probs, v_tm1, *samples = steps.extras
         v_t = bootstrap.next_values(lambda obs: apply(state.params, obs)[1], steps, v_tm1)
         target = jax.vmap(returns.lambda_returns, (1, 1, 1, 1, None), 1)(
             steps.reward, hypers.discount * steps.discount, steps.last, v_t, hypers.td_lambda
@@ -198,8 +200,10 @@ def make(
 
         def batch_loss(weights: hk.Params, data: PyTree, _: PyTree) -> tuple[Array, Metrics]:
             _, outputs = model.unroll(weights, stats, (), *data[:2])
-            prior, value, probs, target = trees.merge_leading((*outputs, *data[2:]))
-            metrics = jax.vmap(loss, (0, 0, 0, 0, None))(prior, value, probs, target, hypers)
+            prior, value, *wanted = trees.merge_leading((*outputs, *data[2:]))
+            metrics = jax.vmap(lambda p, v, q, g, *samples: loss(p, v, q, g, hypers, *samples))(
+                prior, value, *wanted
+            )
             metrics = jax.tree.map(jnp.mean, metrics | {"value": scale * value})
             return metrics["loss"], metrics
 
@@ -208,7 +212,7 @@ def make(
 
         scheduled = optimizers.scheduled(optimizer, config, hypers, clock, axis_name)
         update = minibatches.gradient_step(scheduled, batch_loss, update_state)
-        data = steps.obs, steps.first, probs, target
+        data = steps.obs, steps.first, probs, target, *samples
         (weights, opt_state), metrics = minibatches.epochs(
             key, update, (weights, state.opt_state), data, (), config, axis_name
         )
@@ -223,8 +227,8 @@ def make(
         return PolicyParams(state.params.weights, state.params.obs_stats, *numbers)
 
     def predict(params: PolicyParams, memory: PyTree, inputs: ActorInput) -> dict[str, Array]:
-        prior, value = apply(params, inputs.obs)
-        return {"probabilities": prior.probs(), "value": params.value_scale * value}
+        prior, value = evaluate(params, inputs.obs)
+        return distributions.predictions(prior) | {"value": value}
 
     init = actor_critic.init(model, spec, config, optimizer, axis_name)
     actor, greedy_actor = (

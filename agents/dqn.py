@@ -2,6 +2,7 @@
 
 See "Human-level Control through Deep Reinforcement Learning" (Mnih et al., 2015). `C51`, `QRDQN`,
 `IQN` and `RAINBOW` are the `Config`s of those agents. Each block cites the paper that it follows.
+`DQN_REG` is from "Evolving Reinforcement Learning Algorithms" (Co-Reyes et al., 2021).
 """
 
 import dataclasses
@@ -27,15 +28,15 @@ from shoal.blocks import (
     targets,
 )
 from shoal.blocks.action_values import Atoms, Backup, chosen
-from shoal.blocks.errors import InputError
 from shoal.blocks.off_policy import Context, Learner
 from shoal.blocks.q_network import Predict, QNetwork, ScaledParams
 from shoal.blocks.q_policy import Network, PolicyParams
-from shoal.blocks.settings import shared, when
+from shoal.blocks.settings import setting, shared, when
 from shoal.blocks.types import Agent, Clock, EnvSpec, Key, Metrics, PyTree, Rollout, Scalar
 
 __all__ = [
     "C51",
+    "DQN_REG",
     "IQN",
     "QRDQN",
     "RAINBOW",
@@ -62,6 +63,11 @@ class Config(settings.TorsoConfig):
     noise_scale: float = shared("noise_scale", 0.5)
     prioritized: bool = shared("prioritized", False)
     munchausen: bool = shared("munchausen", False)
+    value_penalty: float = setting(
+        0.0,
+        "Adds the value of the action taken to the squared TD error, with this weight.",
+        at_least=0,
+    )
     n_step: int = shared("n_step", 1)
     target_update: str = shared("target_update", "hard")
     target_period: int = shared("target_period", 500, when("target_update", "hard"))
@@ -84,12 +90,10 @@ class Config(settings.TorsoConfig):
     def __post_init__(self) -> None:
         settings.check(self)
         off_policy.check(self)
-        if self.min_value >= self.max_value:
-            raise InputError(
-                f"min_value = {self.min_value} must be below max_value = {self.max_value}."
-            )
+        supports.check(self.min_value, self.max_value, self.num_atoms)
 
 
+DQN_REG = Config(value_penalty=0.1, double_q=False)
 C51 = Config(head="categorical", double_q=False)
 QRDQN = Config(head="quantile", double_q=False)
 IQN = Config(head="implicit", double_q=False, num_quantiles=8)
@@ -161,6 +165,8 @@ def loss(
     delta = hypers.huber_delta if config.head == "mean" else hypers.quantile_delta
     td_loss, error = q_tm1.loss(q_t, backup, delta)
     metrics = {"loss": td_loss, "error": error, "value": chosen(q_tm1.means(), backup.action)}
+    if config.value_penalty:  # Halved, as the squared error is.
+        metrics["loss"] += config.value_penalty * metrics["value"] / 2
     if isinstance(q_tm1, Atoms):
         metrics["edge_mass"] = chosen(q_tm1.edge_mass(), backup.action)
     return metrics

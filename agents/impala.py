@@ -48,6 +48,8 @@ class Config(settings.TorsoConfig):
     learning_rate_schedule: str = shared("learning_rate_schedule", "linear")
     memory: str = shared("memory", "none")
     memory_size: int = shared("memory_size", 64)
+    memory_layers: int = shared("memory_layers", 2)
+    memory_window: int = shared("memory_window", 32)
     activation: str = shared("activation", "tanh")
     shared_torso: bool = shared("shared_torso", False)
     precision: str = shared("precision", "float32")

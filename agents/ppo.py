@@ -1,7 +1,8 @@
 """Proximal policy optimisation (PPO), for discrete, multi-discrete and continuous actions.
 
 See "Proximal Policy Optimization Algorithms" (Schulman et al., 2017). With the plain policy
-gradient and one gradient step on each rollout, it is the advantage actor-critic, `A2C`.
+gradient and one gradient step on each rollout, it is the advantage actor-critic, `A2C`. With Monte
+Carlo returns as well, it is `REINFORCE` with a baseline (Williams, 1992).
 """
 
 import dataclasses
@@ -42,6 +43,7 @@ from shoal.blocks.types import (
 
 __all__ = [
     "A2C",
+    "REINFORCE",
     "Config",
     "Hypers",
     "Loss",
@@ -67,9 +69,15 @@ class Config(settings.TorsoConfig):
         "The policy loss: PPO's clipped one, a KL penalty, DPO's, or the plain policy gradient.",
         choices=("clip", "kl", "dpo", "plain"),
     )
+    monte_carlo: bool = setting(
+        False, "Sum rewards to the end of the episode or rollout, without GAE."
+    )
+    self_play: bool = shared("self_play", True)
     learning_rate_schedule: str = shared("learning_rate_schedule", "linear")
     memory: str = shared("memory", "none")
     memory_size: int = shared("memory_size", 64)
+    memory_layers: int = shared("memory_layers", 2)
+    memory_window: int = shared("memory_window", 32)
     activation: str = shared("activation", "tanh")
     shared_torso: bool = shared("shared_torso", False)
     precision: str = shared("precision", "float32")
@@ -90,6 +98,7 @@ class Config(settings.TorsoConfig):
 
 
 A2C = Config(objective="plain", num_envs=16, unroll_length=8, num_epochs=1, num_minibatches=1)
+REINFORCE = dataclasses.replace(A2C, monte_carlo=True, unroll_length=32)
 
 
 @settings.hypers
@@ -98,9 +107,7 @@ class Hypers:
 
     learning_rate: float = shared("learning_rate", 1e-3)
     discount: float = shared("discount", 0.99)
-    gae_lambda: float = setting(
-        0.95, "The lambda of generalised advantage estimation (GAE).", at_least=0, at_most=1
-    )
+    gae_lambda: float = shared("gae_lambda", 0.95, when("monte_carlo", False))
     clip_epsilon: float = setting(
         0.2, "The clip range of the probability ratio.", above=0, only=when("objective", "clip")
     )
@@ -231,7 +238,7 @@ def make(
             steps.last,
             v_tm1,
             v_t,
-            hypers.gae_lambda,
+            1.0 if config.monte_carlo else hypers.gae_lambda,
         )
         samples = Sample(raw_action, log_prob, advantage, target=advantage + v_tm1)
         data = steps.obs, steps.first, samples

@@ -56,6 +56,8 @@ class Config(settings.TorsoConfig):
     learning_rate_schedule: str = shared("learning_rate_schedule", "linear")
     memory: str = shared("memory", "none")
     memory_size: int = shared("memory_size", 64)
+    memory_layers: int = shared("memory_layers", 2)
+    memory_window: int = shared("memory_window", 32)
     layer_norm: bool = shared("layer_norm", True)
     precision: str = shared("precision", "float32")
     normalize_observations: bool = shared("normalize_observations", True)

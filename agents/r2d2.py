@@ -70,6 +70,8 @@ class Config(settings.TorsoConfig):
     hidden_sizes: tuple[int, ...] = shared("hidden_sizes", (64,))
     memory: str = shared("memory", "lstm")
     memory_size: int = shared("memory_size", 64)
+    memory_layers: int = shared("memory_layers", 2)
+    memory_window: int = shared("memory_window", 32)
     optimizer_name: str = shared("optimizer_name", "adam")
     optimizer_epsilon: float = shared("optimizer_epsilon", 1e-5)
     precision: str = shared("precision", "float32")

@@ -3,12 +3,15 @@
 See "Addressing Function Approximation Error in Actor-Critic Methods" (Fujimoto et al., 2018).
 Without its three changes it is `DDPG`: "Continuous Control with Deep Reinforcement Learning"
 (Lillicrap et al., 2016). Actions, and all noise on them, are scaled to [-1, 1].
+
+`D4PG` and `FASTTD3` have categorical critics (Barth-Maron et al., 2018; Seo et al., 2025).
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import haiku as hk
 import jax
@@ -24,16 +27,32 @@ from shoal.blocks import (
     optimizers,
     replay,
     settings,
+    supports,
     targets,
 )
+from shoal.blocks.action_values import Atoms
 from shoal.blocks.critics import Critics, Network
 from shoal.blocks.deterministic_policy import Learner, PolicyParams
 from shoal.blocks.off_policy import Context, State
 from shoal.blocks.settings import setting, shared, when
-from shoal.blocks.types import Agent, Array, Clock, EnvSpec, Key, Metrics, Observation, PyTree
+from shoal.blocks.types import (
+    Agent,
+    Array,
+    Clock,
+    EnvSpec,
+    Key,
+    Metrics,
+    Observation,
+    PyTree,
+    Rollout,
+)
 
 __all__ = [
+    "D4PG",
     "DDPG",
+    "FASTTD3",
+    "FASTTD3_HYPERS",
+    "CategoricalState",
     "Config",
     "Hypers",
     "Learner",
@@ -41,11 +60,15 @@ __all__ = [
     "PolicyParams",
     "State",
     "actor_loss",
+    "categorical_loss",
     "loss",
     "make",
 ]
 
 _SMOOTH = when("smooth_targets", True)
+_ATOMS = settings.Only(
+    "critic_atoms above 0", lambda config, _: config.critic_atoms > 0, ("critic_atoms",)
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,6 +78,21 @@ class Config(settings.TorsoConfig):
     num_critics: int = shared("num_critics", 2)
     policy_delay: int = shared("policy_delay", 2)
     smooth_targets: bool = setting(True, "Use target policy smoothing: noise on the next action.")
+    critic_atoms: int = setting(
+        0,
+        "The atoms of each critic's distribution of returns; with 0, it predicts their mean.",
+        at_least=0,
+    )
+    min_value: float = shared("min_value", -math.inf, _ATOMS)
+    max_value: float = shared("max_value", math.inf, _ATOMS)
+    actor_critics: str = setting(
+        "first",
+        "Whether the actor climbs the first critic, or the lowest.",
+        choices=("first", "lowest"),
+    )
+    mixed_noise: bool = setting(
+        False, "Give each episode its own noise, between 0 and action_noise."
+    )
     n_step: int = shared("n_step", 1)
     num_envs: int = shared("num_envs", 8)
     unroll_length: int = shared("unroll_length", 1)
@@ -63,6 +101,8 @@ class Config(settings.TorsoConfig):
     replay_capacity: int = shared("replay_capacity", 100_000)
     warmup_steps: int = shared("warmup_steps", 1000)
     learning_rate_schedule: str = shared("learning_rate_schedule", "linear")
+    weight_decay: float = shared("weight_decay", 0.0)
+    critic_hidden_sizes: tuple[int, ...] = shared("critic_hidden_sizes", ())
     layer_norm: bool = shared("layer_norm", False)
     precision: str = shared("precision", "float32")
     normalize_observations: bool = shared("normalize_observations", True)
@@ -70,9 +110,12 @@ class Config(settings.TorsoConfig):
     def __post_init__(self) -> None:
         settings.check(self)
         off_policy.check(self)
+        supports.check(self.min_value, self.max_value, self.critic_atoms or 2)
 
 
 DDPG = Config(num_critics=1, policy_delay=1, smooth_targets=False)
+D4PG = dataclasses.replace(DDPG, critic_atoms=51, n_step=5)
+FASTTD3 = Config(critic_atoms=51, actor_critics="lowest", mixed_noise=True, weight_decay=0.1)
 
 
 @settings.hypers
@@ -90,6 +133,18 @@ class Hypers:
     target_noise_clip: float = shared("target_noise_clip", 0.5, _SMOOTH)
 
 
+FASTTD3_HYPERS = Hypers(discount=0.97, polyak_rate=0.1, action_noise=0.4, target_noise=0.001)
+
+
+class CategoricalState(NamedTuple):
+    """A `State`, plus the bounds on returns that the critics' support follows."""
+
+    learner: Learner
+    obs_stats: PyTree
+    buffer: replay.State
+    return_stats: supports.Bounds
+
+
 def loss(q: Array, q_t: Array, step: replay.NStep) -> Metrics:
     """Computes the critics' loss on one transition, by clipped double Q-learning.
 
@@ -103,6 +158,25 @@ def loss(q: Array, q_t: Array, step: replay.NStep) -> Metrics:
     """
     target = jnp.full_like(q, step.reward + step.discount * q_t.min())
     return {"critic_loss": losses.squared_error(q, target).sum(), "value": q[0]}
+
+
+def categorical_loss(logits: Array, logits_t: Array, step: replay.NStep, support: Array) -> Metrics:
+    """Computes `loss` for categorical critics. The target is the distribution with the lowest mean.
+
+    Args:
+      logits: each critic's distribution of the return of the action taken, [K, N].
+      logits_t: each target critic's, for the target policy's next action, [K, N].
+      step: the transition.
+      support: the atoms, [N].
+
+    Returns:
+      The `critic_loss`, summed over the critics, and the first critic's `value` and `edge_mass`.
+    """
+    first, following = Atoms(logits[:1], support), Atoms(logits_t, support)
+    lowest = jax.nn.softmax(logits_t[following.means().argmin()])
+    target = targets.categorical(step.reward, step.discount, support, lowest)
+    each = jax.vmap(losses.categorical_kl, (0, None))(logits, target)
+    return {"critic_loss": each.sum(), "value": first.means()[0], "edge_mass": first.edge_mass()[0]}
 
 
 def actor_loss(
@@ -144,18 +218,27 @@ def make(
       The agent.
     """
     box = actions.UnitBox(spec)
-    embed = networks.embedder(networks.Torso.of(spec, config), network, "obs", "action")
-    actor = deterministic_policy.model(spec, embed, config.precision)
-    critics = Critics(spec, embed, config.num_critics, config.precision)
+    torso, atoms = networks.Torso.of(spec, config), config.critic_atoms
+    wider = dataclasses.replace(
+        torso, hidden_sizes=config.critic_hidden_sizes or config.hidden_sizes
+    )
+    embeds = [networks.embedder(own, network, "obs", "action") for own in (torso, wider)]
+    actor = deterministic_policy.model(spec, embeds[0], config.precision)
+    critics = Critics(spec, embeds[1], config.num_critics, config.precision, num_outputs=atoms)
+    if optimizer is optimizers.adam:
+        optimizer = optimizers.adamw(0.9, config.weight_decay)
     trainer = off_policy.trainer(spec, config, axis_name=axis_name)
 
-    def init(key: Key, hypers: Hypers) -> State:
+    def init(key: Key, hypers: Hypers) -> State | CategoricalState:
         stats = normalization.init_observations(spec, config.normalize_observations)
         learner = deterministic_policy.init(key, actor, critics, stats, optimizer, hypers)
-        return State(learner, stats, trainer.init())
+        state = State(learner, stats, trainer.init())
+        return (
+            CategoricalState(*state, supports.init(config.num_envs, axis_name)) if atoms else state
+        )
 
     def update(
-        key: Key, learner: Learner, sample: replay.Sample, context: Context[Hypers]
+        key: Key, learner: Learner, sample: replay.Sample, context: Context[Hypers], support: PyTree
     ) -> PyTree:
         stats, hypers, steps = context.obs_stats, context.hypers, sample.items
         over_batch = functools.partial(jax.vmap, axis_name=networks.BATCH)
@@ -178,7 +261,8 @@ def make(
                 functools.partial(critics.values, networks.training(weights, key), stats)
             )
             q = values(steps.obs, jax.vmap(box.encode)(steps.action))
-            metrics = jax.tree.map(jnp.mean, jax.vmap(loss)(q, q_t, steps))
+            each = functools.partial(categorical_loss, support=support) if atoms else loss
+            metrics = jax.tree.map(jnp.mean, jax.vmap(each)(q, q_t, steps))
             return metrics["critic_loss"], metrics
 
         new_critics, metrics = learner.critics.gradient_step(context.optimizer, critic_objective)
@@ -187,11 +271,17 @@ def make(
         )
         new_critics = new_critics._replace(weights=weights)
 
+        def critic(obs: Observation, action: Array) -> Array:
+            inputs = held(new_critics.weights, actor_key), stats, obs, action
+            q = (
+                critics.first_value(*inputs)
+                if config.actor_critics == "first"
+                else critics.values(*inputs)
+            )
+            return jnp.min(jax.nn.softmax(q) @ support if atoms else q)
+
         def actor_objective(weights: hk.Params) -> Array:
             policy = functools.partial(actor.apply, weights, stats)
-            critic = functools.partial(
-                critics.first_value, held(new_critics.weights, actor_key), stats
-            )
             return over_batch(actor_loss, (None, None, 0))(policy, critic, steps.obs).mean()
 
         learner = learner._replace(critics=new_critics)
@@ -204,6 +294,15 @@ def make(
         noise, warming_up = jnp.asarray(hypers.action_noise), off_policy.warming_up(config, clock)
         return PolicyParams(state.learner.actor.weights, state.obs_stats, noise, warming_up)
 
-    step = off_policy.agent_step(trainer, update, config, optimizer, axis_name)
-    actors = deterministic_policy.actors(spec, actor)
+    learn = off_policy.agent_step(trainer, update, config, optimizer, axis_name)
+
+    def step(key: Key, state: PyTree, rollout: Rollout, hypers: Hypers, clock: Clock) -> PyTree:
+        if not atoms:
+            return learn(key, state, rollout, hypers, clock, None)
+        seen = rollout.steps.reward, rollout.steps.discount, hypers.discount
+        bounds = supports.update(state.return_stats, *seen, axis_name=axis_name)
+        support = supports.atoms(config.min_value, config.max_value, atoms, bounds.online)
+        return learn(key, state._replace(return_stats=bounds), rollout, hypers, clock, support)
+
+    actors = deterministic_policy.actors(spec, actor, mixed_noise=config.mixed_noise)
     return Agent(init, step, policy, *actors, prefetcher=trainer.prefetcher)

@@ -58,7 +58,7 @@ class Config(offline.OfflineConfig):
         "Whose cloning penalties are used: TD3+BC's in the actor, or ReBRAC's in both.",
         choices=("td3_bc", "rebrac"),
     )
-    critic_layer_norm: bool = setting(False, "Apply layer normalisation in the critics alone.")
+    critic_layer_norm: bool = shared("critic_layer_norm", False)
     num_critics: int = shared("num_critics", 2)
     policy_delay: int = shared("policy_delay", 2)
 

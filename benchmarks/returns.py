@@ -30,6 +30,7 @@ class Row(NamedTuple):
     episodes: int = 128
     variant: str = ""
     eval_actions: str = "greedy"
+    first_seed: int = 0
 
     @property
     def label(self) -> str:
@@ -41,6 +42,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "": {},
     "kl": {"objective": "kl"},
     "dpo": {"objective": "dpo"},
+    "simba_v2": {"network": "simba_v2", "hidden_sizes": 32},
     "small": {"conv_scale": 0.5, "hidden_sizes": 256, "learning_rate": 1e-3}
     | {"num_epochs": 3, "num_minibatches": 8},
 }
@@ -52,18 +54,33 @@ ROWS = (
     *(Row(agent, CARTPOLE, 300_000) for agent in ("a2c", "impala")),
     *(Row(agent, CARTPOLE, 100_000) for agent in ("dqn", "c51", "qrdqn", "iqn", "rainbow", "sac")),
     Row("pqn", CARTPOLE, 200_000),
+    Row("reinforce", CARTPOLE, 300_000),
+    Row("vmpo", CARTPOLE, 200_000),
+    Row("dqn_reg", CARTPOLE, 200_000, first_seed=8),
+    Row("awr", CARTPOLE, 100_000),
+    *(Row(agent, CARTPOLE, 100_000, episodes=32) for agent in ("muzero", "spo")),
     Row("r2d2", CARTPOLE, 100_000, seeds=4),
     Row("ppo", "gymnax:Acrobot-v1", 500_000),
     Row("dqn", "gymnax:Acrobot-v1", 200_000),
     Row("pqn", "gymnax:MountainCar-v0", 500_000),
     Row("ppo", PENDULUM, 500_000),
     *(Row(agent, PENDULUM, 20_000) for agent in ("sac", "td3", "ddpg")),
+    *(Row(agent, PENDULUM, 20_000) for agent in ("d4pg", "fasttd3", "mpo")),
+    Row("tqc", PENDULUM, 10_000),
+    Row("td3", PENDULUM, 10_000, variant="simba_v2"),
+    Row("reppo", PENDULUM, 100_000),
+    Row("alphazero", PENDULUM, 100_000),
     Row("pqn", "gymnax:Asterix-MinAtar", 2_000_000, seeds=2),
     Row("pqn", "gymnax:Breakout-MinAtar", 10_000_000),
     Row("pqn", "gymnax:Freeway-MinAtar", 4_000_000, seeds=2),
     Row("pqn", "gymnax:SpaceInvaders-MinAtar", 5_000_000, seeds=2),
     Row("ppo", "brax:halfcheetah", 500_000, episodes=32),
     Row("sac", "brax:halfcheetah", 120_000, episodes=32),
+    Row("ppo", "playground:CartpoleBalance", 500_000, seeds=4, episodes=16),
+    Row("sac", "playground:CartpoleSwingup", 300_000, seeds=4, episodes=16),
+    Row("ppo", "xminigrid:MiniGrid-DoorKey-5x5", 200_000, seeds=4),
+    Row("ppo", "navix:Navix-DoorKey-5x5-v0", 200_000, seeds=4),
+    Row("ppo", "craftax:Craftax-Classic-Symbolic-v1", 300_000, 2, 64, eval_actions="sampled"),
     Row("ppo", "envpool:CartPole-v1", 200_000, seeds=4),
     Row("ppo", "envpool:HalfCheetah-v4", 1_000_000, seeds=4, episodes=32),
     Row("ppo", "envpool:Breakout-v5", 400_000, 1, 32, "small", eval_actions="sampled"),
@@ -119,6 +136,7 @@ def measure(row: Row) -> str:
             row.env,
             steps=row.steps,
             seeds=row.seeds,
+            first_seed=row.first_seed,
             settings=VARIANTS[row.variant],
             eval_actions=row.eval_actions,
             eval_episodes=row.episodes,

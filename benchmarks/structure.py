@@ -1,4 +1,4 @@
-"""Measures structured networks, memory, planning and resets, for the tables in docs/.
+"""Measures structured networks, memory, planning, self-play and resets, for the tables in docs/.
 
 Usage: python benchmarks/structure.py [PART ...]. Only `resets` needs an idle machine. For some
 rows only, pass `tasks:Maze-v0,TSP-v1` or `memory:impala`.
@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import launch
 import returns
+from scipy import stats
 
 from shoal import envs
 from shoal.agents import experiment
@@ -82,6 +83,60 @@ def memory(*only: str) -> None:
         print(f"| {agent} | {' | '.join(_spread(scores, 2) for scores in by_core)} |", flush=True)
 
 
+LONG_CHAIN = {"env.memory_length": 100, "unroll_length": 101, "num_envs": 32, "num_minibatches": 4}
+LONG_CHAIN |= {"num_epochs": 2, "gae_lambda": 1.0, "hidden_sizes": 32, "shared_torso": True}
+LONG_CORES: dict[str, dict[str, Any]] = {
+    "none": {"learning_rate": 1e-2},
+    "gtrxl": {"memory_size": 32, "memory_layers": 1, "memory_window": 100, "learning_rate": 3e-3},
+    "s5": {"memory_size": 32, "memory_layers": 1, "learning_rate": 1e-2},
+}
+
+
+def long_memory(*only: str) -> None:
+    print("| memory | steps | IQM | range | minutes |\n|---|--:|--:|--:|--:|")
+    for core in only or LONG_CORES:
+        steps = 400_000 if core == "gtrxl" else 1_500_000
+        settings = LONG_CHAIN | LONG_CORES[core] | {"memory": core}
+        scores, minutes = train("ppo", "gymnax:MemoryChain-bsuite", steps, 4, 256, **settings)
+        spread = _spread(scores, 2).partition(" | ")[2]
+        print(
+            f"| {core} | {steps:,} | {stats.trim_mean(scores, 0.25):.2f} | {spread} | {minutes:.1f} |",
+            flush=True,
+        )
+
+
+# For each agent and game: the steps of self-play, the opponent in evaluation, and the games.
+GAMES = {
+    ("ppo", "connect_four"): (2_000_000, "random", 1000),
+    ("alphazero", "connect_four"): (500_000, "random", 256),
+    ("ppo", "tic_tac_toe"): (1_000_000, "perfect", 1000),
+    ("alphazero", "tic_tac_toe"): (100_000, "perfect", 1000),
+}
+
+
+def self_play(*only: str) -> None:
+    print("| agent | game | steps | opponent | games | won, IQM | games lost, by seed |")
+    print("|---|---|--:|---|--:|--:|--:|")
+    for (agent, game), (steps, opponent, episodes) in GAMES.items():
+        if {*only} <= {agent, game}:
+            with tempfile.TemporaryDirectory() as out:
+                options = {"seeds": 4, "eval_episodes": episodes, "out": out, "verbose": False}
+                runs = experiment.train(
+                    agent,
+                    f"pgx:{game}",
+                    steps=steps,
+                    settings={"env.opponent": opponent},
+                    **options,
+                )
+                by_run = runs.evaluations.groupby("run")
+            won = stats.trim_mean(by_run["metric.won"].mean(), 0.25)
+            lost = ", ".join(f"{x:.0f}" for x in by_run["metric.lost"].sum())
+            print(
+                f"| {agent} | {game} | {steps:,} | {opponent} | {episodes:,} | {won:.1%} | {lost} |",
+                flush=True,
+            )
+
+
 def planning() -> None:
     print("| agent | simulations | return | range | minutes |\n|---|--:|--:|--:|--:|")
     for agent, simulations in (("ppo", 0), ("alphazero", 4), ("alphazero", 8)):
@@ -114,4 +169,4 @@ def resets() -> None:
 
 if __name__ == "__main__":
     experiment.use_devices()
-    launch.parts(__doc__, tasks, memory, planning, resets)
+    launch.parts(__doc__, tasks, memory, long_memory, self_play, planning, resets)

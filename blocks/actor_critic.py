@@ -88,13 +88,9 @@ class ScorerSettings(networks.DenseSettings, Protocol):
     def shared_torso(self) -> bool: ...
 
 
-class ModelSettings(ScorerSettings, Protocol):
+class ModelSettings(ScorerSettings, networks.MemorySettings, Protocol):
     """What `model` reads from an agent's `Config`."""
 
-    @property
-    def memory(self) -> str: ...
-    @property
-    def memory_size(self) -> int: ...
     @property
     def squash_actions(self) -> bool: ...
     @property
@@ -177,7 +173,7 @@ def model(
       A network from one observation to (a distribution over actions, a scalar value).
     """
     spaces.check(spec)
-    core = networks.core(config.memory, config.memory_size)
+    core = networks.core_of(config)
     body = scorer(spec, config, spaces.num_outputs(spec), network, remembers=bool(core))
 
     def policy_and_value(

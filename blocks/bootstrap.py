@@ -31,7 +31,7 @@ def next_values(
       The values, [T, B]. Where an episode terminated, the value is that of another observation, and
       the step's discount of 0 removes it.
     """
-    missing = (steps.last & (steps.discount > 0)).at[-1].set(True)
+    missing = (steps.last & (steps.discount != 0)).at[-1].set(True)
 
     def fill_in(time_step: PyTree) -> Array:
         missing, known, *arguments = time_step

@@ -11,7 +11,7 @@ from shoal.blocks import action_values, actions, networks, spaces, trees
 from shoal.blocks.distributions import Categorical, Distribution
 from shoal.blocks.types import Array, EnvSpec, Key, Observation, PyTree
 
-__all__ = ["Critics", "Network", "PolicyValue"]
+__all__ = ["Critics", "Network", "PolicyValue", "truncated"]
 
 Network: TypeAlias = Callable[[Observation, Array | None], Array]
 """A Haiku function from one observation and an action to an embedding, [D].
@@ -25,12 +25,32 @@ class PolicyValue(NamedTuple):
     """The two terms of a soft state value, V(s) = value + temperature * entropy.
 
     Attributes:
-      value: E[min_i Q_i(s, a)] for a ~ pi(s).
+      value: E[min_i Q_i(s, a)] for a ~ pi(s), unless the critics are combined in another way.
       entropy: the entropy of pi(s).
     """
 
     value: Array
     entropy: Array
+
+
+def truncated(quantiles: Array, dropped: int) -> Array:
+    """Pools the critics' quantiles, and drops the highest, which makes targets less optimistic.
+
+    See "Controlling Overestimation Bias with Truncated Mixture of Continuous Distributional
+    Quantile Critics" (Kuznetsov et al., 2020).
+
+    Args:
+      quantiles: each critic's, [K, N].
+      dropped: how many to drop for each critic. They are the pool's highest, whoever's they are.
+
+    Returns:
+      The rest, in order, [K * (N - dropped)].
+    """
+    return jnp.sort(quantiles.ravel())[: quantiles.size - dropped * len(quantiles)]
+
+
+def _lowest(q: Array) -> Array:
+    return q.min(axis=0)
 
 
 class Critics:
@@ -44,18 +64,28 @@ class Critics:
       embed: the torso. Each critic gets a copy with its own weights.
       size: the number of critics, K.
       precision: that of the matrix products, as for `networks.model`.
+      num_outputs: if above 0, each value is that many quantiles or logits of the return, on a last
+        axis. That needs continuous actions.
 
     Attributes:
       space: the env's actions, which converts them to and from the form that the critics take.
     """
 
     def __init__(
-        self, spec: EnvSpec, embed: Network, size: int, precision: str = "float32"
+        self,
+        spec: EnvSpec,
+        embed: Network,
+        size: int,
+        precision: str = "float32",
+        *,
+        num_outputs: int = 0,
     ) -> None:
         self._continuous = spaces.is_continuous(spec)
-        self.space = actions.simplified(spec)
+        self.space = actions.UnitBox(spec) if num_outputs else actions.simplified(spec)
 
         def critic(obs: Observation, action: Array | None) -> Array:
+            if num_outputs:
+                return networks.dense(embed(obs, action), num_outputs, 0.1, "value")
             if self._continuous:
                 return networks.dense(embed(obs, action), 1, 0.1, "value")[0]
             return networks.dense(embed(obs, None), self.space.size, 0.1, "value")
@@ -145,6 +175,7 @@ class Critics:
         obs_stats: PyTree,
         obs: Observation,
         policy: Distribution,
+        combine: Callable[[Array], Array] = _lowest,
     ) -> PolicyValue:
         """Evaluates a policy at one observation. Gradients reach the policy, but not the critics.
 
@@ -157,14 +188,15 @@ class Critics:
           obs_stats: the observation statistics.
           obs: the observation.
           policy: a `Categorical` over `space`, or a distribution over vectors in [-1, 1].
+          combine: from the critics' values [K, ...] to one. By default, the lowest.
 
         Returns:
-          The policy's expected value under the lowest critic, and its entropy.
+          The policy's expected value under the combined critics, and its entropy.
         """
         weights = jax.lax.stop_gradient(weights)
         if isinstance(policy, Categorical):
-            q = self._ensemble.apply(weights, obs_stats, obs, None).min(axis=0)
+            q = combine(self._ensemble.apply(weights, obs_stats, obs, None))
             return PolicyValue(jnp.sum(policy.probs() * q), policy.entropy())
         sample = policy.sample(key)
         q = self.values(weights, obs_stats, obs, policy.action(sample))
-        return PolicyValue(q.min(), -policy.log_prob(sample))
+        return PolicyValue(combine(q), -policy.log_prob(sample))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from shoal.blocks import actions, control_flow, networks, off_policy, optimizers
 from shoal.blocks.critics import Critics, Network
-from shoal.blocks.types import Actor, Array, EnvSpec, Key, Observation, PyTree, Scalar
+from shoal.blocks.types import Actor, ActorInput, Array, EnvSpec, Key, Observation, PyTree, Scalar
 
 __all__ = ["Learner", "PolicyParams", "PolyakHypers", "actors", "delayed_update", "init", "model"]
 
@@ -59,12 +59,16 @@ def model(spec: EnvSpec, embed: Network, precision: str = "float32") -> networks
     return networks.model(spec, policy, precision)
 
 
-def actors(spec: EnvSpec, model: networks.Model) -> tuple[Actor, Actor]:
+def actors(
+    spec: EnvSpec, model: networks.Model, *, mixed_noise: bool = False
+) -> tuple[Actor, Actor]:
     """Creates the two actors of a policy network, whose params are `PolicyParams`.
 
     Args:
       spec: the env's spec.
       model: the policy network.
+      mixed_noise: whether each episode has its own scale of noise, uniform between 0 and
+        `action_noise`. The exploring actor keeps it as its memory.
 
     Returns:
       The actor that adds Gaussian noise, or acts uniformly in the warm-up; and the one with none.
@@ -77,7 +81,16 @@ def actors(spec: EnvSpec, model: networks.Model) -> tuple[Actor, Actor]:
             action += params.action_noise * jax.random.normal(key, action.shape)
         return box.decode(action)
 
-    return off_policy.actors(select_action, lambda key, obs: box.sample(key))
+    noisy, greedy = off_policy.actors(select_action, lambda key, obs: box.sample(key))
+
+    def mixed(key: Key, params: PolicyParams, share: Array, inputs: ActorInput) -> PyTree:
+        key, share_key = jax.random.split(key)
+        share = jnp.where(inputs.first, jax.random.uniform(share_key, dtype=share.dtype), share)
+        return noisy.step(
+            key, params._replace(action_noise=share * params.action_noise), share, inputs
+        )
+
+    return Actor(lambda: jnp.float32(0.5), mixed) if mixed_noise else noisy, greedy
 
 
 def init(

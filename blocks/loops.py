@@ -132,7 +132,7 @@ def on_device(agent: Agent, env: Env, config: RolloutShape, axis_name: str | Non
       agent: the learning rule.
       env: an environment written in JAX.
       config: has `num_envs` and `unroll_length`, as an agent's `Config` does. They are the sizes of
-        the whole run, over all its replicas.
+        the whole run, over all its replicas. For its `self_play`, see `rollout.training_env`.
       axis_name: to split one run's data over devices, pass the same name to this, to the agent's
         `make` and to `pmap`, and the same key to every replica.
 
@@ -152,7 +152,11 @@ def on_device(agent: Agent, env: Env, config: RolloutShape, axis_name: str | Non
             "This agent learns from a dataset, and not from an env: see loops.offline."
         )
     collector = rollout.collector(
-        env, agent.actor, config.num_envs, config.unroll_length, axis_name
+        rollout.training_env(env, config),
+        agent.actor,
+        config.num_envs,
+        config.unroll_length,
+        axis_name,
     )
 
     def init(key: Key, hypers: Any, env_params: PyTree = env.params) -> RunState:

@@ -223,7 +223,7 @@ def check(config: ReplayShape, length: int | None = None) -> None:
       config: the sizes of the rollouts and of the buffer.
       length: the length of a sampled sequence, or None for n-step transitions.
     """
-    window = {"(burn_in + sequence_length)": length} if length else {"n_step": config.n_step}
+    window = {"the steps in a sequence": length} if length else {"n_step": config.n_step}
     if length and config.warmup_steps < config.num_envs * length:
         raise InputError(
             f"warmup_steps = {config.warmup_steps:,} is too few for a sequence of {length} steps "

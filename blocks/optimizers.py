@@ -5,14 +5,14 @@ one, or changing it during a run, needs no help from the agent.
 """
 
 from collections.abc import Callable
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from shoal.blocks import platforms, replicas, schedules
-from shoal.blocks.networks import modes
+from shoal.blocks.networks import modes, stacks
 from shoal.blocks.types import Array, Clock, Metrics, PyTree, Scalar
 
 __all__ = [
@@ -20,7 +20,9 @@ __all__ = [
     "OptimizerHypers",
     "OptimizerSettings",
     "ScheduleSettings",
+    "Trainable",
     "adam",
+    "adamw",
     "apply_gradients",
     "clipped",
     "configured",
@@ -36,6 +38,13 @@ OptimizerFn: TypeAlias = Callable[[Scalar], optax.GradientTransformation]
 
 # Far too small to change a step. It keeps a meta-gradient finite where a weight's gradient is 0.
 _EPS_ROOT = 1e-36
+
+
+class Trainable(NamedTuple):
+    """A network's weights and its optimiser's state, as `gradient_step` takes them."""
+
+    weights: PyTree
+    opt_state: optax.OptState
 
 
 class ScheduleSettings(Protocol):
@@ -76,6 +85,30 @@ def adam(learning_rate: Scalar) -> optax.GradientTransformation:
       The optimiser.
     """
     return optax.flatten(optax.adam(learning_rate, eps=1e-5, eps_root=_EPS_ROOT))
+
+
+def adamw(b1: float, weight_decay: float) -> OptimizerFn:
+    """Creates `adam` with another first moment's decay, and with decoupled weight decay.
+
+    See "Decoupled Weight Decay Regularization" (Loshchilov and Hutter, 2019).
+
+    Args:
+      b1: the decay of the first moment.
+      weight_decay: each step takes this times the learning rate off every weight. Scalars, such as
+        a temperature, do not decay.
+
+    Returns:
+      A function from the learning rate to the optimiser. For 0.9 and 0 it is `adam` itself.
+    """
+    if (b1, weight_decay) == (0.9, 0):
+        return adam
+    return lambda learning_rate: optax.chain(
+        optax.flatten(optax.scale_by_adam(b1, eps=1e-5, eps_root=_EPS_ROOT)),
+        optax.add_decayed_weights(
+            weight_decay, lambda tree: jax.tree.map(lambda x: x.ndim > 0, tree)
+        ),
+        optax.scale_by_learning_rate(learning_rate),
+    )
 
 
 def configured(optimizer: OptimizerFn, config: OptimizerSettings) -> OptimizerFn:
@@ -220,10 +253,12 @@ def apply_gradients(
       opt_state: the optimiser's state.
 
     Returns:
-      The new weights, in which a network's state is unchanged, and the optimiser's new state.
+      The new weights, after `networks.project` and with a network's state unchanged; and the
+      optimiser's new state.
     """
     updates, opt_state = optimizer.update(grads, opt_state, weights)
-    return modes.keep_state(optax.apply_updates(weights, updates), weights), opt_state
+    stepped = stacks.project(optax.apply_updates(weights, updates))
+    return modes.keep_state(stepped, weights), opt_state
 
 
 def gradient_step(

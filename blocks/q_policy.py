@@ -45,13 +45,9 @@ class PolicyParams(NamedTuple):
     epsilon: Array
 
 
-class ModelSettings(networks.DenseSettings, Protocol):
+class ModelSettings(networks.DenseSettings, networks.MemorySettings, Protocol):
     """What `model` reads from an agent's `Config`, besides what `Torso.of` reads."""
 
-    @property
-    def memory(self) -> str: ...
-    @property
-    def memory_size(self) -> int: ...
     @property
     def normalize_observations(self) -> bool: ...
 
@@ -100,7 +96,7 @@ def model(
         value = networks.dense(embedding.vector, 1, 0.1, "value")
         return networks.dueling_values(value, q, center_first=True)
 
-    core = networks.core(config.memory, config.memory_size)
+    core = networks.core_of(config)
     return networks.recurrent(
         spec, values, core, normalized=config.normalize_observations, precision=precision
     )

@@ -39,7 +39,14 @@ from shoal.blocks.types import (
     Transition,
 )
 
-__all__ = ["Collector", "CollectorState", "collector", "episode_metrics", "step_keys"]
+__all__ = [
+    "Collector",
+    "CollectorState",
+    "collector",
+    "episode_metrics",
+    "step_keys",
+    "training_env",
+]
 
 
 # In a loop's metrics, and in logs, the names of an env's episode metrics start with this.
@@ -171,6 +178,30 @@ def _for_copy(env_params: PyTree, number: Array) -> PyTree:
 def reported_reward(env: Env, state: PyTree, timestep: TimeStep) -> Array:
     """Returns what the step that led to a state and its time step adds to reported returns."""
     return env.score(state) if env.score else timestep.reward
+
+
+def training_env(env: Env, config: object) -> Env:
+    """Selects the env that an agent learns in. It is evaluated in `env` either way.
+
+    Args:
+      env: an environment written in JAX.
+      config: the agent's `Config`, which may have the setting `self_play`.
+
+    Returns:
+      `env.self_play` if the env has two players and that setting is true, and otherwise `env`.
+    """
+    if env.spec.num_players == 1 or not getattr(config, "self_play", False):
+        return env
+    if env.self_play is None:
+        raise InputError(
+            "Wrappers do not apply in self-play. Leave them out, or set self_play=false to train "
+            "against the env's own opponent."
+        )
+    if getattr(config, "memory", "none") != "none":
+        raise InputError(
+            "In self-play both players would share one memory. Set memory=none or self_play=false."
+        )
+    return env.self_play._replace(params=env.params)
 
 
 def step_keys(key: Key, unroll_length: int, num_envs: int) -> Key:

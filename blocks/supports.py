@@ -21,9 +21,10 @@ import jax
 import jax.numpy as jnp
 
 from shoal.blocks import replicas
+from shoal.blocks.errors import InputError
 from shoal.blocks.types import Array, Scalar
 
-__all__ = ["Bounds", "atoms", "init", "update"]
+__all__ = ["Bounds", "atoms", "check", "init", "update"]
 
 # Keeps the atoms apart until a reward is seen.
 _SMALLEST = 1e-12
@@ -42,6 +43,20 @@ class Bounds(NamedTuple):
     running: Array
     online: Array
     target: Array
+
+
+def check(low: float, high: float, size: int) -> None:
+    """Raises `InputError` unless some settings describe a support.
+
+    Args:
+      low: the setting `min_value`.
+      high: the setting `max_value`.
+      size: the number of atoms.
+    """
+    if low >= high:
+        raise InputError(f"min_value = {low} must be below max_value = {high}.")
+    if size < 2:
+        raise InputError(f"A distribution of returns needs at least 2 atoms, and not {size}.")
 
 
 def init(num_envs: int, axis_name: str | None = None) -> Bounds:

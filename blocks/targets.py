@@ -25,7 +25,7 @@ from shoal.blocks.distributions import Categorical
 from shoal.blocks.gradients import constant
 from shoal.blocks.types import Array, Key, Scalar
 
-__all__ = ["categorical", "expected", "greedy", "munchausen", "smoothed_action"]
+__all__ = ["categorical", "expected", "greedy", "hl_gauss", "munchausen", "smoothed_action"]
 
 
 def greedy(q_t: Array, mask_t: Array | None = None) -> Array:
@@ -90,6 +90,27 @@ def categorical(
     return rlax.categorical_l2_project(
         r_t + discount_t * support, probs_t, support if onto is None else onto
     )
+
+
+def hl_gauss(value: Scalar, support: Array, width: Scalar = 0.75) -> Array:
+    """Spreads a scalar target over bins, as the histogram of a Gaussian around it.
+
+    See "Stop Regressing: Training Value Functions via Classification for Scalable Deep RL"
+    (Farebrother et al., 2024).
+
+    Args:
+      value: the target, a scalar. It is clipped to the support.
+      support: the bins' centres, evenly spaced and in increasing order, [N].
+      width: the Gaussian's standard deviation, in bins.
+
+    Returns:
+      The bins' probabilities, [N].
+    """
+    chex.assert_rank([value, support], [0, 1])
+    last = len(support) - 1
+    place = jnp.clip(last * (value - support[0]) / (support[-1] - support[0]), 0, last)
+    below = jax.scipy.special.ndtr((jnp.arange(last + 2) - 0.5 - place) / width)
+    return jnp.diff(below) / (below[-1] - below[0])
 
 
 def munchausen(

@@ -26,12 +26,13 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import mctx
+from dm_env import specs
 
 from shoal.blocks import actions, trees
-from shoal.blocks.distributions import Categorical
-from shoal.blocks.types import Array, EnvStep, Key, Observation, PyTree, Scalar
+from shoal.blocks.distributions import Categorical, Distribution
+from shoal.blocks.types import Array, EnvSpec, EnvStep, Key, Observation, PyTree, Scalar
 
-__all__ = ["Evaluator", "Plan", "gumbel"]
+__all__ = ["Evaluator", "Plan", "gumbel", "sampled"]
 
 Evaluator: TypeAlias = Callable[[Observation], tuple[Array, Array]]
 """Maps an observation to (prior logits over its `actions.Choices`, its value in reward units)."""
@@ -74,7 +75,8 @@ def gumbel(
     """Searches from one state. It tries only legal actions, and stops at an episode's end.
 
     The env is stepped with keys that come from `key`, so the search cannot foresee the real env's
-    random outcomes. It samples one outcome for each edge of its tree.
+    random outcomes. It samples one outcome for each edge of its tree. A discount of -1, as in
+    self-play, passes the turn to an opponent.
 
     Args:
       key: a random key, for the Gumbel noise and for the env's steps.
@@ -100,7 +102,7 @@ def gumbel(
     def expand(key: Key, choice: Array, parent: _Node) -> tuple[mctx.RecurrentFnOutput, _Node]:
         env_state, timestep = env_step(key, parent.env_state, choices.decode(choice))
         logits, value = evaluate(timestep.observation)
-        value = jnp.where(timestep.discount > 0, value, 0.0)
+        value = jnp.where(timestep.discount != 0, value, 0.0)
         edge = timestep.reward, discount * timestep.discount, logits, value
         # The end of an episode is absorbing, and keeps its value: 0, except at a time limit.
         absorbed = parent.value, 0.0, jnp.zeros_like(logits), 0.0
@@ -130,3 +132,68 @@ def gumbel(
         gumbel_scale=noise,
     )
     return Plan(output.action[0], output.action_weights[0], output.search_tree.summary().qvalues[0])
+
+
+def sampled(
+    key: Key,
+    env_step: EnvStep,
+    evaluator: Callable[[Observation], tuple[Distribution, Array]],
+    env_state: PyTree,
+    obs: Observation,
+    discount: Scalar,
+    *,
+    num_simulations: int,
+    num_samples: int = 16,
+    value_weight: Scalar = 0.1,
+    greedy: bool = False,
+) -> tuple[Plan, Array]:
+    """Searches as `gumbel` does, over some actions that each node samples from its policy.
+
+    The samples have equal priors, since sampling has already weighted them by the policy. See
+    "Learning and Planning in Complex Action Spaces" (Hubert et al., 2021).
+
+    Args:
+      key: a random key, for the samples, the Gumbel noise and the env's steps.
+      env_step: the env's `step`. It is given the policy's `action` of a sample.
+      evaluator: returns an observation's policy and its value.
+      env_state: the state to search from.
+      obs: that state's observation.
+      discount: gamma; may be traced.
+      num_simulations: how many steps of the env to take.
+      num_samples: K, the number of actions at each node.
+      value_weight: as for `gumbel`.
+      greedy: whether to choose without noise, among the mode and samples from a fixed key.
+
+    Returns:
+      The plan, whose choices are the root's samples, and those samples, [K, ...].
+    """
+
+    def expand(key: Key, obs: Observation) -> tuple[Array, Array, Observation]:
+        policy, value = evaluator(obs)
+        keys = jax.random.split(jax.random.key(0) if greedy else key, num_samples)
+        samples = jax.vmap(policy.sample)(keys)
+        samples = samples.at[0].set(policy.mode()) if greedy else samples
+        return samples, jax.vmap(policy.action)(samples), Observation(value)
+
+    def step(key: Key, state: PyTree, choice: Array) -> PyTree:
+        step_key, sample_key = jax.random.split(key)
+        env_state, timestep = env_step(step_key, state[0], state[1][choice])
+        _, options, seen = expand(sample_key, timestep.observation)
+        return (env_state, options), timestep._replace(observation=seen)
+
+    key, root_key = jax.random.split(key)
+    samples, options, seen = expand(root_key, obs)
+    plan = gumbel(
+        key,
+        step,
+        actions.Choices(EnvSpec(Observation(()), specs.DiscreteArray(num_samples))),
+        lambda seen: (jnp.zeros(num_samples), seen.features),
+        (env_state, options),
+        seen,
+        discount,
+        num_simulations=num_simulations,
+        num_candidates=num_samples,
+        value_weight=value_weight,
+        noise=0.0 if greedy else 1.0,
+    )
+    return plan, samples

@@ -73,6 +73,7 @@ class EnvSpec(NamedTuple):
         is given zeros in their place, and does not need them.
       memory_inputs: the names of those that a recurrent core is given directly, beside the torso's
         output, such as the previous action and reward.
+      num_players: 2 for a zero-sum game in which the env plays the opponent, and otherwise 1.
     """
 
     observation: Observation
@@ -86,6 +87,7 @@ class EnvSpec(NamedTuple):
     frame_stack: int = 0
     critic_only: tuple[str, ...] = ()
     memory_inputs: tuple[str, ...] = ()
+    num_players: int = 1
 
 
 class Video(NamedTuple):
@@ -126,6 +128,9 @@ class Env(NamedTuple):
         success or its cost. Those of an episode's last step are reported beside its return.
       info: (a step's key, state and action, the state after it) -> whatever else its suite says
         about that step, by name, for `wrappers.episode_metrics`.
+      self_play: for a game of two players, the env in which the actor moves for both. It has the
+        same parameters and kind of state. Its observations and rewards are those of the player who
+        moves, and its discount is -1 where the turn passes, since the next value is the other's.
     """
 
     spec: EnvSpec
@@ -140,6 +145,7 @@ class Env(NamedTuple):
     derive_params: Callable[[dict[str, Any], set[str]], dict[str, Any]] | None = None
     metrics: Callable[[PyTree], Metrics] | None = None
     info: Callable[[Key, PyTree, Array, PyTree], dict[str, Any]] | None = None
+    self_play: "Env | None" = None
 
 
 class PoolStep(NamedTuple):
@@ -248,7 +254,8 @@ class Transition(NamedTuple):
       first: whether `obs` started an episode.
       action: the action that the env took.
       reward: the reward that followed.
-      discount: 0 if the episode terminated, and otherwise 1. It does not include the agent's gamma.
+      discount: 0 if the episode terminated, and otherwise 1, or in self-play -1 where the turn
+        passes. It does not include the agent's gamma.
       last: whether the episode ended, by termination or by a time limit.
       next_obs: the next observation, from before any reset.
       extras: whatever else the actor returned, such as the action's log-probability.

@@ -22,8 +22,13 @@ SUITES = {
     "toy": "toy",
     "envpool": "suites.envpool.adapter",
     "gymnasium": "suites.gymnasium.adapter",
+    "playground": "suites.playground",
+    "craftax": "suites.craftax",
+    "xminigrid": "suites.xminigrid",
+    "navix": "suites.navix",
+    "pgx": "suites.pgx.adapter",
 }
-# An id with no suite is looked up in these only, since the simulators reuse the same ids.
+# An id with no suite is looked up in these only. The others reuse ids, or may not be installed.
 JAX_SUITES = ("gymnax", "jumanji", "brax", "toy")
 
 
@@ -78,6 +83,18 @@ def _adapt(env: Any, make_env: Callable[..., Any] | None) -> Env | HostEnv:
     inner, params = converters.unwrap(*env_and_params)
     if any(is_from_package(package, inner) for package in ("gymnasium", "dm_env", "envpool")):
         return _adapt_simulator(inner, make_env)
+    # A user's subclass of Craftax may change `step`, which the adapter for gymnax honours.
+    if type(inner).__module__.startswith("craftax."):
+        return _suite("craftax").adapt(inner, params)
+    if is_from_package("xminigrid", inner):
+        return _suite("xminigrid").adapt(inner, params)
+    for package, suite in {
+        "mujoco_playground": "playground",
+        "navix": "navix",
+        "pgx": "pgx",
+    }.items():
+        if is_from_package(package, inner):
+            return _suite(suite).adapt(inner)
     if _has_gymnax_interface(inner):
         return _suite("gymnax").adapt(inner, params)
     for suite in ("jumanji", "brax"):
@@ -85,7 +102,7 @@ def _adapt(env: Any, make_env: Callable[..., Any] | None) -> Env | HostEnv:
             return _suite(suite).adapt(inner)
     raise InputError(
         "An env must be a Shoal Env or HostEnv, a gymnax (env, params), or an env of Jumanji, "
-        f"Brax, Gymnasium or dm_env, not {env!r}."
+        f"Brax, Playground, Craftax, XLand-MiniGrid, Navix, Pgx, Gymnasium or dm_env, not {env!r}."
     )
 
 
@@ -93,9 +110,9 @@ def adapt(env: Any) -> Any:
     """Converts an env from any supported suite to Shoal's interface, and checks it.
 
     Args:
-      env: a Shoal `Env` or `HostEnv`; an env of gymnax, Jumanji, Brax or Gymnasium; or a function
-        that returns one. A gymnax env may come as `(env, params)`. A Gymnasium vector env or a
-        `dm_env.Environment` must come as a function, which is passed `num_envs` or `seed`
+      env: a Shoal `Env` or `HostEnv`; an env of any of the suites; or a function that returns
+        one. gymnax's, Craftax's and XLand's may come as `(env, params)`. A Gymnasium vector env or
+        a `dm_env.Environment` must come as a function, which is passed `num_envs` or `seed`
         respectively if it has that argument.
 
     Returns:
@@ -157,7 +174,7 @@ def _unknown_env(suite: str, env_id: str, name: str) -> InputError:
     for known, full_name in full_names.items():
         hint = hint.replace(repr(known), repr(full_name))
     if not suite:
-        hint += " A simulator needs its suite, as in envpool:ID or gymnasium:ID."
+        hint += " Any other env needs its suite, as in envpool:ID, gymnasium:ID or pgx:ID."
     return InputError(f"Unknown env {name!r}. {hint}")
 
 
@@ -198,7 +215,8 @@ def make(name: str, **settings: Any) -> Any:
 
     Args:
       name: `gymnax:ID`, `jumanji:ID`, `brax:ID`, `toy:ID`, a bare id that only one of those has,
-        `envpool:ID`, `gymnasium:ID`, or `import:MODULE.FACTORY` for a function that `adapt` takes.
+        `SUITE:ID` for `playground`, `craftax`, `xminigrid`, `navix`, `pgx`, `envpool` or
+        `gymnasium`, or `import:MODULE.FACTORY` for a function that `adapt` takes.
       **settings: the env's parameters, and those of its constructor's arguments whose defaults are
         numbers, bools, strings, None, or tuples of numbers.
 

@@ -1,6 +1,8 @@
-"""Imports what a name such as `import:MODULE.NAME` refers to."""
+"""Imports what a name such as `import:MODULE.NAME` refers to, and optional suites."""
 
+import contextlib
 import importlib
+import io
 import os
 import sys
 import time
@@ -55,3 +57,14 @@ def load(name: str) -> Any:
             hint = did_you_mean(part, public, "Check its spelling.")
             raise InputError(f"{name}: {'.'.join(parts[:depth])} has no {part!r}. {hint}") from None
     return found
+
+
+def optional(module: str, extra: str) -> Any:
+    """Imports a suite that an extra installs, without the notices that it prints."""
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f'These envs need {error.name}. Install the extra: pip install "shoal-rl[{extra}]"'
+        ) from None

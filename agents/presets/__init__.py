@@ -2,6 +2,7 @@
 
 A table's name is an env's name, which may have wildcards, a family such as `atari`, or
 `FAMILY:PRESET` for one that is asked for by name. Later tables override earlier ones.
+A table `*:PRESET` is asked for by name on any env, and then applies alone.
 Tuning used seeds of 100 and above, and the manual reports seeds from 0.
 """
 
@@ -46,6 +47,8 @@ def lookup(agent: str, env: str, family: str = "", name: str = "auto") -> dict[s
       InputError: if the agent has no preset of that name for this family.
     """
     known, named, tuned = tables(agent), f"{family}:{name}", dict[str, Any]()
+    if f"*:{name}" in known:
+        return known[f"*:{name}"]
     if name != "auto" and named not in known:
         raise InputError(
             f"{agent} has no preset {name!r} for {env}. See shoal-train --list=presets."

@@ -15,10 +15,15 @@ from shoal.blocks.networks.heads import (
 )
 from shoal.blocks.networks.initializers import orthogonal
 from shoal.blocks.networks.layers import dense
-from shoal.blocks.networks.memory import Recurrent, Remember, core, recurrent
+from shoal.blocks.networks.memory import Recurrent, Remember, core, core_of, recurrent
 from shoal.blocks.networks.models import Model, ensemble, model
 from shoal.blocks.networks.modes import BATCH, dropout, is_training, training, uses_batch_statistics
-from shoal.blocks.networks.protocols import DenseSettings, LayerNormSettings, TorsoSettings
+from shoal.blocks.networks.protocols import (
+    DenseSettings,
+    LayerNormSettings,
+    MemorySettings,
+    TorsoSettings,
+)
 from shoal.blocks.networks.q_heads import (
     dueling_values,
     noisy_dense,
@@ -26,19 +31,24 @@ from shoal.blocks.networks.q_heads import (
     q_head,
     with_levels,
 )
+from shoal.blocks.networks.sequence_cores import SequenceCore
 from shoal.blocks.networks.sets import item_blocks
+from shoal.blocks.networks.stacks import BatchRenorm, project, regularized_mlp, simba, simba_v2
 from shoal.blocks.networks.torsos import Torso, actor_critic, mlp
 from shoal.blocks.networks.vision import cell_blocks, data_efficient, nature, resnet
 
 __all__ = [
     "BATCH",
+    "BatchRenorm",
     "Conv",
     "DenseSettings",
     "Embedding",
     "LayerNormSettings",
+    "MemorySettings",
     "Model",
     "Recurrent",
     "Remember",
+    "SequenceCore",
     "Torso",
     "TorsoSettings",
     "action_scores",
@@ -46,6 +56,7 @@ __all__ = [
     "asymmetric",
     "cell_blocks",
     "core",
+    "core_of",
     "data_efficient",
     "dense",
     "dropout",
@@ -62,9 +73,13 @@ __all__ = [
     "noisy_layers",
     "orthogonal",
     "policy_head",
+    "project",
     "q_head",
     "recurrent",
+    "regularized_mlp",
     "resnet",
+    "simba",
+    "simba_v2",
     "squashed_gaussian_head",
     "training",
     "uses_batch_statistics",

@@ -41,7 +41,7 @@ def checked(network: Any, inputs: Sequence[str], output: str) -> tuple[Callable[
 
 
 def embedder(
-    torso: Torso, network: Callable[..., Array] | None, *inputs: str
+    torso: Torso, network: Callable[..., Array] | None, *inputs: str, **regularization: Any
 ) -> Callable[..., Array]:
     """Selects the function that embeds an agent's inputs: the user's network, or else the torso.
 
@@ -49,12 +49,13 @@ def embedder(
       torso: the built-in torso.
       network: the user's Haiku function or Flax module, or None. Its output is flattened.
       *inputs: the names of the arguments that it must take: "obs", and optionally "action".
+      **regularization: any keywords of `regularized_mlp`, for the built-in torso.
 
     Returns:
       A Haiku function from those inputs to a vector, [D].
     """
     if network is None:
-        return lambda obs, action=None: torso(obs, action=action)
+        return lambda obs, action=None: torso(obs, action=action, **regularization)
     function, expected = checked(network, inputs, "one array")
 
     def embed(*args: Any) -> Array:

@@ -14,6 +14,8 @@ from shoal.blocks.networks import modes
 from shoal.blocks.networks.encoding import encode
 from shoal.blocks.networks.initializers import orthogonal
 from shoal.blocks.networks.models import Model, model, no_state
+from shoal.blocks.networks.protocols import MemorySettings
+from shoal.blocks.networks.sequence_cores import S5, GTrXL, SequenceCore
 from shoal.blocks.normalization import init_observations
 from shoal.blocks.types import Array, EnvSpec, Key, Observation, PyTree
 
@@ -72,12 +74,14 @@ class Recurrent(NamedTuple):
         return _map_steps(apply, memories, next_obs)
 
 
-def core(memory: str, size: int) -> Core | None:
+def core(memory: str, size: int, num_layers: int = 2, window: int = 32) -> Core | None:
     """Looks up the recurrent core that the setting `memory` names.
 
     Args:
-      memory: "none", "gru" or "lstm".
+      memory: "none", "gru", "lstm", "gtrxl" or "s5".
       size: the core's number of hidden units.
+      num_layers: the number of layers of gtrxl or s5.
+      window: how many earlier steps each layer of gtrxl attends to.
 
     Returns:
       A function that creates the core, for `recurrent`, or None for "none".
@@ -86,7 +90,39 @@ def core(memory: str, size: int) -> Core | None:
         "none": None,
         "gru": functools.partial(hk.GRU, size, w_h_init=orthogonal()),
         "lstm": functools.partial(hk.LSTM, size),
+        "gtrxl": functools.partial(GTrXL, size, num_layers, window),
+        "s5": functools.partial(S5, size, num_layers),
     }[memory]
+
+
+def core_of(config: MemorySettings) -> Core | None:
+    """Looks up the recurrent core that an agent's `Config` describes.
+
+    Args:
+      config: it has `memory` and `memory_size`. For s5 it also needs `memory_layers`, and for
+        gtrxl both that and `memory_window`.
+
+    Returns:
+      What `core` does.
+    """
+    names = {"gtrxl": ("memory_layers", "memory_window"), "s5": ("memory_layers",)}
+    needed = names.get(config.memory, ())
+    for name in (name for name in needed if not hasattr(config, name)):
+        raise InputError(f"memory={config.memory} needs the setting {name} in the agent's Config.")
+    return core(config.memory, config.memory_size, *(getattr(config, name) for name in needed))
+
+
+def _over_time(rnn: hk.RNNCore, inputs: Array, state: PyTree, first: Array) -> tuple[Array, PyTree]:
+    """Returns a core's output and state after each step of some envs, both [T, B]."""
+    if isinstance(rnn, SequenceCore):
+        return jax.vmap(rnn.unroll, (1, 0, 1), 1)(inputs, state, first)
+    blank = rnn.initial_state(None)
+
+    def step(state: PyTree, x: Array, first: Array) -> tuple[PyTree, PyTree]:
+        out, state = rnn(x, trees.select(first, blank, state))
+        return state, (out, state)
+
+    return jax.lax.scan(lambda state, xs: jax.vmap(step)(state, *xs), state, (inputs, first))[1]
 
 
 def _map_steps(fn: Callable[..., PyTree], *steps: PyTree) -> PyTree:
@@ -142,7 +178,8 @@ def recurrent(
     """Transforms a Haiku function into a network with memory.
 
     When unrolling, only the cores run step by step. The layers before and after them run on all
-    steps at once: `fn` is traced once for each half, and the compiler removes the unused half.
+    steps at once: `fn` is traced once for each half, and the compiler removes the unused half. A
+    `SequenceCore` takes all steps at once too.
 
     Args:
       spec: the env's spec.
@@ -161,16 +198,30 @@ def recurrent(
             model(spec, lambda obs: fn(obs, lambda x: x), precision, critic=critic)
         )
 
+    def make_cores(count: int) -> list[hk.RNNCore]:
+        # `unroll` runs the cores outside whatever module called `remember`.
+        return [core(name=hk.force_name(f"memory{i}")) for i in range(count)]
+
+    def joined(vectors: PyTree, results: list[tuple[Array, PyTree]]) -> tuple[PyTree, PyTree]:
+        """Returns the cores' states, and each vector with its core's output."""
+        inputs, structure = jax.tree.flatten(vectors)
+        outputs, states = zip(*results, strict=True)
+        pairs = [jnp.concatenate(pair, axis=-1) for pair in zip(inputs, outputs, strict=True)]
+        return states, jax.tree.unflatten(structure, pairs)
+
     def advance(memory: PyTree, vectors: PyTree, first: Array) -> tuple[PyTree, PyTree]:
         """Steps every core once. A memory of None stands for the initial state."""
-        inputs, structure = jax.tree.flatten(vectors)
-        # `unroll` steps the cores outside whatever module called `remember`.
-        cores = [core(name=hk.force_name(f"memory{i}")) for i in range(len(inputs))]
+        cores = make_cores(len(inputs := jax.tree.leaves(vectors)))
         blank = tuple(rnn.initial_state(None) for rnn in cores)
         memory = blank if memory is None else trees.select(first, blank, memory)
-        stepped = [rnn(x, state) for rnn, x, state in zip(cores, inputs, memory, strict=True)]
-        joined = [jnp.concatenate([x, out]) for x, (out, _) in zip(inputs, stepped, strict=True)]
-        return tuple(state for _, state in stepped), jax.tree.unflatten(structure, joined)
+        return joined(vectors, [rnn(*x) for rnn, *x in zip(cores, inputs, memory, strict=True)])
+
+    def advance_all(memory: PyTree, vectors: PyTree, first: Array) -> tuple[PyTree, PyTree]:
+        """As `advance`, for memory [B] and steps [T, B]."""
+        cores = make_cores(len(inputs := jax.tree.leaves(vectors)))
+        return joined(
+            vectors, [_over_time(*x, first) for x in zip(cores, inputs, memory, strict=True)]
+        )
 
     def run(obs: Observation, memory: PyTree, first: Array, given: PyTree = None) -> PyTree:
         """Returns (core inputs, new memory, outputs). `given` replaces what `remember` returns."""
@@ -178,9 +229,9 @@ def recurrent(
 
         def remember(vectors: PyTree) -> PyTree:
             vectors = _with_memory_inputs(spec, obs, vectors)
-            new_memory, joined = advance(memory, vectors, first)
+            new_memory, remembered = advance(memory, vectors, first)
             calls.append((vectors, new_memory))
-            return joined if given is None else given
+            return remembered if given is None else given
 
         outputs = fn(obs, remember)
         if len(calls) != 1:
@@ -191,7 +242,7 @@ def recurrent(
         return *calls[0], outputs
 
     whole = model(spec, run, precision, critic=critic)
-    cores: Any = hk.without_apply_rng(hk.transform(advance))
+    cores: Any = hk.without_apply_rng(hk.transform(advance_all))
 
     def init(key: Key, obs_stats: PyTree) -> hk.Params:
         return whole.init(key, obs_stats, None, True)
@@ -218,13 +269,8 @@ def recurrent(
         weights: hk.Params, obs_stats: PyTree, memory: PyTree, obs: Observation, first: Array
     ) -> tuple[PyTree, PyTree]:
         """Returns the memory after each step, and what `remember` returns there."""
-
-        def scan_step(memory: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
-            memory, joined = jax.vmap(functools.partial(cores.apply, weights))(memory, *inputs)
-            return memory, (memory, joined)
-
         vectors = _map_steps(lambda obs: whole.apply(weights, obs_stats, obs, None, True)[0], obs)
-        return jax.lax.scan(scan_step, memory, (vectors, first))[1]
+        return cores.apply(weights, memory, vectors, first)
 
     def unroll(
         weights: hk.Params, obs_stats: PyTree, memory: PyTree, obs: Observation, first: Array
@@ -232,16 +278,16 @@ def recurrent(
         def second_half(obs: Observation, given: PyTree) -> PyTree:
             return whole.apply(weights, obs_stats, obs, None, True, given)[2]
 
-        memories, joined = run_cores(weights, obs_stats, memory, obs, first)
-        return memories, _map_steps(second_half, obs, joined)
+        memories, remembered = run_cores(weights, obs_stats, memory, obs, first)
+        return memories, _map_steps(second_half, obs, remembered)
 
     def update_state(
         key: Key, weights: hk.Params, obs_stats: PyTree, *inputs: PyTree, **axis: Any
     ) -> hk.Params:
         if not modes.has_modes(weights):
             return weights
-        _, joined = run_cores(modes.training(weights, key), obs_stats, *inputs)
-        obs, first, joined = trees.merge_leading((*inputs[1:], joined))
-        return whole.update_state(key, weights, obs_stats, obs, None, first, joined, **axis)
+        _, given = run_cores(modes.training(weights, key), obs_stats, *inputs)
+        obs, first, given = trees.merge_leading((*inputs[1:], given))
+        return whole.update_state(key, weights, obs_stats, obs, None, first, given, **axis)
 
     return Recurrent(init, blank, step, unroll, update_state)

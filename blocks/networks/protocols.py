@@ -1,4 +1,4 @@
-"""The settings that a torso reads from an agent's `Config`, as structural types."""
+"""The settings that a torso or a core reads from an agent's `Config`, as structural types."""
 
 import dataclasses
 import difflib
@@ -42,6 +42,15 @@ class LayerNormSettings(Protocol):
 
     @property
     def layer_norm(self) -> bool: ...
+
+
+class MemorySettings(Protocol):
+    """A `Config` that offers memory. `core_of` says what the larger cores need besides."""
+
+    @property
+    def memory(self) -> str: ...
+    @property
+    def memory_size(self) -> int: ...
 
 
 def check_nothing_ignored(config: object, unread: Sequence[str]) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from shoal.blocks import platforms, spaces
 from shoal.blocks.errors import InputError
-from shoal.blocks.networks import layers, structured, vision
+from shoal.blocks.networks import layers, stacks, structured, vision
 from shoal.blocks.networks.chains import LAYER_NORM_EPSILON
 from shoal.blocks.networks.convolution import Conv
 from shoal.blocks.networks.encoding import encode
@@ -26,6 +26,7 @@ from shoal.blocks.networks.protocols import (
 )
 from shoal.blocks.types import Array, EnvSpec, Observation, PyTree
 
+_RESIDUAL = {"simba": stacks.simba, "simba_v2": stacks.simba_v2}
 _FEW_CHANNELS = 16
 # Images with sides this long get strided convolutions.
 _LARGE_SIDE = 64
@@ -74,8 +75,7 @@ def mlp(
     Returns:
       The last layer's output, [hidden_sizes[-1]], or the flat features if there is no layer.
     """
-    x = jnp.concatenate([jnp.ravel(leaf).astype(float) for leaf in jax.tree.leaves(features)])
-    return layers.hidden(x, hidden_sizes, activation, layer_norm)
+    return layers.hidden(stacks.flatten(features), hidden_sizes, activation, layer_norm)
 
 
 def _channels_last(layout: str, x: Any) -> Any:
@@ -116,7 +116,7 @@ class Torso:
     Attributes:
       spec: the env's spec.
       network: the encoder: "auto", "mlp", "cnn", "nature", "data_efficient", "resnet", "grid" or
-        "set".
+        "set"; or "simba" or "simba_v2", which replace `mlp`, with a block for each hidden size.
       hidden_sizes: the widths of the dense layers.
       conv_channels: the channels of each convolution of "cnn".
       activation: the activation function: "tanh", "relu", "swish", "elu" or "gelu".
@@ -203,6 +203,12 @@ class Torso:
                     "network=grid needs a feature with two or three axes that are not items, but "
                     f"the features have shapes {', '.join(map(str, shapes))}. Use network=auto."
                 )
+        elif self.kind in _RESIDUAL:
+            if len({*self.hidden_sizes}) > 1:
+                raise InputError(
+                    f"network={self.kind} has a residual block for each hidden size, so they must "
+                    f"be equal, and they are {', '.join(map(str, self.hidden_sizes))}."
+                )
         elif self.kind != "mlp" and not any(map(self._is_image, _shapes(self.spec))):
             raise InputError(
                 f"network={self.kind} needs a grid of at least {self._side}x{self._side}, but the "
@@ -255,7 +261,7 @@ class Torso:
             )
         elif self.kind == "grid":
             x, rest, positional = structured.read_grid(spec, obs, self._activate, *sizes)
-        elif self.kind == "mlp":
+        elif self.kind in ("mlp", *_RESIDUAL):
             return encode(spec, obs.features), None
         else:
             features = jax.tree.leaves(encode(spec, obs.features))
@@ -266,6 +272,11 @@ class Torso:
             return (x, rest), None
         elements = x.reshape(-1, self.embedding_size)
         return (elements.mean(axis=0), elements.max(axis=0), rest), parts
+
+    def _dense(self, features: PyTree) -> Array:
+        if self.kind in _RESIDUAL and (sizes := self.hidden_sizes):
+            return _RESIDUAL[self.kind](features, sizes[0], len(sizes), self.activation)
+        return mlp(features, self.hidden_sizes, self.activation, self.layer_norm)
 
     def embed(self, obs: Observation, name: str = "torso") -> Embedding:
         """Embeds one observation for `action_scores`, which can score items or cells one by one.
@@ -279,22 +290,32 @@ class Torso:
         """
         with hk.name_scope(name):
             whole, parts = self._read(obs, by_parts=True)
-            return Embedding(mlp(whole, self.hidden_sizes, self.activation, self.layer_norm), parts)
+            return Embedding(self._dense(whole), parts)
 
-    def __call__(self, obs: Observation, name: str = "torso", action: Array | None = None) -> Array:
+    def __call__(
+        self,
+        obs: Observation,
+        name: str = "torso",
+        action: Array | None = None,
+        **regularization: Any,
+    ) -> Array:
         """Embeds one observation as a single vector, which suits any head.
 
         Args:
           obs: the observation.
           name: the Haiku scope of the parameters.
           action: a critic's action, which becomes a further input of the dense layers.
+          **regularization: any keywords of `regularized_mlp`, which then replaces the `mlp`.
 
         Returns:
           The embedding, [D].
         """
         with hk.name_scope(name):
             whole, _ = self._read(obs, by_parts=False)
-            return mlp((whole, action), self.hidden_sizes, self.activation, self.layer_norm)
+            if not regularization:
+                return self._dense((whole, action))
+            sizes = self.hidden_sizes, self.activation, self.layer_norm
+            return stacks.regularized_mlp((whole, action), *sizes, **regularization)
 
 
 def actor_critic(

@@ -21,14 +21,18 @@ NETWORK_SETTINGS = (
     "activation",
     "layer_norm",
     "critic_layer_norm",
+    "critic_hidden_sizes",
+    "critic_dropout",
+    "batch_renorm",
+    "renorm_warmup",
     "shared_torso",
 )
 """The settings of the built-in network, which have no effect when a user passes their own."""
 
-OPTIMIZER_SETTINGS = ("optimizer_name", "optimizer_epsilon")
+OPTIMIZER_SETTINGS = ("optimizer_name", "optimizer_epsilon", "adam_b1", "weight_decay")
 """The same for the built-in optimiser."""
 
-_CONTINUOUS = Only("continuous actions", lambda _, spec: spaces.is_continuous(spec))
+CONTINUOUS = Only("continuous actions", lambda _, spec: spaces.is_continuous(spec))
 
 
 def _with_torso(*kinds: str) -> Only:
@@ -59,7 +63,10 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
         {"choices": ("adam", "rmsprop")},
     ),
     "optimizer_epsilon": ("The epsilon in the optimiser's denominator.", {"above": 0}),
+    "weight_decay": ("AdamW's decoupled weight decay.", {"at_least": 0}),
     "discount": ("The discount factor, gamma.", _FRACTION),
+    "gae_lambda": ("The lambda of generalised advantage estimation (GAE).", _FRACTION),
+    "td_lambda": ("The lambda of the TD(lambda) value targets.", _FRACTION),
     "entropy_cost": ("The coefficient of the entropy bonus.", {"at_least": 0}),
     "value_cost": ("The coefficient of the value loss.", {"at_least": 0}),
     "normalize_observations": (
@@ -72,6 +79,10 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
     "unroll_length": ("The rollout length: steps per environment per iteration.", {"at_least": 1}),
     "num_epochs": ("The number of passes over each rollout.", {"at_least": 1}),
     "num_minibatches": ("The number of minibatches in each epoch.", {"at_least": 1}),
+    "self_play": (
+        "Learn by playing both sides, instead of against the env's opponent.",
+        {"only": Only("a game of two players", lambda _, spec: spec.num_players == 2)},
+    ),
     # Replay and targets.
     "batch_size": ("The number of transitions in each gradient step.", {"at_least": 1}),
     "num_updates": ("The number of gradient steps in each iteration.", {"at_least": 1}),
@@ -117,7 +128,36 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
         "The log-policy times the temperature is clipped from below at minus this value.",
         {"at_least": 0, "only": _MUNCHAUSEN},
     ),
+    # Trust regions and searches.
+    "weights_kl": (
+        "The E-step's bound on the KL of the improved policy, which sets its temperature.",
+        {"above": 0},
+    ),
+    "policy_kl": (
+        "The M-step's bound on the policy's KL; for a Gaussian, its mean's.",
+        {"above": 0},
+    ),
+    "std_kl": (
+        "The same bound for a Gaussian's standard deviation.",
+        {"above": 0, "only": CONTINUOUS},
+    ),
+    "dual_rate": (
+        "The most that a Lagrange multiplier's logarithm moves in an update.",
+        {"at_least": 0},
+    ),
+    "num_simulations": ("The number of simulations in each search.", {"at_least": 1}),
+    "num_candidates": (
+        "The most root actions that a search considers, and how many continuous ones it samples.",
+        {"at_least": 1},
+    ),
+    "value_weight": ("The weight of search values against the prior.", {"above": 0}),
     # Exploration.
+    "learn_temperature": ("Tune the temperature to reach a target entropy.", {}),
+    "temperature": ("The initial entropy coefficient, alpha.", {"above": 0}),
+    "target_entropy": (
+        "The target entropy per dimension of actions scaled to [-1, 1]; uniform would be 0.69.",
+        {"at_most": 0.68},
+    ),
     "epsilon_start": ("The initial epsilon of epsilon-greedy exploration.", _FRACTION),
     "epsilon_end": ("The final epsilon of epsilon-greedy exploration.", _FRACTION),
     "epsilon_fraction": ("The fraction of training over which epsilon decays.", {"above": 0}),
@@ -126,18 +166,36 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
         "Sigma_0, the initial scale of noisy layers' noise.",
         {"above": 0, "only": when("noisy", True)},
     ),
-    "squash_actions": ("Bound actions with tanh instead of clipping them.", {"only": _CONTINUOUS}),
+    "squash_actions": ("Bound actions with tanh instead of clipping them.", {"only": CONTINUOUS}),
     "initial_std": (
         "The policy's initial standard deviation, as a fraction of half the action range.",
-        {"above": 0, "only": _CONTINUOUS},
+        {"above": 0, "only": CONTINUOUS},
     ),
     # Torsos.
     "network": (
         "The torso. auto picks set or grid if the env declares one, nature for pixels of 64x64 or "
-        "more, cnn for other images of 8x8 or more, and mlp otherwise.",
-        {"choices": ("auto", "mlp", "cnn", "nature", "data_efficient", "resnet", "grid", "set")},
+        "more, cnn for other images of 8x8 or more, and mlp otherwise. simba and simba_v2 have a "
+        "residual block in place of each hidden layer.",
+        {
+            "choices": (
+                "auto",
+                "mlp",
+                "cnn",
+                "nature",
+                "data_efficient",
+                "resnet",
+                "grid",
+                "set",
+                "simba",
+                "simba_v2",
+            )
+        },
     ),
     "hidden_sizes": ("The widths of the dense hidden layers.", {"at_least": 1}),
+    "critic_hidden_sizes": (
+        "The widths of the critics' hidden layers, if they are not hidden_sizes.",
+        {"at_least": 1},
+    ),
     "conv_channels": (
         "The channels of each 3x3 convolution.",
         {"at_least": 1, "only": _with_torso("cnn")},
@@ -160,6 +218,7 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "activation": ("The hidden layers' activation.", {"choices": tuple(chains.ACTIVATIONS)}),
     "layer_norm": ("Apply layer normalisation before each activation.", {}),
+    "critic_layer_norm": ("Apply layer normalisation in the critics alone.", {}),
     "precision": (
         "The operands of dense layers and convolutions. Weights and sums are float32 either way.",
         {"choices": products.PRECISIONS},
@@ -168,10 +227,21 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
         "Use one torso for both the policy and the value function.",
         {"only": Only("an env with no critic_only features", lambda _, spec: not spec.critic_only)},
     ),
-    "memory": ("The recurrent core (RNN) after the torso.", {"choices": ("none", "gru", "lstm")}),
+    "memory": (
+        "The recurrent core after the torso: an RNN, a transformer or a state space model.",
+        {"choices": ("none", "gru", "lstm", "gtrxl", "s5")},
+    ),
     "memory_size": (
         "The number of hidden units of the recurrent core.",
-        {"at_least": 1, "only": when("memory", "gru", "lstm")},
+        {"at_least": 1, "only": when("memory", "gru", "lstm", "gtrxl", "s5")},
+    ),
+    "memory_layers": (
+        "The number of layers of the recurrent core.",
+        {"at_least": 1, "only": when("memory", "gtrxl", "s5")},
+    ),
+    "memory_window": (
+        "How many earlier steps each layer attends to.",
+        {"at_least": 1, "only": when("memory", "gtrxl")},
     ),
     # Heads of Q-networks.
     "dueling": ("Use a dueling head, which predicts a value and advantages separately.", {}),

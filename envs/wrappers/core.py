@@ -81,7 +81,7 @@ def build(
     wrapped = env._replace(spec=spec_for(params), params=params, init=start, step=step)
     metrics = env.metrics and (lambda state: rollout.reported_metrics(env, state.inner))
     wrapped = wrapped._replace(spec_for=spec_for, score=lambda state: state.score)
-    wrapped = wrapped._replace(metrics=metrics, info=None)
+    wrapped = wrapped._replace(metrics=metrics, info=None, self_play=None)
     return contract.conform(
         wrapped._replace(render=of_inner(env.render), render_html=of_inner(env.render_html))
     )

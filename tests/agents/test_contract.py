@@ -44,6 +44,9 @@ REPLAY |= {"max_grad_norm": 0.5, "polyak_rate": 0.05, "target_period": 256}
 ATOMS = REPLAY | {"num_atoms": 15}
 EXTRAS = {"munchausen": True, "target_update": "polyak", "prioritized": True, "dueling": True}
 SEQUENCES = REPLAY | {"sequence_length": 3, "burn_in": 1, "memory_size": 8, "batch_size": 16}
+OFTEN, CRITICS = REPLAY | {"policy_delay": 2}, {"critic_hidden_sizes": (16,)}
+SAMPLED = {"num_simulations": 4, "num_candidates": 4}
+LATENT = REPLAY | SAMPLED | {"model_steps": 2, "n_step": 1, "latent_size": 8}
 SUBJECTS = {
     "ppo": Subject("ppo", EPOCHS, toy.ACTION_KINDS),
     "ppo-squashed-dpo": Subject(
@@ -51,9 +54,12 @@ SUBJECTS = {
     ),
     "ppo-kl": Subject("ppo", EPOCHS | {"objective": "kl"}),
     "a2c": Subject("a2c", SMALL | {"learning_rate": 0.03}, ("discrete", "continuous")),
+    "reinforce": Subject("reinforce", SMALL | {"learning_rate": 0.03}, ("discrete", "continuous")),
+    "vmpo": Subject("vmpo", EPOCHS, toy.ACTION_KINDS),
     "impala": Subject("impala", SMALL | {"learning_rate": 0.03}, ("discrete", "continuous")),
     "dqn": Subject("dqn", REPLAY | {"huber_delta": 1.0}, DISCRETE),
     "dqn-extras": Subject("dqn", REPLAY | EXTRAS | {"huber_delta": 1.0}),
+    "dqn_reg": Subject("dqn_reg", REPLAY | {"huber_delta": 1.0, "value_penalty": 0.02}),
     "c51": Subject("c51", ATOMS | {"min_value": -2.0, "max_value": 12.0}),
     "qrdqn": Subject("qrdqn", REPLAY | {"num_quantiles": 4}),
     "iqn": Subject("iqn", REPLAY | {"num_quantiles": 4, "hidden_sizes": (16, 16)}),
@@ -61,13 +67,31 @@ SUBJECTS = {
     "pqn": Subject("pqn", EPOCHS | {"max_grad_norm": 0.5}, DISCRETE),
     "r2d2": Subject("r2d2", SEQUENCES, DISCRETE[::2]),
     "alphazero": Subject("alphazero", EPOCHS | {"num_simulations": 4}, DISCRETE[:2], steps=8000),
+    "alphazero-sampled": Subject("alphazero", EPOCHS | SAMPLED, CONTINUOUS, steps=8000),
+    "muzero": Subject("muzero", LATENT, ("discrete", "continuous")),
+    "spo": Subject("spo", EPOCHS | {"num_particles": 8}, ("discrete", "continuous")),
     "sac": Subject("sac", REPLAY, CONTINUOUS),
     "sac-discrete": Subject("sac", REPLAY | {"target_entropy_fraction": 0.2}, DISCRETE),
+    "redq": Subject("redq", OFTEN | {"num_critics": 3}, ("continuous", "discrete")),
+    "droq": Subject("droq", OFTEN, ("continuous", "discrete")),
+    "tqc": Subject("tqc", REPLAY | {"critic_quantiles": 5, "dropped_quantiles": 1}, CONTINUOUS),
+    "crossq": Subject("crossq", REPLAY | CRITICS, CONTINUOUS),
+    "simba": Subject("simba", REPLAY | CRITICS, ("continuous", "discrete")),
     "td3": Subject("td3", REPLAY | {"action_noise": 0.5}, CONTINUOUS),
     "ddpg": Subject("ddpg", REPLAY | {"action_noise": 0.5}, CONTINUOUS),
+    "td3-simba_v2": Subject(
+        "td3", REPLAY | {"action_noise": 0.5, "network": "simba_v2"}, CONTINUOUS
+    ),
+    "d4pg": Subject("d4pg", REPLAY | {"action_noise": 0.5, "critic_atoms": 15}, CONTINUOUS),
+    "fasttd3": Subject("fasttd3", REPLAY | {"action_noise": 1.0, "critic_atoms": 15}, CONTINUOUS),
+    "reppo": Subject("reppo", EPOCHS | {"num_bins": 31, "target_entropy": -2.0}, CONTINUOUS),
+    "mpo": Subject("mpo", REPLAY | {"target_period": 128}, ("continuous", "discrete")),
+    "awr": Subject("awr", REPLAY | {"n_step": 2}, ("discrete", "continuous")),
 }
 
 RULES = ("ppo", "impala", "dqn", "pqn", "r2d2", "alphazero", "sac", "td3")
+# CI trains these on one task.
+MORE_RULES = ("vmpo", "mpo", "awr", "reppo", "muzero", "spo")
 
 
 def for_each_subject(*quick):
@@ -176,7 +200,7 @@ def test_it_waits_where_only_a_time_limit_ends_the_wait(subject):
     assert set(returns) == {1}
 
 
-@for_each_action_kind(*RULES)
+@for_each_action_kind(*RULES, *MORE_RULES)
 def test_it_learns_to_act_on_what_it_sees(subject, kind):
     _, returns = train_and_play(subject, "match", kind)
     assert returns.mean() > 0.9
@@ -277,7 +301,20 @@ def test_it_resumes_from_a_checkpoint_as_if_it_had_never_stopped(subject, tmp_pa
     "name",
     quick_for(
         ["ppo", "r2d2"],
-        ["ppo", "impala", "pqn", "r2d2", "alphazero", "rainbow", "sac", "sac-discrete", "td3"],
+        [
+            "ppo",
+            "impala",
+            "pqn",
+            "r2d2",
+            "alphazero",
+            "rainbow",
+            "sac",
+            "sac-discrete",
+            "td3",
+            "redq",
+            "crossq",
+            *("vmpo", "mpo", "awr", "reppo", "muzero", "spo", "fasttd3"),
+        ],
     ),
 )
 def test_split_over_devices_it_learns_from_different_data_and_replicas_stay_identical(name):
@@ -305,7 +342,7 @@ def test_with_replay_a_split_update_is_the_mean_of_those_on_each_share(name):
         registry.rule(subject.agent),
         jax.random.key(0),
     )
-    plain = {"warmup_steps": 0, "num_updates": 1, "max_grad_norm": np.inf, "policy_delay": 2}
+    plain = {"warmup_steps": 0, "num_updates": 1, "max_grad_norm": np.inf}
     config, hypers = rule.split(subject.settings | plain | {"normalize_observations": False})
     half = dataclasses.replace(config, num_envs=8, batch_size=16, replay_capacity=512)
     clock = schedules.Budget(1, 1).clock(0)

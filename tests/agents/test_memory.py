@@ -56,7 +56,10 @@ def test_memory_resets_at_the_same_step_in_acting_and_in_learning(terminates):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("module", "memory"), [(ppo, "gru"), (ppo, "lstm"), (impala, "gru")])
+@pytest.mark.parametrize(
+    ("module", "memory"),
+    [(ppo, "gru"), (ppo, "lstm"), (ppo, "gtrxl"), (ppo, "s5"), (impala, "gru")],
+)
 def test_the_first_ratio_is_one_also_in_a_rollout_that_starts_mid_episode(module, memory):
     @hk.to_module
     def body(features, remember):
@@ -85,6 +88,16 @@ def test_the_first_ratio_is_one_also_in_a_rollout_that_starts_mid_episode(module
         ("impala", "lstm", {}),
         ("pqn", "gru", {"unroll_length": 16, "num_minibatches": 2}),
         ("r2d2", "lstm", {"sequence_length": 6, "burn_in": 2, "target_period": 256}),
+        *(
+            pytest.param(name, memory, {"memory_window": 4} | more, marks=pytest.mark.exhaustive)
+            for memory in ("gtrxl", "s5")
+            for name, more in {
+                "ppo": {"unroll_length": 16, "learning_rate": 3e-3},
+                "impala": {},
+                "pqn": {"unroll_length": 16, "num_minibatches": 2},
+                "r2d2": {"sequence_length": 6, "burn_in": 2, "target_period": 256},
+            }.items()
+        ),
         ("r2d2", "none", {"sequence_length": 6, "burn_in": 0, "target_period": 256}),
     ],
 )

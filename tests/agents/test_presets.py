@@ -1,6 +1,7 @@
 import pytest
 
 from shoal.agents import experiment, presets
+from shoal.agents.experiment.config import registry
 from shoal.agents.experiment.storage import migrations
 
 
@@ -27,6 +28,17 @@ def test_a_named_preset_builds_on_its_familys_and_is_refused_elsewhere():
     assert "n_step" not in presets.lookup("rainbow", "envpool:Pong-v5", "atari")
     with pytest.raises(experiment.InputError, match="dqn has no preset '100k'"):
         presets.lookup("dqn", "envpool:Pong-v5", "atari", "100k")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("agent", [a for a in registry.AGENTS if "*:paper" in presets.tables(a)])
+def test_a_papers_preset_applies_alone_on_any_env(agent):
+    env, paper = "gymnax:Pendulum-v1", presets.tables(agent)["*:paper"]
+    assert presets.lookup(agent, env, name="paper") == paper != presets.lookup(agent, env)
+    plan = experiment.describe_training(
+        agent=agent, env=env, steps=1e7, preset="paper", memory_limit="64GiB"
+    )
+    assert f"learning_rate={paper['learning_rate']}" in plan
 
 
 @pytest.mark.exhaustive

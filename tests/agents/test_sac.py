@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 
 from shoal.agents import sac
-from shoal.blocks import loops, replay
+from shoal.blocks import loops, replay, schedules
+from shoal.blocks.errors import ActionSpaceError
 from shoal.envs import toy
 
 SMALL = sac.Config(num_envs=16, batch_size=64, warmup_steps=0, hidden_sizes=(16,))
@@ -88,3 +90,30 @@ def test_an_n_step_target_keeps_the_entropy_bonuses_inside_its_window(kind, entr
     )
     # Q = 0.8 * (Q + entropy), which for three actions is 4.394.
     assert got["value"] == pytest.approx(4 * entropy, abs=0.01 if kind == "discrete" else 0.05)
+
+
+def test_the_quantile_loss_is_a_mean_over_quantiles_and_a_sum_over_critics():
+    # The targets are 1 + 0.5 * ([0, 4] + 2 * 1) = [2, 4], and the levels are 1/4 and 3/4.
+    q, v_t = jnp.array([[2.0, 2.0], [4.0, 4.0]]), sac.PolicyValue(jnp.array([0.0, 4.0]), 1.0)
+    got = sac.critic_loss(q, v_t, replay.NStep((), (), 1.0, 0.5, ()), 2.0)
+    # Half of the errors are 2, whose Huber loss is 1.5, and the two levels' weights sum to 1.
+    assert got == 2 * (1.5 / 2) / 2
+
+
+@pytest.mark.slow
+def test_with_a_delay_the_critics_step_on_every_update_and_the_others_on_every_third():
+    config = dataclasses.replace(SMALL, policy_delay=3, num_updates=1, hidden_sizes=(4,))
+    env = toy.match("continuous")
+    loop = loops.on_device(sac.make(env.spec, config), env, config)
+    state, step, moved = jax.jit(loop.init)(jax.random.key(0), sac.Hypers()), jax.jit(loop.step), []
+    for iteration in range(6):
+        before, (state, _) = state, step(state, schedules.Budget(99, 16).clock(iteration))
+        pairs = zip(before.agent.learner.weights, state.agent.learner.weights, strict=True)
+        moved.append([bool((ravel_pytree(a)[0] != ravel_pytree(b)[0]).any()) for a, b in pairs])
+    assert moved == [[False, True, False], [False, True, False], [True, True, True]] * 2
+
+
+@pytest.mark.parametrize("config", [sac.TQC, sac.CROSSQ])
+def test_tqc_and_crossq_refuse_discrete_actions(config):
+    with pytest.raises(ActionSpaceError, match="continuous"):
+        sac.make(toy.match().spec, config)

@@ -20,6 +20,11 @@ REGISTERED = [
     *(f"gymnax:{name}" for name in gymnax.registered_envs),
     *(f"jumanji:{name}" for name in sorted(jumanji.registered_environments())),
     *(f"toy:{name}" for name in toy.ids()),
+    *(f"playground:{name}" for name in ("CartpoleBalance", "FingerSpin", "PointMass")),
+    *(f"xminigrid:MiniGrid-{name}" for name in ("DoorKey-5x5", "FourRooms", "MemoryS8")),
+    *(f"navix:Navix-{name}-v0" for name in ("DoorKey-5x5", "KeyCorridorS3R1", "LavaGapS5")),
+    *(f"pgx:{name}" for name in ("tic_tac_toe", "kuhn_poker", "backgammon", "go_9x9", "othello")),
+    "craftax:Craftax-Classic-Symbolic-v1",
     *(f"import:own_envs.{name}" for name in ("odd", "named", "short_cartpole", "small_snake")),
 ]
 CASES = {name: (name, {}) for name in REGISTERED if name not in REFUSED}

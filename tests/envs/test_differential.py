@@ -705,7 +705,162 @@ ENVPOOL = {
     ),
 }
 
-SUITES = {
+# Suites that are extras. Each is imported only by its own cases.
+
+
+def stateful(init, step, record, source, length, endings):
+    """A case whose reference has `init(key) -> state` and `step(key, state, action) -> state`."""
+    init, step, state = quick_jit(init), quick_jit(step), None
+
+    def reset(key):
+        nonlocal state
+        state = init(key)
+        return record(jax.device_get(state))._replace(reward=0.0)
+
+    def act(key, action):
+        nonlocal state
+        state = step(key, state, action)
+        return record(jax.device_get(state))
+
+    return Case(source, lambda _: (reset, act), length, endings)
+
+
+def playground_case(name, wrap=lambda env: env, limit=5):
+    from mujoco_playground import registry
+
+    env = registry.load(name, config_overrides={"impl": "jax", "episode_length": limit})
+    return stateful(
+        lambda key: (env.reset(key), 0),
+        lambda key, state, action: (env.step(state[0], action), state[1] + 1),
+        lambda s: Step(s[0].obs, s[0].reward, s[0].done > 0, s[1] >= 5),
+        wrap(env),
+        12,
+        {"truncated"},
+    )
+
+
+def for_brax_training(env):
+    from mujoco_playground import wrapper
+
+    return wrapper.wrap_for_brax_training(env, episode_length=5)
+
+
+PLAYGROUND = {
+    "CartpoleSwingup": lambda: playground_case("CartpoleSwingup"),
+    "wrap_for_brax_training": lambda: playground_case("PendulumSwingup", for_brax_training, 1000),
+    "ReacherEasy": lambda: playground_case("ReacherEasy"),
+}
+
+
+def craftax_case(name, limit, length, endings, auto_reset=False):
+    from craftax.craftax_env import make_craftax_env_from_name
+
+    env = make_craftax_env_from_name(name, auto_reset=False)
+    params = env.default_params.replace(max_timesteps=limit)
+    return stateful(
+        lambda key: (*env.reset(key, params), 0.0, False),
+        lambda key, state, action: env.step(key, state[1], action, params)[:4],
+        lambda s: Step(
+            s[0], s[2], s[3] and (s[1].timestep < limit or s[1].player_health <= 0), s[3]
+        ),
+        (make_craftax_env_from_name(name, auto_reset), params),
+        length,
+        endings,
+    )
+
+
+CRAFTAX = {
+    "Classic": lambda: craftax_case(
+        "Craftax-Classic-Symbolic-v1", 140, 1200, BOTH, auto_reset=True
+    ),
+    "Craftax": lambda: craftax_case("Craftax-Symbolic-v1", 8, 20, {"truncated"}),
+    "pixels": lambda: craftax_case("Craftax-Classic-Pixels-v1", 8, 20, {"truncated"}),
+}
+
+
+def xminigrid_case(inner=None, outer=None):
+    """The reference has only the inner wrapper."""
+    import xminigrid
+    from xminigrid import wrappers
+
+    env, params = xminigrid.make("MiniGrid-EmptyRandom-5x5", max_steps=12)
+    env = getattr(wrappers, inner)(env) if inner else env
+    return stateful(
+        lambda key: env.reset(params, key),
+        lambda key, timestep, action: env.step(params, timestep, action),
+        lambda t: Step(t.observation, t.reward, t.reward > 0, t.last()),
+        (getattr(wrappers, outer)(env) if outer else env, params),
+        200,
+        BOTH,
+    )
+
+
+XMINIGRID = {
+    "GymAutoResetWrapper": lambda: xminigrid_case(outer="GymAutoResetWrapper"),
+    "DirectionObservationWrapper": lambda: xminigrid_case(
+        "DirectionObservationWrapper", "DmEnvAutoResetWrapper"
+    ),
+    "RulesAndGoalsObservationWrapper": lambda: xminigrid_case("RulesAndGoalsObservationWrapper"),
+}
+
+
+def navix_case(name, view):
+    import navix
+
+    env = navix.make(name, max_steps=12, observation_fn=getattr(navix.observations, view))
+    return stateful(
+        env.reset,
+        lambda key, t, action: env.step(t.replace(state=t.state.replace(key=key)), action),
+        lambda t: Step(t.observation, t.reward, t.step_type == 2, t.step_type > 0),
+        env,
+        300,
+        BOTH,
+    )
+
+
+NAVIX = {
+    "Empty": lambda: navix_case("Navix-Empty-Random-5x5-v0", "symbolic_first_person"),
+    "obstacles": lambda: navix_case("Navix-Dynamic-Obstacles-6x6-v0", "rgb"),
+}
+
+
+def pgx_case(name, length):
+    """A game of two players is compared in self-play, where the mover gets the reward."""
+    import pgx
+
+    env = pgx.make(name)
+    return stateful(
+        lambda key: (env.init(key), 0),
+        lambda key, state, action: (env.step(state[0], action, key), state[0].current_player),
+        lambda s: Step(
+            s[0].observation,
+            s[0].rewards[s[1]],
+            s[0].terminated,
+            s[0].terminated,
+            s[0].legal_action_mask,
+        ),
+        envs.adapt(env).self_play or env,
+        length,
+        TERMINATED,
+    )
+
+
+PGX = {
+    "connect_four": lambda: pgx_case("connect_four", 90),
+    "minatar-breakout": lambda: pgx_case("minatar-breakout", 60),
+    "backgammon": lambda: pgx_case("backgammon", 1500),
+    "leduc_holdem": lambda: pgx_case("leduc_holdem", 40),
+    "2048": lambda: pgx_case("2048", 400),
+}
+EXTRAS = {
+    "playground": PLAYGROUND,
+    "craftax": CRAFTAX,
+    "xminigrid": XMINIGRID,
+    "navix": NAVIX,
+    "pgx": PGX,
+}
+
+SUITES = EXTRAS | {
     "gymnax": GYMNAX,
     "jumanji": JUMANJI,
     "brax": BRAX,
@@ -716,12 +871,16 @@ SUITES = {
 CASES = {f"{suite}: {name}": x for suite, cases in SUITES.items() for name, x in cases.items()}
 
 
+def marks(name):
+    """CI runs the first case of each extra."""
+    suite, _, case = name.partition(": ")
+    if suite in EXTRAS:
+        return pytest.mark.slow if case == next(iter(EXTRAS[suite])) else pytest.mark.exhaustive
+    return [pytest.mark.slow] * ("Async" in name)
+
+
 @pytest.mark.parametrize(
-    "build",
-    [
-        pytest.param(x, id=name, marks=[pytest.mark.slow] * ("Async" in name))
-        for name, x in CASES.items()
-    ],
+    "build", [pytest.param(x, id=name, marks=marks(name)) for name, x in CASES.items()]
 )
 def test_an_adapted_env_behaves_as_its_own_interface_does(build):
     case = build()

@@ -8,7 +8,7 @@ from episodes import play_episode
 from shoal import envs
 from shoal.blocks import spaces
 from shoal.blocks.errors import InputError
-from shoal.envs.suites.gymnax import rendering
+from shoal.envs.suites import minatar
 
 
 def test_steps_match_gymnaxs_own_and_keep_the_final_observation():
@@ -74,5 +74,5 @@ def test_an_episodes_frames_differ(name):
 
 def test_each_of_minatars_ten_channels_has_its_own_color():
     grid = np.eye(11, 10)[None]  # Cell i has channel i, and the last cell is empty.
-    colors = rendering._minatar(grid).reshape(-1, 3)
+    colors = minatar.video([grid]).frames[0].reshape(-1, 3)
     assert len(np.unique(colors[: 11 * 28], axis=0)) == 11

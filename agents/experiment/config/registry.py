@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 
 import jax
 
-from shoal.blocks import offline, settings
+from shoal.blocks import offline, rollout, settings
 from shoal.blocks.errors import InputError, did_you_mean
 from shoal.blocks.types import Agent, Env, EnvSpec, HostEnv
 from shoal.envs import imports
 
 
 class BuiltIn(NamedTuple):
-    """A module of `shoal.agents`. An agent of another name starts from its `Config` called NAME."""
+    """A module of `shoal.agents`. An agent of another name starts from its `Config` called NAME,
+    and from any `Hypers` called NAME_HYPERS.
+    """
 
     module: str
     about: str
@@ -25,20 +27,39 @@ class BuiltIn(NamedTuple):
 AGENTS = {
     "ppo": BuiltIn("ppo", "Proximal policy optimisation. Any actions."),
     "a2c": BuiltIn("ppo", "Advantage actor-critic. Any actions."),
+    "reinforce": BuiltIn("ppo", "Monte Carlo policy gradients with a baseline. Any actions."),
     "impala": BuiltIn("impala", "Actor-critic with V-trace, for rollouts that lag. Any actions."),
+    "vmpo": BuiltIn("vmpo", "On-policy maximum a posteriori policy optimisation. Any actions."),
     "dqn": BuiltIn("dqn", "Deep Q-learning from replay. Discrete actions."),
+    "dqn_reg": BuiltIn("dqn", "dqn with a penalty on the values of the actions taken."),
     "c51": BuiltIn("dqn", "dqn with a categorical distribution of returns."),
     "qrdqn": BuiltIn("dqn", "dqn with fixed quantiles of returns."),
     "iqn": BuiltIn("dqn", "dqn with implicit quantiles of returns."),
     "rainbow": BuiltIn("dqn", "c51 with double Q, dueling, n-step, priorities and noisy layers."),
     "pqn": BuiltIn("pqn", "Q(lambda) with no replay and no target network. Discrete actions."),
     "r2d2": BuiltIn("r2d2", "Recurrent Q-learning from replayed sequences. Discrete actions."),
-    "alphazero": BuiltIn("alphazero", "Gumbel search over an env in JAX. Discrete actions."),
+    "alphazero": BuiltIn("alphazero", "Gumbel search over an env in JAX. Discrete or bounded."),
+    "muzero": BuiltIn("muzero", "Gumbel search over a learned model. Discrete or bounded."),
+    "spo": BuiltIn("spo", "Sequential Monte Carlo search over an env in JAX. Discrete or bounded."),
     "sac": BuiltIn("sac", "Soft actor-critic. Discrete or bounded continuous actions."),
+    "redq": BuiltIn("sac", "sac with ten critics, and twenty updates of them for each step."),
+    "droq": BuiltIn("sac", "redq with two critics that have dropout and layer normalisation."),
+    "tqc": BuiltIn("sac", "sac with truncated quantile critics. Bounded continuous actions."),
+    "crossq": BuiltIn("sac", "sac with batch renormalisation, and no target network. Continuous."),
+    "simba": BuiltIn("sac", "sac with SimBa's residual networks, and weight decay."),
     "td3": BuiltIn(
         "td3", "Twin delayed deterministic policy gradients. Bounded continuous actions."
     ),
     "ddpg": BuiltIn("td3", "td3 with one critic, no delay and no noise in its targets."),
+    "d4pg": BuiltIn("td3", "ddpg with a categorical critic and 5-step returns."),
+    "fasttd3": BuiltIn(
+        "td3", "td3 with categorical critics, and each env's own exploration noise."
+    ),
+    "reppo": BuiltIn(
+        "reppo", "On-policy pathwise gradients within a KL bound. Bounded continuous."
+    ),
+    "mpo": BuiltIn("mpo", "Maximum a posteriori policy optimisation. Discrete or bounded."),
+    "awr": BuiltIn("awr", "Advantage-weighted regression from replay. Discrete or bounded."),
     "bc": BuiltIn("bc", "Behaviour cloning, offline. Discrete or bounded continuous actions."),
     "iql": BuiltIn("iql", "Implicit Q-learning, offline. Discrete or bounded continuous actions."),
     "td3_bc": BuiltIn("td3_bc", "TD3 with behaviour cloning, offline. Bounded continuous actions."),
@@ -93,12 +114,12 @@ class Rule(NamedTuple):
         given = {name: part for name, part in parts.items() if part is not None}
         signature = inspect.signature(self.make)
         if "env_step" in signature.parameters:
-            if env and not hasattr(env, "step"):
+            if isinstance(env, HostEnv):
                 raise InputError(
                     f"{self.name} searches by stepping copies of the env's state, which a "
                     "simulator on the host does not give. Use an env in JAX, or another agent."
                 )
-            given["env_step"] = getattr(env, "step", None)
+            given["env_step"] = rollout.training_env(env, config).step if env else None
         try:
             signature.bind(spec, config, **given)
         except TypeError as error:
@@ -125,7 +146,8 @@ def rule(agent: Any) -> Rule:
     elif agent in AGENTS:
         name, source = agent, importlib.import_module(f"shoal.agents.{AGENTS[agent].module}")
         if name != AGENTS[agent].module:
-            defaults = vars(getattr(source, name.upper()))
+            hypers = getattr(source, f"{name.upper()}_HYPERS", None)
+            defaults = vars(getattr(source, name.upper())) | (vars(hypers) if hypers else {})
     else:
         otherwise = f"Choose from: {', '.join(AGENTS)}; or import:MODULE for your own."
         raise InputError(f"Unknown agent {agent!r}. {did_you_mean(agent, AGENTS, otherwise)}")

@@ -64,7 +64,8 @@ class RunOptions(Options):
         "A built-in agent, or import:MODULE for your own. From Python, also anything that has "
         "Config, Hypers and make.", "NAME", Effect.LEARNING)
     env: Any = option(
-        "gymnax:ID, jumanji:ID, brax:ID, toy:ID, a bare id of those, envpool:ID, gymnasium:ID, or "
+        "SUITE:ID, for gymnax, jumanji, brax, toy, playground, craftax, xminigrid, navix, pgx, "
+        "envpool or gymnasium; a bare id of the first four; or "
         "import:MODULE.FACTORY. From Python, also an env or a factory.", "NAME", Effect.TASK)
     steps: int = count(
         "Environment steps for each run, rounded down to whole iterations. Offline, gradient "
@@ -83,7 +84,9 @@ class RunOptions(Options):
         "a DataFrame or a list of dicts.", "TABLE", Effect.LEARNING, **_UNSTORED)
     preset: str = choice(
         "auto starts from the tuned settings for this agent and env, if there are any. 100k "
-        "makes rainbow on Atari data-efficient Rainbow.", Effect.LEARNING, "auto", "none", "100k")
+        "makes rainbow on Atari data-efficient Rainbow. paper and gtrxl are published settings, "
+        "where --list=presets shows them.", Effect.LEARNING,
+        "auto", "none", "100k", "paper", "gtrxl")
     network: Callable[..., Any] | None = option(
         "Your own Haiku network, for the agent's make.", None, Effect.LEARNING, **_UNSTORED)
     optimizer: Callable[..., Any] | None = option(

@@ -290,11 +290,14 @@ def _step(
     predicts: bool = False,
 ) -> tuple[PyTree, Any]:
     """Returns the new memory and the actions; or with `predicts`, the old and the predictions."""
-    if memory is None and jax.tree.leaves(memory := policy.init()):
-        raise InputError(
-            "This policy has memory. Start with memory = policy.init(), and then call "
-            "memory, action = policy.step(memory, obs)."
-        )
+    if memory is None:
+        memory, agents = policy.init(), (part.spec.agent for part in policy._parts)
+        # An agent may remember only while it explores, as fasttd3 does its noise.
+        if jax.tree.leaves([a.eval_actor.init() for a in agents] if key is None else memory):
+            raise InputError(
+                "This policy has memory. Start with memory = policy.init(), and then call "
+                "memory, action = policy.step(memory, obs)."
+            )
     num_runs, keys = policy._num_runs, jax.random.key(0) if key is None else key
     if jnp.shape(first) not in ((), (num_runs,)):
         raise InputError(f"first must be one flag or one for each run, not {jnp.shape(first)}.")

@@ -25,8 +25,10 @@ _FRESH = {"buffer", "opt_state", "running"}
 # Under other values of these, weights of the same shapes would mean something else.
 _MEANING = (
     *NETWORK_SETTINGS,
-    *("memory", "memory_size", "normalize_observations", "squash_actions", "rescale_values"),
+    *("memory", "memory_size", "memory_layers", "memory_window"),
+    *("normalize_observations", "squash_actions", "rescale_values"),
     *("head", "dueling", "noisy", "num_atoms", "num_quantiles", "min_value", "max_value"),
+    *("critic_quantiles", "critic_atoms"),
 )
 
 

@@ -16,6 +16,7 @@ from shoal.agents.experiment.config.planning import Plan
 from shoal.agents.experiment.config.run_options import RunOptions
 from shoal.agents.experiment.storage import checkpoints, env_specs, migrations, schema
 from shoal.blocks.errors import InputError
+from shoal.envs.catalog import SUITES
 
 NAME = "manifest.json"
 
@@ -82,7 +83,7 @@ def new(plan: Plan) -> dict[str, Any]:
     group_of = {run: group.number for group in plan.groups for run in group.runs}
     same = [n for n in first if all(c.values[n] == first[n] for c in plan.configurations)]
     shared = {name: first[name] for name in same if name not in choices.varying}
-    simulator = {"envpool", "gymnasium"} & {plan.names["env"].partition(":")[0]}
+    suite = (SUITES.keys() - {"toy"}) & {plan.names["env"].partition(":")[0]}
     manifest = {
         "format_version": schema.FORMAT_VERSION,
         **stored_options(plan),
@@ -110,7 +111,7 @@ def new(plan: Plan) -> dict[str, Any]:
         ],
         "rows": {"train.csv": 0, "eval.csv": 0},
         "packages": {"python": platform.python_version()}
-        | {name: metadata.version(name) for name in (*_PACKAGES.split(), *simulator)},
+        | {name: metadata.version(name) for name in (*_PACKAGES.split(), *suite)},
         "jax_modes": jax_modes.current(),
         "sources": user_code.digests(plan.names.values()),
         "devices": [f"{device.platform}: {device.device_kind}" for device in plan.devices]

@@ -64,4 +64,4 @@ def describe_catalog(what: str, agent: str | None = None) -> dict[str, dict[str,
     suites = catalog.JAX_SUITES if what == "envs" else [what]
     sections = {f"Envs of {s}": {f"{s}:{name}": "" for name in catalog.ids(s)} for s in suites}
     others = {f"--list={suite}": "" for suite in catalog.SUITES if suite not in suites}
-    return sections | ({"For simulators": others} if what == "envs" else {})
+    return sections | ({"For the other suites": others} if what == "envs" else {})

@@ -9,20 +9,12 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from shoal.blocks.types import Video
+from shoal.envs.suites import minatar
 
 _WIDTH, _HEIGHT = 400, 280
 # Shapes are drawn this many times too large and then shrunk, to smooth their edges.
 _OVERSAMPLING = 2
 _INK, _BLUE, _ORANGE, _GREEN = "#333333", "#0072B2", "#E69F00", "#009E73"
-# MinAtar's background, and then a colour for each channel.
-_MINATAR_COLORS = np.array(
-    [
-        *((20, 20, 28), (86, 180, 233), (240, 228, 66), (130, 120, 60), (213, 94, 0)),
-        *((0, 158, 115), (204, 121, 167), (230, 159, 0), (0, 114, 178), (200, 200, 200)),
-        (255, 255, 255),
-    ],
-    np.uint8,
-)
 
 Point = tuple[float, float]
 
@@ -94,13 +86,6 @@ def _mountain_car(state: Any, params: Any) -> _Canvas:
     return canvas
 
 
-def _minatar(grid: np.ndarray) -> np.ndarray:
-    """Colours each cell by its first active channel, since the player's channel comes first."""
-    active = np.asarray(grid) > 0
-    cells = _MINATAR_COLORS[np.where(active.any(axis=-1), active.argmax(axis=-1) + 1, 0)]
-    return cells.repeat(28, axis=0).repeat(28, axis=1)
-
-
 # For each of gymnax's classes: the function that draws it, and the seconds per frame.
 _SCENES: dict[str, tuple[Callable[[Any, Any], _Canvas], float]] = {
     "CartPole": (_cartpole, 0.02),
@@ -115,7 +100,7 @@ def renderer(env: Any) -> Callable[[Sequence[Any]], Video] | None:
     """Returns `Env.render` for a gymnax env, or None if this module cannot draw it."""
     for cls in type(env).__mro__:
         if cls.__module__.startswith("gymnax.environments.minatar"):
-            return lambda states: Video([_minatar(env.get_obs(s.inner)) for s in states], 0.1)
+            return lambda states: minatar.video([env.get_obs(s.inner) for s in states])
         if cls.__module__.startswith("gymnax.") and cls.__name__ in _SCENES:
             draw, seconds = _SCENES[cls.__name__]
             return lambda states: Video(

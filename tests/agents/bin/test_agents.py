@@ -66,14 +66,16 @@ def test_the_warm_ups_metrics_are_missing_and_do_not_dilute_a_row():
         (
             "--agent=td3 --env=CartPole-v1",
             "td3 needs continuous actions, but gymnax:CartPole-v1 has 2 discrete ones. "
-            "Try ppo, a2c, impala, dqn, c51, qrdqn, iqn, rainbow, pqn, r2d2, alphazero or sac.",
+            "Try ppo, a2c, reinforce, impala, vmpo, dqn, dqn_reg, c51, qrdqn, iqn, rainbow, pqn, "
+            "r2d2, alphazero, muzero, spo, sac, redq, droq, simba, mpo or awr.",
         ),
         (
             "--agent=c51 --env=Pendulum-v1",
             "c51 needs discrete actions, but gymnax:Pendulum-v1 has continuous ones. "
-            "Try ppo, a2c, impala, sac, td3 or ddpg.",
+            "Try ppo, a2c, reinforce, impala, vmpo, alphazero, muzero, spo, sac, redq, droq, tqc, "
+            "crossq, simba, td3, ddpg, d4pg, fasttd3, reppo, mpo or awr.",
         ),
-        ("--agent=sac --env=JobShop-v0", "Try ppo, a2c or impala."),
+        ("--agent=sac --env=JobShop-v0", "Try ppo, a2c, reinforce, impala or vmpo."),
         ("--agent=sac --set=warmup_steps=1e4", "would all go on the warm-up"),
         ("--agent=dqn --set=replay_capacity=15", "less than num_envs * unroll_length = 16"),
         ("--agent=rainbow --set=replay_capacity=47", "less than num_envs * n_step = 48"),

@@ -25,7 +25,7 @@ def support_on_path(monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--agent=pop", "Unknown agent 'pop'. Did you mean 'ppo'?"),
+        ("--agent=ppoo", "Unknown agent 'ppoo'. Did you mean 'ppo'?"),
         ("--agent=import:math", "lacks Config, Hypers, make"),
         ("--env=CartPole", "Did you mean 'gymnax:CartPole-v1'?"),
         ("--set=learnig_rate=1", "'learnig_rate' for ppo. Did you mean 'learning_rate'?"),

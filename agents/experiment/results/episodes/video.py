@@ -87,12 +87,15 @@ def render(agent: Agent, snapshot: Snapshot, options: RunOptions, path: files.Pa
     most = min(limit, MAX_STEPS[kind])
     options = dataclasses.replace(options, eval_episodes=1, eval_max_steps=most, env_workers=0)
     if kind == ".html" and not getattr(env, "render_html", None):
-        raise InputError("Only Brax's envs have a viewer for .html. Use .gif or .mp4.")
-    if kind != ".html" and not (env.open_recording if isinstance(env, HostEnv) else env.render):
         raise InputError(
-            "This env cannot be rendered. Jumanji's, Brax's, gymnax's MinAtar and classic control "
-            "can, and so can Gymnasium's and EnvPool's that have the mode rgb_array, and an Env of "
-            "your own that has `render`."
+            "Only Brax's envs and Pgx's board games have a viewer for .html. Use .gif or .mp4."
+        )
+    if kind != ".html" and not (env.open_recording if isinstance(env, HostEnv) else env.render):
+        if getattr(env, "render_html", None):
+            raise InputError("This env draws only pages. Name a file that ends in .html.")
+        raise InputError(
+            "This env cannot be rendered. Of gymnax's, only MinAtar and classic control can. "
+            "Gymnasium's and EnvPool's need the mode rgb_array, and an Env of your own `render`."
         )
     video: Video | None
     if isinstance(env, HostEnv):

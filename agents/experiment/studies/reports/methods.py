@@ -12,6 +12,7 @@ from shoal.agents.experiment.reporting.options import ReportOptions
 from shoal.agents.experiment.studies.records import FINAL, TUNING, Record
 from shoal.blocks import objectives
 from shoal.blocks.rollout import METRIC
+from shoal.envs.catalog import SUITES
 
 _PACKAGES = {"shoal-rl": "Shoal", "jax": "JAX", "python": "Python"}
 _KINDS = {
@@ -20,7 +21,6 @@ _KINDS = {
     "int": "whole from",
     "choice": "one of",
 }
-_SUITES = ("gymnax", "jumanji", "brax", "envpool", "gymnasium")
 
 
 def _joined(items: Iterable[Any], word: str = "and") -> str:
@@ -118,7 +118,7 @@ def paragraph(record: Record, scale: str, options: ReportOptions) -> str:
         taken[job.task] |= {group["steps"] for group in manifest["groups"]}
     steps = {task: _budget(m["steps"], min(taken[task])) for task, m in manifests.items()}
     used = {manifest["env"].partition(":")[0] for _, manifest in found}
-    names = _PACKAGES | {suite: suite for suite in _SUITES if suite in used}
+    names = _PACKAGES | {suite: suite for suite in SUITES if suite in used}
     starts: Sequence[Any] = [start for _, m in found for start in (*m["earlier"], m)]
     versions = (
         f"{title} {_joined(numbers, 'or')}"

@@ -143,7 +143,7 @@ def test_a_simulators_video_has_a_frame_for_each_step_at_its_own_speed():
         assert mp4.streams.video[0].average_rate == 5
         shades = [frame.to_ndarray(format="rgb24").mean() for frame in mp4.decode(video=0)]
     assert shades == pytest.approx([0, 100, 200], abs=3)
-    with pytest.raises(InputError, match="Only Brax's envs"):
+    with pytest.raises(InputError, match="Only Brax's envs and Pgx's"):
         experiment.evaluate("random", Dial, video="a.html")
 
 

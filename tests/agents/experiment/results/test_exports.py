@@ -59,6 +59,8 @@ CASES = {
     "ppo with an lstm and a mask": ("ppo", "masked", {"memory": "lstm"} | NORMALIZED),
     "rainbow on atari": ("rainbow", "atari", {"network": "data_efficient"}),
     "sac": ("sac", "box", {"layer_norm": True, "activation": "gelu"}),
+    "pqn with a transformer": ("pqn", "masked", {"memory": "gtrxl", "memory_window": 3}),
+    "impala with s5": ("impala", "masked", {"memory": "s5", "memory_size": 6}),
     "ppo on rows": ("ppo", "rows", {"memory": "gru", "activation": "swish"}),
     "ppo on a joint mask": ("ppo", "joint", {"activation": "elu"}),
     "ppo squashed": ("ppo", "box", {"squash_actions": True}),

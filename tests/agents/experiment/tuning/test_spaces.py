@@ -72,7 +72,8 @@ def test_any_text_is_refused_or_has_valid_values_and_reads_back():
 
 @pytest.mark.parametrize("agent", registry.AGENTS)
 def test_every_agent_has_a_default_space_of_settings_that_it_uses(agent):
-    env = "gymnax:Pendulum-v1" if agent in ("td3", "ddpg", "td3_bc", "rebrac") else "toy:match"
+    is_discrete = registry.AGENTS[agent].module in ("dqn", "pqn", "r2d2")
+    env = "toy:match" if is_discrete else "gymnax:Pendulum-v1"
     options = RunOptions(
         agent=agent, env=env, steps=10**5, settings={} if agent == "bc" else {"discount": 0.9}
     )

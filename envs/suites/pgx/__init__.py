@@ -1,0 +1,1 @@
+"""Pgx: `adapter` converts its games, and `opponents` has the players that agents meet."""
