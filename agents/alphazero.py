@@ -28,12 +28,13 @@ from shoal.blocks import (
     planning,
     returns,
     settings,
+    spaces,
     trees,
 )
 from shoal.blocks.actor_critic import Network, State
-from shoal.blocks.distributions import Distribution
+from shoal.blocks.distributions import Categorical, Distribution
 from shoal.blocks.errors import InputError
-from shoal.blocks.settings import shared
+from shoal.blocks.settings import setting, shared
 from shoal.blocks.types import (
     Actor,
     ActorInput,
@@ -58,6 +59,12 @@ class Config(settings.TorsoConfig):
 
     num_simulations: int = shared("num_simulations", 16)
     num_candidates: int = shared("num_candidates", 16)
+    prior_temperature: float = setting(
+        1.0,
+        "Divides the prior's logits in the search. Above 1, it keeps the prior from collapsing.",
+        above=0,
+        only=settings.Only("discrete actions", lambda _, spec: not spaces.is_continuous(spec)),
+    )
     self_play: bool = shared("self_play", True)
     num_envs: int = shared("num_envs", 32)
     unroll_length: int = shared("unroll_length", 32)
@@ -157,6 +164,8 @@ def make(
 
     def evaluate(params: PolicyParams, obs: Observation) -> tuple[Distribution, Array]:
         prior, value = apply(params, obs)
+        if isinstance(prior, Categorical):
+            prior = prior._replace(logits=prior.logits / config.prior_temperature)
         return prior, params.value_scale * value
 
     def act(
@@ -227,8 +236,8 @@ def make(
         return PolicyParams(state.params.weights, state.params.obs_stats, *numbers)
 
     def predict(params: PolicyParams, memory: PyTree, inputs: ActorInput) -> dict[str, Array]:
-        prior, value = evaluate(params, inputs.obs)
-        return distributions.predictions(prior) | {"value": value}
+        prior, value = apply(params, inputs.obs)
+        return distributions.predictions(prior) | {"value": params.value_scale * value}
 
     init = actor_critic.init(model, spec, config, optimizer, axis_name)
     actor, greedy_actor = (

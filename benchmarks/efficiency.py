@@ -11,7 +11,7 @@ from scipy import stats
 
 from shoal.agents import experiment
 
-BUDGETS = {"sac": 5000} | dict.fromkeys(("redq", "droq", "crossq", "simba"), 1600)
+BUDGETS = {"sac": 5000} | dict.fromkeys(("droq", "crossq", "simba"), 1600)
 SOLVED = -200
 # sac's own update for every two steps, with fewer calls from the host.
 EQUAL_UPDATES = {"num_envs": 8, "unroll_length": 25, "num_updates": 100}

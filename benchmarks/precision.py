@@ -28,8 +28,16 @@ def measure(agent: str, env: str, steps: int, precision: str) -> str:
     """Returns the IQM of the final returns with its 95% interval, and the lowest of them."""
     with tempfile.TemporaryDirectory() as out:
         settings = {"precision": precision}
+        preset = "none" if agent == "sac" else "auto"
         runs = experiment.train(
-            agent, env, steps=steps, settings=settings, out=out, verbose=False, **SEEDS
+            agent,
+            env,
+            preset=preset,
+            steps=steps,
+            settings=settings,
+            out=out,
+            verbose=False,
+            **SEEDS,
         )
         scores = ranking.scores(runs.table, "eval_return").to_numpy()
     iqm, low, high = retests.interval(scores).values()

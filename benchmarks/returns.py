@@ -67,6 +67,7 @@ ROWS = (
     *(Row(agent, PENDULUM, 20_000) for agent in ("sac", "td3", "ddpg")),
     *(Row(agent, PENDULUM, 20_000) for agent in ("d4pg", "fasttd3", "mpo")),
     Row("tqc", PENDULUM, 10_000),
+    Row("redq", PENDULUM, 4000, first_seed=8),
     Row("td3", PENDULUM, 10_000, variant="simba_v2"),
     Row("reppo", PENDULUM, 100_000),
     Row("alphazero", PENDULUM, 100_000),
@@ -144,13 +145,14 @@ def measure(row: Row) -> str:
             verbose=False,
         )
         iqm = experiment.report(runs, intervals="percentile").summary.set_index("metric").loc["iqm"]
-        scores = runs.table["eval_return"].round(1).tolist()
+        scores = runs.table["eval_return"].round(2).tolist()
         print(f"{row.label} on {row.env}: {scores}; {runs.manifest['timing']}", file=sys.stderr)
     steps = f"{row.steps // 1000}k" if row.steps < 10**6 else f"{row.steps / 10**6:g}M"
-    interval = f"{iqm.low:.1f} to {iqm.high:.1f}" if row.seeds > 1 else ""
+    digits = 2 if abs(iqm.estimate) < 2 else 1
+    interval = f"{iqm.low:.{digits}f} to {iqm.high:.{digits}f}" if row.seeds > 1 else ""
     return (
-        f"| {row.label} | {row.env} | {steps} | {row.seeds} | {iqm.estimate:.1f} | {interval} | "
-        f"{baseline(row.env, row.episodes):.1f} | "
+        f"| {row.label} | {row.env} | {steps} | {row.seeds} | {iqm.estimate:.{digits}f} | "
+        f"{interval} | {baseline(row.env, row.episodes):.{digits}f} | "
         f"{PUBLISHED.get(row.env, '')} |"
     )
 

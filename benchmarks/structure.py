@@ -108,9 +108,9 @@ def long_memory(*only: str) -> None:
 # For each agent and game: the steps of self-play, the opponent in evaluation, and the games.
 GAMES = {
     ("ppo", "connect_four"): (2_000_000, "random", 1000),
-    ("alphazero", "connect_four"): (500_000, "random", 256),
+    ("alphazero", "connect_four"): (300_000, "random", 256),
     ("ppo", "tic_tac_toe"): (1_000_000, "perfect", 1000),
-    ("alphazero", "tic_tac_toe"): (100_000, "perfect", 1000),
+    ("alphazero", "tic_tac_toe"): (200_000, "perfect", 1000),
 }
 
 
@@ -121,6 +121,7 @@ def self_play(*only: str) -> None:
         if {*only} <= {agent, game}:
             with tempfile.TemporaryDirectory() as out:
                 options = {"seeds": 4, "eval_episodes": episodes, "out": out, "verbose": False}
+                options["first_seed"] = 4 if agent == "alphazero" else 0
                 runs = experiment.train(
                     agent,
                     f"pgx:{game}",

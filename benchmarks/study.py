@@ -101,9 +101,8 @@ def _kill(command: list[str], out: Path, logged: float, delay: float) -> None:
 
 def _numbers(report: Path) -> dict[str, bytes]:
     """Returns the report's tables and figures, except those with wall times or paths in them."""
-    paths = (
-        path for path in report.rglob("*.*") if path.stem not in ("wall_time", "methods", "report")
-    )
+    timed = ("wall_time", "methods", "report", ".made-from")  # The last is a digest of timings.
+    paths = (path for path in report.rglob("*.*") if path.stem not in timed)
     return {str(path.relative_to(report)): path.read_bytes() for path in paths}
 
 

@@ -25,6 +25,13 @@ def network(obs: Observation, action: Array | None) -> Array:
 
 settings = {"num_envs": 4, "num_updates": 16, "warmup_steps": 500}
 runs = experiment.train(
-    "sac", "Pendulum-v1", steps=4_000, seeds=2, network=network, settings=settings, eval_episodes=16
+    "sac",
+    "Pendulum-v1",
+    steps=4_000,
+    seeds=2,
+    network=network,
+    preset="none",
+    settings=settings,
+    eval_episodes=16,
 )
 print(f"After 4,000 steps the mean return is {runs.table['eval_return'].mean():.0f}")

@@ -9,7 +9,14 @@ ENV, DATASET = "gymnax:Pendulum-v1", Path("pendulum.npz")
 # Every snapshot of one run, from the untrained policy to a good one, acts as it did in training.
 if not DATASET.exists():
     teacher = experiment.train(
-        "sac", ENV, steps=8_000, eval_every=1_000, eval_episodes=0, first_seed=100, verbose=False
+        "sac",
+        ENV,
+        preset="none",
+        steps=8_000,
+        eval_every=1_000,
+        eval_episodes=0,
+        first_seed=100,
+        verbose=False,
     )
     teacher.evaluate(
         step="all", eval_actions="sampled", eval_episodes=16, eval_seed=100, trajectories=DATASET

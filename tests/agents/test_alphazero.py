@@ -1,3 +1,4 @@
+import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +9,7 @@ from shoal.agents import alphazero, experiment
 from shoal.blocks import loops
 from shoal.blocks.distributions import Categorical
 from shoal.blocks.errors import InputError
+from shoal.blocks.types import ActorInput
 from shoal.envs import toy
 
 
@@ -23,6 +25,27 @@ def test_the_loss_is_the_divergence_from_the_search_and_ignores_illegal_actions(
     # (ln(0.5 / 0.25) + ln(0.5 / 0.75)) / 2, and 2^2 / 2.
     np.testing.assert_allclose(got, 0.1438 + 2, atol=1e-4)
     np.testing.assert_allclose(gradient, [-0.25, 0.25, 0], atol=1e-6)
+
+
+def test_a_prior_temperature_flattens_the_searchs_prior_and_not_the_prediction():
+    env, hypers, key = toy.constant(), alphazero.Hypers(), jax.random.key(0)
+    agent = alphazero.make(
+        env.spec,
+        alphazero.Config(prior_temperature=2.0, num_simulations=3),
+        env_step=env.step,
+        network=lambda obs, _: (
+            jnp.log(jnp.array([1.0, 4, 25])),
+            hk.get_parameter("v", (), init=jnp.zeros),
+        ),
+    )
+    params = agent.policy(agent.init(key, hypers), hypers, None)
+    state, timestep = env.init(key, env.params)
+    inputs = ActorInput(timestep.observation, jnp.array(True), state)
+    _, _, (probs, _) = jax.jit(agent.actor.step)(key, params, (), inputs)  # All actions pay alike.
+    np.testing.assert_allclose(probs, np.array([1, 2, 5]) / 8, atol=1e-5)
+    np.testing.assert_allclose(
+        agent.predict(params, (), inputs)["probabilities"], np.array([1, 4, 25]) / 30, atol=1e-5
+    )
 
 
 @pytest.mark.slow

@@ -76,14 +76,20 @@ SUBJECTS = {
     "droq": Subject("droq", OFTEN, ("continuous", "discrete")),
     "tqc": Subject("tqc", REPLAY | {"critic_quantiles": 5, "dropped_quantiles": 1}, CONTINUOUS),
     "crossq": Subject("crossq", REPLAY | CRITICS, CONTINUOUS),
-    "simba": Subject("simba", REPLAY | CRITICS, ("continuous", "discrete")),
+    "simba": Subject(
+        "simba", REPLAY | CRITICS | {"target_entropy": -1.0}, ("continuous", "discrete")
+    ),
     "td3": Subject("td3", REPLAY | {"action_noise": 0.5}, CONTINUOUS),
     "ddpg": Subject("ddpg", REPLAY | {"action_noise": 0.5}, CONTINUOUS),
     "td3-simba_v2": Subject(
         "td3", REPLAY | {"action_noise": 0.5, "network": "simba_v2"}, CONTINUOUS
     ),
     "d4pg": Subject("d4pg", REPLAY | {"action_noise": 0.5, "critic_atoms": 15}, CONTINUOUS),
-    "fasttd3": Subject("fasttd3", REPLAY | {"action_noise": 1.0, "critic_atoms": 15}, CONTINUOUS),
+    "fasttd3": Subject(
+        "fasttd3",
+        REPLAY | {"action_noise": 1.0, "target_noise": 0.2, "critic_atoms": 15},
+        CONTINUOUS,
+    ),
     "reppo": Subject("reppo", EPOCHS | {"num_bins": 31, "target_entropy": -2.0}, CONTINUOUS),
     "mpo": Subject("mpo", REPLAY | {"target_period": 128}, ("continuous", "discrete")),
     "awr": Subject("awr", REPLAY | {"n_step": 2}, ("discrete", "continuous")),

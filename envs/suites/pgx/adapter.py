@@ -55,7 +55,9 @@ def factory(env_id: str) -> factories.EnvFactory:
         return adapt(type(example)(**arguments | settings), opponents.named(opponent, env_id))
 
     of_two = {"opponent": "random"} if example.num_players == 2 else {}
-    return factories.EnvFactory(f"pgx:{env_id}", build, arguments | of_two)
+    return factories.EnvFactory(
+        f"pgx:{env_id}", build, arguments | of_two, "two_players" * bool(of_two)
+    )
 
 
 def _observe(state: State) -> Observation:

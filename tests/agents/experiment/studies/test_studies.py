@@ -217,7 +217,11 @@ def test_a_damaged_job_stops_no_other_and_deleting_it_trains_it_again(name):
     agents = [WEIGHTS, WEIGHTS | {"name": "new", "version": 2}]
     with pytest.raises(experiment.StudyError, match="linear on up: failed") as raised:
         study(agents=agents)
-    assert {*experiment.load_study("out").report(resamples=10).summary["algorithm"]} == {"new"}
+    answers = experiment.load_study("out").report(resamples=10).summary.groupby("algorithm")
+    left = {agent: {*rows["answer"]} for agent, rows in answers}
+    # The untuned runs do not depend on the tuning.
+    assert left.pop("new") >= {"untuned", "tuned"}
+    assert left == ({"linear": {"untuned"}} if name.startswith("tuning") else {})
     shutil.rmtree(re.search(r"delete (\S+) to train it again", str(raised.value))[1])
     assert returns(study(agents=agents), "linear", "up") == [48, 48]
 
