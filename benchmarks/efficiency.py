@@ -35,7 +35,8 @@ def pendulum(*only: str) -> None:
         iqm = _iqm(scores)
         first = f"{(iqm >= SOLVED).idxmax():,}" if iqm.max() >= SOLVED else "not reached"
         print(
-            f"| {agent} | {first} | {BUDGETS[agent]:,} | {iqm.iloc[-1]:.0f} | {scores.iloc[-1].min():.0f} |",
+            f"| {agent} | {first} | {BUDGETS[agent]:,} | {iqm.iloc[-1]:.0f} |",
+            f"{scores.iloc[-1].min():.0f} |",
             flush=True,
         )
 

@@ -27,7 +27,7 @@ ESTIMATES = {
         "--set=replay_capacity=8e6",
     ),
     "200 sac runs on Pendulum, 512x512": (
-        "--agent=sac --env=gymnax:Pendulum-v1 --steps=64 --set=warmup_steps=48 "
+        "--agent=sac --env=gymnax:Pendulum-v1 --preset=none --steps=64 --set=warmup_steps=48 "
         "--set=replay_capacity=1000",
         "--seeds=200 --set=hidden_sizes=512x512",
     ),

@@ -100,7 +100,8 @@ def long_memory(*only: str) -> None:
         scores, minutes = train("ppo", "gymnax:MemoryChain-bsuite", steps, 4, 256, **settings)
         spread = _spread(scores, 2).partition(" | ")[2]
         print(
-            f"| {core} | {steps:,} | {stats.trim_mean(scores, 0.25):.2f} | {spread} | {minutes:.1f} |",
+            f"| {core} | {steps:,} | {stats.trim_mean(scores, 0.25):.2f} |",
+            f"{spread} | {minutes:.1f} |",
             flush=True,
         )
 
@@ -133,7 +134,8 @@ def self_play(*only: str) -> None:
             won = stats.trim_mean(by_run["metric.won"].mean(), 0.25)
             lost = ", ".join(f"{x:.0f}" for x in by_run["metric.lost"].sum())
             print(
-                f"| {agent} | {game} | {steps:,} | {opponent} | {episodes:,} | {won:.1%} | {lost} |",
+                f"| {agent} | {game} | {steps:,} | {opponent} | {episodes:,} |",
+                f"{won:.1%} | {lost} |",
                 flush=True,
             )
 

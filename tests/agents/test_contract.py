@@ -46,7 +46,7 @@ EXTRAS = {"munchausen": True, "target_update": "polyak", "prioritized": True, "d
 SEQUENCES = REPLAY | {"sequence_length": 3, "burn_in": 1, "memory_size": 8, "batch_size": 16}
 OFTEN, CRITICS = REPLAY | {"policy_delay": 2}, {"critic_hidden_sizes": (16,)}
 SAMPLED = {"num_simulations": 4, "num_candidates": 4}
-LATENT = REPLAY | SAMPLED | {"model_steps": 2, "n_step": 1, "latent_size": 8}
+LATENT = REPLAY | SAMPLED | {"model_steps": 2, "n_step": 1, "latent_size": 8, "value_weight": 0.03}
 SUBJECTS = {
     "ppo": Subject("ppo", EPOCHS, toy.ACTION_KINDS),
     "ppo-squashed-dpo": Subject(
