@@ -273,12 +273,10 @@ def make(
 
         def critic(obs: Observation, action: Array) -> Array:
             inputs = held(new_critics.weights, actor_key), stats, obs, action
-            q = (
-                critics.first_value(*inputs)
-                if config.actor_critics == "first"
-                else critics.values(*inputs)
-            )
-            return jnp.min(jax.nn.softmax(q) @ support if atoms else q)
+            is_first = config.actor_critics == "first"
+            q = critics.first_value(*inputs) if is_first else critics.values(*inputs)
+            q = jax.nn.softmax(q) @ support if atoms else q
+            return q if is_first else q.min()
 
         def actor_objective(weights: hk.Params) -> Array:
             policy = functools.partial(actor.apply, weights, stats)
