@@ -11,11 +11,18 @@ from shoal.agents import experiment, presets
 from shoal.agents.experiment.common import parsing
 from shoal.agents.experiment.config import planning
 from shoal.blocks.settings import Setting
+from shoal.envs import catalog
 
 EXAMPLES = {
     "gymnax:*-MinAtar": "gymnax:Breakout-MinAtar",
     "envpool:HalfCheetah-*": "envpool:HalfCheetah-v5",
+    "playground:Cartpole*": "playground:CartpoleSwingup",
     "atari": "envpool:Pong-v5",
+    "playground": "playground:CartpoleSwingup",
+    "minigrid": "xminigrid:MiniGrid-DoorKey-5x5",
+    "craftax": "craftax:Craftax-Classic-Symbolic-v1",
+    "two_players": "pgx:tic_tac_toe",
+    "*": "gymnax:Pendulum-v1",
 }
 TUNED = [
     (file.name.removesuffix(".toml"), EXAMPLES.get(env, env))
@@ -53,8 +60,9 @@ def test_values_may_come_from_numpy_jax_and_pandas():
 @pytest.mark.slow
 def test_every_preset_is_valid_for_its_env(agent, env):
     # Given as settings too, one that would have no effect is refused.
-    env, name = ("envpool:Pong-v5", "100k") if env == "atari:100k" else (env, "auto")
-    tuned = presets.lookup(agent, env, "atari" * ("Pong" in env), name)
+    family, _, name = env.partition(":")
+    env, name = (EXAMPLES[family], name) if name in ("100k", "paper", "gtrxl") else (env, "auto")
+    tuned = presets.lookup(agent, env, catalog.factory(env).family, name)
     options = {"agent": agent, "env": env, "steps": 10**7, "settings": tuned, "preset": name}
     plan = planning.plan(experiment.RunOptions(**options))
     assert plan.preset == tuned
