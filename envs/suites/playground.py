@@ -44,7 +44,20 @@ def ids() -> list[str]:
 
 
 def _make(env_id: str, **settings: Any) -> Env:
-    return adapt(_suite().load(env_id, config_overrides=settings | {"impl": "jax"}))
+    suite, mujoco = _suite(), imports.optional("mujoco", "playground")
+    handler = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(lambda message: None)  # Or it writes a log file here.
+    try:
+        return adapt(suite.load(env_id, config_overrides=settings | {"impl": "jax"}))
+    except AttributeError as error:
+        if error.name != "find_body":
+            raise
+        raise InputError(
+            f"playground:{env_id} cannot be made: Playground compares MuJoCo's version as text, "
+            "and so takes 3.10 and later for older than 3.3."
+        ) from error
+    finally:
+        mujoco.set_mju_user_warning(handler)
 
 
 def factory(env_id: str) -> factories.EnvFactory:

@@ -748,7 +748,7 @@ def for_brax_training(env):
 PLAYGROUND = {
     "CartpoleSwingup": lambda: playground_case("CartpoleSwingup"),
     "wrap_for_brax_training": lambda: playground_case("PendulumSwingup", for_brax_training, 1000),
-    "ReacherEasy": lambda: playground_case("ReacherEasy"),
+    "PointMass": lambda: playground_case("PointMass"),
 }
 
 

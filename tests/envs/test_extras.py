@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -66,8 +67,17 @@ def test_playground_keeps_its_limits_and_privileged_state_and_ends_an_episode_at
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("suite", ["playground", "craftax", "xminigrid", "navix", "pgx"])
 def test_every_id_can_be_made(suite):
-    made = [envs.make(f"{suite}:{name}") for name in envs.catalog.ids(suite)]
+    made = [
+        envs.make(f"{suite}:{name}") for name in envs.catalog.ids(suite) if "Reacher" not in name
+    ]
     assert made and all(spaces.num_outputs(env.spec) for env in made)
+    assert not any(Path().iterdir())
+
+
+@pytest.mark.exhaustive
+def test_playgrounds_reacher_says_why_it_cannot_be_made():
+    with pytest.raises(InputError, match="compares MuJoCo's version as text"):
+        envs.make("playground:ReacherEasy")
 
 
 @pytest.mark.exhaustive
