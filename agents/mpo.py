@@ -24,13 +24,12 @@ from shoal.blocks import (
     schedules,
     settings,
     soft_policy,
-    spaces,
     trust_regions,
 )
 from shoal.blocks.critics import Critics, Network
 from shoal.blocks.distributions import Categorical, Distribution
 from shoal.blocks.off_policy import Context, State
-from shoal.blocks.settings import setting, shared
+from shoal.blocks.settings import shared
 from shoal.blocks.soft_policy import PolicyParams
 from shoal.blocks.types import (
     Agent,
@@ -46,16 +45,12 @@ from shoal.blocks.types import (
 
 __all__ = ["Config", "Hypers", "Learner", "Network", "PolicyParams", "State", "candidates", "make"]
 
-_CONTINUOUS = settings.Only("continuous actions", lambda _, spec: spaces.is_continuous(spec))
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(settings.TorsoConfig):
     """The static settings, which shape the compiled program."""
 
-    num_samples: int = setting(
-        8, "How many actions the E-step samples in each state.", at_least=2, only=_CONTINUOUS
-    )
+    num_samples: int = shared("num_samples", 8)
     num_critics: int = shared("num_critics", 1)
     n_step: int = shared("n_step", 3)
     target_period: int = shared("target_period", 64)

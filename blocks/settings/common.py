@@ -32,7 +32,7 @@ NETWORK_SETTINGS = (
 OPTIMIZER_SETTINGS = ("optimizer_name", "optimizer_epsilon", "adam_b1", "weight_decay")
 """The same for the built-in optimiser."""
 
-CONTINUOUS = Only("continuous actions", lambda _, spec: spaces.is_continuous(spec))
+_CONTINUOUS = Only("continuous actions", lambda _, spec: spaces.is_continuous(spec))
 
 
 def _with_torso(*kinds: str) -> Only:
@@ -133,13 +133,17 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
         "The E-step's bound on the KL of the improved policy, which sets its temperature.",
         {"above": 0},
     ),
+    "num_samples": (
+        "How many actions the E-step samples in each state.",
+        {"at_least": 2, "only": _CONTINUOUS},
+    ),
     "policy_kl": (
         "The M-step's bound on the policy's KL; for a Gaussian, its mean's.",
         {"above": 0},
     ),
     "std_kl": (
         "The same bound for a Gaussian's standard deviation.",
-        {"above": 0, "only": CONTINUOUS},
+        {"above": 0, "only": _CONTINUOUS},
     ),
     "dual_rate": (
         "The most that a Lagrange multiplier's logarithm moves in an update.",
@@ -166,10 +170,10 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
         "Sigma_0, the initial scale of noisy layers' noise.",
         {"above": 0, "only": when("noisy", True)},
     ),
-    "squash_actions": ("Bound actions with tanh instead of clipping them.", {"only": CONTINUOUS}),
+    "squash_actions": ("Bound actions with tanh instead of clipping them.", {"only": _CONTINUOUS}),
     "initial_std": (
         "The policy's initial standard deviation, as a fraction of half the action range.",
-        {"above": 0, "only": CONTINUOUS},
+        {"above": 0, "only": _CONTINUOUS},
     ),
     # Torsos.
     "network": (

@@ -47,6 +47,17 @@ def ids() -> list[str]:
 
 
 @contextlib.contextmanager
+def without_log_file(mujoco: Any) -> Iterator[None]:
+    """Drops MuJoCo's warnings, which it would write to a file in the current directory."""
+    handler = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(lambda message: None)
+    try:
+        yield
+    finally:
+        mujoco.set_mju_user_warning(handler)
+
+
+@contextlib.contextmanager
 def _quiet_brax() -> Iterator[Any]:
     """Yields `brax.envs`, suppressing the notices that it prints and MuJoCo's log file."""
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
@@ -56,12 +67,8 @@ def _quiet_brax() -> Iterator[Any]:
             from brax import envs
         except ImportError as error:
             raise InputError(f"Brax's envs need {error.name}. {_HOW_TO_INSTALL}") from None
-        handler = mujoco.get_mju_user_warning()
-        mujoco.set_mju_user_warning(lambda message: None)
-        try:
+        with without_log_file(mujoco):
             yield envs
-        finally:
-            mujoco.set_mju_user_warning(handler)
 
 
 def _make(env_id: str, backends: tuple[str, ...], backend: str = "", **arguments: Any) -> Env:

@@ -11,7 +11,7 @@ from dm_env import specs
 from shoal.blocks import spaces, trees
 from shoal.blocks.errors import InputError, did_you_mean
 from shoal.blocks.types import Array, Env, EnvSpec, Key, Observation, PyTree, Video
-from shoal.envs import contract, factories, imports, parameters, timesteps
+from shoal.envs import contract, factories, imports, native, parameters, timesteps
 
 _OF_IDS = ("symbolic", "symbolic_first_person", "categorical", "categorical_first_person")
 _OF_PIXELS = ("rgb", "rgb_first_person")
@@ -80,12 +80,12 @@ def adapt(env: Any) -> Env:
         draw = jax.jit(lambda inner: views.rgb(inner.state.replace(cache=cache)))
         return Video([np.asarray(draw(state), np.uint8) for state in states], 0.2)
 
-    example = jax.eval_shape(lambda: init(jax.random.key(0), ()))[1].observation.features
-    features = jax.tree.map(lambda x: specs.Array(x.shape, x.dtype), example)
+    _, first = jax.eval_shape(lambda: init(jax.random.key(0), ()))
+    features = native.observation_specs(first.observation).features
     if has_ids:
-        features = spaces.Feature(example.shape, example.dtype, labels=_LABELS)
+        features = spaces.Feature(features.shape, features.dtype, labels=_LABELS)
     elif has_pixels:
-        features = specs.BoundedArray(example.shape, np.uint8, 0, 255)
+        features = specs.BoundedArray(features.shape, np.uint8, 0, 255)
     choices = specs.DiscreteArray(len(env.action_set))
     spec = EnvSpec(Observation(features), choices, time_limit=env.max_steps)
     return contract.conform(Env(spec, (), init, step, render=render, costly_reset=True))

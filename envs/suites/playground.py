@@ -18,7 +18,7 @@ from shoal.blocks.types import Array, Env, EnvSpec, Key, PyTree, Video
 from shoal.envs import contract, factories, imports, native, parameters, timesteps
 from shoal.envs.host import pools
 from shoal.envs.suites import wrappers
-from shoal.envs.suites.brax import Params
+from shoal.envs.suites.brax import Params, without_log_file
 from shoal.envs.wrappers import actions
 
 # Shoal limits and repeats steps itself. Pixels need Warp, which fails under nested vmaps.
@@ -45,10 +45,9 @@ def ids() -> list[str]:
 
 def _make(env_id: str, **settings: Any) -> Env:
     suite, mujoco = _suite(), imports.optional("mujoco", "playground")
-    handler = mujoco.get_mju_user_warning()
-    mujoco.set_mju_user_warning(lambda message: None)  # Or it writes a log file here.
     try:
-        return adapt(suite.load(env_id, config_overrides=settings | {"impl": "jax"}))
+        with without_log_file(mujoco):
+            return adapt(suite.load(env_id, config_overrides=settings | {"impl": "jax"}))
     except AttributeError as error:
         if error.name != "find_body":
             raise
@@ -56,8 +55,6 @@ def _make(env_id: str, **settings: Any) -> Env:
             f"playground:{env_id} cannot be made: Playground compares MuJoCo's version as text, "
             "and so takes 3.10 and later for older than 3.3."
         ) from error
-    finally:
-        mujoco.set_mju_user_warning(handler)
 
 
 def factory(env_id: str) -> factories.EnvFactory:
