@@ -7,7 +7,6 @@ With continuous actions, the search is over samples from the prior (Hubert et al
 """
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
 import haiku as hk
@@ -17,26 +16,22 @@ import jax.numpy as jnp
 from shoal.blocks import (
     actions,
     actor_critic,
-    bootstrap,
     diagnostics,
-    distributions,
     gradients,
     losses,
     minibatches,
     normalization,
     optimizers,
     planning,
-    returns,
+    search_policy,
     settings,
-    spaces,
     trees,
 )
 from shoal.blocks.actor_critic import Network, State
-from shoal.blocks.distributions import Categorical, Distribution
-from shoal.blocks.errors import InputError
-from shoal.blocks.settings import setting, shared
+from shoal.blocks.distributions import Distribution
+from shoal.blocks.search_policy import Evaluator
+from shoal.blocks.settings import shared
 from shoal.blocks.types import (
-    Actor,
     ActorInput,
     Agent,
     Array,
@@ -45,7 +40,6 @@ from shoal.blocks.types import (
     EnvStep,
     Key,
     Metrics,
-    Observation,
     PyTree,
     Rollout,
 )
@@ -59,12 +53,7 @@ class Config(settings.TorsoConfig):
 
     num_simulations: int = shared("num_simulations", 16)
     num_candidates: int = shared("num_candidates", 16)
-    prior_temperature: float = setting(
-        1.0,
-        "Divides the prior's logits in the search. Above 1, it keeps the prior from collapsing.",
-        above=0,
-        only=settings.Only("discrete actions", lambda _, spec: not spaces.is_continuous(spec)),
-    )
+    prior_temperature: float = shared("prior_temperature", 1.0)
     self_play: bool = shared("self_play", True)
     num_envs: int = shared("num_envs", 32)
     unroll_length: int = shared("unroll_length", 32)
@@ -159,53 +148,27 @@ def make(
     """
     space, model = actions.simplified(spec), planning.model(spec, config, network, config.precision)
 
-    def apply(params: PyTree, obs: Observation) -> tuple[Distribution, Array]:
-        return model.step(params.weights, params.obs_stats, (), obs, jnp.array(False))[1]
-
-    def evaluate(params: PolicyParams, obs: Observation) -> tuple[Distribution, Array]:
-        prior, value = apply(params, obs)
-        if isinstance(prior, Categorical):
-            prior = prior._replace(logits=prior.logits / config.prior_temperature)
-        return prior, params.value_scale * value
-
-    def act(
-        key: Key, params: PolicyParams, memory: PyTree, inputs: ActorInput, greedy: bool
-    ) -> tuple[PyTree, Array, PyTree]:
-        prior, value = apply(params, inputs.obs)
-        if env_step is None or inputs.env_state is None:
-            sample = prior.mode() if greedy else prior.sample(key)
-            return memory, space.decode(prior.action(sample)), None
-        evaluator, root = functools.partial(evaluate, params), (inputs.env_state, inputs.obs)
-        action, probs, samples = planning.search(
-            key,
-            env_step,
-            space,
-            evaluator,
-            root,
-            params.discount,
-            params.value_weight,
-            config,
-            greedy,
-        )
-        return memory, action, (probs, value, *(() if samples is None else (samples,)))
+    def search(
+        key: Key, params: PolicyParams, evaluator: Evaluator, inputs: ActorInput, greedy: bool
+    ) -> tuple[Array, PyTree]:
+        assert env_step is not None
+        root = inputs.env_state, inputs.obs
+        found = planning.search(key, env_step, space, evaluator, root, params, config, greedy)
+        return found.action, found.probs if found.samples is None else found[1:]
 
     @gradients.differentiable
     def step(
         key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
     ) -> tuple[State, Metrics]:
-        if rollout.steps.extras is None:
-            raise InputError(
-                "alphazero learns from searches: it needs env_step, and an env in JAX."
-            )
         weights, stats = state.params
         return_stats, steps, scale = actor_critic.scale_rewards(
             state.return_stats, rollout.steps, config, hypers.discount, axis_name
         )
-        probs, v_tm1, *samples = steps.extras
-        v_t = bootstrap.next_values(lambda obs: apply(state.params, obs)[1], steps, v_tm1)
-        target = jax.vmap(returns.lambda_returns, (1, 1, 1, 1, None), 1)(
-            steps.reward, hypers.discount * steps.discount, steps.last, v_t, hypers.td_lambda
+        target = search_policy.value_targets(
+            model, state.params, steps, hypers.discount, hypers.td_lambda
         )
+        found, v_tm1 = steps.extras
+        probs, *samples = jax.tree.leaves(found)
 
         def batch_loss(weights: hk.Params, data: PyTree, _: PyTree) -> tuple[Array, Metrics]:
             _, outputs = model.unroll(weights, stats, (), *data[:2])
@@ -235,12 +198,5 @@ def make(
         numbers = map(jnp.float32, (scale, hypers.discount, hypers.value_weight))
         return PolicyParams(state.params.weights, state.params.obs_stats, *numbers)
 
-    def predict(params: PolicyParams, memory: PyTree, inputs: ActorInput) -> dict[str, Array]:
-        prior, value = apply(params, inputs.obs)
-        return distributions.predictions(prior) | {"value": params.value_scale * value}
-
     init = actor_critic.init(model, spec, config, optimizer, axis_name)
-    actor, greedy_actor = (
-        Actor(tuple, functools.partial(act, greedy=greedy)) for greedy in (False, True)
-    )
-    return Agent(init, step, policy, actor, greedy_actor, predict)
+    return Agent(init, step, policy, *search_policy.actors(spec, model, env_step and search))

@@ -45,6 +45,7 @@ from shoal.blocks.types import (
     Observation,
     PyTree,
     Rollout,
+    Transition,
 )
 
 __all__ = ["Config", "Hypers", "Network", "PolicyParams", "State", "loss", "make"]
@@ -202,17 +203,21 @@ def make(
 
     learn = off_policy.agent_step(trainer, update, config, optimizer, axis_name)
 
+    def count_rewards(state: State, steps: Transition, hypers: Hypers) -> State:
+        seen = state.return_stats, steps, config, hypers.discount
+        return state._replace(return_stats=actor_critic.scale_rewards(*seen, axis_name)[0])
+
     def step(key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock) -> PyTree:
-        return_stats, _, scale = actor_critic.scale_rewards(
-            state.return_stats, rollout.steps, config, hypers.discount, axis_name
-        )
+        state = count_rewards(state, rollout.steps, hypers)
+        scale = normalization.return_scale(state.return_stats) if config.normalize_returns else 1.0
         state, metrics = learn(key, state, rollout, hypers, clock, scale)
         learner = state.learner._replace(target=jax.tree.map(jnp.copy, state.learner.weights))
-        return state._replace(learner=learner, return_stats=return_stats), metrics
+        return state._replace(learner=learner), metrics
 
     def policy(state: PyTree, hypers: Hypers, clock: Clock) -> PolicyParams:
         warming_up = off_policy.warming_up(config, clock)
         return PolicyParams(state.learner.weights[0], state.obs_stats, warming_up)
 
     actors = soft_policy.actors(spec, actor)
-    return Agent(init, step, policy, *actors, soft_policy.predictor(actor), trainer.prefetcher)
+    predict = soft_policy.predictor(actor)
+    return Agent(init, step, policy, *actors, predict, trainer.prefetcher, count_rewards)

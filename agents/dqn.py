@@ -32,7 +32,17 @@ from shoal.blocks.off_policy import Context, Learner
 from shoal.blocks.q_network import Predict, QNetwork, ScaledParams
 from shoal.blocks.q_policy import Network, PolicyParams
 from shoal.blocks.settings import setting, shared, when
-from shoal.blocks.types import Agent, Clock, EnvSpec, Key, Metrics, PyTree, Rollout, Scalar
+from shoal.blocks.types import (
+    Agent,
+    Clock,
+    EnvSpec,
+    Key,
+    Metrics,
+    PyTree,
+    Rollout,
+    Scalar,
+    Transition,
+)
 
 __all__ = [
     "C51",
@@ -236,13 +246,18 @@ def make(
 
     learn = off_policy.agent_step(trainer, update, config, optimizer, axis_name)
 
+    def count_rewards(state: State, steps: Transition, hypers: Hypers) -> State:
+        if not (bounds := state.return_stats):
+            return state
+        rewards = jnp.abs(steps.reward)
+        margin: Scalar = 0.0
+        if config.munchausen:
+            rewards, margin = munchausen.with_largest_bonuses(rewards, choices.size, hypers)
+        seen = rewards, steps.discount, hypers.discount
+        return state._replace(return_stats=supports.update(bounds, *seen, margin, axis_name))
+
     def step(key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock) -> PyTree:
-        if bounds := state.return_stats:
-            rewards, continues = jnp.abs(rollout.steps.reward), rollout.steps.discount
-            margin: Scalar = 0.0
-            if config.munchausen:
-                rewards, margin = munchausen.with_largest_bonuses(rewards, choices.size, hypers)
-            bounds = supports.update(bounds, rewards, continues, hypers.discount, margin, axis_name)
+        bounds = count_rewards(state, rollout.steps, hypers).return_stats
         state, metrics = learn(key, state, rollout, hypers, clock, bounds)
         if not polyak:
             due = schedules.crosses(clock, config, config.target_period)
@@ -257,4 +272,4 @@ def make(
         return ScaledParams(*params, bounds.online) if bounds else PolicyParams(*params)
 
     actors = model.actor(greedy=False), model.actor(greedy=True)
-    return Agent(init, step, policy, *actors, model.predict, trainer.prefetcher)
+    return Agent(init, step, policy, *actors, model.predict, trainer.prefetcher, count_rewards)

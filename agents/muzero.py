@@ -10,7 +10,6 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
-import dm_env
 import haiku as hk
 import jax
 import jax.numpy as jnp
@@ -65,6 +64,7 @@ class Config(settings.TorsoConfig):
     batch_size: int = setting(64, "The number of sequences in each gradient step.", at_least=1)
     num_simulations: int = shared("num_simulations", 8)
     num_candidates: int = shared("num_candidates", 8)
+    prior_temperature: float = shared("prior_temperature", 1.0)
     n_step: int = shared("n_step", 5)
     num_envs: int = shared("num_envs", 16)
     unroll_length: int = shared("unroll_length", 4)
@@ -139,15 +139,8 @@ def loss(
     discount_t = hypers.discount * steps.discount
     target = returns.n_step_returns(steps.reward, discount_t, steps.last, v_t, config.n_step)
 
-    def unroll(latent: Observation, action: Array) -> PyTree:
-        outcome = model.step(weights, latent, action)
-        # Halving the gradient at each step keeps its total from growing with the unroll.
-        return jax.tree.map(lambda x: optax.scale_gradient(x, 0.5), outcome.latent), outcome
-
     root = model.represent(weights, params.obs_stats, trees.take(steps.obs, 0))
-    _, outcomes = jax.lax.scan(
-        unroll, Observation(root.features), steps.action[:count], unroll=True
-    )
+    outcomes = model.unroll(weights, root, steps.action[:count])
     prior, value = model.predict(weights, root)
     priors, values = jax.vmap(functools.partial(model.predict, weights))(outcomes.latent)
 
@@ -216,23 +209,11 @@ def make(
     def act(
         key: Key, params: PolicyParams, memory: PyTree, inputs: ActorInput, greedy: bool
     ) -> PyTree:
-        def imagine(key: Key, latent: Observation, action: Array) -> PyTree:
-            latent, reward, continues = model.step(params.weights, latent, action)
-            reward, discount = params.reward_scale * reward, jax.nn.sigmoid(continues)
-            return latent, dm_env.TimeStep(dm_env.StepType.MID, reward, discount, latent)
-
         seen = model.represent(params.weights, params.obs_stats, inputs.obs)
         evaluator, root = functools.partial(evaluate, params), (Observation(seen.features), seen)
+        imagine = model.env_step(params.weights, params.reward_scale)
         action, *found = planning.search(
-            key,
-            imagine,
-            space,
-            evaluator,
-            root,
-            params.discount,
-            params.value_weight,
-            config,
-            greedy,
+            key, imagine, space, evaluator, root, params, config, greedy
         )
         return memory, action, tuple(found)
 
@@ -256,29 +237,24 @@ def make(
 
     learn = off_policy.agent_step(trainer, update, config, optimizer, axis_name)
 
+    def count_rewards(state: State, steps: Transition, hypers: Hypers) -> State:
+        add = functools.partial(normalization.update_returns, axis_name=axis_name)
+        of_returns = add(state.return_stats[0], steps.reward, steps.last, hypers.discount)
+        of_rewards = add(state.return_stats[1], steps.reward, steps.last, 0.0)
+        return state._replace(return_stats=(of_returns, of_rewards))
+
     def step(key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock) -> PyTree:
-        of_returns, of_rewards = (
-            normalization.update_returns(
-                stats, rollout.steps.reward, rollout.steps.last, gamma, axis_name
-            )
-            for stats, gamma in zip(state.return_stats, (hypers.discount, 0.0), strict=True)
-        )
-        state = state._replace(return_stats=(of_returns, of_rewards))
+        state = count_rewards(state, rollout.steps, hypers)
         return learn(key, state, rollout, hypers, clock, policy(state, hypers, clock)[2:])
 
     def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
-        numbers = (
-            *map(normalization.return_scale, state.return_stats),
-            hypers.discount,
-            hypers.value_weight,
-        )
-        return PolicyParams(state.learner.weights, state.obs_stats, *map(jnp.float32, numbers))
+        scales = map(normalization.return_scale, state.return_stats)
+        numbers = map(jnp.float32, (*scales, hypers.discount, hypers.value_weight))
+        return PolicyParams(state.learner.weights, state.obs_stats, *numbers)
 
     def predict(params: PolicyParams, memory: PyTree, inputs: ActorInput) -> dict[str, Array]:
         prior, value = observe(params, inputs.obs)
         return distributions.predictions(prior) | {"value": value}
 
-    actor, greedy_actor = (
-        Actor(tuple, functools.partial(act, greedy=greedy)) for greedy in (False, True)
-    )
-    return Agent(init, step, policy, actor, greedy_actor, predict, trainer.prefetcher)
+    actor, greedy = (Actor(tuple, functools.partial(act, greedy=g)) for g in (False, True))
+    return Agent(init, step, policy, actor, greedy, predict, trainer.prefetcher, count_rewards)

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from shoal.blocks import (
     actions,
     gradients,
-    losses,
+    histogram_critic,
     minibatches,
     networks,
     normalization,
@@ -26,11 +26,11 @@ from shoal.blocks import (
     settings,
     soft_policy,
     supports,
-    targets,
     trees,
     trust_regions,
 )
 from shoal.blocks.critics import Network
+from shoal.blocks.optimizers import Trainable
 from shoal.blocks.settings import setting, shared, when
 from shoal.blocks.soft_policy import PolicyParams
 from shoal.blocks.types import (
@@ -105,8 +105,8 @@ class Learner(NamedTuple):
     The temperature is `Hypers.temperature * exp(log_scale)`.
     """
 
-    actor: optimizers.Trainable
-    critic: optimizers.Trainable
+    actor: Trainable
+    critic: Trainable
     log_scale: Array
     log_kl_cost: Array
 
@@ -161,28 +161,17 @@ def make(
     box = actions.UnitBox(spec)
     embed = networks.embedder(networks.Torso.of(spec, config), network, "obs", "action")
     over_batch = functools.partial(jax.vmap, axis_name=networks.BATCH)
-
-    def heads(obs: Observation, action: Array) -> tuple[Array, Array, Array]:
-        """Returns the logits of the return, the embedding, and the predicted next embedding."""
-        x = embed(obs, action)
-        hidden = networks.mlp(x, x.shape, config.activation, config.layer_norm)
-        return (
-            networks.dense(x, config.num_bins, 0.1, "value"),
-            x,
-            networks.dense(hidden, x.size, 1.0, "next"),
-        )
-
     actor = soft_policy.model(spec, embed, config.precision)
-    critic = networks.model(spec, heads, config.precision, critic=True)
+    critic = histogram_critic.model(
+        spec, embed, config.num_bins, config.activation, config.layer_norm, config.precision
+    )
     bins = functools.partial(supports.atoms, config.min_value, config.max_value, config.num_bins)
 
     def init(key: Key, hypers: Hypers) -> State:
         stats = normalization.init_observations(spec, config.normalize_observations)
         keys = jax.random.split(key)
         weights = actor.init(keys[0], stats), critic.init(keys[1], stats, jnp.zeros(box.size))
-        first, second = (
-            optimizers.Trainable(own, optimizers.init(optimizer, hypers, own)) for own in weights
-        )
+        first, second = (Trainable(w, optimizers.init(optimizer, hypers, w)) for w in weights)
         learner = Learner(first, second, jnp.zeros(()), jnp.zeros(()))
         return State(learner, stats, supports.init(config.num_envs, axis_name))
 
@@ -193,67 +182,52 @@ def make(
         next_key, shuffle_key, update_key = jax.random.split(key, 3)
         acted = functools.partial(actor.apply, learner.actor.weights, stats)
 
+        def temperature(learner: Learner) -> Array:
+            return hypers.temperature * jnp.exp(learner.log_scale)
+
         def following(key: Key, obs: Observation) -> tuple[Array, Array, Array]:
             sample = (policy := acted(obs)).sample(key)
-            logits, embedding, _ = critic.apply(
-                learner.critic.weights, stats, obs, policy.action(sample)
-            )
-            return jax.nn.softmax(logits) @ bins(bounds.online), -policy.log_prob(sample), embedding
+            outputs = critic.apply(learner.critic.weights, stats, obs, policy.action(sample))
+            return outputs.value(bins(bounds.online)), -policy.log_prob(sample), outputs.embedding
 
         keys = jax.random.split(next_key, steps.last.shape)
         q_t, entropy_t, embedding_t = jax.vmap(jax.vmap(following))(keys, steps.next_obs)
         discount_t = hypers.discount * steps.discount
-        r_t = (
-            steps.reward + discount_t * hypers.temperature * jnp.exp(learner.log_scale) * entropy_t
-        )
+        r_t = steps.reward + discount_t * temperature(learner) * entropy_t
         target = jax.vmap(returns.lambda_returns, (1, 1, 1, 1, None), 1)(
             r_t, discount_t, steps.last, q_t, hypers.td_lambda
         )
-        new_bounds = supports.update(
-            bounds, r_t, steps.discount, hypers.discount, axis_name=axis_name
-        )
-        support = bins(new_bounds.online)
+        grown = supports.update(bounds, r_t, steps.discount, hypers.discount, axis_name=axis_name)
+        support = bins(grown.online)
 
         def critic_loss(weights: hk.Params, key: Key, data: PyTree) -> tuple[Array, Metrics]:
-            obs, action, target, embedding_t, continues = data
             apply = functools.partial(critic.apply, networks.training(weights, key), stats)
-            logits, _, predicted = over_batch(apply)(obs, action)
-            histogram = jax.vmap(targets.hl_gauss, (0, None))(target, support)
-            loss = jax.vmap(losses.categorical_kl)(logits, histogram).mean()
-            error = jnp.mean(continues * 2 * losses.squared_error(predicted, embedding_t).mean(1))
-            value = jnp.mean(jax.nn.softmax(logits) @ support)
-            return loss + hypers.embedding_cost * error, {
-                "critic_loss": loss,
-                "embedding_loss": error,
-                "value": value,
-            }
+            each = functools.partial(histogram_critic.loss, support=support)
+            metrics = jax.vmap(each)(over_batch(apply)(*data[:2]), *data[2:])
+            means = jax.tree.map(jnp.mean, metrics)
+            return means["critic_loss"] + hypers.embedding_cost * means["embedding_loss"], means
 
         def policy_loss(weights: hk.Params, key: Key, obs: Observation, now: Learner) -> PyTree:
-            learning, temperature = (
-                networks.training(weights, key),
-                hypers.temperature * jnp.exp(now.log_scale),
-            )
+            learning, costs = networks.training(weights, key), (temperature(now), now.log_kl_cost)
 
             def one(key: Key, obs: Observation) -> Metrics:
                 sample = (policy := actor.apply(learning, stats, obs)).sample(key)
-                logits, *_ = critic.apply(now.critic.weights, stats, obs, policy.action(sample))
-                q, log_prob = jax.nn.softmax(logits) @ support, policy.log_prob(sample)
+                outputs = critic.apply(now.critic.weights, stats, obs, policy.action(sample))
+                q, log_prob = outputs.value(support), policy.log_prob(sample)
                 kl = trust_regions.kl(acted(obs), policy)
-                loss = actor_loss(
-                    q, log_prob, kl, temperature, jnp.exp(now.log_kl_cost), hypers.max_kl
-                )
+                loss = actor_loss(q, log_prob, kl, costs[0], jnp.exp(costs[1]), hypers.max_kl)
                 return {"actor_loss": loss, "entropy": -log_prob, "kl": kl}
 
             keys = jax.random.split(key, len(jax.tree.leaves(obs)[0]))
             metrics = jax.tree.map(jnp.mean, over_batch(one)(keys, obs))
-            return metrics["actor_loss"], metrics | {"temperature": temperature}
+            return metrics["actor_loss"], metrics | {"temperature": costs[0]}
 
         def update(carry: tuple[Key, Learner], data: PyTree, *_: PyTree) -> PyTree:
             (key, own_key), now, data = jax.random.split(carry[0]), carry[1], trees.take(data, 0)
             descend = functools.partial(optimizers.gradient_step, scheduled, with_norm=True)
             (weights, opt_state), metrics = descend(critic_loss)(now.critic, own_key, data)
             weights = critic.update_state(own_key, weights, stats, *data[:2], axis_name=axis_name)
-            now = now._replace(critic=optimizers.Trainable(weights, opt_state))
+            now = now._replace(critic=Trainable(weights, opt_state))
             (weights, opt_state), found = descend(policy_loss)(now.actor, own_key, data[0], now)
             weights = actor.update_state(own_key, weights, stats, data[0], axis_name=axis_name)
             adapt = functools.partial(
@@ -262,26 +236,17 @@ def make(
             lacking = hypers.target_entropy - found["entropy"] / box.size
             log_scale = adapt(now.log_scale, lacking) if config.learn_temperature else now.log_scale
             log_kl_cost = adapt(now.log_kl_cost, found["kl"] / hypers.max_kl - 1)
-            return (
-                key,
-                Learner(
-                    optimizers.Trainable(weights, opt_state), now.critic, log_scale, log_kl_cost
-                ),
-            ), found | metrics
+            now = Learner(Trainable(weights, opt_state), now.critic, log_scale, log_kl_cost)
+            return (key, now), found | metrics
 
-        data = (
-            steps.obs,
-            jax.vmap(jax.vmap(box.encode))(steps.action),
-            target,
-            embedding_t,
-            steps.discount,
-        )
+        taken = jax.vmap(jax.vmap(box.encode))(steps.action)
+        data = steps.obs, taken, target, embedding_t, steps.discount
         (_, trained), metrics = minibatches.epochs(
             shuffle_key, update, (update_key, learner), data, (), config, axis_name
         )
         metrics["learning_rate"] = optimizers.learning_rate(config, hypers, clock)
         new_stats = normalization.update_observations(stats, steps.obs.features, axis_name)
-        return State(trained, new_stats, new_bounds), metrics
+        return State(trained, new_stats, grown), metrics
 
     def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
         return PolicyParams(state.learner.actor.weights, state.obs_stats, jnp.array(False))

@@ -105,11 +105,10 @@ DROQ = Config(**_OFTEN, critic_dropout=0.01, critic_layer_norm=True)
 TQC = Config(critic_quantiles=25, actor_value="mean")
 CROSSQ = Config(
     num_envs=4,
-    policy_delay=3,
+    policy_delay=2,
     adam_b1=0.5,
     target_network=False,
     batch_renorm=True,
-    critic_hidden_sizes=(256, 256),
     normalize_observations=False,
 )
 SIMBA = Config(

@@ -7,7 +7,6 @@ some epochs, where the paper keeps a short replay. Without the env, the prior ac
 """
 
 import dataclasses
-import functools
 import math
 from typing import NamedTuple
 
@@ -18,8 +17,6 @@ import jax.numpy as jnp
 from shoal.blocks import (
     actions,
     actor_critic,
-    bootstrap,
-    distributions,
     gradients,
     m_step,
     minibatches,
@@ -27,17 +24,15 @@ from shoal.blocks import (
     optimizers,
     particle_search,
     planning,
-    returns,
+    search_policy,
     settings,
     trust_regions,
 )
 from shoal.blocks.actor_critic import Network
-from shoal.blocks.distributions import Distribution
-from shoal.blocks.errors import InputError
 from shoal.blocks.m_step import State
+from shoal.blocks.search_policy import Evaluator
 from shoal.blocks.settings import setting, shared
 from shoal.blocks.types import (
-    Actor,
     ActorInput,
     Agent,
     Array,
@@ -46,7 +41,6 @@ from shoal.blocks.types import (
     EnvStep,
     Key,
     Metrics,
-    Observation,
     PyTree,
     Rollout,
 )
@@ -128,53 +122,38 @@ def make(
     space, model = actions.simplified(spec), planning.model(spec, config, network, config.precision)
     init, fit = m_step.learner(model, spec, config, optimizer, axis_name)
 
-    def evaluate(params: PolicyParams, obs: Observation) -> tuple[Distribution, Array]:
-        _, (prior, value) = model.step(params.weights, params.obs_stats, (), obs, jnp.array(False))
-        return prior, params.value_scale * value
-
-    def act(
-        key: Key, params: PolicyParams, memory: PyTree, inputs: ActorInput, greedy: bool
-    ) -> PyTree:
-        prior, value = evaluate(params, inputs.obs)
-        if env_step is None or inputs.env_state is None:
-            sample, extras = prior.mode() if greedy else prior.sample(key), None
-        else:
-            key, choice_key = jax.random.split(key)
-            found = particle_search.search(
-                key,
-                lambda key, state, action: env_step(key, state, space.decode(action)),
-                functools.partial(evaluate, params),
-                inputs.env_state,
-                inputs.obs,
-                params.discount,
-                params.temperature,
-                num_particles=config.num_particles,
-                num_rounds=config.num_rounds,
-                round_length=config.round_length,
-            )
-            sample = (
-                found.best()
-                if greedy
-                else jax.random.choice(choice_key, found.samples, p=found.weights)
-            )
-            extras = found, value / params.value_scale
-        return memory, space.decode(prior.action(sample)), extras
+    def search(
+        key: Key, params: PolicyParams, evaluator: Evaluator, inputs: ActorInput, greedy: bool
+    ) -> tuple[Array, PyTree]:
+        assert env_step is not None
+        key, choice_key = jax.random.split(key)
+        found = particle_search.search(
+            key,
+            lambda key, state, action: env_step(key, state, space.decode(action)),
+            evaluator,
+            inputs.env_state,
+            inputs.obs,
+            params.discount,
+            params.temperature,
+            num_particles=config.num_particles,
+            num_rounds=config.num_rounds,
+            round_length=config.round_length,
+        )
+        sampled = jax.random.choice(choice_key, found.samples, p=found.weights)
+        prior, _ = evaluator(inputs.obs)
+        return space.decode(prior.action(found.best() if greedy else sampled)), found
 
     @gradients.differentiable
     def step(
         key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
     ) -> tuple[State, Metrics]:
-        if rollout.steps.extras is None:
-            raise InputError("spo learns from searches: it needs env_step, and an env in JAX.")
-        unscaled = policy(state, hypers, clock)._replace(value_scale=jnp.ones(()))
         return_stats, steps, scale = actor_critic.scale_rewards(
             state.return_stats, rollout.steps, config, hypers.discount, axis_name
         )
-        found, v_tm1 = steps.extras
-        v_t = bootstrap.next_values(lambda obs: evaluate(unscaled, obs)[1], steps, v_tm1)
-        target = jax.vmap(returns.lambda_returns, (1, 1, 1, 1, None), 1)(
-            steps.reward, hypers.discount * steps.discount, steps.last, v_t, hypers.td_lambda
+        target = search_policy.value_targets(
+            model, state.params, steps, hypers.discount, hypers.td_lambda
         )
+        found, v_tm1 = steps.extras
         # The next searches use the temperature that would have met the bound in these.
         advantages = found.advantages.reshape(-1, config.num_particles)
         uniform = jnp.full_like(advantages, -math.log(config.num_particles))
@@ -190,11 +169,4 @@ def make(
             *state.params, jnp.float32(scale), jnp.float32(hypers.discount), state.temperature
         )
 
-    def predict(params: PolicyParams, memory: PyTree, inputs: ActorInput) -> dict[str, Array]:
-        prior, value = evaluate(params, inputs.obs)
-        return distributions.predictions(prior) | {"value": value}
-
-    actor, greedy_actor = (
-        Actor(tuple, functools.partial(act, greedy=greedy)) for greedy in (False, True)
-    )
-    return Agent(init, step, policy, actor, greedy_actor, predict)
+    return Agent(init, step, policy, *search_policy.actors(spec, model, env_step and search))

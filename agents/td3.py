@@ -31,7 +31,7 @@ from shoal.blocks import (
     targets,
 )
 from shoal.blocks.action_values import Atoms
-from shoal.blocks.critics import Critics, Network
+from shoal.blocks.critics import Critics, Network, combined, embedders
 from shoal.blocks.deterministic_policy import Learner, PolicyParams
 from shoal.blocks.off_policy import Context, State
 from shoal.blocks.settings import setting, shared, when
@@ -45,6 +45,7 @@ from shoal.blocks.types import (
     Observation,
     PyTree,
     Rollout,
+    Transition,
 )
 
 __all__ = [
@@ -85,11 +86,7 @@ class Config(settings.TorsoConfig):
     )
     min_value: float = shared("min_value", -math.inf, _ATOMS)
     max_value: float = shared("max_value", math.inf, _ATOMS)
-    actor_critics: str = setting(
-        "first",
-        "Whether the actor climbs the first critic, or the lowest.",
-        choices=("first", "lowest"),
-    )
+    actor_value: str = shared("actor_value", "first")
     mixed_noise: bool = setting(
         False, "Give each episode its own noise, between 0 and action_noise."
     )
@@ -104,6 +101,7 @@ class Config(settings.TorsoConfig):
     weight_decay: float = shared("weight_decay", 0.0)
     critic_hidden_sizes: tuple[int, ...] = shared("critic_hidden_sizes", ())
     layer_norm: bool = shared("layer_norm", False)
+    critic_layer_norm: bool = shared("critic_layer_norm", False)
     precision: str = shared("precision", "float32")
     normalize_observations: bool = shared("normalize_observations", True)
 
@@ -115,7 +113,7 @@ class Config(settings.TorsoConfig):
 
 DDPG = Config(num_critics=1, policy_delay=1, smooth_targets=False)
 D4PG = dataclasses.replace(DDPG, critic_atoms=51, n_step=5)
-FASTTD3 = Config(critic_atoms=51, actor_critics="lowest", mixed_noise=True, weight_decay=0.1)
+FASTTD3 = Config(critic_atoms=51, actor_value="min", mixed_noise=True, weight_decay=0.1)
 
 
 @settings.hypers
@@ -217,12 +215,8 @@ def make(
     Returns:
       The agent.
     """
-    box = actions.UnitBox(spec)
-    torso, atoms = networks.Torso.of(spec, config), config.critic_atoms
-    wider = dataclasses.replace(
-        torso, hidden_sizes=config.critic_hidden_sizes or config.hidden_sizes
-    )
-    embeds = [networks.embedder(own, network, "obs", "action") for own in (torso, wider)]
+    box, atoms = actions.UnitBox(spec), config.critic_atoms
+    embeds = embedders(spec, config, network)
     actor = deterministic_policy.model(spec, embeds[0], config.precision)
     critics = Critics(spec, embeds[1], config.num_critics, config.precision, num_outputs=atoms)
     if optimizer is optimizers.adam:
@@ -273,10 +267,10 @@ def make(
 
         def critic(obs: Observation, action: Array) -> Array:
             inputs = held(new_critics.weights, actor_key), stats, obs, action
-            is_first = config.actor_critics == "first"
+            is_first = config.actor_value == "first"
             q = critics.first_value(*inputs) if is_first else critics.values(*inputs)
             q = jax.nn.softmax(q) @ support if atoms else q
-            return q if is_first else q.min()
+            return q if is_first else combined(q, config.actor_value)
 
         def actor_objective(weights: hk.Params) -> Array:
             policy = functools.partial(actor.apply, weights, stats)
@@ -294,13 +288,19 @@ def make(
 
     learn = off_policy.agent_step(trainer, update, config, optimizer, axis_name)
 
-    def step(key: Key, state: PyTree, rollout: Rollout, hypers: Hypers, clock: Clock) -> PyTree:
+    def count_rewards(state: PyTree, steps: Transition, hypers: Hypers) -> PyTree:
         if not atoms:
-            return learn(key, state, rollout, hypers, clock, None)
-        seen = rollout.steps.reward, rollout.steps.discount, hypers.discount
-        bounds = supports.update(state.return_stats, *seen, axis_name=axis_name)
-        support = supports.atoms(config.min_value, config.max_value, atoms, bounds.online)
-        return learn(key, state._replace(return_stats=bounds), rollout, hypers, clock, support)
+            return state
+        seen = state.return_stats, steps.reward, steps.discount, hypers.discount
+        return state._replace(return_stats=supports.update(*seen, axis_name=axis_name))
+
+    def step(key: Key, state: PyTree, rollout: Rollout, hypers: Hypers, clock: Clock) -> PyTree:
+        state, ends = (
+            count_rewards(state, rollout.steps, hypers),
+            (config.min_value, config.max_value),
+        )
+        support = supports.atoms(*ends, atoms, state.return_stats.online) if atoms else None
+        return learn(key, state, rollout, hypers, clock, support)
 
     actors = deterministic_policy.actors(spec, actor, mixed_noise=config.mixed_noise)
-    return Agent(init, step, policy, *actors, prefetcher=trainer.prefetcher)
+    return Agent(init, step, policy, *actors, None, trainer.prefetcher, count_rewards)

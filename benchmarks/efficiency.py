@@ -1,6 +1,6 @@
 """Compares the steps that sac and its variants need, for the tables in docs/agents.md.
 
-Usage: python benchmarks/efficiency.py [pendulum[:AGENT,...]] [mujoco[:AGENT,...]]
+Usage: python benchmarks/efficiency.py [PART[:AGENT,...] ...], of pendulum, mujoco and papers.
 """
 
 import tempfile
@@ -13,8 +13,23 @@ from shoal.agents import experiment
 
 BUDGETS = {"sac": 5000} | dict.fromkeys(("droq", "crossq", "simba"), 1600)
 SOLVED = -200
+# crossq's preset was changed after seeds 0 to 15 had been seen.
+FIRST_SEEDS = {"crossq": 16}
 # sac's own update for every two steps, with fewer calls from the host.
 EQUAL_UPDATES = {"num_envs": 8, "unroll_length": 25, "num_updates": 100}
+CHEETAH, SWINGUP = "envpool:HalfCheetah-v4", "playground:CartpoleSwingup"
+# By name: (agent, preset, a task of its paper's, as many steps as take a few minutes).
+PAPERS = {
+    "redq": ("redq", "paper", CHEETAH, 5400),
+    "droq": ("droq", "paper", CHEETAH, 7000),
+    "tqc": ("tqc", "paper", CHEETAH, 2000),
+    "crossq": ("crossq", "paper", CHEETAH, 5400),
+    "simba": ("simba", "paper", "envpool:CartpoleSwingup-v1", 5600),
+    "fasttd3": ("fasttd3", "paper", SWINGUP, 30 * 1024),
+    "reppo": ("reppo", "paper", SWINGUP, 2 * 1024 * 128),
+    "ppo": ("ppo", "paper", SWINGUP, 2048 * 480),
+    "gtrxl": ("ppo", "gtrxl", "craftax:Craftax-Classic-Symbolic-v1", 1024 * 128),
+}
 
 
 def curve(agent: str, env: str, **options: Any) -> Any:
@@ -31,7 +46,8 @@ def _iqm(scores: Any) -> Any:
 def pendulum(*only: str) -> None:
     print(f"| agent | steps to {SOLVED} | budget | final IQM | worst seed |\n|---|--:|--:|--:|--:|")
     for agent in only or BUDGETS:
-        scores = curve(agent, "gymnax:Pendulum-v1", steps=BUDGETS[agent], seeds=8, eval_every=200)
+        options = {"steps": BUDGETS[agent], "seeds": 8, "first_seed": FIRST_SEEDS.get(agent, 0)}
+        scores = curve(agent, "gymnax:Pendulum-v1", eval_every=200, **options)
         iqm = _iqm(scores)
         first = f"{(iqm >= SOLVED).idxmax():,}" if iqm.max() >= SOLVED else "not reached"
         print(
@@ -43,13 +59,22 @@ def pendulum(*only: str) -> None:
 
 def mujoco(*only: str) -> None:
     print("| agent | 25k | 50k | 75k | 100k | range at 100k |\n|---|--:|--:|--:|--:|--:|")
-    for agent in only or ("sac", "simba"):
+    for agent in only or ("sac", "crossq", "simba"):
         options = {"steps": 100_000, "seeds": 4, "eval_every": 25_000, "eval_episodes": 8}
-        scores = curve(agent, "envpool:HalfCheetah-v4", settings=EQUAL_UPDATES, **options)
+        scores = curve(agent, CHEETAH, settings=EQUAL_UPDATES, **options)
         cells, last = " | ".join(f"{x:,.0f}" for x in _iqm(scores).iloc[1:]), scores.iloc[-1]
         print(f"| {agent} | {cells} | {last.min():,.0f} to {last.max():,.0f} |", flush=True)
 
 
+def papers(*only: str) -> None:
+    print("| agent | preset | env | return (step) |\n|---|---|---|---|")
+    for agent, preset, env, steps in (PAPERS[name] for name in only or PAPERS):
+        options = {"steps": steps, "eval_every": -(-steps // 4), "eval_episodes": 16}
+        scores = curve(agent, env, preset=preset, checkpoint_every=0, **options)[0]
+        cells = "; ".join(f"{score:.4g} ({step:,})" for step, score in scores.items())
+        print(f"| {agent} | {preset} | {env} | {cells} |", flush=True)
+
+
 if __name__ == "__main__":
     experiment.use_devices()
-    launch.parts(__doc__, pendulum, mujoco)
+    launch.parts(__doc__, pendulum, mujoco, papers)

@@ -1,7 +1,8 @@
 """An ensemble of action-value critics, for off-policy actor-critic agents such as SAC and TD3."""
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import haiku as hk
 import jax
@@ -11,7 +12,15 @@ from shoal.blocks import action_values, actions, networks, spaces, trees
 from shoal.blocks.distributions import Categorical, Distribution
 from shoal.blocks.types import Array, EnvSpec, Key, Observation, PyTree
 
-__all__ = ["Critics", "Network", "PolicyValue", "truncated"]
+__all__ = [
+    "Critics",
+    "Network",
+    "PolicyValue",
+    "TorsoSettings",
+    "combined",
+    "embedders",
+    "truncated",
+]
 
 Network: TypeAlias = Callable[[Observation, Array | None], Array]
 """A Haiku function from one observation and an action to an embedding, [D].
@@ -31,6 +40,63 @@ class PolicyValue(NamedTuple):
 
     value: Array
     entropy: Array
+
+
+class TorsoSettings(networks.TorsoSettings, Protocol):
+    """What `embedders` reads from an agent's `Config`."""
+
+    @property
+    def critic_hidden_sizes(self) -> Sequence[int]: ...
+    @property
+    def layer_norm(self) -> bool: ...
+    @property
+    def critic_layer_norm(self) -> bool: ...
+
+
+def embedders(
+    spec: EnvSpec,
+    config: TorsoSettings,
+    network: Network | None = None,
+    actor_options: Mapping[str, Any] | None = None,
+    critic_options: Mapping[str, Any] | None = None,
+) -> tuple[Network, Network]:
+    """Selects the torsos of an actor and of its critics.
+
+    Args:
+      spec: the env's spec.
+      config: the settings of the built-in ones.
+      network: the user's own, which replaces both.
+      actor_options: more keywords for the actor's `networks.embedder`.
+      critic_options: the same for the critics'.
+
+    Returns:
+      The actor's, and the critics'.
+    """
+    torso = networks.Torso.of(spec, config)
+    of_critics = dataclasses.replace(
+        torso,
+        hidden_sizes=tuple(config.critic_hidden_sizes or config.hidden_sizes),
+        layer_norm=config.layer_norm or config.critic_layer_norm,
+    )
+    return (
+        networks.embedder(torso, network, "obs", "action", **actor_options or {}),
+        networks.embedder(of_critics, network, "obs", "action", **critic_options or {}),
+    )
+
+
+def combined(q: Array, how: str) -> Array:
+    """Combines the critics' values into the one that an actor climbs.
+
+    Args:
+      q: each critic's, [K, ...].
+      how: "min", "mean" or "first".
+
+    Returns:
+      The value, [...].
+    """
+    if how == "first":
+        return q[0]
+    return q.min(axis=0) if how == "min" else q.mean(axis=0)
 
 
 def truncated(quantiles: Array, dropped: int) -> Array:

@@ -7,14 +7,16 @@ See "Mastering Atari, Go, Chess and Shogi by Planning with a Learned Model" (Sch
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+import dm_env
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from dm_env import specs
 
 from shoal.blocks import actions, networks, planning
 from shoal.blocks.distributions import Distribution
-from shoal.blocks.types import Array, EnvSpec, Key, Observation, PyTree
+from shoal.blocks.types import Array, EnvSpec, EnvStep, Key, Observation, PyTree
 
 __all__ = ["LatentModel", "LatentSettings", "Outcome"]
 
@@ -132,6 +134,45 @@ class LatentModel:
         if isinstance(self._space, actions.Choices):
             encoded = jax.nn.one_hot(encoded, self._space.size)
         return self._dynamics.apply(weights["dynamics"], None, latent, encoded)
+
+    def unroll(self, weights: PyTree, root: Observation, taken: Array) -> Outcome:
+        """Imagines a sequence of actions, for learning.
+
+        The gradient is halved at each step, so that its total does not grow with their number.
+
+        Args:
+          weights: the model's weights.
+          root: the first latent state.
+          taken: the env's actions, [K].
+
+        Returns:
+          What follows each, [K].
+        """
+
+        def one(latent: Observation, action: Array) -> tuple[Observation, Outcome]:
+            outcome = self.step(weights, latent, action)
+            return jax.tree.map(lambda x: optax.scale_gradient(x, 0.5), outcome.latent), outcome
+
+        return jax.lax.scan(one, Observation(root.features), taken, unroll=True)[1]
+
+    def env_step(self, weights: PyTree, reward_scale: Array) -> EnvStep:
+        """Presents the dynamics as an env's `step`, for a search.
+
+        Args:
+          weights: the model's weights.
+          reward_scale: the factor from the model's rewards to the env's.
+
+        Returns:
+          The step. Its state and its observation are the latent state, and its discount is the
+          chance of no termination.
+        """
+
+        def step(key: Key, latent: Observation, action: Array) -> PyTree:
+            latent, reward, continues = self.step(weights, latent, action)
+            reward, discount = reward_scale * reward, jax.nn.sigmoid(continues)
+            return latent, dm_env.TimeStep(dm_env.StepType.MID, reward, discount, latent)
+
+        return step
 
     def predict(self, weights: PyTree, latent: Observation) -> tuple[Distribution, Array]:
         """Evaluates a latent state.

@@ -306,7 +306,12 @@ def trainer(
 
     def sample(key: Key, stored: replay.State, gamma: Scalar) -> replay.Sample:
         size = replicas.share("batch_size", config.batch_size, axis_name)
-        return local_buffer().sample(key, stored, size, *(() if length else (gamma,)))
+        if not length:
+            return local_buffer().sample(key, stored, size, gamma)
+        found = local_buffer().sample(key, stored, size)
+        # Restarting a simulator truncates its episodes, but marks no step as `last`.
+        last = found.items.last.at[:, :-1].max(found.items.first[:, 1:])
+        return found._replace(items=found.items._replace(last=last))
 
     def step(
         key: Key,
@@ -373,10 +378,10 @@ def trainer(
         stored = prefetch.Mailbox(batches, stored) if is_prefetched else stored
         return stored, learner, means | {"updates": count}
 
-    def fill(stored: replay.State, dataset: Transition) -> replay.State:
+    def fill(stored: replay.State, dataset: Transition) -> tuple[replay.State, Transition]:
         steps = _as_rollout(dataset, config, axis_name)
         blank = jax.tree.map(lambda x: jax.lax.broadcast(x, steps.last.shape), spaces.zeros(extras))
-        return local_buffer().add(stored, steps._replace(extras=blank))
+        return local_buffer().add(stored, steps._replace(extras=blank)), steps
 
     prefetcher = prefetch.prefetcher(local_buffer, sample, config.num_updates, fill)
     return Trainer(prefetcher.init, step, prefetcher)

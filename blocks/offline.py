@@ -83,16 +83,18 @@ def agent_step(
     return step
 
 
-def fill_replay(agent: Agent, state: PyTree, dataset: Transition) -> PyTree:
+def fill_replay(agent: Agent, state: PyTree, dataset: Transition, hypers: Any) -> PyTree:
     """Adds a dataset to an online agent's replay, where new steps will in time replace it.
 
     Each of the agent's envs gets an equal stretch of consecutive steps. Any remainder, which is
-    less than a step for each env, is left out.
+    less than a step for each env, is left out. Their rewards count toward any scale or support of
+    the agent's values.
 
     Args:
       agent: an agent with replay, which has its trainer's `prefetcher`.
       state: its state, from `agent.init`.
       dataset: the transitions, [N].
+      hypers: the agent's `Hypers`.
 
     Returns:
       The new state.
@@ -104,13 +106,13 @@ def fill_replay(agent: Agent, state: PyTree, dataset: Transition) -> PyTree:
     def is_buffer(node: Any) -> bool:
         return isinstance(node, replay.State)
 
-    if not (agent.prefetcher and any(map(is_buffer, jax.tree.leaves(state, is_leaf=is_buffer)))):
+    nodes, structure = jax.tree.flatten(state, is_buffer)
+    if not (agent.prefetcher and any(map(is_buffer, nodes))):
         raise InputError(
             "A dataset is for an offline agent, or for one with replay on the device, and this is "
             "neither. Try bc, iql, td3_bc or rebrac; or dqn, r2d2, sac or td3."
         )
-    return jax.tree.map(
-        lambda node: agent.prefetcher.fill(node, dataset) if is_buffer(node) else node,
-        state,
-        is_leaf=is_buffer,
-    )
+    for i in [i for i, node in enumerate(nodes) if is_buffer(node)]:
+        nodes[i], steps = agent.prefetcher.fill(nodes[i], dataset)
+    state = jax.tree.unflatten(structure, nodes)
+    return agent.count_rewards(state, steps, hypers) if agent.count_rewards else state

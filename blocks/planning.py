@@ -15,7 +15,7 @@ from shoal.blocks import actions, actor_critic, losses, networks, tree_search
 from shoal.blocks.distributions import Categorical, Distribution, SquashedGaussian
 from shoal.blocks.types import Array, EnvSpec, EnvStep, Key, Observation, PyTree, Scalar
 
-__all__ = ["Result", "SearchSettings", "loss", "model", "prior", "search"]
+__all__ = ["Result", "SearchParams", "SearchSettings", "loss", "model", "prior", "search"]
 
 # Fitted to its own best samples, a Gaussian narrows until the search has nothing to choose from.
 _MIN_STD = 0.2
@@ -28,6 +28,17 @@ class SearchSettings(Protocol):
     def num_simulations(self) -> int: ...
     @property
     def num_candidates(self) -> int: ...
+    @property
+    def prior_temperature(self) -> float: ...
+
+
+class SearchParams(Protocol):
+    """What `search` reads from an agent's policy params. Both may be traced."""
+
+    @property
+    def discount(self) -> Scalar: ...
+    @property
+    def value_weight(self) -> Scalar: ...
 
 
 class Result(NamedTuple):
@@ -96,8 +107,7 @@ def search(
     space: actions.Choices | actions.UnitBox,
     evaluator: Callable[[Observation], tuple[Any, Array]],
     root: tuple[PyTree, Observation],
-    discount: Scalar,
-    value_weight: Scalar,
+    params: SearchParams,
     config: SearchSettings,
     greedy: bool,
 ) -> Result:
@@ -109,18 +119,15 @@ def search(
       space: the env's actions.
       evaluator: returns an observation's `prior`, and its value in the rewards' units.
       root: the state to search from, and its observation.
-      discount: gamma; may be traced.
-      value_weight: the weight of values against the prior; may be traced.
-      config: the size of the search.
+      params: gamma, and the weight of values against the prior.
+      config: the size of the search, and the temperature of a categorical prior.
       greedy: whether to take the best action, instead of sampling one.
 
     Returns:
       The action to take, and the policy to learn from.
     """
-    options: dict[str, Any] = {
-        "num_simulations": config.num_simulations,
-        "value_weight": value_weight,
-    }
+    discount, size = params.discount, config.num_simulations
+    options: dict[str, Any] = {"num_simulations": size, "value_weight": params.value_weight}
     if isinstance(space, actions.UnitBox):
 
         def step(key: Key, state: PyTree, unit: Array) -> PyTree:
@@ -132,7 +139,7 @@ def search(
 
     def logits_and_value(obs: Observation) -> tuple[Array, Array]:
         policy, value = evaluator(obs)
-        return policy.logits, value
+        return policy.logits / config.prior_temperature, value
 
     options |= {"num_candidates": config.num_candidates, "noise": 0.0 if greedy else 1.0}
     plan = tree_search.gumbel(key, env_step, space, logits_and_value, *root, discount, **options)

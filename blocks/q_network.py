@@ -84,7 +84,9 @@ class QNetwork:
         # The head gets the last hidden layer, so that it is dueling and noisy, as in the papers.
         self._head_sizes: Sequence[int] = () if network else config.hidden_sizes[-1:]
         torso, torso_sizes = networks.Torso.of(spec, config), config.hidden_sizes[:-1]
-        if config.head == "implicit" and not torso_sizes and torso.kind == "mlp":
+        if torso.is_residual:  # Its sizes count blocks, which the head has none of.
+            torso_sizes, self._head_sizes = config.hidden_sizes, ()
+        elif config.head == "implicit" and not torso_sizes and torso.kind == "mlp":
             # The levels multiply the embedding, which must not be raw features: they may be 0.
             torso_sizes = config.hidden_sizes
         torso = dataclasses.replace(torso, hidden_sizes=torso_sizes)

@@ -39,9 +39,7 @@ class CriticsConfig(settings.TorsoConfig):
     critics_in_target: int = setting(
         0, "How many critics, chosen anew for each batch, make its targets; 0 is all.", at_least=0
     )
-    actor_value: str = setting(
-        "min", "Whether the actor climbs the lowest critic, or their mean.", choices=("min", "mean")
-    )
+    actor_value: str = shared("actor_value", "min")
     critic_quantiles: int = setting(
         0, "How many quantiles of the return each critic predicts; with 0, its mean.", at_least=0
     )
@@ -105,18 +103,9 @@ def embedders(
     Returns:
       The actor's, and the critics'.
     """
-    torso = networks.Torso.of(spec, config)
-    of_critics = dataclasses.replace(
-        torso,
-        hidden_sizes=config.critic_hidden_sizes or config.hidden_sizes,
-        layer_norm=config.layer_norm or config.critic_layer_norm,
-    )
     renorm = {"renorm_warmup": config.renorm_warmup} if config.batch_renorm else {}
     dropout = {"dropout": config.critic_dropout} if config.critic_dropout else {}
-    return (
-        networks.embedder(torso, network, "obs", "action", **renorm),
-        networks.embedder(of_critics, network, "obs", "action", **renorm, **dropout),
-    )
+    return critics.embedders(spec, config, network, renorm, renorm | dropout)
 
 
 def entropy(key: Key, policy: Distribution) -> Array:
@@ -245,7 +234,7 @@ class SoftCritics:
 
         def combine(q: Array) -> Array:
             means = q.mean(axis=-1) if self._config.critic_quantiles else q
-            return means.min(axis=0) if self._config.actor_value == "min" else means.mean(axis=0)
+            return critics.combined(means, self._config.actor_value)
 
         return self._critics.policy_value(key, weights, obs_stats, obs, policy, combine)
 

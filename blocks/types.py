@@ -319,6 +319,8 @@ class Agent(NamedTuple):
       predict: optionally, (policy params, memory, `ActorInput`) -> the network's predictions by
         name, such as `probabilities`, `value` and `q_values`, for `Policy.predict`.
       prefetcher: optionally, its `off_policy.Trainer`'s, so that replay can be on the host.
+      count_rewards: for an agent with replay whose values are scaled by the rewards seen, (state,
+        transitions [T, B], hypers) -> the state that has seen those too, as from a dataset.
     """
 
     init: Callable[[Key, Any], PyTree]
@@ -328,6 +330,7 @@ class Agent(NamedTuple):
     eval_actor: Actor
     predict: Predictor | None = None
     prefetcher: Any = None
+    count_rewards: Callable[[PyTree, Transition, Any], PyTree] | None = None
 
 
 class Loop(NamedTuple):

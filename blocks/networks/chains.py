@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from shoal.blocks import platforms
 from shoal.blocks.networks import products
 from shoal.blocks.types import Array
 
@@ -54,6 +55,37 @@ def _transposed_product(x: Array, w: Array) -> Array:
     return jnp.inner(x, jax.lax.optimization_barrier(w.T))
 
 
+def _mean(x: Array) -> Array:
+    """The mean of the last axis, as a product, which a CPU computes far sooner than a reduction."""
+    weights = jnp.full(x.shape[-1], 1 / x.shape[-1], x.dtype)
+    return jnp.dot(x, weights, precision="highest")[..., None]
+
+
+def _standardized_and_factor(x: Array) -> tuple[Array, Array]:
+    centered = x - _mean(x)
+    factor = jax.lax.rsqrt(_mean(centered * centered) + LAYER_NORM_EPSILON)
+    return centered * factor, factor
+
+
+@jax.custom_jvp
+def _standardized(x: Array) -> Array:
+    return _standardized_and_factor(x)[0]
+
+
+@_standardized.defjvp
+def _standardized_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (y, factor), (dx,) = _standardized_and_factor(*primals), tangents
+    return y, factor * (dx - _mean(dx) - y * _mean(y * dx))
+
+
+def _normalized(x: Array, scale: Array) -> Array:
+    """Layer normalisation, without its offset."""
+    if not platforms.is_accelerator():
+        return scale * _standardized(x)
+    mean, variance = x.mean(-1, keepdims=True), x.var(-1, keepdims=True)
+    return scale * jax.lax.rsqrt(variance + LAYER_NORM_EPSILON) * (x - mean)
+
+
 def apply(x: Array, operations: Iterable[Operation]) -> Array:
     """Applies operations to the last axis of `x`, one at a time."""
     for name, param in operations:
@@ -62,9 +94,7 @@ def apply(x: Array, operations: Iterable[Operation]) -> Array:
         elif name == ADD:
             x += jnp.broadcast_to(param, x.shape)
         elif name == NORMALIZE:
-            mean, variance = x.mean(-1, keepdims=True), x.var(-1, keepdims=True)
-            factor = jax.lax.rsqrt(variance + LAYER_NORM_EPSILON)
-            x = jnp.broadcast_to(param, x.shape) * factor * (x - mean)
+            x = _normalized(x, jnp.broadcast_to(param, x.shape))
         elif 1 < param.shape[1] <= _NARROW < len(param) and products.precision() == "float32":
             x = jax.lax.platform_dependent(x, param, cpu=_transposed_product, default=jnp.dot)
         else:

@@ -7,7 +7,7 @@ from typing import Any
 import haiku as hk
 import jax.numpy as jnp
 
-from shoal.blocks.networks import fusion
+from shoal.blocks.networks import chains, fusion
 from shoal.blocks.networks.chains import ADD, MULTIPLY, NORMALIZE, Operation
 from shoal.blocks.networks.initializers import orthogonal
 from shoal.blocks.types import Array
@@ -31,6 +31,11 @@ class _LayerNorm(hk.Module):
 
 def _activation(name: str, layer_norm: bool, size: int, dtype: Any) -> list[Operation]:
     return [*(_LayerNorm("layer_norm")(size, dtype) if layer_norm else ()), Operation(name)]
+
+
+def layer_norm(x: Array) -> Array:
+    """Applies layer normalisation to the last axis."""
+    return chains.apply(x, _LayerNorm("layer_norm")(x.shape[-1], x.dtype))
 
 
 def activate(x: Array, activation: str, layer_norm: bool = False) -> Array:

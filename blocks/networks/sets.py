@@ -6,7 +6,7 @@ import haiku as hk
 import jax.numpy as jnp
 
 from shoal.blocks.networks.initializers import orthogonal
-from shoal.blocks.networks.layers import dense
+from shoal.blocks.networks.layers import dense, layer_norm
 from shoal.blocks.types import Array
 
 
@@ -58,7 +58,7 @@ def item_blocks(
             hidden += dense(_means(adjacent, items), width, 1.0)
         if num_heads:
             attend = hk.MultiHeadAttention(num_heads, width // num_heads, w_init=orthogonal())
-            normed = hk.LayerNorm(-1, create_scale=True, create_offset=True)(items)
+            normed = layer_norm(items)
             hidden += attend(normed, normed, normed)
         items += dense(activate(hidden), width, 0.5)
     return items

@@ -23,10 +23,6 @@ def flatten(features: PyTree) -> Array:
     return jnp.concatenate([jnp.ravel(leaf).astype(float) for leaf in jax.tree.leaves(features)])
 
 
-def _layer_norm(x: Array) -> Array:
-    return hk.LayerNorm(-1, create_scale=True, create_offset=True)(x)
-
-
 def simba(features: PyTree, width: int, num_blocks: int, activation: str = "relu") -> Array:
     """Applies SimBa: a linear layer, pre-norm residual MLP blocks, and a last layer normalisation.
 
@@ -44,9 +40,9 @@ def simba(features: PyTree, width: int, num_blocks: int, activation: str = "relu
     """
     x = layers.dense(flatten(features), width, 1.0)
     for _ in range(num_blocks):
-        inner = layers.hidden(_layer_norm(x), [_EXPANSION * width], activation)
+        inner = layers.hidden(layers.layer_norm(x), [_EXPANSION * width], activation)
         x = x + layers.dense(inner, width, 1.0)
-    return _layer_norm(x)
+    return layers.layer_norm(x)
 
 
 def _unit(x: Array, axis: int = -1) -> Array:

@@ -273,8 +273,13 @@ class Torso:
         elements = x.reshape(-1, self.embedding_size)
         return (elements.mean(axis=0), elements.max(axis=0), rest), parts
 
+    @property
+    def is_residual(self) -> bool:
+        """Whether each of `hidden_sizes` is a residual block, which has its own normalisation."""
+        return self.kind in _RESIDUAL
+
     def _dense(self, features: PyTree) -> Array:
-        if self.kind in _RESIDUAL and (sizes := self.hidden_sizes):
+        if self.is_residual and (sizes := self.hidden_sizes):
             return _RESIDUAL[self.kind](features, sizes[0], len(sizes), self.activation)
         return mlp(features, self.hidden_sizes, self.activation, self.layer_norm)
 

@@ -42,20 +42,20 @@ class Prefetcher(NamedTuple):
       init: () -> an empty buffer.
       mailbox: () -> what stands for the buffer in the agent's first state.
       step: (buffer, request, a rollout's transitions) -> (buffer, the next batches).
-      fill: (buffer, a dataset) -> buffer, for `offline.fill_replay`.
+      fill: (buffer, a dataset) -> (buffer, the steps added, [T, B]), for `offline.fill_replay`.
     """
 
     init: Callable[[], State]
     mailbox: Callable[[], Mailbox]
     step: Callable[[State, Request, Transition], tuple[State, Sample]]
-    fill: Callable[[State, Transition], State]
+    fill: Callable[[State, Transition], tuple[State, Transition]]
 
 
 def prefetcher(
     make_buffer: Callable[[], Replay],
     sample: Callable[[Key, State, Array], Sample],
     num_updates: int,
-    fill: Callable[[State, Transition], State],
+    fill: Callable[[State, Transition], tuple[State, Transition]],
 ) -> Prefetcher:
     """Builds a `Prefetcher`. `sample` maps (key, buffer, gamma) to one batch."""
 

@@ -33,6 +33,11 @@ OPTIMIZER_SETTINGS = ("optimizer_name", "optimizer_epsilon", "adam_b1", "weight_
 """The same for the built-in optimiser."""
 
 _CONTINUOUS = Only("continuous actions", lambda _, spec: spaces.is_continuous(spec))
+_NOT_SIMBA = Only(
+    "a network other than simba or simba_v2",
+    lambda config, _: not getattr(config, "network", "").startswith("simba"),
+    ("network",),
+)
 
 
 def _with_torso(*kinds: str) -> Only:
@@ -99,6 +104,10 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "n_step": ("The n of n-step returns: rewards summed before bootstrapping.", {"at_least": 1}),
     "num_critics": ("The number of critics. Targets use their minimum.", {"at_least": 1}),
+    "actor_value": (
+        "What the actor climbs: the lowest critic, their mean, or the first.",
+        {"choices": ("min", "mean", "first")},
+    ),
     "policy_delay": ("Critic updates per actor and target update.", {"at_least": 1}),
     "target_noise": (
         "The standard deviation of target policy smoothing's noise, in half action ranges.",
@@ -153,6 +162,10 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
     "num_candidates": (
         "The most root actions that a search considers, and how many continuous ones it samples.",
         {"at_least": 1},
+    ),
+    "prior_temperature": (
+        "Divides the prior's logits in the search. Above 1, it keeps the prior from collapsing.",
+        {"above": 0, "only": Only("discrete actions", lambda _, s: not spaces.is_continuous(s))},
     ),
     "value_weight": ("The weight of search values against the prior.", {"above": 0}),
     # Exploration.
@@ -221,8 +234,8 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
         {"at_least": 0, "only": _with_torso("set")},
     ),
     "activation": ("The hidden layers' activation.", {"choices": tuple(chains.ACTIVATIONS)}),
-    "layer_norm": ("Apply layer normalisation before each activation.", {}),
-    "critic_layer_norm": ("Apply layer normalisation in the critics alone.", {}),
+    "layer_norm": ("Apply layer normalisation before each activation.", {"only": _NOT_SIMBA}),
+    "critic_layer_norm": ("Apply layer normalisation in the critics alone.", {"only": _NOT_SIMBA}),
     "precision": (
         "The operands of dense layers and convolutions. Weights and sums are float32 either way.",
         {"choices": products.PRECISIONS},

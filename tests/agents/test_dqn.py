@@ -214,3 +214,10 @@ def test_a_bound_that_is_given_clips_and_the_other_follows_the_returns():
     config = dataclasses.replace(dqn.C51, max_value=100.0, **SMALL)
     value = learned_value(config, toy.constant(), discount=0.8)
     assert [value(1e3), value(-1e3)] == pytest.approx([100, -5e3], rel=0.03)
+
+
+@pytest.mark.parametrize("blocks", [1, 2])
+def test_a_residual_torso_gets_a_block_for_each_hidden_size(blocks):
+    agent = dqn.make(toy.match().spec, dqn.Config(network="simba", hidden_sizes=(5,) * blocks))
+    weights = jax.eval_shape(agent.init, jax.random.key(0), dqn.Hypers()).learner.weights
+    assert [x.shape for x in jax.tree.leaves(weights)].count((5, 20)) == blocks  # Four times wider.

@@ -151,7 +151,7 @@ def test_muzero_unrolls_to_an_episodes_end_and_values_the_state_after_a_time_lim
     """The model predicts zeros, so each loss shows its targets."""
     model = types.SimpleNamespace(
         represent=lambda *_: OBS,
-        step=lambda *_: Outcome(OBS, jnp.zeros(()), jnp.zeros(())),
+        unroll=lambda *_: Outcome(Observation(jnp.zeros((2, 1))), jnp.zeros(2), jnp.zeros(2)),
         predict=lambda *_: (Categorical(jnp.zeros(2)), jnp.zeros(())),
     )
     ends, searches = jnp.array([last, False, False]), (jnp.array([[1.0, 0]] * 3), None)

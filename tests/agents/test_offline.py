@@ -13,10 +13,19 @@ from cases import quick_for
 from commands import run, stop_at
 
 from shoal import envs
-from shoal.agents import bc, dqn, experiment, iql, r2d2, td3_bc
+from shoal.agents import awr, bc, dqn, experiment, iql, muzero, r2d2, td3, td3_bc
 from shoal.agents.experiment.config import registry
 from shoal.agents.experiment.training import trainer
-from shoal.blocks import distributions, evaluation, loops, networks, offline, replay, spaces
+from shoal.blocks import (
+    distributions,
+    evaluation,
+    loops,
+    networks,
+    normalization,
+    offline,
+    replay,
+    spaces,
+)
 from shoal.blocks.errors import InputError
 from shoal.envs import toy
 
@@ -208,12 +217,33 @@ def test_a_dataset_fills_replay_with_each_envs_steps_in_order():
     for module, more in ((dqn, {}), (r2d2, {"sequence_length": 2, "burn_in": 0})):
         agent = module.make(spec, module.Config(**sizes, **more))
         fill = jax.jit(
-            lambda a=agent, m=module: offline.fill_replay(a, a.init(KEY, m.Hypers()), dataset)
+            lambda a=agent, m=module: offline.fill_replay(
+                a, a.init(KEY, h := m.Hypers()), dataset, h
+            )
         )
         buffer = fill().buffer
         assert buffer.size == 8
         assert buffer.contents.arrays.reward[:4].T.tolist() == [[0, 1, 2, 3], [4, 5, 6, 7]]
         assert buffer.contents.arrays.last[:4].T.tolist() == [[0, 0, 0, 1]] * 2
+
+
+@pytest.mark.parametrize(
+    ("module", "settings", "read", "expected"),
+    [  # The discounted sums of each env's rewards, 4 and 6, are 4 and 8 at a discount of 0.5.
+        (dqn, {"head": "categorical"}, lambda stats: stats.online, 16),
+        (td3, {"critic_atoms": 3}, lambda stats: stats.online, 16),
+        (awr, {"n_step": 1}, normalization.return_scale, 40**0.5),
+        (muzero, {}, lambda stats: [*map(normalization.return_scale, stats)], (40**0.5, 26**0.5)),
+    ],
+)
+def test_a_datasets_rewards_set_the_scale_of_values(module, settings, read, expected):
+    spec = toy.match(actions="continuous" if module is td3 else "discrete").spec
+    steps = jax.tree.map(lambda x: np.stack([x] * 4), spaces.zeros(spaces.transition(spec)))
+    dataset = steps._replace(reward=np.float32([4, 6, 4, 6]), discount=np.ones(4, np.float32))
+    agent = module.make(spec, module.Config(num_envs=2, replay_capacity=32, **settings))
+    h = module.Hypers(discount=0.5)
+    fill = jax.jit(lambda: offline.fill_replay(agent, agent.init(KEY, h), dataset, h).return_stats)
+    np.testing.assert_allclose(read(fill()), expected, rtol=1e-5)
 
 
 @pytest.mark.slow
@@ -266,9 +296,8 @@ def test_recorded_atari_has_clipped_rewards_and_fills_a_replay_that_stores_frame
     assert 10 * dataset.reward.sum() == played["return"].sum() > 0  # A pellet scores 10.
     config = dqn.Config(num_envs=3, replay_capacity=1200, prioritized=True, hidden_sizes=(4,))
     agent = dqn.make(spec, config)
-    state = jax.jit(lambda data: offline.fill_replay(agent, agent.init(KEY, dqn.Hypers()), data))(
-        dataset
-    )
+    h = dqn.Hypers()
+    state = jax.jit(lambda data: offline.fill_replay(agent, agent.init(KEY, h), data, h))(dataset)
     buffer = replay.n_step(spaces.transition(spec), 1200, 3, n=1, prioritized=True, frame_stack=4)
     items, slots, _ = buffer.sample(KEY, state.buffer, 200, 1.0)
     rows = slots % 3 * 80 + slots // 3

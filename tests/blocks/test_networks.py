@@ -12,7 +12,7 @@ from weights import random_weights
 
 from shoal.blocks import networks, settings, spaces
 from shoal.blocks.errors import InputError
-from shoal.blocks.networks import torsos, vision
+from shoal.blocks.networks import layers, torsos, vision
 from shoal.blocks.types import EnvSpec, Observation
 
 KEY = jax.random.key(0)
@@ -71,6 +71,21 @@ def assert_same_network(ours, plain, x):
 def test_a_narrow_dense_layer_is_a_linear_one():
     x = np.float32(np.random.default_rng(1).normal(size=(5, 16)))
     assert_same_network(lambda x: networks.dense(x, 3), lambda x: hk.Linear(3)(x), x)
+
+
+def test_layer_norm_and_its_first_two_derivatives_are_haikus():
+    x = 3 + jax.random.normal(jax.random.key(0), (2, 5))
+    weights = {"layer_norm": {"scale": jnp.arange(1.0, 6), "offset": jnp.arange(5.0)}}
+
+    def derivatives(layer):
+        def total(x):
+            return jnp.sin(hk.transform(layer).apply(weights, None, x)).sum()
+
+        return jax.jit(lambda x: (total(x), jax.grad(total)(x), jax.hessian(total)(x)))(x)
+
+    expected = derivatives(lambda x: hk.LayerNorm(-1, True, True)(x))
+    for got, wanted in zip(derivatives(layers.layer_norm), expected, strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-3, atol=1e-4)
 
 
 def test_normalised_convolutions_are_haikus_convolution_and_layer_norm():

@@ -1,3 +1,4 @@
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import jax
@@ -6,8 +7,9 @@ import numpy as np
 import optax
 import pytest
 
-from shoal.blocks import off_policy, replay
-from shoal.blocks.types import ActorInput, Clock, Observation
+from shoal.blocks import off_policy, replay, spaces
+from shoal.blocks.types import ActorInput, Clock, Observation, Rollout
+from shoal.envs import toy
 
 
 class Hypers(NamedTuple):
@@ -71,3 +73,23 @@ def test_only_the_exploring_actor_acts_at_random_during_the_warm_up():
         for actor in actors
     ]
     assert got == [[9, 1], [2, 2]]
+
+
+def test_a_sequence_ends_its_episode_where_a_simulator_was_restarted():
+    sizes = {"num_envs": 1, "unroll_length": 3, "replay_capacity": 3, "warmup_steps": 3}
+    config = SimpleNamespace(**sizes, batch_size=1, num_updates=1, n_step=1)
+    spec = toy.match().spec
+    trainer = off_policy.trainer(spec, config, length=3)
+    steps = jax.tree.map(
+        lambda x: jax.lax.broadcast(x, (3, 1)), spaces.zeros(spaces.transition(spec))
+    )
+    rollout = Rollout(steps._replace(first=jnp.array([[True], [False], [True]])), ())
+
+    def keep_last(key, learner, sample, count):
+        return sample.items.last[0], {}, None
+
+    clock, blank = Clock(jnp.int32(1), jnp.float32(0)), jnp.zeros(3, bool)
+    _, last, _ = trainer.step(
+        jax.random.key(0), trainer.init(), blank, keep_last, rollout, 1, clock
+    )
+    assert last.tolist() == [False, True, False]

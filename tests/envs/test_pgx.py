@@ -90,6 +90,11 @@ def test_what_self_play_cannot_do_is_refused(env, settings, message):
         experiment.describe_training(agent="ppo", env=env, steps=1e5, settings=settings)
 
 
+def test_self_play_is_refused_on_the_host():
+    with pytest.raises(InputError, match="Self-play needs an env in JAX"):
+        experiment.describe_training(agent="ppo", env=envs.on_host(envs.make(NAME)), steps=1e5)
+
+
 def test_a_board_game_is_drawn_as_a_page_with_a_frame_for_each_state():
     page = game().render_html([after([0])[0], after([0, 4])[0]])
     assert page.startswith("<!doctype html>") and page.count('class="frame"') == 2

@@ -158,7 +158,8 @@ class Program:
         """Returns the function (states, dataset) -> (states with it in their replay, ())."""
 
         def fill(state: RunState, dataset: PyTree) -> tuple[RunState, tuple[()]]:
-            return state._replace(agent=offline.fill_replay(agent, state.agent, dataset)), ()
+            filled = offline.fill_replay(agent, state.agent, dataset, state.hypers)
+            return state._replace(agent=filled), ()
 
         agent = self.group.agent
         return self._filling.setdefault(placement, parallel.stepping(fill, placement))

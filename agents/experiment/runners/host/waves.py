@@ -161,6 +161,11 @@ class HostSource:
     wave = HostWave
 
     def __init__(self, plan: Plan, group: Group) -> None:
+        if group.env.spec.num_players > 1 and getattr(group.config, "self_play", False):
+            raise InputError(
+                "Self-play needs an env in JAX. Give the env itself, or set self_play=false to "
+                "train on the host against its own opponent."
+            )
         self._loop = loops.fed(group.agent, group.config, plan.scaling.axis_name)
         self._cached: Transfers | None = None
         self._prefetcher = group.agent.prefetcher if plan.options.replay == "host" else None
