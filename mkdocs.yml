@@ -51,6 +51,7 @@ nav:
       - reports.md
   - Parts:
       - agents.md
+      - defaults.md
       - networks.md
       - environments.md
       - blocks.md

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 
 from shoal.blocks import (
     actions,
+    exploration,
     munchausen,
     networks,
     normalization,
@@ -78,9 +79,9 @@ class Config(settings.TorsoConfig):
         "Adds the value of the action taken to the squared TD error, with this weight.",
         at_least=0,
     )
-    n_step: int = shared("n_step", 1)
+    n_step: int = shared("n_step", 3)
     target_update: str = shared("target_update", "hard")
-    target_period: int = shared("target_period", 500, when("target_update", "hard"))
+    target_period: int = shared("target_period", 250, when("target_update", "hard"))
     num_atoms: int = shared("num_atoms", 51)
     min_value: float = shared("min_value", -math.inf)
     max_value: float = shared("max_value", math.inf)
@@ -91,9 +92,12 @@ class Config(settings.TorsoConfig):
     batch_size: int = shared("batch_size", 128)
     replay_capacity: int = shared("replay_capacity", 100_000)
     warmup_steps: int = shared("warmup_steps", 1000)
+    max_repeat: int = shared("max_repeat", 100, when("munchausen", False))
     learning_rate_schedule: str = shared("learning_rate_schedule", "linear")
     optimizer_name: str = shared("optimizer_name", "adam")
     optimizer_epsilon: float = shared("optimizer_epsilon", 1e-5)
+    activation: str = shared("activation", "swish")
+    layer_norm: bool = shared("layer_norm", True)
     precision: str = shared("precision", "float32")
     normalize_observations: bool = shared("normalize_observations", False)
 
@@ -107,14 +111,14 @@ DQN_REG = Config(value_penalty=0.1, double_q=False)
 C51 = Config(head="categorical", double_q=False)
 QRDQN = Config(head="quantile", double_q=False)
 IQN = Config(head="implicit", double_q=False, num_quantiles=8)
-RAINBOW = Config(head="categorical", dueling=True, noisy=True, prioritized=True, n_step=3)
+RAINBOW = Config(head="categorical", dueling=True, noisy=True, prioritized=True)
 
 
 @settings.hypers
 class Hypers:
     """The traced settings. A sweep over them compiles only once."""
 
-    learning_rate: float = shared("learning_rate", 2e-3)
+    learning_rate: float = shared("learning_rate", 3e-3)
     discount: float = shared("discount", 0.99)
     max_grad_norm: float = shared("max_grad_norm", 10.0)
     huber_delta: float = shared("huber_delta", 10.0)
@@ -122,7 +126,7 @@ class Hypers:
     polyak_rate: float = shared("polyak_rate", 0.01, when("target_update", "polyak"))
     epsilon_start: float = shared("epsilon_start", 1.0, when("noisy", False))
     epsilon_end: float = shared("epsilon_end", 0.05, when("noisy", False))
-    epsilon_fraction: float = shared("epsilon_fraction", 0.2, when("noisy", False))
+    epsilon_fraction: float = shared("epsilon_fraction", 0.3, when("noisy", False))
     priority_exponent: float = shared("priority_exponent", 0.5)
     importance_exponent: float = shared("importance_exponent", 0.4)
     munchausen_temperature: float = shared("munchausen_temperature", 0.03)
@@ -272,4 +276,6 @@ def make(
         return ScaledParams(*params, bounds.online) if bounds else PolicyParams(*params)
 
     actors = model.actor(greedy=False), model.actor(greedy=True)
-    return Agent(init, step, policy, *actors, model.predict, trainer.prefetcher, count_rewards)
+    agent = Agent(init, step, policy, *actors, model.predict, trainer.prefetcher, count_rewards)
+    # An n-step return would count the log-policy of a repeated action n times.
+    return exploration.with_repeats(agent, spec, 1 if config.munchausen else config.max_repeat)

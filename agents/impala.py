@@ -55,7 +55,7 @@ class Config(settings.TorsoConfig):
     precision: str = shared("precision", "float32")
     normalize_observations: bool = shared("normalize_observations", True)
     normalize_returns: bool = shared("normalize_returns", True)
-    squash_actions: bool = shared("squash_actions", False)
+    squash_actions: bool = shared("squash_actions", True)
     initial_std: float = shared("initial_std", 1.0)
 
     def __post_init__(self) -> None:
@@ -66,7 +66,7 @@ class Config(settings.TorsoConfig):
 class Hypers:
     """The traced settings. A sweep over them compiles only once."""
 
-    learning_rate: float = shared("learning_rate", 1e-3)
+    learning_rate: float = shared("learning_rate", 3e-3)
     discount: float = shared("discount", 0.99)
     vtrace_lambda: float = setting(1.0, "The lambda of V-trace.", at_least=0, at_most=1)
     max_importance: float = setting(1.0, "V-trace's clip on importance weights.", above=0)

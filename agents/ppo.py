@@ -43,7 +43,9 @@ from shoal.blocks.types import (
 
 __all__ = [
     "A2C",
+    "A2C_HYPERS",
     "REINFORCE",
+    "REINFORCE_HYPERS",
     "Config",
     "Hypers",
     "Loss",
@@ -97,7 +99,14 @@ class Config(settings.TorsoConfig):
             )
 
 
-A2C = Config(objective="plain", num_envs=16, unroll_length=8, num_epochs=1, num_minibatches=1)
+A2C = Config(
+    objective="plain",
+    num_envs=16,
+    unroll_length=8,
+    num_epochs=1,
+    num_minibatches=1,
+    squash_actions=True,
+)
 REINFORCE = dataclasses.replace(A2C, monte_carlo=True, unroll_length=32)
 
 
@@ -123,6 +132,9 @@ class Hypers:
     entropy_cost: float = shared("entropy_cost", 0.01)
     value_cost: float = shared("value_cost", 0.5)
     max_grad_norm: float = shared("max_grad_norm", 0.5)
+
+
+A2C_HYPERS = REINFORCE_HYPERS = Hypers(learning_rate=3e-3)
 
 
 class Sample(NamedTuple):

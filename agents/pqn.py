@@ -17,6 +17,7 @@ from shoal.blocks import (
     action_values,
     actions,
     bootstrap,
+    exploration,
     gradients,
     losses,
     minibatches,
@@ -53,11 +54,13 @@ class Config(settings.TorsoConfig):
     unroll_length: int = shared("unroll_length", 32)
     num_epochs: int = shared("num_epochs", 4)
     num_minibatches: int = shared("num_minibatches", 8)
+    max_repeat: int = shared("max_repeat", 8)
     learning_rate_schedule: str = shared("learning_rate_schedule", "linear")
     memory: str = shared("memory", "none")
     memory_size: int = shared("memory_size", 64)
     memory_layers: int = shared("memory_layers", 2)
     memory_window: int = shared("memory_window", 32)
+    activation: str = shared("activation", "swish")
     layer_norm: bool = shared("layer_norm", True)
     precision: str = shared("precision", "float32")
     normalize_observations: bool = shared("normalize_observations", True)
@@ -71,12 +74,12 @@ class Config(settings.TorsoConfig):
 class Hypers:
     """The traced settings. A sweep over them compiles only once."""
 
-    learning_rate: float = shared("learning_rate", 1e-3)
+    learning_rate: float = shared("learning_rate", 3e-3)
     discount: float = shared("discount", 0.99)
-    q_lambda: float = setting(0.65, "The lambda of Q(lambda) returns.", at_least=0, at_most=1)
+    q_lambda: float = setting(0.8, "The lambda of Q(lambda) returns.", at_least=0, at_most=1)
     epsilon_start: float = shared("epsilon_start", 1.0)
     epsilon_end: float = shared("epsilon_end", 0.05)
-    epsilon_fraction: float = shared("epsilon_fraction", 0.2)
+    epsilon_fraction: float = shared("epsilon_fraction", 0.3)
     max_grad_norm: float = shared("max_grad_norm", 10.0)
 
 
@@ -180,4 +183,5 @@ def make(
         return _max_q(choices, obs, q), memory
 
     actor = functools.partial(q_policy.actor, model, choices, extras=extras)
-    return Agent(init, step, policy, actor(False), actor(True), q_policy.predictor(model, choices))
+    agent = Agent(init, step, policy, actor(False), actor(True), q_policy.predictor(model, choices))
+    return exploration.with_repeats(agent, spec, config.max_repeat)

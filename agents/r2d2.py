@@ -17,6 +17,7 @@ import rlax
 from shoal.blocks import (
     action_values,
     actions,
+    exploration,
     losses,
     networks,
     normalization,
@@ -66,6 +67,7 @@ class Config(settings.TorsoConfig):
     batch_size: int = setting(32, "The number of sequences in each gradient step.", at_least=1)
     replay_capacity: int = shared("replay_capacity", 50_000)
     warmup_steps: int = shared("warmup_steps", 2000)
+    max_repeat: int = shared("max_repeat", 1)
     learning_rate_schedule: str = shared("learning_rate_schedule", "linear")
     hidden_sizes: tuple[int, ...] = shared("hidden_sizes", (64,))
     memory: str = shared("memory", "lstm")
@@ -253,4 +255,5 @@ def make(
 
     actor = functools.partial(q_policy.actor, model, choices, extras=lambda memory, *_: memory)
     predict = q_policy.predictor(model, choices, _rescaling(config).apply_inv)
-    return Agent(init, step, policy, actor(False), actor(True), predict, trainer.prefetcher)
+    agent = Agent(init, step, policy, actor(False), actor(True), predict, trainer.prefetcher)
+    return exploration.with_repeats(agent, spec, config.max_repeat)

@@ -21,6 +21,7 @@ import optax
 
 from shoal.blocks import (
     control_flow,
+    exploration,
     gradients,
     losses,
     networks,
@@ -83,6 +84,7 @@ class Config(soft_critics.CriticsConfig):
     batch_size: int = shared("batch_size", 128)
     replay_capacity: int = shared("replay_capacity", 100_000)
     warmup_steps: int = shared("warmup_steps", 1000)
+    max_repeat: int = shared("max_repeat", 1)
     learning_rate_schedule: str = shared("learning_rate_schedule", "linear")
     adam_b1: float = setting(0.9, "The decay of Adam's first moment.", at_least=0, at_most=0.999)
     weight_decay: float = shared("weight_decay", 0.0)
@@ -335,4 +337,5 @@ def make(
 
     step = off_policy.agent_step(trainer, update, config, optimizer, axis_name)
     actors = soft_policy.actors(spec, actor)
-    return Agent(init, step, policy, *actors, soft_policy.predictor(actor), trainer.prefetcher)
+    agent = Agent(init, step, policy, *actors, soft_policy.predictor(actor), trainer.prefetcher)
+    return exploration.with_repeats(agent, spec, config.max_repeat, exploration.in_warmup)

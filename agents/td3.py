@@ -20,6 +20,7 @@ import jax.numpy as jnp
 from shoal.blocks import (
     actions,
     deterministic_policy,
+    exploration,
     losses,
     networks,
     normalization,
@@ -97,6 +98,7 @@ class Config(settings.TorsoConfig):
     batch_size: int = shared("batch_size", 128)
     replay_capacity: int = shared("replay_capacity", 100_000)
     warmup_steps: int = shared("warmup_steps", 1000)
+    max_repeat: int = shared("max_repeat", 1)
     learning_rate_schedule: str = shared("learning_rate_schedule", "linear")
     weight_decay: float = shared("weight_decay", 0.0)
     critic_hidden_sizes: tuple[int, ...] = shared("critic_hidden_sizes", ())
@@ -123,7 +125,7 @@ class Hypers:
     learning_rate: float = shared("learning_rate", 2e-3)
     discount: float = shared("discount", 0.99)
     max_grad_norm: float = shared("max_grad_norm", math.inf)
-    polyak_rate: float = shared("polyak_rate", 0.01)
+    polyak_rate: float = shared("polyak_rate", 0.04)
     action_noise: float = setting(
         0.1, "The exploration noise's standard deviation, in half action ranges.", at_least=0
     )
@@ -303,4 +305,5 @@ def make(
         return learn(key, state, rollout, hypers, clock, support)
 
     actors = deterministic_policy.actors(spec, actor, mixed_noise=config.mixed_noise)
-    return Agent(init, step, policy, *actors, None, trainer.prefetcher, count_rewards)
+    agent = Agent(init, step, policy, *actors, None, trainer.prefetcher, count_rewards)
+    return exploration.with_repeats(agent, spec, config.max_repeat, exploration.in_warmup)

@@ -57,10 +57,10 @@ class Config(settings.TorsoConfig):
 class Hypers:
     """The traced settings. A sweep over them compiles only once."""
 
-    learning_rate: float = shared("learning_rate", 3e-3)
+    learning_rate: float = shared("learning_rate", 1e-3)
     discount: float = shared("discount", 0.99)
-    gae_lambda: float = shared("gae_lambda", 0.9)
-    weights_kl: float = shared("weights_kl", 0.1)
+    gae_lambda: float = shared("gae_lambda", 0.95)
+    weights_kl: float = shared("weights_kl", 0.03)
     policy_kl: float = shared("policy_kl", 0.02)
     std_kl: float = shared("std_kl", 0.0001)
     dual_rate: float = shared("dual_rate", 0.05)

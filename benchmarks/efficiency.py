@@ -27,9 +27,11 @@ PAPERS = {
     "simba": ("simba", "paper", "envpool:CartpoleSwingup-v1", 5600),
     "fasttd3": ("fasttd3", "paper", SWINGUP, 30 * 1024),
     "reppo": ("reppo", "paper", SWINGUP, 2 * 1024 * 128),
-    "ppo": ("ppo", "paper", SWINGUP, 2048 * 480),
-    "gtrxl": ("ppo", "gtrxl", "craftax:Craftax-Classic-Symbolic-v1", 1024 * 128),
+    "ppo": ("ppo", "paper", SWINGUP, 4 * 64 * 480),
+    "gtrxl": ("ppo", "gtrxl", "craftax:Craftax-Classic-Symbolic-v1", 8 * 32 * 128),
 }
+# One iteration of these would take too long, or too much memory, with all of their envs.
+FEWER_ENVS = {"ppo": {"num_envs": 64}, "gtrxl": {"num_envs": 32}}
 
 
 def curve(agent: str, env: str, **options: Any) -> Any:
@@ -68,9 +70,12 @@ def mujoco(*only: str) -> None:
 
 def papers(*only: str) -> None:
     print("| agent | preset | env | return (step) |\n|---|---|---|---|")
-    for agent, preset, env, steps in (PAPERS[name] for name in only or PAPERS):
+    for name in only or PAPERS:
+        (agent, preset, env, steps), settings = PAPERS[name], FEWER_ENVS.get(name, {})
         options = {"steps": steps, "eval_every": -(-steps // 4), "eval_episodes": 16}
-        scores = curve(agent, env, preset=preset, checkpoint_every=0, **options)[0]
+        scores = curve(agent, env, preset=preset, settings=settings, checkpoint_every=0, **options)[
+            0
+        ]
         cells = "; ".join(f"{score:.4g} ({step:,})" for step, score in scores.items())
         print(f"| {agent} | {preset} | {env} | {cells} |", flush=True)
 

@@ -13,9 +13,7 @@ from shoal.agents.experiment.tuning import retests
 ROWS = (
     ("ppo", "gymnax:CartPole-v1", 200_000),
     ("dqn", "gymnax:CartPole-v1", 100_000),
-    ("pqn", "gymnax:CartPole-v1", 200_000),
-    ("ppo", "gymnax:Acrobot-v1", 500_000),
-    ("dqn", "gymnax:Acrobot-v1", 200_000),
+    ("pqn", "gymnax:CartPole-v1", 300_000),
     ("ppo", "gymnax:Pendulum-v1", 500_000),
     ("sac", "gymnax:Pendulum-v1", 20_000),
     ("td3", "gymnax:Pendulum-v1", 20_000),

@@ -50,23 +50,12 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 CARTPOLE, PENDULUM = "gymnax:CartPole-v1", "gymnax:Pendulum-v1"
 ROWS = (
-    *(Row("ppo", CARTPOLE, 200_000, variant=name) for name in ("", "kl", "dpo")),
-    *(Row(agent, CARTPOLE, 300_000) for agent in ("a2c", "impala")),
-    *(Row(agent, CARTPOLE, 100_000) for agent in ("dqn", "c51", "qrdqn", "iqn", "rainbow", "sac")),
-    Row("pqn", CARTPOLE, 200_000),
-    Row("reinforce", CARTPOLE, 300_000),
-    Row("vmpo", CARTPOLE, 200_000),
-    Row("dqn_reg", CARTPOLE, 200_000, first_seed=8),
+    *(Row("ppo", CARTPOLE, 200_000, variant=name) for name in ("kl", "dpo")),
+    *(Row(agent, CARTPOLE, 100_000) for agent in ("iqn", "rainbow", "sac")),
     Row("awr", CARTPOLE, 100_000),
     *(Row(agent, CARTPOLE, 100_000, episodes=32) for agent in ("muzero", "spo")),
     Row("r2d2", CARTPOLE, 100_000, seeds=4),
-    Row("ppo", "gymnax:Acrobot-v1", 500_000),
-    Row("dqn", "gymnax:Acrobot-v1", 200_000),
-    Row("pqn", "gymnax:MountainCar-v0", 500_000),
-    Row("ppo", PENDULUM, 500_000),
-    *(Row(agent, PENDULUM, 20_000) for agent in ("sac", "td3", "ddpg")),
-    *(Row(agent, PENDULUM, 20_000) for agent in ("d4pg", "fasttd3", "mpo")),
-    Row("tqc", PENDULUM, 10_000),
+    Row("mpo", PENDULUM, 20_000),
     Row("redq", PENDULUM, 4000, first_seed=8),
     Row("td3", PENDULUM, 10_000, variant="simba_v2"),
     Row("reppo", PENDULUM, 100_000),
@@ -89,8 +78,6 @@ ROWS = (
 # Their sources are in docs/agents.md.
 PUBLISHED = {
     CARTPOLE: "500 at 150k",
-    "gymnax:Acrobot-v1": "-80 at 500k",
-    "gymnax:MountainCar-v0": "-118 at 250k",
     PENDULUM: "-130 at 1M",
     "gymnax:Asterix-MinAtar": "15 at 10M",
     "gymnax:Breakout-MinAtar": "28 at 10M",

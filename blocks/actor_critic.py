@@ -184,7 +184,7 @@ def model(
             spec,
             outputs,
             obs.action_mask,
-            squash=config.squash_actions,
+            squash=config.squash_actions and spaces.is_bounded_box(spec),
             initial_std=config.initial_std,
         )
         return policy, value

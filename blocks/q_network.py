@@ -90,6 +90,7 @@ class QNetwork:
             # The levels multiply the embedding, which must not be raw features: they may be 0.
             torso_sizes = config.hidden_sizes
         torso = dataclasses.replace(torso, hidden_sizes=torso_sizes)
+        self._layer_norm = torso.layer_norm
         self._embed = networks.embedder(torso, network, "obs")
         self._model = networks.model(spec, self._predict, precision)
         self._torso = networks.model(spec, self._embed, precision)
@@ -103,6 +104,7 @@ class QNetwork:
             self._config.activation,
             dueling=self._config.dueling,
             layer=noisy if self._config.noisy else None,
+            layer_norm=self._layer_norm,
         )
 
     def _predict(

@@ -25,6 +25,7 @@ __all__ = [
     "bounds",
     "check",
     "image_layouts",
+    "is_bounded_box",
     "is_categorical",
     "is_continuous",
     "is_pixels",
@@ -264,6 +265,18 @@ def bounds(spec: EnvSpec) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     low, high = (np.broadcast_to(x, action.shape) for x in (action.minimum, action.maximum))
     # Some suites spell "unbounded" as the largest float.
     return low, high, (np.abs(low) < 1e30) & (np.abs(high) < 1e30)
+
+
+def is_bounded_box(spec: EnvSpec) -> bool:
+    """Tells whether the actions are continuous, with finite bounds in every dimension.
+
+    Args:
+      spec: the env's spec.
+
+    Returns:
+      Whether they are.
+    """
+    return is_continuous(spec) and bool(bounds(spec)[2].all())
 
 
 def describe_actions(spec: EnvSpec) -> str:

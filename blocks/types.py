@@ -321,6 +321,7 @@ class Agent(NamedTuple):
       prefetcher: optionally, its `off_policy.Trainer`'s, so that replay can be on the host.
       count_rewards: for an agent with replay whose values are scaled by the rewards seen, (state,
         transitions [T, B], hypers) -> the state that has seen those too, as from a dataset.
+      sampling_actor: what samples actions outside training, if that is not `actor`.
     """
 
     init: Callable[[Key, Any], PyTree]
@@ -331,6 +332,7 @@ class Agent(NamedTuple):
     predict: Predictor | None = None
     prefetcher: Any = None
     count_rewards: Callable[[PyTree, Transition, Any], PyTree] | None = None
+    sampling_actor: Actor | None = None
 
 
 class Loop(NamedTuple):

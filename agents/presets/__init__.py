@@ -3,7 +3,7 @@
 A table's name is an env's name, which may have wildcards, a family such as `atari`, or
 `FAMILY:PRESET` for one that is asked for by name. Later tables override earlier ones.
 A table `*:PRESET` is asked for by name on any env, and then applies alone.
-Tuning used seeds of 100 and above, and the manual reports seeds from 0.
+Tuning used seeds from 100 to 199, and a study's own. The manual reports other seeds.
 """
 
 import fnmatch

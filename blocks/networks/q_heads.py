@@ -113,6 +113,7 @@ def q_head(
     *,
     dueling: bool = False,
     layer: Callable[[Array, int, str], Array] | None = None,
+    layer_norm: bool = False,
 ) -> Array:
     """Computes N numbers, such as logits or quantiles, for each of A actions.
 
@@ -124,6 +125,7 @@ def q_head(
       dueling: whether to compute a value and advantages in separate streams of layers, and combine
         them with `dueling_values`.
       layer: a Haiku function (input, size, name) -> output that replaces the linear layers.
+      layer_norm: whether to normalise each hidden layer before its activation.
 
     Returns:
       The outputs, [..., A, N].
@@ -133,10 +135,10 @@ def q_head(
         x, outputs = embedding, rows * shape[1]
         if layer:
             for i, size in enumerate(hidden_sizes):
-                x = activate(layer(x, size, f"{name}_hidden{i}"), activation)
+                x = activate(layer(x, size, f"{name}_hidden{i}"), activation, layer_norm)
             x = layer(x, outputs, name)
         else:
-            x = hidden(x, hidden_sizes, activation, name=name + "_hidden{}")
+            x = hidden(x, hidden_sizes, activation, layer_norm, name=name + "_hidden{}")
             x = dense(x, outputs, 0.1, name)
         return x.reshape(*embedding.shape[:-1], rows, shape[1])
 

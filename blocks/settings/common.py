@@ -178,12 +178,19 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
     "epsilon_start": ("The initial epsilon of epsilon-greedy exploration.", _FRACTION),
     "epsilon_end": ("The final epsilon of epsilon-greedy exploration.", _FRACTION),
     "epsilon_fraction": ("The fraction of training over which epsilon decays.", {"above": 0}),
+    "max_repeat": (
+        "A random action is taken n times in a row with probability 1 / n, up to this many.",
+        {"at_least": 1, "at_most": 10_000},
+    ),
     "noisy": ("Explore with noisy networks instead of epsilon-greedy actions.", {}),
     "noise_scale": (
         "Sigma_0, the initial scale of noisy layers' noise.",
         {"above": 0, "only": when("noisy", True)},
     ),
-    "squash_actions": ("Bound actions with tanh instead of clipping them.", {"only": _CONTINUOUS}),
+    "squash_actions": (
+        "Bound actions with tanh instead of clipping them.",
+        {"only": Only("bounded continuous actions", lambda _, spec: spaces.is_bounded_box(spec))},
+    ),
     "initial_std": (
         "The policy's initial standard deviation, as a fraction of half the action range.",
         {"above": 0, "only": _CONTINUOUS},

@@ -131,7 +131,7 @@ def test_noisy_layers_explore_with_no_random_actions_and_evaluation_has_no_noise
     @functools.partial(jax.jit, static_argnums=0)
     def act(actor, params):
         inputs = ActorInput(Observation(jnp.ones(1)), True)
-        return jax.vmap(lambda key: actor.step(key, params, (), inputs)[1])(
+        return jax.vmap(lambda key: actor.step(key, params, actor.init(), inputs)[1])(
             jax.random.split(KEY, 200)
         )
 

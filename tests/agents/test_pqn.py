@@ -31,7 +31,7 @@ def test_targets_from_the_actors_values_equal_those_from_every_next_observation(
         params = agent.policy(state, hypers, clock)
         _, played, _ = collector.step(key, collector.init(key, env.params), params)
         steps = played.steps
-        memories, q = model.unroll(state.weights, None, played.memory, steps.obs, steps.first)
+        memories, q = model.unroll(state.weights, None, played.memory.inner, steps.obs, steps.first)
         q_t = model.following(state.weights, None, memories, steps.next_obs)
         return steps, q, q_t.max(axis=-1), agent.step(key, state, played, hypers, clock)[1]["loss"]
 

@@ -10,7 +10,7 @@ def test_impalas_atari_clipping_is_the_papers_40_for_the_summed_loss():
     assert preset["max_grad_norm"] * preset["num_envs"] * preset["unroll_length"] == 40
 
 
-def test_a_search_of_version_1_keeps_the_support_that_it_began_with():
+def test_a_search_of_version_1_keeps_the_defaults_that_it_began_with():
     saved = {"format_version": 1, "arguments": {"agent": "rainbow", "tuned": {"n_step": 10}}}
     assert migrations.search(saved)["arguments"]["defaults"] == {
         "precision": "float32",
@@ -19,6 +19,13 @@ def test_a_search_of_version_1_keeps_the_support_that_it_began_with():
         "optimizer_name": "adam",
         "optimizer_epsilon": 1e-5,
         "noise_scale": 0.5,
+        "learning_rate": 2e-3,
+        "epsilon_fraction": 0.2,
+        "target_period": 500,
+        "n_step": 3,
+        "activation": "relu",
+        "layer_norm": False,
+        "max_repeat": 1,
     }
 
 

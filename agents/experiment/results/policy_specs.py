@@ -54,6 +54,7 @@ def rebuild(
 
     with jax_modes.using(modes):
         built = rule.build(spec, config, env, network=network)
+        built = built._replace(actor=built.sampling_actor or built.actor)
         template = jax.eval_shape(policy_params, jax.tree.map(np.float32, hypers))
     title = f"{name} on {description['env']}"
     return PolicySpec(title, spec, built, template, modes, lambda *_: description, (agent, network))

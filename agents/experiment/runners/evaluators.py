@@ -59,7 +59,8 @@ def mean(values: Any) -> float:
 
 def choose_actor(agent: Agent, spec: EnvSpec, options: RunOptions) -> Actor:
     """Returns the actor that `eval_actions` names, with `eval_epsilon` of random actions."""
-    actor = agent.eval_actor if options.eval_actions == "greedy" else agent.actor
+    sampling = agent.sampling_actor or agent.actor
+    actor = agent.eval_actor if options.eval_actions == "greedy" else sampling
     return evaluation.with_epsilon(actor, spec, options.eval_epsilon)
 
 

@@ -31,8 +31,8 @@ _COPIES_WHILE_SAVING = 4
 # On a CPU, runs that share a device's batch are copied out of it and back for each chunk. So only
 # small ones do, for which a call of their own would cost more.
 _SHARED_BATCH_BYTES = 2 * 2**20
-# In a simulator that copy is for each iteration. Runs that are this large take turns instead.
-_ALONE_BYTES = 256 * 2**20
+# In a simulator that copy is for each iteration. Runs with an array this large take turns instead.
+_ALONE_BYTES = 4 * 2**20
 _MOST_PADDING = 1.02
 
 

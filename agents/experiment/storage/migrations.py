@@ -14,15 +14,22 @@ from shoal.agents.experiment.storage import schema
 
 _FLOAT32, _SUPPORT = {"precision": "float32"}, {"min_value": -100.0, "max_value": 100.0}
 _ADAM = {"optimizer_name": "adam", "optimizer_epsilon": 1e-5}
+_NO_REPEATS = _FLOAT32 | {"max_repeat": 1}
+_DQN = _NO_REPEATS | _SUPPORT | _ADAM | {"noise_scale": 0.5, "target_period": 500}
+_DQN |= {"activation": "relu", "layer_norm": False, "n_step": 1}
+_DQN |= {"learning_rate": 2e-3, "epsilon_fraction": 0.2}
+_PQN: dict[str, Any] = {"activation": "relu", "learning_rate": 1e-3, "q_lambda": 0.65}
+_PQN |= {"epsilon_fraction": 0.2}
 # By agent: version 1's value of each setting that is new, or has another default, in version 2.
 _VERSION_1_DEFAULTS: dict[str, dict[str, Any]] = {
-    **dict.fromkeys(("ppo", "a2c", "impala", "pqn", "alphazero"), _FLOAT32),
-    **dict.fromkeys(("sac", "td3", "ddpg"), _FLOAT32),
-    **dict.fromkeys(
-        ("dqn", "c51", "qrdqn", "iqn", "rainbow"),
-        _FLOAT32 | _SUPPORT | _ADAM | {"noise_scale": 0.5},
-    ),
-    "r2d2": _FLOAT32 | _ADAM,
+    **dict.fromkeys(("ppo", "alphazero"), _FLOAT32),
+    **dict.fromkeys(("a2c", "impala"), _FLOAT32 | {"squash_actions": False, "learning_rate": 1e-3}),
+    "sac": _NO_REPEATS,
+    **dict.fromkeys(("td3", "ddpg"), _NO_REPEATS | {"polyak_rate": 0.01}),
+    **dict.fromkeys(("dqn", "c51", "qrdqn", "iqn"), _DQN),
+    "rainbow": _DQN | {"n_step": 3},
+    "pqn": _NO_REPEATS | _PQN,
+    "r2d2": _NO_REPEATS | _ADAM,
 }
 
 
@@ -42,7 +49,7 @@ def add_options(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def _missing_settings(agent: str, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that version 1 did not store, with the values that reproduce what it did."""
+    """The settings that are newer than a file, with the values that reproduce what it did."""
     defaults = _VERSION_1_DEFAULTS.get(agent, {})
     return {name: value for name, value in defaults.items() if name not in saved}
 
@@ -62,26 +69,30 @@ def manifest(saved: dict[str, Any], identity: Callable[[Mapping[str, Any]], Any]
       saved: the manifest as it was read.
       identity: selects the part of a manifest that its fingerprint covers.
     """
-    if saved["format_version"] == schema.FORMAT_VERSION:
-        return saved
     varying = (entry["settings"] for entry in saved["configurations"])
-    stored = saved["settings"] | next(varying, {})
-    new = saved | _new_keys()
-    new["settings"] = saved["settings"] | _missing_settings(saved["agent"], stored)
-    new["sources"] = saved.get("sources", {})
-    # Version 1 kept only the latest digests of the user's code.
-    new["earlier"] = [entry | {"sources": new["sources"]} for entry in saved["earlier"]]
-    intact = schema.fingerprint(identity(saved)) == saved["fingerprint"]
+    missing = _missing_settings(saved["agent"], saved["settings"] | next(varying, {}))
+    version = saved.get("migrated", {}).get("from_version", saved["format_version"])
+    if saved["format_version"] == schema.FORMAT_VERSION and not missing:
+        return saved
+    new = saved | {"settings": saved["settings"] | missing}
+    if saved["format_version"] == 1:
+        new |= _new_keys() | {"sources": saved.get("sources", {})}
+        # Version 1 kept only the latest digests of the user's code.
+        new["earlier"] = [entry | {"sources": new["sources"]} for entry in saved["earlier"]]
+    intact = schema.fingerprint(identity(saved)) == saved.get("migrated", saved)["fingerprint"]
     fingerprint = schema.fingerprint(identity(new)) if intact else ""
-    return new | {"migrated": {"from_version": 1, "fingerprint": fingerprint}}
+    return new | {"migrated": {"from_version": version, "fingerprint": fingerprint}}
+
+
+def began_in_version_1(manifest: Mapping[str, Any]) -> bool:
+    """Whether a migrated manifest's files may be as version 1 wrote them."""
+    return manifest.get("migrated", {}).get("from_version") == 1
 
 
 def policy(saved: dict[str, Any]) -> dict[str, Any]:
     """A policy file's description in today's format. Check its fingerprint first."""
-    if saved["format_version"] == schema.FORMAT_VERSION:
-        return saved
     settings = saved["settings"] | _missing_settings(saved["agent"], saved["settings"])
-    return saved | _new_keys() | {"settings": settings}
+    return saved | (_new_keys() if saved["format_version"] == 1 else {}) | {"settings": settings}
 
 
 def policy_arrays(

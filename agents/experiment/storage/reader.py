@@ -15,7 +15,7 @@ import numpy as np
 
 from shoal.agents.experiment.common import files, parsing
 from shoal.agents.experiment.config.sweeps import ENV
-from shoal.agents.experiment.storage import csv_logs, manifests, writer
+from shoal.agents.experiment.storage import csv_logs, manifests, migrations, writer
 from shoal.agents.experiment.storage.policy_files import SnapshotFiles
 from shoal.blocks import objectives, stopping
 from shoal.blocks.errors import InputError
@@ -233,7 +233,7 @@ class Reader:
                 why = f"it has {len(episodes):,} rows, and its column rows says more"
                 raise self._cut_short(name, why)
         # Format version 1 had no such column, whichever runs and episodes were evaluated.
-        elif "migrated" not in self.manifest and "snapshot" not in episodes:
+        elif not migrations.began_in_version_1(self.manifest) and "snapshot" not in episodes:
             expected = max(self.manifest["eval_episodes"], 1)
             for run in table[table["status"] == "ok"].itertuples():
                 if (found := counts.get((run.run, run.steps), 0)) < expected:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 
 from shoal.agents.experiment.common import compilation
 from shoal.agents.experiment.runners.host.packing import Packer
-from shoal.blocks import loops, parallel, types
+from shoal.blocks import loops, parallel, platforms, spaces, types
 from shoal.blocks.parallel import Placement
 from shoal.blocks.types import Actor, Array, Clock, HostEnv, Metrics, PyTree
 
@@ -54,6 +54,24 @@ class ActorPrograms(NamedTuple):
 
 def _shaped(tree: PyTree, *leading: int, **placed: Any) -> PyTree:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(leading + x.shape, x.dtype, **placed), tree)
+
+
+def _in_place(fn: Callable[[PyTree], PyTree], tree: PyTree, true: Array) -> PyTree:
+    """Returns `fn(tree)`, in such a way that XLA copies no replay buffer on a CPU.
+
+    Outside a loop, XLA repeats a write in each kernel that reads its result, each on a copy. And it
+    changes the layout of an array with an axis of size 1, unless the array is flat. So `fn` runs in
+    two loops, of which the outer has flat arrays. XLA cannot know that each takes one turn.
+    """
+
+    def once(body: Callable[[PyTree], PyTree], carry: PyTree) -> PyTree:
+        return jax.lax.fori_loop(np.int32(0), true.astype(np.int32), lambda _, x: body(x), carry)
+
+    def shaped(flat: PyTree) -> PyTree:
+        return jax.tree.map(lambda x, like: x.reshape(like.shape), flat, tree)
+
+    flatten = functools.partial(jax.tree.map, lambda x: x.reshape(-1))
+    return shaped(once(lambda flat: flatten(once(fn, shaped(flat))), flatten(tree)))
 
 
 class Transfers:
@@ -122,7 +140,12 @@ class Transfers:
     def learn(self, state: Any, clock: Clock, rollout: PyTree) -> tuple[Any, Metrics]:
         """Learns from one slot's rollout."""
         (steps, episodes), memory = self.unpack(rollout[0]), rollout[1]
-        return self._loop.step(state, clock, types.Rollout(steps, memory), episodes)
+        inputs = clock, types.Rollout(steps, memory), episodes
+        if platforms.is_accelerator():
+            return self._loop.step(state, *inputs)
+        step = jax.jit(self._loop.step)
+        first = state, spaces.zeros(step.eval_shape(state, *inputs)[1])
+        return _in_place(lambda old: step(old[0], *inputs), first, clock.iteration >= 0)
 
     def actor_inputs(self, state: Any, shared: tuple[Clock, Array]) -> Array:
         """Packs what an actor needs for one slot's next rollout."""

@@ -57,6 +57,17 @@ def test_a_wave_that_has_all_diverged_leaves_a_batch_of_policies_that_works():
         assert runs.policy()([3.0])[1] == 3
 
 
+@pytest.mark.parametrize("num_envs", [1, 2])
+def test_learning_from_a_simulator_copies_no_replay(num_envs):
+    settings = {"num_envs": num_envs, "hidden_sizes": 2, "replay_capacity": 2**19}
+    found = layout(agent="dqn", env="gymnasium:CartPole-v1", steps=2000, seeds=4, settings=settings)
+    assert found.placement.per_device == 1
+    program, placement = found.program, found.placement
+    step, arguments = program.source.step(program, placement)
+    compiled = step.lower(program._init_trace[1], *arguments).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**20  # The observations take 2**23.
+
+
 def test_a_thousand_buffers_are_counted_and_split_into_waves(capsys):
     assert run("train", *DQN, "--seeds=1000", "--memory_limit=2GiB", "--dry_run") == 0
     # A slot has two observations of 16 bytes, an action, a reward, a discount and a flag: 45 bytes.

@@ -205,7 +205,8 @@ def test_a_run_of_the_first_release_can_be_a_parent():
     path = SAVED / "version-1" / "policy.safetensors"
     saved = experiment.load_policy(path)
     description = saved._parts[0].spec.describe(0, 0)
-    settings = {"hidden_sizes": description["settings"]["hidden_sizes"]}
+    names = "hidden_sizes", "activation", "layer_norm", "normalize_observations"
+    settings = {name: description["settings"][name] for name in names}
     plan = experiment.describe_training(
         agent=description["agent"],
         env=description["env"],
