@@ -18,7 +18,8 @@ from dm_env import specs
 from shoal import envs
 from shoal.agents import experiment
 from shoal.agents.experiment import InputError, Stop
-from shoal.agents.experiment.common import pytrees
+from shoal.agents.experiment.common import files, pytrees
+from shoal.agents.experiment.config import registry
 from shoal.agents.experiment.results import policy_specs
 from shoal.agents.experiment.results.exports import onnx_rules
 from shoal.agents.experiment.storage import env_specs, policy_files
@@ -95,7 +96,8 @@ CASES = {
 def random_policy(agent, spec, settings, fill=None):
     """A policy with random weights, or with each array from `fill(name, shape)`."""
     description = {"agent": agent, "env": "toy:none", "own_parts": [], "jax_modes": {}}
-    description |= {"settings": settings, "spec": env_specs.spec_to_json(spec)}
+    defaults = {name: files.plain(s.default) for name, s in registry.rule(agent).settings.items()}
+    description |= {"settings": defaults | settings, "spec": env_specs.spec_to_json(spec)}
     template, rng = policy_specs.rebuild(description, None, None).template, np.random.default_rng(0)
 
     def random(name, shape):
