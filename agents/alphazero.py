@@ -194,7 +194,7 @@ def make(
         return State(actor_critic.PolicyParams(weights, stats), opt_state, return_stats), metrics
 
     def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
-        scale = normalization.return_scale(state.return_stats) if config.normalize_returns else 1.0
+        scale = actor_critic.value_scale(state.return_stats, config)
         numbers = map(jnp.float32, (scale, hypers.discount, hypers.value_weight))
         return PolicyParams(state.params.weights, state.params.obs_stats, *numbers)
 

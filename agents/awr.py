@@ -209,7 +209,7 @@ def make(
 
     def step(key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock) -> PyTree:
         state = count_rewards(state, rollout.steps, hypers)
-        scale = normalization.return_scale(state.return_stats) if config.normalize_returns else 1.0
+        scale = actor_critic.value_scale(state.return_stats, config)
         state, metrics = learn(key, state, rollout, hypers, clock, scale)
         learner = state.learner._replace(target=jax.tree.map(jnp.copy, state.learner.weights))
         return state._replace(learner=learner), metrics

@@ -208,19 +208,20 @@ def make(
             return means["critic_loss"] + hypers.embedding_cost * means["embedding_loss"], means
 
         def policy_loss(weights: hk.Params, key: Key, obs: Observation, now: Learner) -> PyTree:
-            learning, costs = networks.training(weights, key), (temperature(now), now.log_kl_cost)
+            learning = networks.training(weights, key)
+            alpha, kl_cost = temperature(now), jnp.exp(now.log_kl_cost)
 
             def one(key: Key, obs: Observation) -> Metrics:
                 sample = (policy := actor.apply(learning, stats, obs)).sample(key)
                 outputs = critic.apply(now.critic.weights, stats, obs, policy.action(sample))
                 q, log_prob = outputs.value(support), policy.log_prob(sample)
                 kl = trust_regions.kl(acted(obs), policy)
-                loss = actor_loss(q, log_prob, kl, costs[0], jnp.exp(costs[1]), hypers.max_kl)
+                loss = actor_loss(q, log_prob, kl, alpha, kl_cost, hypers.max_kl)
                 return {"actor_loss": loss, "entropy": -log_prob, "kl": kl}
 
             keys = jax.random.split(key, len(jax.tree.leaves(obs)[0]))
             metrics = jax.tree.map(jnp.mean, over_batch(one)(keys, obs))
-            return metrics["actor_loss"], metrics | {"temperature": costs[0]}
+            return metrics["actor_loss"], metrics | {"temperature": alpha}
 
         def update(carry: tuple[Key, Learner], data: PyTree, *_: PyTree) -> PyTree:
             (key, own_key), now, data = jax.random.split(carry[0]), carry[1], trees.take(data, 0)

@@ -20,7 +20,6 @@ from shoal.blocks import (
     gradients,
     m_step,
     minibatches,
-    normalization,
     optimizers,
     particle_search,
     planning,
@@ -164,7 +163,7 @@ def make(
         return state, metrics | {"value": scale * v_tm1.mean()}
 
     def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
-        scale = normalization.return_scale(state.return_stats) if config.normalize_returns else 1.0
+        scale = actor_critic.value_scale(state.return_stats, config)
         return PolicyParams(
             *state.params, jnp.float32(scale), jnp.float32(hypers.discount), state.temperature
         )

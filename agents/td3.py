@@ -297,10 +297,8 @@ def make(
         return state._replace(return_stats=supports.update(*seen, axis_name=axis_name))
 
     def step(key: Key, state: PyTree, rollout: Rollout, hypers: Hypers, clock: Clock) -> PyTree:
-        state, ends = (
-            count_rewards(state, rollout.steps, hypers),
-            (config.min_value, config.max_value),
-        )
+        state = count_rewards(state, rollout.steps, hypers)
+        ends = config.min_value, config.max_value
         support = supports.atoms(*ends, atoms, state.return_stats.online) if atoms else None
         return learn(key, state, rollout, hypers, clock, support)
 

@@ -73,9 +73,8 @@ def papers(*only: str) -> None:
     for name in only or PAPERS:
         (agent, preset, env, steps), settings = PAPERS[name], FEWER_ENVS.get(name, {})
         options = {"steps": steps, "eval_every": -(-steps // 4), "eval_episodes": 16}
-        scores = curve(agent, env, preset=preset, settings=settings, checkpoint_every=0, **options)[
-            0
-        ]
+        options |= {"preset": preset, "settings": settings, "checkpoint_every": 0}
+        scores = curve(agent, env, **options)[0]
         cells = "; ".join(f"{score:.4g} ({step:,})" for step, score in scores.items())
         print(f"| {agent} | {preset} | {env} | {cells} |", flush=True)
 

@@ -49,6 +49,7 @@ __all__ = [
     "predictor",
     "scale_rewards",
     "scorer",
+    "value_scale",
 ]
 
 Network: TypeAlias = Callable[..., tuple[Array, Array]]
@@ -310,6 +311,19 @@ def init(
         return State(PolicyParams(weights, stats), opt_state, normalization.init_returns(num_envs))
 
     return init_state
+
+
+def value_scale(stats: normalization.ReturnStats, config: NormalizationSettings) -> Scalar:
+    """Computes the factor from the network's values to the units of the env's rewards.
+
+    Args:
+      stats: the running statistics of returns.
+      config: whether returns are normalised.
+
+    Returns:
+      What `scale_rewards` divides by, which is 1 if they are not.
+    """
+    return normalization.return_scale(stats) if config.normalize_returns else 1.0
 
 
 def scale_rewards(
