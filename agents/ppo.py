@@ -87,7 +87,7 @@ class Config(settings.TorsoConfig):
     normalize_returns: bool = shared("normalize_returns", True)
     normalize_advantages: bool = setting(True, "Standardise advantages in each minibatch.")
     squash_actions: bool = shared("squash_actions", False)
-    initial_std: float = shared("initial_std", 1.0)
+    initial_std: float = shared("initial_std", 0.5)
 
     def __post_init__(self) -> None:
         settings.check(self)
@@ -106,6 +106,7 @@ A2C = Config(
     num_epochs=1,
     num_minibatches=1,
     squash_actions=True,
+    initial_std=1.0,
 )
 REINFORCE = dataclasses.replace(A2C, monte_carlo=True, unroll_length=32)
 
@@ -114,7 +115,7 @@ REINFORCE = dataclasses.replace(A2C, monte_carlo=True, unroll_length=32)
 class Hypers:
     """The traced settings. A sweep over them compiles only once."""
 
-    learning_rate: float = shared("learning_rate", 1e-3)
+    learning_rate: float = shared("learning_rate", 2e-3)
     discount: float = shared("discount", 0.99)
     gae_lambda: float = shared("gae_lambda", 0.95, when("monte_carlo", False))
     clip_epsilon: float = setting(

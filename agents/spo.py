@@ -77,7 +77,7 @@ class Hypers:
 
     learning_rate: float = shared("learning_rate", 3e-3)
     discount: float = shared("discount", 0.99)
-    td_lambda: float = shared("td_lambda", 0.8)
+    td_lambda: float = shared("td_lambda", 0.95)
     weights_kl: float = shared("weights_kl", 0.2)
     policy_kl: float = shared("policy_kl", 0.02)
     std_kl: float = shared("std_kl", 0.0001)

@@ -70,11 +70,9 @@ def plain_pqn(runs: int, steps: int, settings: dict[str, Any]) -> dict[str, floa
     return _measure(sys.executable, HERE / "plain_pqn.py", runs, steps, json.dumps(settings))
 
 
-def sb3(env_id: str, steps: int, threads: int, **arguments: Any) -> dict[str, float]:
+def sb3(task: str, **arguments: Any) -> dict[str, float]:
     """Runs sb3_peer.py, and returns its measurements."""
-    script = HERE / "sb3_peer.py"
-    result = _measure(_install("sb3"), script, env_id, steps, threads, json.dumps(arguments))
-    return result | {"compile_seconds": 0.0}
+    return _measure(_install("sb3"), HERE / "sb3_peer.py", task, json.dumps(arguments))
 
 
 def shoal_train(out: Path, *flags: str, binary: str = "train") -> int:

@@ -11,7 +11,12 @@ from shoal.agents import experiment, presets
 
 # No tuning has seen these seeds. A row whose settings change after they were seen moves on.
 FIRST_SEED = 2000
-MOVED_ON = {"reinforce": 2100, "vmpo": 2100, "a2c gymnax:Pendulum-v1": 2100}
+MOVED_ON = {
+    *("reinforce", "vmpo"),
+    *(f"{agent} gymnax:CartPole-v1" for agent in ("sac", "mpo", "muzero")),
+    *(f"{agent} gymnax:Acrobot-v1" for agent in ("mpo", "r2d2")),
+    *(f"{agent} gymnax:Pendulum-v1" for agent in ("a2c", "alphazero", "spo")),
+}
 
 
 class Task(NamedTuple):
@@ -27,13 +32,16 @@ def _steps(**by_agent: int) -> dict[str, int]:
     return {agent: 1000 * thousands for agent, thousands in by_agent.items()}
 
 
-ON_POLICY = _steps(ppo=500, a2c=500, reinforce=500, impala=500, vmpo=500)
-Q_LEARNING = _steps(pqn=300, dqn=100, dqn_reg=100, c51=100, qrdqn=100)
-OFF_POLICY = _steps(sac=20, tqc=10, td3=20, ddpg=20, d4pg=20, fasttd3=20)
+ANY_ACTIONS = _steps(ppo=500, a2c=500, reinforce=500, impala=500, vmpo=500, awr=100)
+ANY_ACTIONS |= _steps(mpo=100, alphazero=100, muzero=100, spo=100)
+DISCRETE = ANY_ACTIONS | _steps(pqn=300, dqn=100, dqn_reg=100, c51=100, qrdqn=100, iqn=100)
+DISCRETE |= _steps(rainbow=100, r2d2=100, sac=200)
+CONTINUOUS = ANY_ACTIONS | _steps(mpo=20, muzero=200, reppo=200, sac=20, tqc=10, td3=20, ddpg=20)
+CONTINUOUS |= _steps(d4pg=20, fasttd3=20, redq=5, crossq=3)
 TASKS = (
-    Task("gymnax:CartPole-v1", 475, 32, ON_POLICY | _steps(ppo=200) | Q_LEARNING),
-    Task("gymnax:Acrobot-v1", -100, 32, ON_POLICY | _steps(ppo=1000) | Q_LEARNING),
-    Task("gymnax:Pendulum-v1", -200, 32, ON_POLICY | OFF_POLICY),
+    Task("gymnax:CartPole-v1", 475, 32, DISCRETE | _steps(ppo=200)),
+    Task("gymnax:Acrobot-v1", -100, 32, DISCRETE | _steps(ppo=1000, alphazero=500, r2d2=200)),
+    Task("gymnax:Pendulum-v1", -200, 32, CONTINUOUS),
     Task("gymnax:MountainCar-v0", -120, 16, _steps(pqn=300)),
     Task("gymnax:MountainCarContinuous-v0", 90, 16, _steps(sac=50, td3=50)),
     Task("envpool:LunarLander-v3", 200, 8, _steps(dqn=200, pqn=500)),
@@ -43,7 +51,7 @@ TASKS = (
 def measure(agent: str, task: Task) -> str:
     """Trains an agent as `shoal-train` would, and returns its line of the table."""
     steps = task.steps[agent]
-    first_seed = MOVED_ON.get(f"{agent} {task.env}", MOVED_ON.get(agent, FIRST_SEED))
+    first_seed = FIRST_SEED + (100 if {agent, f"{agent} {task.env}"} & MOVED_ON else 0)
     seeds = {"seeds": task.seeds, "first_seed": first_seed}
     with tempfile.TemporaryDirectory() as out:
         runs = experiment.train(

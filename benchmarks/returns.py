@@ -51,15 +51,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 CARTPOLE, PENDULUM = "gymnax:CartPole-v1", "gymnax:Pendulum-v1"
 ROWS = (
     *(Row("ppo", CARTPOLE, 200_000, variant=name) for name in ("kl", "dpo")),
-    *(Row(agent, CARTPOLE, 100_000) for agent in ("iqn", "rainbow", "sac")),
-    Row("awr", CARTPOLE, 100_000),
-    *(Row(agent, CARTPOLE, 100_000, episodes=32) for agent in ("muzero", "spo")),
-    Row("r2d2", CARTPOLE, 100_000, seeds=4),
-    Row("mpo", PENDULUM, 20_000),
-    Row("redq", PENDULUM, 4000, first_seed=8),
     Row("td3", PENDULUM, 10_000, variant="simba_v2"),
-    Row("reppo", PENDULUM, 100_000),
-    Row("alphazero", PENDULUM, 100_000),
     Row("pqn", "gymnax:Asterix-MinAtar", 2_000_000, seeds=2),
     Row("pqn", "gymnax:Breakout-MinAtar", 10_000_000),
     Row("pqn", "gymnax:Freeway-MinAtar", 4_000_000, seeds=2),
@@ -73,6 +65,7 @@ ROWS = (
     Row("ppo", "craftax:Craftax-Classic-Symbolic-v1", 300_000, 2, 64, eval_actions="sampled"),
     Row("ppo", "envpool:CartPole-v1", 200_000, seeds=4),
     Row("ppo", "envpool:HalfCheetah-v4", 1_000_000, seeds=4, episodes=32),
+    Row("crossq", "envpool:HalfCheetah-v4", 150_000, seeds=4, episodes=32, first_seed=2000),
     Row("ppo", "envpool:Breakout-v5", 400_000, 1, 32, "small", eval_actions="sampled"),
 )
 # Their sources are in docs/agents.md.

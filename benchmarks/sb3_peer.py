@@ -1,6 +1,6 @@
-"""Stable-Baselines3's PPO on EnvPool. It runs in an environment of its own, and prints JSON.
+"""Stable-Baselines3's PPO. It runs in an environment of its own, and prints JSON.
 
-Usage: sb3_peer.py ENV_ID STEPS THREADS JSON_ARGUMENTS_OF_PPO.
+Usage: sb3_peer.py speed|defaults JSON_ARGUMENTS.
 """
 
 import json
@@ -12,6 +12,8 @@ import envpool
 import numpy as np
 import torch
 from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 
 
@@ -47,7 +49,8 @@ class Pooled(VecEnv):
     set_attr = env_method = env_is_wrapped = close
 
 
-def train(env_id: str, steps: int, threads: int, num_envs: int, **arguments: Any) -> dict[str, Any]:
+def speed(env_id: str, steps: int, threads: int, num_envs: int, **arguments: Any) -> dict[str, Any]:
+    """Times training on EnvPool, with these arguments of PPO."""
     torch.set_num_threads(threads)
     is_atari = env_id.endswith("-v5")
     options = {"episodic_life": True, "reward_clip": True} if is_atari else {}
@@ -59,9 +62,17 @@ def train(env_id: str, steps: int, threads: int, num_envs: int, **arguments: Any
     model.learn(steps)
     seconds = time.perf_counter() - start
     returns = [episode["r"] for episode in model.ep_info_buffer]
-    return {"seconds": seconds, "steps": model.num_timesteps, "return": float(np.mean(returns))}
+    timing = {"seconds": seconds, "compile_seconds": 0.0, "steps": model.num_timesteps}
+    return timing | {"return": float(np.mean(returns))}
+
+
+def defaults(env_id: str, steps: int, seed: int, episodes: int) -> dict[str, Any]:
+    """Trains on Gymnasium's env with every default, and evaluates greedy actions."""
+    torch.set_num_threads(1)
+    model = PPO("MlpPolicy", env_id, seed=seed).learn(steps)
+    return {"return": float(evaluate_policy(model, make_vec_env(env_id, episodes, 0), episodes)[0])}
 
 
 if __name__ == "__main__":
-    name, budget, count, given = sys.argv[1:]
-    print(json.dumps(train(name, int(budget), int(count), **json.loads(given))))
+    task, given = sys.argv[1:]
+    print(json.dumps({"speed": speed, "defaults": defaults}[task](**json.loads(given))))

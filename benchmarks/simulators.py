@@ -78,7 +78,9 @@ def _against_sb3(env_id: str, steps: int, peer: dict[str, Any], work: list[str])
             return timing | found | {"seconds": timing["train_seconds"]}
 
     sides: dict[str, Callable[[], speed.Result]] = {
-        f"Stable-Baselines3, threads={n}": lambda n=n: launch.sb3(env_id, steps, n, **peer)
+        f"Stable-Baselines3, threads={n}": lambda n=n: launch.sb3(
+            "speed", env_id=env_id, steps=steps, threads=n, **peer
+        )
         for n in peer.pop("threads")
     }
     sides |= {

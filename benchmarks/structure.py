@@ -20,13 +20,17 @@ from shoal.agents import experiment
 from shoal.blocks import rollout
 from shoal.blocks.types import Array, Observation
 
+# The first seed of tasks whose settings changed after those from 0 had been seen.
+MOVED_ON = {f"jumanji:{name}": 2000 for name in ("Knapsack-v1", "TSP-v1", "Maze-v0")}
+
 
 def train(agent: str, env: str, steps: int, seeds: int, episodes: int, **settings: Any) -> Any:
     """Returns each seed's mean return, and the minutes that all of them took."""
+    options = {"seeds": seeds, "first_seed": MOVED_ON.get(env, 0), "eval_episodes": episodes}
     with tempfile.TemporaryDirectory() as out:
-        start, quiet = time.perf_counter(), {"out": out, "verbose": False}
+        start = time.perf_counter()
         runs = experiment.train(
-            agent, env, steps=steps, seeds=seeds, settings=settings, eval_episodes=episodes, **quiet
+            agent, env, steps=steps, settings=settings, out=out, verbose=False, **options
         )
         return runs.table["eval_return"], (time.perf_counter() - start) / 60
 
@@ -49,11 +53,11 @@ def nearest_neighbour(obs: Observation) -> Array:
 
 # For each id: steps, seeds, episodes, decimals, and any heuristic to compare with.
 TASKS: dict[str, tuple[int, int, int, int, returns.Heuristic | None]] = {
-    "Knapsack-v1": (1_000_000, 2, 10_000, 3, value_for_weight),
-    "TSP-v1": (2_000_000, 2, 10_000, 3, nearest_neighbour),
+    "Knapsack-v1": (4_000_000, 4, 10_000, 3, value_for_weight),
+    "TSP-v1": (5_000_000, 2, 10_000, 3, nearest_neighbour),
     "Snake-v1": (500_000, 4, 128, 1, None),
     "Game2048-v1": (1_000_000, 4, 128, 0, None),
-    "Maze-v0": (200_000, 2, 1000, 2, None),
+    "Maze-v0": (300_000, 6, 1000, 2, None),
     "Tetris-v0": (300_000, 2, 128, 0, None),
     "Minesweeper-v0": (150_000, 2, 256, 1, None),
 }

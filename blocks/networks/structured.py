@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from shoal.blocks import spaces, trees
-from shoal.blocks.networks import sets, vision
+from shoal.blocks.errors import InputError
+from shoal.blocks.networks import paths, sets, vision
 from shoal.blocks.networks.encoding import encode
 from shoal.blocks.networks.layers import dense
 from shoal.blocks.spaces import GRAPH, GRID, SET
@@ -107,9 +108,17 @@ def read_set(
 
 
 def read_grid(
-    spec: EnvSpec, obs: Observation, activate: Callable[[Array], Array], width: int, num_blocks: int
+    spec: EnvSpec,
+    obs: Observation,
+    activate: Callable[[Array], Array],
+    width: int,
+    num_blocks: int,
+    plan: bool = False,
 ) -> Encoded:
-    """Embeds and convolves the cells, along with their offsets from the marked cells."""
+    """Embeds and convolves the cells, along with their offsets from the marked cells.
+
+    With `plan`, each cell gets the way to each marked cell instead.
+    """
     declared = with_grid(spec)
     found, sizes = _by_axes(spec, declared, obs), spaces.axis_sizes(declared)
     shape = sizes["row"], sizes["column"]
@@ -126,8 +135,17 @@ def read_grid(
     if down.shape[1] == across.shape[1]:
         cells.append(down[:, None] * across[None])
         marks = jnp.concatenate([marks, cells[-1]], -1)
+    if plan:
+        if not (marks.size and per_element):
+            raise InputError(
+                "network=shortest_paths needs a feature for each cell, and a position in the grid: "
+                "a spaces.Feature with points_to. Use network=grid."
+            )
+        terrain = jnp.concatenate([x for _, x in per_element], axis=-1)
+        cells.append(paths.shortest_paths(terrain, marks))
     marks = trees.merge_leading(marks)
-    if marks.size:
+    # Given offsets too, a policy may follow those, and the costs then learn nothing.
+    if marks.size and not plan:
         # Four units to a side keep the offsets about as large as the other features.
         places = jnp.indices(shape).reshape(2, -1).T * (4 / max(shape))
         cells.append(sets.offsets(places, marks).reshape(*shape, -1))

@@ -27,6 +27,7 @@ from shoal.blocks.networks.protocols import (
 from shoal.blocks.types import Array, EnvSpec, Observation, PyTree
 
 _RESIDUAL = {"simba": stacks.simba, "simba_v2": stacks.simba_v2}
+_GRIDS = ("grid", "shortest_paths")
 _FEW_CHANNELS = 16
 # Images with sides this long get strided convolutions.
 _LARGE_SIDE = 64
@@ -115,15 +116,16 @@ class Torso:
 
     Attributes:
       spec: the env's spec.
-      network: the encoder: "auto", "mlp", "cnn", "nature", "data_efficient", "resnet", "grid" or
-        "set"; or "simba" or "simba_v2", which replace `mlp`, with a block for each hidden size.
+      network: the encoder: "auto", "mlp", "cnn", "nature", "data_efficient", "resnet", "grid",
+        "shortest_paths" or "set"; or "simba" or "simba_v2", which replace `mlp`, with a block for
+        each hidden size.
       hidden_sizes: the widths of the dense layers.
       conv_channels: the channels of each convolution of "cnn".
       activation: the activation function: "tanh", "relu", "swish", "elu" or "gelu".
       layer_norm: whether to apply layer normalisation before each activation.
       conv_scale: multiplies the channels of "nature", "data_efficient" and "resnet".
-      embedding_size: the width of each cell's or item's embedding, for "grid" and "set".
-      num_blocks: the number of residual blocks of "grid" and "set".
+      embedding_size: the width of each cell's or item's embedding, in a grid or a set.
+      num_blocks: the number of residual blocks over a grid or a set.
       num_heads: the number of self-attention heads of "set".
 
     Examples:
@@ -197,11 +199,11 @@ class Torso:
                     f"embedding_size = {self.embedding_size} does not divide into num_heads = "
                     f"{self.num_heads}."
                 )
-        elif self.kind == "grid":
+        elif self.kind in _GRIDS:
             if "row" not in spaces.axis_sizes(structured.with_grid(self.spec)):
                 raise InputError(
-                    "network=grid needs a feature with two or three axes that are not items, but "
-                    f"the features have shapes {', '.join(map(str, shapes))}. Use network=auto."
+                    f"network={self.kind} needs a feature with two or three axes that are not items, "
+                    f"but the features have shapes {', '.join(map(str, shapes))}. Use network=auto."
                 )
         elif self.kind in _RESIDUAL:
             if len({*self.hidden_sizes}) > 1:
@@ -259,8 +261,10 @@ class Torso:
             x, rest, positional = structured.read_set(
                 spec, obs, self._activate, *sizes, self.num_heads
             )
-        elif self.kind == "grid":
-            x, rest, positional = structured.read_grid(spec, obs, self._activate, *sizes)
+        elif self.kind in _GRIDS:
+            x, rest, positional = structured.read_grid(
+                spec, obs, self._activate, *sizes, plan=self.kind != "grid"
+            )
         elif self.kind in ("mlp", *_RESIDUAL):
             return encode(spec, obs.features), None
         else:

@@ -198,8 +198,8 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
     # Torsos.
     "network": (
         "The torso. auto picks set or grid if the env declares one, nature for pixels of 64x64 or "
-        "more, cnn for other images of 8x8 or more, and mlp otherwise. simba and simba_v2 have a "
-        "residual block in place of each hidden layer.",
+        "more, cnn for other images of 8x8 or more, and mlp otherwise. shortest_paths is grid with "
+        "a planner. simba and simba_v2 have a residual block in place of each hidden layer.",
         {
             "choices": (
                 "auto",
@@ -209,6 +209,7 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
                 "data_efficient",
                 "resnet",
                 "grid",
+                "shortest_paths",
                 "set",
                 "simba",
                 "simba_v2",
@@ -230,11 +231,11 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "embedding_size": (
         "The width of each cell's or item's embedding.",
-        {"at_least": 1, "only": _with_torso("grid", "set")},
+        {"at_least": 1, "only": _with_torso("grid", "shortest_paths", "set")},
     ),
     "num_blocks": (
         "The number of residual blocks over the cells or items.",
-        {"at_least": 0, "only": _with_torso("grid", "set")},
+        {"at_least": 0, "only": _with_torso("grid", "shortest_paths", "set")},
     ),
     "num_heads": (
         "The number of self-attention heads. With 0, each item sees only the mean of all items.",

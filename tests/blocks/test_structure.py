@@ -189,6 +189,7 @@ def test_structure_survives_being_copied_and_saved(again):
         (lambda: spaces.check(board((9, 7), ("row",))), "action_axes"),
         (lambda: networks.Torso(board((9, 7), GRID), "set"), "network=set needs"),
         (lambda: networks.Torso(GRAPH, "grid"), "network=grid needs"),
+        (lambda: outputs(board((9, 7), GRID), network="shortest_paths"), "and a position"),
         (lambda: networks.Torso(GRAPH, num_heads=5), "does not divide into num_heads"),
     ],
 )

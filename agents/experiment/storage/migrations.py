@@ -20,16 +20,18 @@ _DQN |= {"activation": "relu", "layer_norm": False, "n_step": 1}
 _DQN |= {"learning_rate": 2e-3, "epsilon_fraction": 0.2}
 _PQN: dict[str, Any] = {"activation": "relu", "learning_rate": 1e-3, "q_lambda": 0.65}
 _PQN |= {"epsilon_fraction": 0.2}
+_R2D2 = {"activation": "relu", "target_period": 1000, "normalize_observations": False}
 # By agent: version 1's value of each setting that is new, or has another default, in version 2.
 _VERSION_1_DEFAULTS: dict[str, dict[str, Any]] = {
-    **dict.fromkeys(("ppo", "alphazero"), _FLOAT32),
+    "ppo": _FLOAT32 | {"learning_rate": 1e-3, "initial_std": 1.0},
+    "alphazero": _FLOAT32,
     **dict.fromkeys(("a2c", "impala"), _FLOAT32 | {"squash_actions": False, "learning_rate": 1e-3}),
     "sac": _NO_REPEATS,
     **dict.fromkeys(("td3", "ddpg"), _NO_REPEATS | {"polyak_rate": 0.01}),
     **dict.fromkeys(("dqn", "c51", "qrdqn", "iqn"), _DQN),
     "rainbow": _DQN | {"n_step": 3},
     "pqn": _NO_REPEATS | _PQN,
-    "r2d2": _NO_REPEATS | _ADAM,
+    "r2d2": _NO_REPEATS | _ADAM | _R2D2,
 }
 
 

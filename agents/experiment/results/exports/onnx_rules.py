@@ -289,6 +289,25 @@ def _branch(g: Graph, equation: Any, index: Any, inputs: Sequence[Any]) -> list[
     ]
 
 
+def _only_carries(equation: Any) -> bool:
+    """Whether an equation is a scan that slices no input and stacks no output."""
+    if equation.primitive.name != "scan":
+        return False
+    body = equation.params["jaxpr"]
+    pairs = zip(
+        (*equation.invars, *equation.outvars), (*body.in_avals, *body.out_avals), strict=True
+    )
+    return all(outer.aval.shape == inner.shape for outer, inner in pairs)
+
+
+def _unrolled(g: Graph, equation: Any, inputs: Sequence[Any]) -> Sequence[Any]:
+    first = len(inputs) - len(equation.outvars)
+    constants, carry = inputs[:first], inputs[first:]
+    for _ in range(equation.params["length"]):
+        carry = _run_closed(g, equation.params["jaxpr"], [*constants, *carry])
+    return carry
+
+
 def _apply(g: Graph, equation: Any, inputs: Sequence[Any]) -> Sequence[Any]:
     primitive, params, avals = (
         equation.primitive,
@@ -299,6 +318,8 @@ def _apply(g: Graph, equation: Any, inputs: Sequence[Any]) -> Sequence[Any]:
         return _run_closed(g, params.get("jaxpr") or params["call_jaxpr"], inputs)
     if primitive.name == "cond":
         return _branch(g, equation, inputs[0], inputs[1:])
+    if _only_carries(equation):
+        return _unrolled(g, equation, inputs)
     if not any(isinstance(x, Tensor) for x in inputs):
         results = primitive.bind(*inputs, **params)
         return results if primitive.multiple_results else [results]

@@ -76,6 +76,7 @@ CASES = {
     "alphazero": ("alphazero", "snake", {}),
     "sac discrete": ("sac", "masked", {}),
     "td3": ("td3", "box", {}),
+    "planner": ("ppo", "jumanji:Maze-v0", {"network": "shortest_paths"}),
     "attention": ("ppo", "jumanji:TSP-v1", {"num_heads": 2}),
     **{
         name: ("ppo", f"jumanji:{name}", {})
