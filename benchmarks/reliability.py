@@ -13,7 +13,7 @@ from shoal.agents import experiment, presets
 FIRST_SEED = 2000
 MOVED_ON = {
     *("reinforce", "vmpo"),
-    *(f"{agent} gymnax:CartPole-v1" for agent in ("sac", "mpo", "muzero")),
+    *(f"{agent} gymnax:CartPole-v1" for agent in ("sac", "mpo", "rainbow")),
     *(f"{agent} gymnax:Acrobot-v1" for agent in ("mpo", "r2d2")),
     *(f"{agent} gymnax:Pendulum-v1" for agent in ("a2c", "alphazero", "spo")),
 }

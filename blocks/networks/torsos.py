@@ -202,8 +202,9 @@ class Torso:
         elif self.kind in _GRIDS:
             if "row" not in spaces.axis_sizes(structured.with_grid(self.spec)):
                 raise InputError(
-                    f"network={self.kind} needs a feature with two or three axes that are not items, "
-                    f"but the features have shapes {', '.join(map(str, shapes))}. Use network=auto."
+                    f"network={self.kind} needs a feature with two or three axes that are not "
+                    f"items, but the features have shapes {', '.join(map(str, shapes))}. Use "
+                    "network=auto."
                 )
         elif self.kind in _RESIDUAL:
             if len({*self.hidden_sizes}) > 1:

@@ -88,7 +88,7 @@ def test_candidates_are_the_same_on_every_task_and_only_untuned_runs_have_preset
     record = planned(agents=["ppo", ablation], envs=envs, steps=4096, trials=3)
     acrobot, pendulum, ablated, continuous = record.jobs
     assert acrobot.untuned == {"learning_rate": 3e-3, "entropy_cost": 0.003}
-    assert pendulum.untuned == {"entropy_cost": 0}
+    assert pendulum.untuned == {}  # It has no preset.
     assert acrobot.candidates == pendulum.candidates
     assert len({row["learning_rate"] for row in acrobot.candidates}) == 3
     assert ablated.agent == "ppo (entropy_cost=0, initial_std=0.25)"
