@@ -70,7 +70,7 @@ def test_it_starts_from_the_stored_memory_and_burns_in_without_learning():
         return learn(KEY, state, changed, hypers, clock)[1]["loss"]
 
     (stored,) = steps.extras
-    np.testing.assert_array_equal(stored[0], experience.memory[0])
+    np.testing.assert_array_equal(stored[0], experience.memory.inner[0])
     assert loss(extras=(stored.at[1:].add(1),)) == loss() != loss(extras=(stored.at[0].add(1),))
     assert loss(reward=steps.reward.at[:2].add(1)) == loss() != loss(reward=steps.reward + 1)
 

@@ -73,7 +73,7 @@ def test_logging_and_evaluation_change_no_bit_of_training():
 
 @pytest.mark.slow
 def test_a_run_depends_on_its_seed_alone():
-    many = train_ppo(sweep={"learning_rate": [1e-3, 1e30]})
+    many = train_ppo(sweep={"learning_rate": [2e-3, 1e30]})
     alone = train_ppo(seeds=1, first_seed=2, devices=1)
     assert many.table["status"].tolist() == ["ok"] * 3 + ["diverged"] * 3
     pd.testing.assert_frame_equal(*(r.training.drop(columns="run") for r in (many[[2]], alone)))
