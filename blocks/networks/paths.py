@@ -39,8 +39,10 @@ def _along_paths(
     """A distance changes as the costs on its path do, so no step of the search need be stored."""
     found = _distances(*inputs, width, num_steps)
     around, moves = _neighbours(found, width, _FAR), jnp.float32((found > 0) & (found < _FAR))
-    ties = [jnp.float32(x == functools.reduce(jnp.minimum, around)) for x in around]
-    shares = [moves * tie / sum(ties) for tie in ties]
+    nearest = functools.reduce(jnp.minimum, around)
+    ties = [jnp.float32(x == nearest) for x in around]
+    num_ties = sum(ties)
+    shares = [moves * tie / num_ties for tie in ties]
 
     def follow(total: Array, _: None) -> tuple[Array, None]:
         onward = zip(shares, _neighbours(total, width, 0.0), strict=True)
@@ -60,7 +62,7 @@ def distances(costs: Array, sources: Array) -> Array:
       The distances, [H, W]. The paths may be long enough to wind through half of the cells.
     """
     height, width = costs.shape
-    # A CPU is much faster on one long axis. A further column keeps the rows apart.
+    # One long axis suits a CPU's vector units. A further column keeps the rows apart.
     costs, start = (
         jnp.pad(x, ((0, 0), (0, 1)), constant_values=_FAR).ravel()
         for x in (costs, jnp.where(sources, 0.0, _FAR))
@@ -89,9 +91,10 @@ def shortest_paths(cells: Array, marks: Array) -> Array:
         found = distances(costs, sources > 0)
         padded = jnp.pad(found, 1, constant_values=_FAR)
         around = padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:]
+        nearest = functools.reduce(jnp.minimum, around)
         # Each cell measures in its own cost, so that a policy gains nothing if all costs grow.
-        ways = [jnp.exp((functools.reduce(jnp.minimum, around) - x) / costs) for x in around]
-        nearness = jnp.exp(-found / costs / sum(found.shape))
-        return jnp.stack([nearness, *(x / sum(ways) for x in ways)], axis=-1)
+        ways = [jnp.exp((nearest - x) / costs) for x in around]
+        total, nearness = sum(ways), jnp.exp(-found / costs / sum(found.shape))
+        return jnp.stack([nearness, *(x / total for x in ways)], axis=-1)
 
     return jnp.concatenate([plan(marks[..., i]) for i in range(marks.shape[-1])], axis=-1)
