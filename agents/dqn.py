@@ -30,8 +30,8 @@ from shoal.blocks import (
 )
 from shoal.blocks.action_values import Atoms, Backup, chosen
 from shoal.blocks.off_policy import Context, Learner
-from shoal.blocks.q_network import Predict, QNetwork, ScaledParams
-from shoal.blocks.q_policy import Network, PolicyParams
+from shoal.blocks.q_network import Predict, QNetwork
+from shoal.blocks.q_policy import Network, PolicyParams, ScaledParams
 from shoal.blocks.settings import setting, shared, when
 from shoal.blocks.types import (
     Agent,
@@ -100,6 +100,9 @@ class Config(settings.TorsoConfig):
     layer_norm: bool = shared("layer_norm", True)
     precision: str = shared("precision", "float32")
     normalize_observations: bool = shared("normalize_observations", False)
+    normalize_rewards: bool = shared(
+        "normalize_rewards", True, when("head", "mean", "quantile", "implicit")
+    )
 
     def __post_init__(self) -> None:
         settings.check(self)
@@ -135,12 +138,13 @@ class Hypers:
 
 
 class State(NamedTuple):
-    """An `off_policy.State`, plus the bounds on returns that an adaptive support needs."""
+    """An `off_policy.State`, plus what scales an adaptive support, or else the rewards."""
 
     learner: Learner
     obs_stats: PyTree
     buffer: replay.State
     return_stats: supports.Bounds | None = None
+    reward_stats: normalization.RewardStats | None = None
 
 
 def loss(
@@ -218,12 +222,15 @@ def make(
         stats = normalization.init_observations(spec, config.normalize_observations)
         learner = off_policy.init_learner(optimizer, hypers, model.init(key, stats))
         bounds = supports.init(config.num_envs, axis_name) if model.adaptive_support else None
-        return State(learner, stats, trainer.init(), bounds)
+        scaled = config.normalize_rewards and config.head != "categorical"
+        sizes = normalization.init_rewards() if scaled else None
+        return State(learner, stats, trainer.init(), bounds, sizes)
 
     def update(
-        key: Key, learner: Learner, sample: replay.Sample, context: Context[Hypers], bounds: PyTree
+        key: Key, learner: Learner, sample: replay.Sample, context: Context[Hypers], scales: PyTree
     ) -> PyTree:
-        steps, stats, hypers = sample.items, context.obs_stats, context.hypers
+        (bounds, scale), stats, hypers = scales, context.obs_stats, context.hypers
+        steps = sample.items.in_units_of(scale)
         bound, target_bound = (bounds.online, bounds.target) if bounds else (1.0, 1.0)
         # The batch shares each network's noise, and each transition has its own quantile levels.
         keys = jax.random.split(key, (1 + len(sample.slots), 2))
@@ -251,6 +258,9 @@ def make(
     learn = off_policy.agent_step(trainer, update, config, optimizer, axis_name)
 
     def count_rewards(state: State, steps: Transition, hypers: Hypers) -> State:
+        if sizes := state.reward_stats:
+            sizes = normalization.update_rewards(sizes, steps.reward, axis_name)
+            return state._replace(reward_stats=sizes)
         if not (bounds := state.return_stats):
             return state
         rewards = jnp.abs(steps.reward)
@@ -261,8 +271,10 @@ def make(
         return state._replace(return_stats=supports.update(bounds, *seen, margin, axis_name))
 
     def step(key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock) -> PyTree:
-        bounds = count_rewards(state, rollout.steps, hypers).return_stats
-        state, metrics = learn(key, state, rollout, hypers, clock, bounds)
+        state = count_rewards(state, rollout.steps, hypers)
+        bounds, scale = state.return_stats, normalization.reward_scale(state.reward_stats)
+        state, metrics = learn(key, state, rollout, hypers, clock, (bounds, scale))
+        metrics["value"] *= scale
         if not polyak:
             due = schedules.crosses(clock, config, config.target_period)
             state = state._replace(learner=state.learner.hard_update(due))
@@ -272,6 +284,8 @@ def make(
     def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams | ScaledParams:
         epsilon = 0.0 if config.noisy else q_policy.epsilon(hypers, clock)
         params = state.learner.weights, state.obs_stats, off_policy.epsilon(config, clock, epsilon)
+        if state.reward_stats:
+            return ScaledParams(*params, normalization.reward_scale(state.reward_stats))
         bounds = state.return_stats
         return ScaledParams(*params, bounds.online) if bounds else PolicyParams(*params)
 

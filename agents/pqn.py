@@ -29,7 +29,7 @@ from shoal.blocks import (
     targets,
     trees,
 )
-from shoal.blocks.q_policy import Network, PolicyParams
+from shoal.blocks.q_policy import Network, PolicyParams, ScaledParams
 from shoal.blocks.settings import setting, shared
 from shoal.blocks.types import (
     Agent,
@@ -64,6 +64,7 @@ class Config(settings.TorsoConfig):
     layer_norm: bool = shared("layer_norm", True)
     precision: str = shared("precision", "float32")
     normalize_observations: bool = shared("normalize_observations", True)
+    normalize_rewards: bool = shared("normalize_rewards", True)
 
     def __post_init__(self) -> None:
         settings.check(self)
@@ -84,11 +85,12 @@ class Hypers:
 
 
 class State(NamedTuple):
-    """PQN's state. `obs_stats` is None without normalisation."""
+    """PQN's state. The statistics are None without normalisation."""
 
     weights: hk.Params
     obs_stats: PyTree
     opt_state: optax.OptState
+    reward_stats: normalization.RewardStats | None = None
 
 
 def loss(q: Array, choice: Array, target: Array) -> Metrics:
@@ -137,14 +139,17 @@ def make(
     def init(key: Key, hypers: Hypers) -> State:
         stats = normalization.init_observations(spec, config.normalize_observations)
         weights = model.init(key, stats)
-        return State(weights, stats, optimizers.init(optimizer, hypers, weights))
+        sizes = normalization.init_rewards() if config.normalize_rewards else None
+        return State(weights, stats, optimizers.init(optimizer, hypers, weights), sizes)
 
     @gradients.differentiable
     def step(
         key: Key, state: State, rollout: Rollout, hypers: Hypers, clock: Clock
     ) -> tuple[State, Metrics]:
-        steps, (weights, stats, opt_state) = rollout.steps, state
+        steps, (weights, stats, opt_state, sizes) = rollout.steps, state
         values, memories = steps.extras
+        sizes = sizes and normalization.update_rewards(sizes, steps.reward, axis_name)
+        scale = normalization.reward_scale(sizes)
 
         def max_q(next_obs: Observation, memory: PyTree, obs: Observation, first: Array) -> Array:
             memory, _ = model.step(weights, stats, memory, obs, first)
@@ -153,7 +158,7 @@ def make(
 
         v_t = bootstrap.next_values(max_q, steps, values, memories, steps.obs, steps.first)
         target = jax.vmap(returns.lambda_returns, (1, 1, 1, 1, None), 1)(
-            steps.reward, hypers.discount * steps.discount, steps.last, v_t, hypers.q_lambda
+            steps.reward / scale, hypers.discount * steps.discount, steps.last, v_t, hypers.q_lambda
         )
         data = steps.obs, steps.first, steps.action, target
 
@@ -174,10 +179,14 @@ def make(
         )
         stats = normalization.update_observations(stats, steps.obs.features, axis_name)
         metrics["learning_rate"] = optimizers.learning_rate(config, hypers, clock)
-        return State(weights, stats, opt_state), metrics
+        metrics["value"] *= scale
+        return State(weights, stats, opt_state, sizes), metrics
 
-    def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams:
-        return PolicyParams(state.weights, state.obs_stats, q_policy.epsilon(hypers, clock))
+    def policy(state: State, hypers: Hypers, clock: Clock) -> PolicyParams | ScaledParams:
+        params = state.weights, state.obs_stats, q_policy.epsilon(hypers, clock)
+        if state.reward_stats:
+            return ScaledParams(*params, normalization.reward_scale(state.reward_stats))
+        return PolicyParams(*params)
 
     def extras(memory: PyTree, obs: Observation, q: Array) -> tuple[Array, PyTree]:
         return _max_q(choices, obs, q), memory

@@ -32,7 +32,8 @@ SETTINGS = {
     "ppo": WORKLOADS["ppo-cartpole"].settings,
     "dqn": WORKLOADS["dqn-cartpole"].settings,
     "pqn": {"learning_rate_schedule": "constant", "normalize_observations": False}
-    | {"epsilon_fraction": 0.1, "q_lambda": 0.9, "activation": "relu", "max_repeat": 1},
+    | {"epsilon_fraction": 0.1, "q_lambda": 0.9, "activation": "relu", "max_repeat": 1}
+    | {"normalize_rewards": False},
 }
 
 

@@ -36,10 +36,10 @@ _REPLAY = _COMMON | {
     "max_grad_norm": math.inf,
 }
 _DQN = {"double_q": True, "target_update": "polyak", "epsilon_fraction": 0.1, "activation": "swish"}
-_DQN |= {"layer_norm": False, "max_repeat": 1}
+_DQN |= {"layer_norm": False, "max_repeat": 1, "normalize_rewards": False}
 _CONTINUOUS = _REPLAY | {"num_envs": 8, "activation": "relu", "num_critics": 2}
 _PQN = {"num_envs": 128, "unroll_length": 32, "num_epochs": 2, "num_minibatches": 32}
-_PQN |= {"activation": "relu", "max_repeat": 1}
+_PQN |= {"activation": "relu", "max_repeat": 1, "normalize_rewards": False}
 _PQN_NETWORK = {"conv_channels": (16,), "hidden_sizes": (128,), "layer_norm": True}
 _CARTPOLE, _PENDULUM = "gymnax:CartPole-v1", "gymnax:Pendulum-v1"
 _BREAKOUT = "gymnax:Breakout-MinAtar"

@@ -28,16 +28,20 @@ from shoal.blocks.types import Array, EnvSpec, PyTree, Scalar
 __all__ = [
     "Moments",
     "ReturnStats",
+    "RewardStats",
     "init_moments",
     "init_observations",
     "init_returns",
+    "init_rewards",
     "normalize",
     "normalize_observations",
     "return_scale",
+    "reward_scale",
     "standardize",
     "update_moments",
     "update_observations",
     "update_returns",
+    "update_rewards",
 ]
 
 _EPSILON = 1e-8
@@ -254,3 +258,65 @@ def return_scale(stats: ReturnStats) -> Array:
       A positive scalar.
     """
     return jnp.sqrt(stats.moments.variance + stats.moments.mean**2 + _UNDER_THE_ROOT) + _EPSILON
+
+
+class RewardStats(NamedTuple):
+    """The sizes of the rewards so far.
+
+    Attributes:
+      moments: the moments of the rewards.
+      largest: the largest absolute reward.
+    """
+
+    moments: Moments
+    largest: Array
+
+
+def init_rewards() -> RewardStats:
+    """Makes the statistics for `reward_scale`.
+
+    Returns:
+      The statistics of no rewards.
+    """
+    return RewardStats(init_moments(), jnp.float32(0))
+
+
+def update_rewards(stats: RewardStats, r_t: Array, axis_name: str | None = None) -> RewardStats:
+    """Adds rewards to their statistics.
+
+    Args:
+      stats: the statistics so far.
+      r_t: rewards, of any shape. No gradient reaches them.
+      axis_name: the axis of the replicas that share the statistics, or None.
+
+    Returns:
+      The new statistics.
+    """
+    r_t = jax.lax.stop_gradient(r_t).astype(jnp.float32)
+    largest = jnp.maximum(stats.largest, -replicas.minimum(-jnp.abs(r_t).max(), axis_name))
+    return RewardStats(update_moments(stats.moments, r_t, axis_name), largest)
+
+
+def reward_scale(stats: RewardStats | None) -> Array:
+    """Computes the number to divide rewards by, so that they are neither large nor all small.
+
+    It is the number nearest to 1 between the rewards' root mean square and their largest size. So
+    it is exactly 1 for rewards of -1, 0 and 1, which Q-learning's usual settings assume.
+
+    Args:
+      stats: the statistics of the rewards so far, or None to leave rewards as they are.
+
+    Returns:
+      A positive scalar, which is 1 until there has been a reward.
+
+    Examples:
+      >>> for r_t in ([0.0, 0.0, 0.0, 1.0], [0.0, 0.0, 0.0, -100.0], [0.0, 0.0, 0.0, 0.25]):
+      ...     print(round(float(reward_scale(update_rewards(init_rewards(), jnp.array(r_t)))), 2))
+      1.0
+      50.0
+      0.25
+    """
+    if stats is None:
+        return jnp.float32(1)
+    root_mean_square = jnp.sqrt(stats.moments.variance + stats.moments.mean**2)
+    return jnp.where(stats.largest > 0, jnp.clip(1.0, root_mean_square, stats.largest), 1.0)

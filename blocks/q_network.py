@@ -7,7 +7,7 @@ only expected returns. The two lay out their weights differently.
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
 import haiku as hk
 import jax
@@ -17,7 +17,7 @@ from shoal.blocks import actions, networks, q_policy, supports
 from shoal.blocks.action_values import ActionValues, Atoms, Means, Quantiles
 from shoal.blocks.types import Actor, ActorInput, Array, EnvSpec, Key, Observation, PyTree, Scalar
 
-__all__ = ["HeadSettings", "Predict", "QNetwork", "ScaledParams"]
+__all__ = ["HeadSettings", "Predict", "QNetwork"]
 
 Predict: TypeAlias = Callable[[Observation, Key | None], ActionValues]
 """A Q-network bound to its weights: (observation, key) -> predicted returns.
@@ -45,15 +45,6 @@ class HeadSettings(networks.TorsoSettings, Protocol):
     def max_value(self) -> float: ...
     @property
     def num_quantiles(self) -> int: ...
-
-
-class ScaledParams(NamedTuple):
-    """`q_policy.PolicyParams`, with the `bound` that scales an adaptive support."""
-
-    weights: hk.Params
-    obs_stats: PyTree
-    epsilon: Array
-    value_scale: Array
 
 
 class QNetwork:
@@ -200,13 +191,14 @@ class QNetwork:
         """Computes the expected returns, with no noise. It is an `Agent.predict`.
 
         Args:
-          params: `q_policy.PolicyParams`, or with an adaptive support `ScaledParams`.
+          params: `q_policy.PolicyParams`, or `q_policy.ScaledParams` if values are scaled.
           memory: is not used.
           inputs: the observation.
 
         Returns:
           The result of `q_policy.predictions`.
         """
-        bound = params.value_scale if self.adaptive_support else 1.0
-        q = self.bind(params.weights, params.obs_stats, None, bound)(inputs.obs, None).means()
+        scale = q_policy.value_scale(params)
+        q = self.bind(params.weights, params.obs_stats, None, scale)(inputs.obs, None).means()
+        q = q if self.adaptive_support else scale * q
         return q_policy.predictions(self.choices, q, inputs.obs)

@@ -25,12 +25,14 @@ __all__ = [
     "ModelSettings",
     "Network",
     "PolicyParams",
+    "ScaledParams",
     "actor",
     "choose",
     "epsilon",
     "model",
     "predictions",
     "predictor",
+    "value_scale",
 ]
 
 Network: TypeAlias = Callable[[Observation], Array]
@@ -43,6 +45,15 @@ class PolicyParams(NamedTuple):
     weights: hk.Params
     obs_stats: PyTree
     epsilon: Array
+
+
+class ScaledParams(NamedTuple):
+    """`PolicyParams`, with the scale of the rewards, or the bound of an adaptive support."""
+
+    weights: hk.Params
+    obs_stats: PyTree
+    epsilon: Array
+    value_scale: Array
 
 
 class ModelSettings(networks.DenseSettings, networks.MemorySettings, Protocol):
@@ -169,6 +180,18 @@ def actor(
     return Actor(model.blank, act)
 
 
+def value_scale(params: PolicyParams | ScaledParams) -> Scalar:
+    """Reads the scale of a policy's values. Acting does not need it.
+
+    Args:
+      params: the policy's params.
+
+    Returns:
+      Their `value_scale`, or 1 if they have none.
+    """
+    return params.value_scale if isinstance(params, ScaledParams) else 1.0
+
+
 def predictions(choices: actions.Choices, q: Array, obs: Observation) -> dict[str, Array]:
     """Names a Q-network's outputs for `Agent.predict`.
 
@@ -190,7 +213,7 @@ def predictor(
     choices: actions.Choices,
     to_returns: Callable[[Array], Array] = lambda q: q,
 ) -> Predictor:
-    """Creates the `Agent.predict` of a `model`, whose params are `PolicyParams`.
+    """Creates the `Agent.predict` of a `model`, whose params are `PolicyParams` or `ScaledParams`.
 
     Args:
       model: the Q-network.
@@ -203,6 +226,6 @@ def predictor(
 
     def predict(params: PolicyParams, memory: PyTree, inputs: ActorInput) -> dict[str, Array]:
         _, q = model.step(params.weights, params.obs_stats, memory, inputs.obs, inputs.first)
-        return predictions(choices, to_returns(q), inputs.obs)
+        return predictions(choices, value_scale(params) * to_returns(q), inputs.obs)
 
     return predict

@@ -68,6 +68,17 @@ class NStep(NamedTuple):
     discount: Array
     next_obs: PyTree
 
+    def in_units_of(self, scale: Array) -> "NStep":
+        """Divides the reward.
+
+        Args:
+          scale: the divisor.
+
+        Returns:
+          The transition, with the scaled reward.
+        """
+        return self._replace(reward=self.reward / scale)
+
 
 class Window(NamedTuple):
     """An `NStep` with its inner steps, for a rule that adds a bonus to every step's reward.
@@ -84,6 +95,17 @@ class Window(NamedTuple):
     obs: PyTree
     action: PyTree
     weights: Array
+
+    def in_units_of(self, scale: Array) -> "Window":
+        """Divides the reward.
+
+        Args:
+          scale: the divisor.
+
+        Returns:
+          The window, with the scaled reward.
+        """
+        return self._replace(step=self.step.in_units_of(scale))
 
     def with_bonuses(self, bonuses: Array) -> NStep:
         """Adds a bonus, such as for entropy, to the reward of each inner step.

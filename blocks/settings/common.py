@@ -79,6 +79,10 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
         {},
     ),
     "normalize_returns": ("Scale rewards by the running root mean square of returns.", {}),
+    "normalize_rewards": (
+        "Scale rewards down if their root mean square is above 1, or up if all are below 1.",
+        {},
+    ),
     # Rollouts and minibatches.
     "num_envs": ("The number of parallel environments in each run.", {"at_least": 1}),
     "unroll_length": ("The rollout length: steps per environment per iteration.", {"at_least": 1}),

@@ -230,10 +230,16 @@ def test_a_dataset_fills_replay_with_each_envs_steps_in_order():
 @pytest.mark.parametrize(
     ("module", "settings", "read", "expected"),
     [  # The discounted sums of each env's rewards, 4 and 6, are 4 and 8 at a discount of 0.5.
-        (dqn, {"head": "categorical"}, lambda stats: stats.online, 16),
-        (td3, {"critic_atoms": 3}, lambda stats: stats.online, 16),
-        (awr, {"n_step": 1}, normalization.return_scale, 40**0.5),
-        (muzero, {}, lambda stats: [*map(normalization.return_scale, stats)], (40**0.5, 26**0.5)),
+        (dqn, {"head": "categorical"}, lambda s: s.return_stats.online, 16),
+        (dqn, {}, lambda s: normalization.reward_scale(s.reward_stats), 26**0.5),
+        (td3, {"critic_atoms": 3}, lambda s: s.return_stats.online, 16),
+        (awr, {"n_step": 1}, lambda s: normalization.return_scale(s.return_stats), 40**0.5),
+        (
+            muzero,
+            {},
+            lambda s: [*map(normalization.return_scale, s.return_stats)],
+            (40**0.5, 26**0.5),
+        ),
     ],
 )
 def test_a_datasets_rewards_set_the_scale_of_values(module, settings, read, expected):
@@ -242,8 +248,8 @@ def test_a_datasets_rewards_set_the_scale_of_values(module, settings, read, expe
     dataset = steps._replace(reward=np.float32([4, 6, 4, 6]), discount=np.ones(4, np.float32))
     agent = module.make(spec, module.Config(num_envs=2, replay_capacity=32, **settings))
     h = module.Hypers(discount=0.5)
-    fill = jax.jit(lambda: offline.fill_replay(agent, agent.init(KEY, h), dataset, h).return_stats)
-    np.testing.assert_allclose(read(fill()), expected, rtol=1e-5)
+    scale = jax.jit(lambda: read(offline.fill_replay(agent, agent.init(KEY, h), dataset, h)))
+    np.testing.assert_allclose(scale(), expected, rtol=1e-5)
 
 
 @pytest.mark.slow

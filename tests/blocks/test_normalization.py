@@ -90,3 +90,30 @@ def test_derivatives_are_finite_where_nothing_varies():
     assert np.isfinite(
         jax.jit(jax.grad(lambda x: normalization.standardize(x)[0]))(jnp.ones(3))
     ).all()
+
+
+@pytest.mark.parametrize(
+    ("batches", "expected"),
+    [
+        ([[0, 0], [0, 0]], 1),
+        ([[-1, 0], [1, 1]], 1),
+        ([[0, 0, 0, 0, 0, 0, 0, 2], [0] * 8], 1),  # The root mean square is 0.5.
+        ([[-10, 0], [0, 10 * 3**0.5]], 10),
+        ([[-0.5, 0], [0.25, 0]], 0.5),
+    ],
+)
+def test_the_scale_of_rewards_is_as_near_to_1_as_their_sizes_allow(batches, expected):
+    stats = normalization.init_rewards()
+    for batch in batches:
+        stats = normalization.update_rewards(stats, jnp.array(batch))
+    assert normalization.reward_scale(stats) == pytest.approx(expected, rel=1e-5)
+
+
+def test_replicas_share_the_scale_of_rewards():
+    def scale(r_t):
+        stats = normalization.update_rewards(normalization.init_rewards(), r_t, "data")
+        return normalization.reward_scale(stats)
+
+    scales = jax.jit(jax.vmap(scale, axis_name="data"))
+    np.testing.assert_allclose(scales(jnp.array([[0.0, 0.0], [0.0, -6.0]])), [3, 3], rtol=1e-5)
+    np.testing.assert_allclose(scales(jnp.array([[0.0, 0.1], [0.0, -0.5]])), [0.5, 0.5])

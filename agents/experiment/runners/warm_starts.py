@@ -26,7 +26,7 @@ _FRESH = {"buffer", "opt_state", "running"}
 _MEANING = (
     *NETWORK_SETTINGS,
     *("memory", "memory_size", "memory_layers", "memory_window"),
-    *("normalize_observations", "squash_actions", "rescale_values"),
+    *("normalize_observations", "normalize_rewards", "squash_actions", "rescale_values"),
     *("head", "dueling", "noisy", "num_atoms", "num_quantiles", "min_value", "max_value"),
     *("critic_quantiles", "critic_atoms"),
 )

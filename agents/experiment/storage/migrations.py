@@ -17,9 +17,9 @@ _ADAM = {"optimizer_name": "adam", "optimizer_epsilon": 1e-5}
 _NO_REPEATS = _FLOAT32 | {"max_repeat": 1}
 _DQN = _NO_REPEATS | _SUPPORT | _ADAM | {"noise_scale": 0.5, "target_period": 500}
 _DQN |= {"activation": "relu", "layer_norm": False, "n_step": 1}
-_DQN |= {"learning_rate": 2e-3, "epsilon_fraction": 0.2}
+_DQN |= {"learning_rate": 2e-3, "epsilon_fraction": 0.2, "normalize_rewards": False}
 _PQN: dict[str, Any] = {"activation": "relu", "learning_rate": 1e-3, "q_lambda": 0.65}
-_PQN |= {"epsilon_fraction": 0.2}
+_PQN |= {"epsilon_fraction": 0.2, "normalize_rewards": False}
 _R2D2 = {"activation": "relu", "target_period": 1000, "normalize_observations": False}
 # By agent: version 1's value of each setting that is new, or has another default, in version 2.
 _VERSION_1_DEFAULTS: dict[str, dict[str, Any]] = {
