@@ -99,7 +99,7 @@ class Config(settings.TorsoConfig):
     activation: str = shared("activation", "swish")
     layer_norm: bool = shared("layer_norm", True)
     precision: str = shared("precision", "float32")
-    normalize_observations: bool = shared("normalize_observations", False)
+    normalize_observations: bool = shared("normalize_observations", True)
     normalize_rewards: bool = shared(
         "normalize_rewards", True, when("head", "mean", "quantile", "implicit")
     )

@@ -15,6 +15,7 @@ BUDGETS = {"sac": 5000} | dict.fromkeys(("droq", "crossq", "simba"), 1600)
 SOLVED = -200
 # crossq's preset was changed after seeds 0 to 15 had been seen.
 FIRST_SEEDS = {"crossq": 16}
+MORE_UPDATES = {"crossq": {"num_envs": 2, "num_updates": 40}}
 # sac's own update for every two steps, with fewer calls from the host.
 EQUAL_UPDATES = {"num_envs": 8, "unroll_length": 25, "num_updates": 100}
 CHEETAH, SWINGUP = "envpool:HalfCheetah-v4", "playground:CartpoleSwingup"
@@ -49,7 +50,8 @@ def pendulum(*only: str) -> None:
     print(f"| agent | steps to {SOLVED} | budget | final IQM | worst seed |\n|---|--:|--:|--:|--:|")
     for agent in only or BUDGETS:
         options = {"steps": BUDGETS[agent], "seeds": 8, "first_seed": FIRST_SEEDS.get(agent, 0)}
-        scores = curve(agent, "gymnax:Pendulum-v1", eval_every=200, **options)
+        settings = MORE_UPDATES.get(agent, {})
+        scores = curve(agent, "gymnax:Pendulum-v1", settings=settings, eval_every=200, **options)
         iqm = _iqm(scores)
         first = f"{(iqm >= SOLVED).idxmax():,}" if iqm.max() >= SOLVED else "not reached"
         print(

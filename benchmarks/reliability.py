@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 from shoal.agents import experiment, presets
 
-# No tuning has seen these seeds. A row whose settings change after they were seen moves on.
+# No tuning has seen these seeds. A row whose settings or steps change after they were seen moves
+# on by 100, and is listed here once for each time.
 FIRST_SEED = 2000
 MOVED_ON = {
-    *("reinforce", "vmpo"),
-    *(f"{agent} gymnax:CartPole-v1" for agent in ("sac", "mpo", "rainbow")),
-    *(f"{agent} gymnax:Acrobot-v1" for agent in ("mpo", "r2d2")),
-    *(f"{agent} gymnax:Pendulum-v1" for agent in ("a2c", "alphazero", "spo")),
+    "CartPole-v1": "reinforce reinforce vmpo sac sac mpo rainbow rainbow dqn_reg iqn muzero",
+    "Acrobot-v1": "reinforce vmpo mpo r2d2 dqn muzero",
+    "Pendulum-v1": "reinforce reinforce vmpo a2c alphazero spo crossq",
+    "LunarLander-v3": "dqn pqn",
 }
 
 
@@ -37,10 +38,11 @@ ANY_ACTIONS |= _steps(mpo=100, alphazero=100, muzero=100, spo=100)
 DISCRETE = ANY_ACTIONS | _steps(pqn=300, dqn=100, dqn_reg=100, c51=100, qrdqn=100, iqn=100)
 DISCRETE |= _steps(rainbow=100, r2d2=100, sac=200)
 CONTINUOUS = ANY_ACTIONS | _steps(mpo=20, muzero=200, reppo=200, sac=20, tqc=10, td3=20, ddpg=20)
-CONTINUOUS |= _steps(d4pg=20, fasttd3=20, redq=5, crossq=3)
+CONTINUOUS |= _steps(d4pg=20, fasttd3=20, redq=5, crossq=20, reinforce=1000)
+_LONGER_ON_ACROBOT = _steps(ppo=1000, alphazero=500, muzero=500, r2d2=200)
 TASKS = (
-    Task("gymnax:CartPole-v1", 475, 32, DISCRETE | _steps(ppo=200)),
-    Task("gymnax:Acrobot-v1", -100, 32, DISCRETE | _steps(ppo=1000, alphazero=500, r2d2=200)),
+    Task("gymnax:CartPole-v1", 475, 32, DISCRETE | _steps(ppo=200, reinforce=1000)),
+    Task("gymnax:Acrobot-v1", -100, 32, DISCRETE | _LONGER_ON_ACROBOT),
     Task("gymnax:Pendulum-v1", -200, 32, CONTINUOUS),
     Task("gymnax:MountainCar-v0", -120, 16, _steps(pqn=300)),
     Task("gymnax:MountainCarContinuous-v0", 90, 16, _steps(sac=50, td3=50)),
@@ -50,8 +52,8 @@ TASKS = (
 
 def measure(agent: str, task: Task) -> str:
     """Trains an agent as `shoal-train` would, and returns its line of the table."""
-    steps = task.steps[agent]
-    first_seed = FIRST_SEED + (100 if {agent, f"{agent} {task.env}"} & MOVED_ON else 0)
+    steps, name = task.steps[agent], task.env.partition(":")[2]
+    first_seed = FIRST_SEED + 100 * MOVED_ON.get(name, "").split().count(agent)
     seeds = {"seeds": task.seeds, "first_seed": first_seed}
     with tempfile.TemporaryDirectory() as out:
         runs = experiment.train(
@@ -62,7 +64,7 @@ def measure(agent: str, task: Task) -> str:
     settings = "preset" if presets.lookup(agent, task.env) else "defaults"
     interval = f"{iqm.low:.1f} to {iqm.high:.1f}" if iqm.low < iqm.high else ""
     return (
-        f"| {task.env.partition(':')[2]} | {agent} | {settings} | {steps // 1000:,}k | "
+        f"| {name} | {agent} | {settings} | {steps // 1000:,}k | "
         f"{iqm.estimate:.1f} | {interval} | {scores.min(skipna=False):.0f} | "
         f"{(scores >= task.goal).sum()} of {task.seeds} |"
     )

@@ -26,6 +26,8 @@ def test_a_search_of_version_1_keeps_the_defaults_that_it_began_with():
         "activation": "relu",
         "layer_norm": False,
         "max_repeat": 1,
+        "normalize_observations": False,
+        "normalize_rewards": False,
     }
 
 
