@@ -92,8 +92,8 @@ def with_warm_up():
 
 @pytest.fixture(scope="module")
 def with_polyak_and_priorities():
-    sizes = {"batch_size": 64, "replay_capacity": 16}
-    config = dataclasses.replace(TINY, **sizes, target_update="polyak", prioritized=True)
+    settings = {"batch_size": 64, "replay_capacity": 16, "normalize_rewards": False}
+    config = dataclasses.replace(TINY, **settings, target_update="polyak", prioritized=True)
     return history(config, dqn.Hypers(polyak_rate=0.25), 3)[0]
 
 

@@ -205,7 +205,13 @@ def test_a_run_of_the_first_release_can_be_a_parent():
     path = SAVED / "version-1" / "policy.safetensors"
     saved = experiment.load_policy(path)
     description = saved._parts[0].spec.describe(0, 0)
-    names = "hidden_sizes", "activation", "layer_norm", "normalize_observations"
+    names = (
+        "hidden_sizes",
+        "activation",
+        "layer_norm",
+        "normalize_observations",
+        "normalize_rewards",
+    )
     settings = {name: description["settings"][name] for name in names}
     plan = experiment.describe_training(
         agent=description["agent"],
