@@ -42,7 +42,12 @@ def compare(rule, **settings):
     expected = jax.jit(lambda batch: change(alone, batch))(batch)
     placement = parallel.place(1, jax.devices(), axis_name="data")
     own = [placement.devices.index(device) for device in placement.local_devices]
-    shares = jax.tree.map(lambda x: np.stack(np.split(x, jax.device_count(), 1))[own, None], batch)
+
+    def share(tree, axis):
+        count = jax.device_count()
+        return jax.tree.map(lambda x: np.stack(np.split(x, count, axis))[own, None], tree)
+
+    shares = batch._replace(steps=share(batch.steps, 1), memory=share(batch.memory, 0))
     step = parallel.over_runs(lambda batch, _: change(split, batch), placement)
     got = placement.fetch(step(placement.put(shares), ()))
     return {
