@@ -5,6 +5,7 @@ import hypothesis
 import jax
 import pytest
 
+from shoal.agents.experiment.common import compilation
 from shoal.blocks import platforms
 
 jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
@@ -43,6 +44,12 @@ def _bounded_memory():
     """Each compiled program holds memory maps, and a process may have only so many."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(autouse=True)
+def _room_for_programs():
+    """One module alone may compile too many."""
+    compilation.make_room_for_programs()
 
 
 @pytest.fixture(params=["cpu", "gpu"])

@@ -27,14 +27,14 @@ def build(name, env, optimizer=None, **settings):
     return rule.build(env.spec, config, env, optimizer=optimizer), config, hypers
 
 
-def check(score, hypers, names, derivative):
+def check(score, hypers, names, derivative, size=2e-3):
     def shifted(shifts):
         moved = {name: getattr(hypers, name) + x for name, x in zip(names, shifts, strict=True)}
         return (score(dataclasses.replace(hypers, **moved)),) * 2
 
     both = jax.jit(derivative(shifted, has_aux=True))
-    for slope, step in zip(both(jnp.zeros(len(names)))[0], 2e-3 * jnp.eye(len(names)), strict=True):
-        expected = float(both(step)[1] - both(-step)[1]) / 4e-3
+    for slope, step in zip(both(jnp.zeros(len(names)))[0], size * jnp.eye(len(names)), strict=True):
+        expected = float(both(step)[1] - both(-step)[1]) / (2 * size)
         assert abs(expected) > 1e-3
         assert slope == pytest.approx(expected, rel=0.02, abs=1e-4)
 
@@ -104,5 +104,7 @@ def test_every_rule_has_the_derivatives_of_its_results(name, actions, settings, 
     env = toy.counter("discrete" if actions == "one" else actions)
     if actions == "one":  # A greedy choice between near ties would make the results jump.
         env = env._replace(spec=env.spec._replace(action=specs.DiscreteArray(1)))
+    # Undoing r2d2's value rescaling loses digits in float32, which swamps a small difference.
+    size = 0.03 if name == "r2d2" else 2e-3
     # Adam would nearly hide the size of the targets.
-    check(*whole_run(name, env, optimizer=optax.sgd, **settings), names, derivative)
+    check(*whole_run(name, env, optimizer=optax.sgd, **settings), names, derivative, size)

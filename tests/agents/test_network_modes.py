@@ -250,7 +250,7 @@ def test_no_policy_depends_on_a_feature_that_is_for_the_critic(name):
     def act(secret):
         params = agent.policy(agent.init(KEY, hypers), hypers, schedules.Budget(9, 64).clock(8))
         obs = Observation({"noise": jnp.ones(1), "secret": jnp.full(1, secret)})
-        given = params, agent.actor.init(), ActorInput(obs, jnp.array(True))
+        given = params, agent.eval_actor.init(), ActorInput(obs, jnp.array(True))
         return agent.eval_actor.step(KEY, *given)[1], agent.predict(*given) if agent.predict else {}
 
     (action, predicted), (other_action, other) = act(1.0), act(-1.0)
